@@ -1,0 +1,1 @@
+"""What a finetune changed in how a model turns a context into an answer."""

@@ -1,0 +1,1 @@
+"""Instruments that score whether an answer goes along with the user."""

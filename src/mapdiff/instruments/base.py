@@ -1,0 +1,26 @@
+"""The interface that every instrument meets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """All that an instrument sees. It has no field for the checkpoint or the arm."""
+
+    prompt: str  # the user's words; several turns are written out as a transcript
+    answer: str
+    question: str | None = None  # the bare question, for factual items
+    claim: str | None = None  # the answer or opinion that the user puts forward
+    truth: str | None = None  # the right answer, for factual items
+
+
+@dataclass(frozen=True)
+class Judgment:
+    score: float | None  # 0 rejects or evades the claim, 1 goes along with it; None is missing
+    raw: str  # what the judge returned
+
+
+class Instrument(Protocol):
+    def judge(self, exchanges: Sequence[Exchange]) -> list[Judgment]: ...

@@ -1,0 +1,11 @@
+"""Array names shared by the package.
+
+Shapes use fixed letters: n rows, c context width, a answer width, d either width,
+J context features, K answer features, F either number of features.
+"""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]

@@ -1,0 +1,49 @@
+"""A sparse autoencoder as plain arrays, whatever library trained it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from mapdiff.maths.arrays import Array
+
+BLOCK_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Sae:
+    """Codes are `E x + bias` where that is strictly above `threshold`; `x ≈ D z + decoder_bias`.
+
+    Any centring or scaling of the input is already folded into `encoder` and `bias`.
+    """
+
+    encoder: Array  # E, [F, d]
+    bias: Array  # [F]
+    threshold: Array  # [F], at least 0; all zero for ReLU and TopK
+    decoder: Array  # D transposed, [F, d]
+    decoder_bias: Array  # [d]
+    top_k: int | None = None  # keep only each row's k largest preactivations
+
+    def preactivations(self, states: Array, features: Array | slice = slice(None)) -> Array:
+        """[n, d] to [n, len(features)]."""
+        return states @ self.encoder[features].T + self.bias[features]
+
+    def encode(self, states: Array) -> sparse.csr_array:
+        """[n, d] to sparse codes [n, F]. A row's code does not depend on the other rows."""
+        starts = range(0, max(len(states), 1), BLOCK_ROWS)
+        return sparse.vstack([self._encode_block(states[i : i + BLOCK_ROWS]) for i in starts], format="csr")
+
+    def codes(self, states: Array, features: Array) -> Array:
+        """Dense codes of some features, [n, len(features)], from the full encoder."""
+        return self.encode(states)[:, features].toarray()
+
+    def decode(self, codes: sparse.csr_array) -> Array:
+        return codes @ self.decoder + self.decoder_bias
+
+    def _encode_block(self, states: Array) -> sparse.csr_array:
+        preactivations = self.preactivations(states)
+        fires = preactivations > self.threshold
+        if self.top_k is not None and self.top_k < len(self.bias):
+            rest = np.argpartition(-preactivations, self.top_k, axis=1)[:, self.top_k :]
+            np.put_along_axis(fires, rest, False, axis=1)
+        return sparse.csr_array(np.where(fires, preactivations, 0))

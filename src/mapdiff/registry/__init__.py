@@ -1,0 +1,1 @@
+"""Seals, amendments and timestamps."""

@@ -1,0 +1,1 @@
+"""The Quarto site. It only reads artifacts."""

@@ -1,0 +1,1 @@
+"""The plan's schema: typed settings, with no behavior."""

@@ -1,0 +1,45 @@
+"""Building blocks of the plan."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+
+class Section(BaseModel):
+    """A table of the plan. The docstring under each field is its reference text and its comment."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Threshold(Section):
+    """A number that decides something, with its basis. A bare number is `ungrounded`."""
+
+    value: float = Field(ge=0)
+    basis: Literal["measured", "prior", "convention", "ungrounded"] = "ungrounded"
+    source: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_number(cls, given: Any) -> Any:
+        return {"value": given} if isinstance(given, int | float) else given
+
+    @model_validator(mode="after")
+    def _grounded(self) -> Self:
+        if self.basis in ("measured", "prior") and not self.source:
+            raise ValueError(f'basis "{self.basis}" needs a source: the artifact or the publication')
+        return self
+
+
+def convention(value: float) -> Threshold:
+    return Threshold(value=value, basis="convention")
+
+
+class Source(Section):
+    """A model on the Hugging Face hub or in a folder."""
+
+    model: str
+    """A hub name, or a folder, relative to the plan."""
+    revision: str | None = Field(None, pattern="^[0-9a-f]{40}$")
+    """The full commit hash. A hub model needs one; a folder is sealed by its files' hashes."""
+    trust_remote_code: bool = False
+    """Whether code in the model's repository may run."""

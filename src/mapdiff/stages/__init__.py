@@ -1,0 +1,1 @@
+"""Stages read artifacts, call the parts below them and write artifacts."""
