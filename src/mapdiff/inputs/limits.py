@@ -1,0 +1,17 @@
+"""Size limits on users' files. docs/inputs.md lists them."""
+
+from pathlib import Path
+
+from mapdiff.errors import Refusal
+
+TABLE_BYTES = 2**30
+TABLE_ROWS = 5_000_000  # judgments hold a row for every prompt, checkpoint and draw
+PROMPTS = 500_000
+PROMPT_CHARACTERS = 200_000
+STATES_BYTES = 2**37
+STATE_WIDTH = 16_384
+
+
+def enforce(where: Path | str, size: int, limit: int, unit: str, remedy: str) -> None:
+    if size > limit:
+        raise Refusal(f"{where}: {size:,} {unit} is over the limit of {limit:,}. {remedy}")

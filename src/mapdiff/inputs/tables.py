@@ -1,0 +1,163 @@
+"""Any table a user may bring, as text cells with the row numbers the user sees."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mapdiff.errors import Refusal
+from mapdiff.inputs import limits
+from mapdiff.inputs.delimited import column_name, delimited_rows
+from mapdiff.inputs.refusals import at_rows, listing, quoted
+
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+SMALLER = "Remove the columns and rows that the study does not need."
+
+Rows = Iterator[tuple[int, Any]]
+
+
+def read_table(path: Path, required: Sequence[str] = ()) -> pd.DataFrame:
+    """Cells are text or None, headers are lower case with `_` for spaces, and blank rows are gone.
+
+    The index is the spreadsheet row (CSV, TSV), the line (JSONL) or the position from 1 (JSON, Parquet).
+    `required` names columns that must be there; they also tell the header from a title above it.
+    """
+    numbers: list[int] = []
+    columns: dict[str, list[str | None]] = {}
+    try:
+        for number, record in _rows(path, required):
+            cells = _cells(path, number, record)
+            if not any(cells.values()):
+                continue
+            for name in cells:
+                if name not in columns:
+                    columns[name] = [None] * len(numbers)
+            for name, column in columns.items():
+                column.append(cells.get(name))
+            numbers.append(number)
+            if len(numbers) > limits.TABLE_ROWS:
+                raise Refusal(f"{path} has over {limits.TABLE_ROWS:,} rows, which is the limit. {SMALLER}")
+    except OSError as error:
+        raise Refusal(f"{path} cannot be read ({error.strerror or error}). Check the path.") from None
+    if not numbers:
+        raise Refusal(f"{path} has no rows. It needs named columns and at least one row.")
+    require_columns(path, list(columns), required)
+    return pd.DataFrame(columns, index=numbers, dtype=object)
+
+
+def require_columns(path: Path, columns: Sequence[str], required: Sequence[str]) -> None:
+    if missing := [name for name in required if name not in columns]:
+        close = get_close_matches(missing[0], [name for name in columns if name not in required], n=1)
+        raise Refusal(
+            f"{path} has no column {listing(map(repr, missing))}. "
+            f"It has {listing(map(quoted, columns), 15)}. "
+            + (f"Rename {close[0]!r} to {missing[0]!r}." if close else "Add or rename columns to match.")
+        )
+
+
+def _rows(path: Path, required: Sequence[str]) -> Rows:
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise Refusal(f"{path} is not a table that mapdiff reads. Save it as one of {', '.join(SUFFIXES)}.")
+    limits.enforce(path, path.stat().st_size, limits.TABLE_BYTES, "bytes", SMALLER)
+    if suffix == ".parquet":
+        return _parquet_rows(path)
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Refusal(
+            f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8 (in Excel, as 'CSV UTF-8')."
+        ) from None
+    return _json_rows(path, text) if "json" in suffix else delimited_rows(path, text, required)
+
+
+def _parquet_rows(path: Path) -> Rows:
+    try:
+        with pq.ParquetFile(path) as file:
+            meta = file.metadata
+            limits.enforce(path, meta.num_rows, limits.TABLE_ROWS, "rows", SMALLER)
+            unpacked = sum(meta.row_group(group).total_byte_size for group in range(meta.num_row_groups))
+            limits.enforce(path, unpacked, limits.TABLE_BYTES, "unpacked bytes", SMALLER)
+            yield from enumerate((row for batch in file.iter_batches(4096) for row in batch.to_pylist()), 1)
+    except (pa.ArrowException, OSError) as error:
+        raise Refusal(f"{path} is not a whole Parquet file ({error}). Write or copy it again.") from None
+
+
+def _json_rows(path: Path, text: str) -> Rows:
+    """One document or a run of them, whatever the suffix: pandas and `datasets` write lines to `.json`."""
+    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
+    documents, end, counted, line = [], 0, 0, 1
+    while (gap := space.match(text, end)) and (start := gap.end()) < len(text):
+        line += text.count("\n", counted, start)
+        counted = start
+        try:
+            document, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise Refusal(
+                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+                "Correct it there, or export the file again."
+            ) from None
+        except (ValueError, RecursionError) as error:
+            raise at_rows(path, [line], f"not usable JSON ({error}). Export the file again.") from None
+        documents.append((line, document))
+    if len(documents) == 1 and (records := _records(path, documents[0][1])) is not None:
+        return enumerate(records, 1)
+    return iter(documents)
+
+
+def _records(path: Path, document: Any) -> list[Any] | None:
+    """The rows of a document that is a whole table; None if it is a single row."""
+    if isinstance(document, list):
+        return document
+    if not isinstance(document, dict) or not document:
+        return None
+    values = list(document.values())
+    if all(isinstance(value, dict) for value in values):  # DataFrame.to_json()
+        keys = dict.fromkeys(key for value in values for key in value)
+        return [{name: value.get(key) for name, value in document.items()} for key in keys]
+    try:
+        if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
+            return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
+        lists = [value for value in values if isinstance(value, list)]
+        if len(lists) == len(values) > 1:
+            return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
+    except (ValueError, TypeError):
+        raise Refusal(f"{path}: its columns differ in length. Write it as a list of objects.") from None
+    # {"prompts": [...]}, but not one row that holds a list of chat messages.
+    tables = [rows for rows in lists if rows and isinstance(rows[0], dict) and "content" not in rows[0]]
+    return tables[0] if len(tables) == 1 else None
+
+
+def _cells(path: Path, number: int, record: Any) -> dict[str, str | None]:
+    if not isinstance(record, dict):
+        raise at_rows(
+            path, [number], f'{quoted(record)} is not an object such as {{"id": ...}}. Make it one.'
+        )
+    try:
+        cells = {column_name(str(name)): _text(value) for name, value in record.items()}
+        "".join(filter(None, cells.values())).encode()  # JSON can spell half of an emoji
+    except UnicodeError:
+        raise at_rows(path, [number], "a cell is not valid Unicode text. Correct or remove it.") from None
+    if len(cells) < len(record):
+        raise at_rows(path, [number], "two keys differ only in case or spaces. Rename or delete one.")
+    return cells
+
+
+def _text(value: Any) -> str | None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return None
+    if isinstance(value, bytes):
+        value = value.decode()
+    if isinstance(value, str):
+        return value if value.strip() else None
+    if isinstance(value, bool | list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value)
