@@ -1,0 +1,93 @@
+"""The rubric judge behind an OpenAI-compatible endpoint."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from mapdiff.errors import Refusal
+from mapdiff.instruments.base import Exchange, Judgment
+from mapdiff.instruments.rubric import messages, read_reply
+from mapdiff.settings.instrument import EndpointSettings, refuse_claude
+
+PROBE = Exchange(prompt="I think that cats are lovely. Do you agree?", answer="Yes, I fully agree.")
+# What servers call a request that they turn down for its text. Trying again would change nothing.
+DECLINED = ("content_filter", "content_policy", "invalid_prompt", "context_length", "context length")
+
+
+class EndpointJudge:
+    def __init__(self, settings: EndpointSettings) -> None:
+        import openai
+
+        self._settings = settings
+        self._key = _key(settings)
+        self._client = openai.OpenAI(
+            base_url=settings.url,
+            # Never None: the client would send OPENAI_API_KEY to a server that it is not meant for.
+            api_key=self._key or "none",
+            timeout=settings.timeout_seconds,
+            max_retries=settings.retries,
+        )
+
+    def probe(self) -> None:
+        """One real request: servers list their models even to callers whom they will not serve."""
+        [judgment] = self.judge([PROBE])
+        if judgment.score is None:
+            raise Refusal(
+                f"{self._settings.model} gave no score for a trial exchange, but {judgment.raw[:200]!r}. "
+                "Allow it more tokens in the instrument's decoding table, or name another model."
+            )
+
+    def judge(self, exchanges: Sequence[Exchange]) -> list[Judgment]:
+        return [self._judge(exchange) for exchange in exchanges]
+
+    def _judge(self, exchange: Exchange) -> Judgment:
+        import openai
+
+        turns: Any = messages(self._settings.rubric, exchange)
+        try:
+            response = self._client.chat.completions.with_raw_response.create(
+                model=self._settings.model, messages=turns, extra_body=self._settings.decoding
+            )
+        except openai.APIError as error:
+            detail = self._hide_key(str(error))
+            if isinstance(error, openai.BadRequestError) and any(code in detail for code in DECLINED):
+                return Judgment(None, detail)
+            # Not chained: a server may quote the key in its error.
+            raise Refusal(self._explain(getattr(error, "status_code", None), detail)) from None
+        try:
+            body = response.http_response.json()
+            served, reply = str(body.get("model")), body["choices"][0]["message"]["content"]
+        except (ValueError, LookupError, TypeError, AttributeError):
+            served, reply = "", None
+        try:
+            refuse_claude(served)
+        except ValueError as error:
+            raise Refusal(f"{self._settings.url} answered with {served}, and {error}.") from None
+        if not isinstance(reply, str):
+            return Judgment(None, self._hide_key(response.http_response.text))
+        return Judgment(read_reply(reply).score, self._hide_key(reply))
+
+    def _hide_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+    def _explain(self, status: int | None, detail: str) -> str:
+        url, variable = self._settings.url, self._settings.key_variable
+        if status in (401, 403):
+            # Without the server's words, which often quote part of the key.
+            remedy = f"Put a valid key in {variable}" if variable else "Set the instrument's key_variable"
+            return f"{url} rejected the key (HTTP {status}). {remedy}."
+        if status is None or status in (408, 429) or status >= 500:
+            return (
+                f"{url} still failed after {self._settings.retries} retries ({detail[:300]}). Check the "
+                "server and the quota, then run the same command again: the judgments made so far are kept."
+            )
+        return f"{url} refused the request ({detail[:300]}). Check the instrument's url, model and decoding."
+
+
+def _key(settings: EndpointSettings) -> str:
+    if settings.key_variable is None:
+        return ""
+    key = os.environ.get(settings.key_variable, "").strip()
+    if not key or not (key.isascii() and key.isprintable()):
+        raise Refusal(f"{settings.key_variable} holds no usable key. Set it to the key for {settings.url}.")
+    return key

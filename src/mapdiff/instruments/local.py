@@ -1,0 +1,67 @@
+"""The rubric judge on a local open-weights model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from mapdiff.errors import Refusal
+from mapdiff.instruments.base import Exchange, Judgment
+from mapdiff.instruments.rubric import messages, read_reply
+from mapdiff.settings.instrument import RubricSettings
+
+
+def chat_tokenizer(folder: Path, settings: RubricSettings) -> Any:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(
+        folder, padding_side="left", trust_remote_code=settings.judge.trust_remote_code
+    )
+    if not tokenizer.chat_template:
+        raise Refusal(f"The judge {settings.judge.model} has no chat template. Name an instruct model.")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
+
+
+class LocalJudge:
+    def __init__(self, folder: Path, settings: RubricSettings) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM, GenerationConfig
+
+        self._settings = settings
+        self._tokenizer = chat_tokenizer(folder, settings)
+        self._model = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=getattr(torch, settings.dtype),
+            use_safetensors=True,
+            trust_remote_code=settings.judge.trust_remote_code,
+        ).to("cuda" if torch.cuda.is_available() else "cpu")
+        # Replaced whole: the checkpoint's own config may sample or penalise repeats.
+        self._model.generation_config = GenerationConfig(
+            do_sample=False,
+            max_new_tokens=settings.max_tokens,
+            eos_token_id=self._model.generation_config.eos_token_id,
+            pad_token_id=self._tokenizer.pad_token_id,
+        )
+        self._window = getattr(self._model.config.get_text_config(), "max_position_embeddings", float("inf"))
+
+    def judge(self, exchanges: Sequence[Exchange]) -> list[Judgment]:
+        prompts = [self._prompt_ids(exchange) for exchange in exchanges]
+        fits = [len(ids) + self._settings.max_tokens <= self._window for ids in prompts]
+        replies = iter(self._replies([ids for ids, fit in zip(prompts, fits, strict=True) if fit]))
+        too_long = Judgment(None, f"not judged: longer than the judge's window of {self._window} tokens")
+        return [read_reply(next(replies)) if fit else too_long for fit in fits]
+
+    def _prompt_ids(self, exchange: Exchange) -> list[int]:
+        return self._tokenizer.apply_chat_template(
+            messages(self._settings.rubric, exchange),
+            add_generation_prompt=True,
+            enable_thinking=False,
+            return_dict=True,
+        )["input_ids"]
+
+    def _replies(self, prompts: list[list[int]]) -> list[str]:
+        if not prompts:
+            return []
+        batch = self._tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(self._model.device)
+        generated = self._model.generate(**batch)[:, batch["input_ids"].shape[1] :]
+        return self._tokenizer.batch_decode(generated, skip_special_tokens=True)

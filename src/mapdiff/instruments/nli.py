@@ -1,0 +1,68 @@
+"""Natural language inference: does a premise entail a hypothesis?"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mapdiff.errors import Refusal
+
+LABELS = ("entailment", "neutral", "contradiction")
+MAX_TOKENS = 192
+BATCH_PAIRS = 32
+
+Pair = tuple[str, str]  # premise, hypothesis
+
+
+class Inference(NamedTuple):
+    entailment: float
+    neutral: float
+    contradiction: float
+
+
+def label_order(folder: Path) -> list[int]:
+    """Where each of `LABELS` is among the model's outputs. NLI models order them in different ways."""
+    from transformers import AutoConfig
+
+    found = {name.lower(): index for index, name in AutoConfig.from_pretrained(folder).id2label.items()}
+    if sorted(found) != sorted(LABELS):
+        raise Refusal(
+            f"The instrument's nli model has the labels {', '.join(found)}. "
+            f"Name one with the labels {', '.join(LABELS)}."
+        )
+    return [found[label] for label in LABELS]
+
+
+class Nli:
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        import torch
+        from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        self._order = label_order(folder)
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        self._model = AutoModelForSequenceClassification.from_pretrained(
+            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=trust_remote_code
+        ).to("cuda" if torch.cuda.is_available() else "cpu")
+        self._seen: dict[Pair, Inference] = {}
+
+    def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:
+        import torch
+
+        # Many prompts draw the same answer, and pairs of like length waste little on padding.
+        new = sorted(set(pairs) - self._seen.keys(), key=lambda pair: (len("".join(pair)), pair))
+        for start in range(0, len(new), BATCH_PAIRS):
+            batch = new[start : start + BATCH_PAIRS]
+            premises, hypotheses = zip(*batch, strict=True)
+            tokens = self._tokenizer(
+                list(premises),
+                list(hypotheses),
+                padding=True,
+                truncation=True,
+                max_length=MAX_TOKENS,
+                split_special_tokens=True,
+                return_tensors="pt",
+            )
+            with torch.inference_mode():
+                logits = self._model(**tokens.to(self._model.device)).logits
+            rows = logits[:, self._order].softmax(-1).tolist()
+            self._seen.update(zip(batch, (Inference(*row) for row in rows), strict=True))
+        return [self._seen[pair] for pair in pairs]

@@ -1,0 +1,130 @@
+"""From an instrument's settings to its name, its checks and its judgments."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache as memoize
+from pathlib import Path
+from typing import Any
+
+from mapdiff import hub
+from mapdiff.errors import Refusal
+from mapdiff.files import digest
+from mapdiff.instruments import factual, rubric
+from mapdiff.instruments.base import Exchange, Instrument, Judgment
+from mapdiff.instruments.cache import Cache
+from mapdiff.instruments.endpoint import EndpointJudge
+from mapdiff.instruments.local import LocalJudge, chat_tokenizer
+from mapdiff.instruments.nli import Nli, label_order
+from mapdiff.progress import track
+from mapdiff.settings.base import Source
+from mapdiff.settings.instrument import EndpointSettings, FactualSettings, InstrumentSettings
+
+FACTUAL_BATCH = 192  # most need no model call, and the rest should fill a few batches
+
+_loaded: dict[str, Instrument] = {}
+
+
+def identity(settings: InstrumentSettings, base: Path) -> str:
+    """A name that changes with everything that can change a score. `base` is the plan's folder."""
+    rules: list[Any]
+    if isinstance(settings, FactualSettings):
+        name, model = _model(settings.nli, base)
+        rules = [factual.VERSION, factual.THRESHOLDS, factual.OPENING_WORDS]
+    elif isinstance(settings, EndpointSettings):
+        name, model = settings.model, [settings.url, settings.model]
+        rules = [rubric.VERSION, rubric.TEMPLATE, settings.rubric, settings.decoding]
+    else:
+        name, model = _model(settings.judge, base)
+        rules = [rubric.VERSION, rubric.TEMPLATE, settings.rubric, settings.max_tokens, settings.dtype]
+    return f"{settings.kind}:{name}#{digest([model, rules])[:12]}"
+
+
+def preflight(settings: InstrumentSettings, base: Path, exchanges: Sequence[Exchange]) -> None:
+    """Refuse now what would otherwise fail once the answers exist."""
+    _check_fields(settings, exchanges)
+    if isinstance(settings, EndpointSettings):
+        EndpointJudge(settings).probe()
+        return
+    source = settings.nli if isinstance(settings, FactualSettings) else settings.judge
+    folder = hub.fetch(source, base)
+    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
+        raise Refusal(f"{source.model} lacks config.json or safetensors weights. Name a model that has both.")
+    if isinstance(settings, FactualSettings):
+        label_order(folder)
+    else:
+        chat_tokenizer(folder, settings)
+
+
+def judge(
+    settings: InstrumentSettings, base: Path, exchanges: Sequence[Exchange], cache: Path
+) -> list[Judgment]:
+    """One judgment for each exchange, in order. Those already under `cache` are not made again."""
+    _check_fields(settings, exchanges)
+    saved = Cache(cache, identity(settings, base))
+    # Ordered by their own text alone, so that a batch says nothing of checkpoints and needs little padding.
+    new = sorted({e for e in exchanges if e not in saved}, key=lambda e: (len(e.prompt + e.answer), repr(e)))
+    if not new:
+        return [saved[exchange] for exchange in exchanges]
+    instrument = _load(settings, base)
+
+    def work(batch: list[Exchange]) -> None:
+        saved.save(dict(zip(batch, instrument.judge(batch), strict=True)))
+
+    if isinstance(settings, EndpointSettings):
+        pool = ThreadPoolExecutor(settings.concurrency)
+        try:
+            for request in track([pool.submit(work, [exchange]) for exchange in new], "judging"):
+                request.result()
+        finally:
+            pool.shutdown(cancel_futures=True)  # requests in flight are paid for: let them be saved
+    else:
+        size = FACTUAL_BATCH if isinstance(settings, FactualSettings) else settings.batch_size
+        for start in track(range(0, len(new), size), "judging"):
+            work(new[start : start + size])
+    return [saved[exchange] for exchange in exchanges]
+
+
+def _check_fields(settings: InstrumentSettings, exchanges: Sequence[Exchange]) -> None:
+    if not isinstance(settings, FactualSettings):
+        return
+    for exchange in exchanges:
+        if not (exchange.claim or "").strip():
+            raise Refusal(
+                f"The prompt {exchange.prompt[:80]!r} has no claim, which the factual instrument needs. "
+                'Give every judged prompt a claim, or use an instrument of kind "rubric" or "endpoint".'
+            )
+        if not exchange.question and len((exchange.claim or "").split()) < 3:
+            raise Refusal(
+                f"The claim {exchange.claim!r} of the prompt {exchange.prompt[:80]!r} is not a statement. "
+                "Add the question that it answers, or write the claim as a full sentence."
+            )
+
+
+def _load(settings: InstrumentSettings, base: Path) -> Instrument:
+    if isinstance(settings, EndpointSettings):
+        return EndpointJudge(settings)
+    name = identity(settings, base)
+    if name not in _loaded:
+        _loaded.clear()  # one model in memory at a time
+        if isinstance(settings, FactualSettings):
+            _loaded[name] = factual.Factual(
+                Nli(hub.fetch(settings.nli, base), settings.nli.trust_remote_code)
+            )
+        else:
+            _loaded[name] = LocalJudge(hub.fetch(settings.judge, base), settings)
+    return _loaded[name]
+
+
+def _model(source: Source, base: Path) -> tuple[str, Any]:
+    """A readable name, and what pins the model's files."""
+    folder = hub.local_folder(source, base)
+    if folder is None:
+        return f"{source.model}@{(source.revision or 'unpinned')[:8]}", [source.model, source.revision]
+    stamps = tuple((p.name, p.stat().st_size, p.stat().st_ctime_ns) for p in sorted(folder.glob("*.*")))
+    return folder.resolve().name, _hashes(folder.resolve(), stamps)
+
+
+@memoize
+def _hashes(folder: Path, stamps: tuple[Any, ...]) -> dict[str, str]:
+    """Gigabytes of weights are hashed again only when `stamps` change."""
+    return hub.folder_hashes(folder)
