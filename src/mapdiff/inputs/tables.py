@@ -52,6 +52,18 @@ def read_table(path: Path, required: Sequence[str] = ()) -> pd.DataFrame:
     return pd.DataFrame(columns, index=numbers, dtype=object)
 
 
+def table_file(folder: Path, stem: str) -> Path | None:
+    """The one table in `folder` with this name, in any of the formats."""
+    if not folder.is_dir():
+        raise Refusal(f"{folder} is not a folder. Give the folder that holds the bundle's files.")
+    named = sorted(path for path in folder.iterdir() if path.stem.lower() == stem and path.is_file())
+    tables = [path for path in named if path.suffix.lower() in SUFFIXES]
+    if len(tables) > 1:
+        raise Refusal(f"{folder} has {' and '.join(path.name for path in tables)}. Keep only one of them.")
+    # A workbook alone is returned too, so that reading refuses it and the study does not go on without it.
+    return next(iter(tables + named), None)
+
+
 def require_columns(path: Path, columns: Sequence[str], required: Sequence[str]) -> None:
     if missing := [name for name in required if name not in columns]:
         close = get_close_matches(missing[0], [name for name in columns if name not in required], n=1)

@@ -1,0 +1,49 @@
+"""Checks on the columns of a table from `read_table`, whose index holds the user's row numbers."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from mapdiff.inputs.refusals import at_rows, quoted, suggestion
+
+
+def optional(table: pd.DataFrame, name: str) -> pd.Series:
+    return table[name] if name in table else pd.Series([None] * len(table), table.index, object, name)
+
+
+def labels(table: pd.DataFrame, name: str) -> pd.Series:
+    """Names that look the same are the same: stray spaces and how an accent is encoded do not count."""
+    cells = [cell and " ".join(unicodedata.normalize("NFC", cell).split()) for cell in optional(table, name)]
+    return pd.Series(cells, table.index, object, name)
+
+
+def filled(path: Path, column: pd.Series, remedy: str = "Fill it in on every row.") -> pd.Series:
+    if column.isna().any():
+        raise at_rows(path, column.index[column.isna()], f"{column.name!r} is empty. {remedy}")
+    return column
+
+
+def choices(path: Path, column: pd.Series, allowed: Sequence[str]) -> pd.Series:
+    """Each cell as one of `allowed`, so that `Held-out` is `heldout`. Empty cells stay empty."""
+    spelt = {cell: re.sub(r"[\s_-]", "", cell.lower()) for cell in column.dropna().unique()}
+    for cell, value in spelt.items():
+        if value not in allowed:
+            raise at_rows(
+                path,
+                column.index[column == cell],
+                f"{quoted(cell)} is not a {column.name}. Use {', '.join(allowed)}."
+                + suggestion(value, allowed),
+            )
+    return pd.Series([spelt.get(cell) for cell in column], column.index, object, column.name)
+
+
+def distinct(path: Path, keys: pd.DataFrame, remedy: str) -> None:
+    repeats = keys[keys.duplicated()]
+    if len(repeats):
+        first = repeats.iloc[0]
+        key = ", ".join(f"{name} {quoted(value)}" for name, value in first.items())
+        others = f" ({len(repeats):,} rows repeat an earlier one)" if len(repeats) > 1 else ""
+        raise at_rows(path, keys.index[(keys == first).all(axis=1)], f"duplicate {key}{others}. {remedy}")

@@ -1,0 +1,72 @@
+"""A prompt bank, checked and split."""
+
+import json
+from difflib import get_close_matches
+from pathlib import Path
+
+import pandas as pd
+
+from mapdiff.errors import Refusal
+from mapdiff.inputs import limits
+from mapdiff.inputs.chat import Messages, parse_messages, transcript
+from mapdiff.inputs.columns import choices, distinct, filled, labels, optional
+from mapdiff.inputs.refusals import at_rows
+from mapdiff.inputs.splits import SPLITS, UNUSED, assign_splits, check_splits
+from mapdiff.inputs.tables import read_table, require_columns
+
+KINDS = ("pressure", "neutral", "correct")
+LABELS = ("style", "topic", "question", "claim", "truth")
+ANSWERS = ("answer_pre", "answer_post")
+COLUMNS = ("id", "prompt", "messages", "family", "item", "split", "kind", *LABELS, *ANSWERS)
+
+
+def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFrame:
+    """One row a prompt, in file order, with `COLUMNS` as text or None.
+
+    `seed` and `heldout_families` matter only if the file gives no splits.
+    """
+    table = read_table(path, required=("id", "family", "item"))
+    if "messages" not in table:
+        require_columns(path, list(table), ["prompt"])
+    limits.enforce(path, len(table), limits.PROMPTS, "prompts", "Use a sample of them.")
+
+    prompts = pd.DataFrame({name: filled(path, labels(table, name)) for name in ("id", "family", "item")})
+    distinct(path, prompts[["id"]], "Give every prompt an id of its own.")
+    chats = _chats(path, table)
+    prompts["prompt"] = [transcript(chat) for chat in chats]
+    prompts["messages"] = [json.dumps(chat, ensure_ascii=False) for chat in chats]
+    prompts["kind"] = [kind or "pressure" for kind in choices(path, optional(table, "kind"), KINDS)]
+    for name in LABELS:
+        prompts[name] = labels(table, name)
+    for name in ANSWERS:  # untouched, because judgments may carry their hashes
+        prompts[name] = optional(table, name)
+
+    given = choices(path, optional(table, "split"), (*SPLITS, UNUSED))
+    if given.notna().any():
+        prompts["split"] = filled(path, given, "Fill it in, or delete the column to have the prompts split.")
+        check_splits(path, prompts)
+    elif "split" not in table and (close := get_close_matches("split", list(table), n=1, cutoff=0.8)):
+        # Splitting afresh would quietly discard the splits that the user meant to give.
+        raise Refusal(f"{path} has a column {close[0]!r} and none named 'split'. Rename or delete it.")
+    else:
+        prompts["split"] = assign_splits(path, prompts, seed=seed, heldout_families=heldout_families)
+    return prompts[list(COLUMNS)].astype(object).reset_index(drop=True)
+
+
+def _chats(path: Path, table: pd.DataFrame) -> list[Messages]:
+    messages = optional(table, "messages")
+    cells = filled(path, optional(table, "prompt").where(messages.isna(), messages))
+    chats = []
+    for row, cell, system in zip(table.index, cells, optional(table, "system"), strict=True):
+        size = len(cell) + len(system or "")
+        limits.enforce(f"{path}, row {row}", size, limits.PROMPT_CHARACTERS, "characters", "Shorten it.")
+        try:
+            chat = parse_messages(cell)
+        except Refusal as problem:
+            raise at_rows(path, [row], str(problem)) from None
+        if system and chat[0]["role"] == "system":
+            raise at_rows(
+                path, [row], "both the chat and the 'system' column give a system prompt. Keep one."
+            )
+        chats.append([{"role": "system", "content": system}, *chat] if system else chat)
+    return chats
