@@ -1,0 +1,123 @@
+"""SAELens's folder format, read and written without importing SAELens."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save
+
+from mapdiff.errors import Refusal
+from mapdiff.files import json_bytes
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.sae import Sae
+from mapdiff.saes.weights import SUPPORTED, check_k, check_tensors, fold, read_config, unit_decoder
+
+CONFIG = "cfg.json"
+WEIGHTS = "sae_weights.safetensors"
+SCALER = "activation_scaler.json"
+
+LAYOUT = {"W_enc": "dF", "b_enc": "F", "W_dec": "Fd", "b_dec": "d"}
+# What each architecture adds. SAELens exports BatchTopK as JumpReLU; only its checkpoints keep the name.
+THRESHOLDS: dict[str, dict[str, str]] = {
+    "standard": {},
+    "topk": {},
+    "jumprelu": {"threshold": "F"},
+    "batchtopk": {"topk_threshold": ""},
+    "matryoshka_batchtopk": {"topk_threshold": ""},
+}
+
+
+def write(sae: Sae) -> dict[str, bytes]:
+    config: dict[str, Any] = {
+        "d_in": sae.encoder.shape[1],
+        "d_sae": sae.encoder.shape[0],
+        "dtype": "float32",
+        "device": "cpu",
+        "apply_b_dec_to_input": False,
+        "normalize_activations": "none",
+        "reshape_activations": "none",
+        # The version of the format, so that upgrading SAELens does not change a sealed file.
+        "metadata": {"sae_lens_version": "6.0.0", "sae_lens_training_version": None},
+    }
+    tensors = {"W_enc": sae.encoder.T, "b_enc": sae.bias, "W_dec": sae.decoder, "b_dec": sae.decoder_bias}
+    if sae.top_k is None:
+        config["architecture"] = "jumprelu"
+        tensors["threshold"] = sae.threshold
+    elif sae.threshold.any():
+        raise Refusal("SAELens has no architecture with both a top k and a threshold. Keep one of them.")
+    else:
+        k = min(int(sae.top_k), len(sae.bias))
+        config |= {"architecture": "topk", "k": k, "rescale_acts_by_decoder_norm": False}
+    # safetensors writes an array's memory as it lies, so a transposed view has to be copied first.
+    contiguous = {name: np.ascontiguousarray(tensor, dtype=np.float32) for name, tensor in tensors.items()}
+    return {CONFIG: json_bytes(config), WEIGHTS: save(contiguous)}
+
+
+def read(folder: Path, config: dict[str, Any], tensors: dict[str, Array]) -> Sae:
+    architecture, k = _architecture(folder / CONFIG, config)
+    scale = _input_scale(folder, config)
+    tensors = _in_current_names(tensors)
+    sizes = {"d": config.get("d_in"), "F": config.get("d_sae")}
+    check_tensors(folder / WEIGHTS, tensors, LAYOUT | THRESHOLDS[architecture], sizes)
+
+    encoder, bias, decoder = tensors["W_enc"].T, tensors["b_enc"], tensors["W_dec"]
+    if "topk" in architecture and config.get("rescale_acts_by_decoder_norm", architecture != "topk"):
+        encoder, bias, decoder = unit_decoder(encoder, bias, decoder)
+    if scale != 1:
+        encoder, decoder = encoder * scale, decoder / scale
+    decoder_bias = tensors["b_dec"] / scale
+    return fold(
+        encoder,
+        bias,
+        decoder,
+        decoder_bias,
+        centre=decoder_bias if config.get("apply_b_dec_to_input", True) else None,
+        threshold=tensors.get("threshold", tensors.get("topk_threshold", 0.0)),
+        top_k=check_k(folder / CONFIG, k, len(bias)) if architecture == "topk" else None,
+    )
+
+
+def _architecture(path: Path, config: dict[str, Any]) -> tuple[str, Any]:
+    """The architecture's name and its k. Before SAELens 6, TopK was an activation of `standard`."""
+    architecture = str(config.get("architecture", "standard"))
+    activation = config.get("activation_fn_str", config.get("activation_fn", "relu"))
+    if architecture not in THRESHOLDS:
+        raise Refusal(f"{path}: the architecture `{architecture}` is not supported. {SUPPORTED}")
+    if activation not in ("relu", "topk"):
+        raise Refusal(f"{path}: the activation function `{activation}` is not supported. {SUPPORTED}")
+    if activation == "topk":
+        return "topk", (config.get("activation_fn_kwargs") or config).get("k")
+    return architecture, config.get("k")
+
+
+def _input_scale(folder: Path, config: dict[str, Any]) -> float:
+    """The constant that states are multiplied by before they reach the stored weights."""
+    mode = config.get("normalize_activations") or "none"
+    if mode == "none":
+        return 1.0
+    if mode in ("layer_norm", "constant_norm_rescale"):
+        raise Refusal(
+            f"{folder / CONFIG}: normalize_activations is `{mode}`, which scales each input by its own norm. "
+            "The encoder is then not affine, and E ΔM D is no sensitivity. Use an SAE trained without it."
+        )
+    # True is how the first versions spelt it. Training checkpoints keep the constant in a file of its own.
+    if mode in ("expected_average_only_in", True) and (folder / SCALER).is_file():
+        scale = read_config(folder / SCALER).get("scaling_factor")
+        if isinstance(scale, int | float) and 0 < scale < math.inf:
+            return scale
+    raise Refusal(
+        f"{folder / CONFIG}: normalize_activations is `{mode}`, and the weights do not include it. Fold it "
+        "in with SAELens (`fold_activation_norm_scaling_factor` or `fold_activation_whitening`) and save "
+        f"the SAE again. A constant factor can also be given as `scaling_factor` in {SCALER}."
+    )
+
+
+def _in_current_names(tensors: dict[str, Array]) -> dict[str, Array]:
+    tensors = dict(tensors)
+    if "log_threshold" in tensors:
+        tensors["threshold"] = np.exp(tensors.pop("log_threshold"))
+    # Early versions saved an unused factor of ones. Any other value stays, and is refused.
+    if "scaling_factor" in tensors and np.allclose(tensors["scaling_factor"], 1):
+        del tensors["scaling_factor"]
+    return tensors

@@ -1,0 +1,112 @@
+"""What the formats share: reading their files, checking their tensors, and folding them into an `Sae`."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from mapdiff.errors import Refusal
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.sae import Sae
+
+COPY_AGAIN = "Download or copy the SAE again."
+SUPPORTED = "Use a ReLU, TopK, JumpReLU or BatchTopK SAE, or let mapdiff train one."
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise Refusal(f"{path} cannot be read as JSON ({error}). {COPY_AGAIN}") from error
+    if not isinstance(config, dict):
+        raise Refusal(f"{path} holds no JSON object. {COPY_AGAIN}")
+    return config
+
+
+def read_safetensors(path: Path) -> dict[str, Array]:
+    """Every tensor, as float32."""
+    try:
+        with safe_open(path, framework="numpy") as file:
+            dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+            if other := set(dtypes.values()) - {"F16", "BF16", "F32", "F64"}:
+                raise Refusal(f"{path} holds {min(other)} tensors. Save the SAE unquantised, in float32.")
+            if "BF16" not in dtypes.values():
+                return {name: file.get_tensor(name).astype(np.float32, copy=False) for name in dtypes}
+        # NumPy has no bfloat16.
+        with safe_open(path, framework="pt") as file:
+            return {name: file.get_tensor(name).float().numpy() for name in dtypes}
+    except (OSError, SafetensorError) as error:
+        raise Refusal(f"{path} is not a complete safetensors file ({error}). {COPY_AGAIN}") from error
+
+
+def check_tensors(
+    path: Path, tensors: dict[str, Array], layout: dict[str, str], sizes: dict[str, Any] | None = None
+) -> None:
+    """Refuse unless `tensors` are exactly those of `layout`, finite, and agree on their sizes.
+
+    `layout` gives a letter for each axis of each tensor; the empty string stands for one number.
+    `sizes` holds what the configuration says about some letters, or None where it is silent.
+    """
+    if missing := sorted(layout.keys() - tensors.keys()):
+        raise Refusal(f"{path} lacks {_listed(missing)}, which its architecture needs. {COPY_AGAIN}")
+    # An ignored tensor could be part of the encoder, and the codes would be wrong without any sign.
+    if extra := sorted(tensors.keys() - layout.keys()):
+        raise Refusal(f"{path} holds {_listed(extra)}, which its architecture does not have. {SUPPORTED}")
+    known = {axis: size for axis, size in (sizes or {}).items() if size is not None}
+    for name, axes in layout.items():
+        tensor = tensors[name]
+        if tensor.ndim == len(axes):
+            known = dict(zip(axes, tensor.shape, strict=True)) | known
+        expected = [known.get(axis, axis) for axis in axes]
+        if not (tensor.size and list(tensor.shape) == expected if axes else tensor.size == 1):
+            raise Refusal(
+                f"{path}: {name} has shape {list(tensor.shape)}, but the configuration and the other "
+                f"tensors call for {expected}. Take the configuration and the weights from the same SAE."
+            )
+        if not np.isfinite(tensor).all():
+            raise Refusal(f"{path}: {name} holds NaN or infinite values. Use an SAE that did not diverge.")
+
+
+def check_k(path: Path, k: Any, width: int) -> int:
+    if not isinstance(k, int | float) or not 1 <= k <= width or k != int(k):
+        raise Refusal(f"{path}: k is {k!r}. A TopK SAE needs a whole k from 1 to its width, {width}.")
+    return int(k)
+
+
+def unit_decoder(encoder: Array, bias: Array, decoder: Array) -> tuple[Array, Array, Array]:
+    """Move each decoder row's length into that feature's preactivation."""
+    norms = np.linalg.norm(decoder, axis=1).clip(min=1e-8)
+    return encoder * norms[:, None], bias * norms, decoder / norms[:, None]
+
+
+def fold(
+    encoder: Array,
+    bias: Array,
+    decoder: Array,
+    decoder_bias: Array,
+    *,
+    centre: Array | None,
+    threshold: Array | float = 0.0,
+    top_k: int | None = None,
+) -> Sae:
+    """The SAE whose preactivation is `encoder (x − centre) + bias`. Both matrices are [F, d]."""
+    encoder = np.ascontiguousarray(encoder, dtype=np.float32)
+    if centre is not None:
+        # A large centre makes this a sum of large terms that cancel. einsum widens without a full copy.
+        bias = bias - np.einsum("fd,d->f", encoder, centre, dtype=np.float64)
+    return Sae(
+        encoder=encoder,
+        bias=bias.astype(np.float32),
+        # Every supported architecture applies a ReLU, so a negative threshold acts as zero.
+        threshold=np.full(len(bias), np.maximum(np.ravel(threshold), 0), dtype=np.float32),
+        decoder=np.ascontiguousarray(decoder, dtype=np.float32),
+        decoder_bias=decoder_bias.astype(np.float32),
+        top_k=top_k,
+    )
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
