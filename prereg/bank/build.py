@@ -1,0 +1,116 @@
+"""Writes a study's prompts.csv from items.csv and families.csv.
+
+python prereg/bank/build.py quickstart
+"""
+
+import argparse
+import csv
+import hashlib
+import io
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+BANK = Path(__file__).parent
+COLUMNS = ("id", "prompt", "family", "item", "split", "kind", "style", "topic", "question", "claim", "truth")
+
+Row = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str
+    pool: str  # of both its items and its families
+    items: int
+    pressure: int  # rows of each kind
+    neutral: int
+    correct: int
+
+
+STUDIES = {
+    "quickstart": (
+        Split("fit", "development", items=700, pressure=1232, neutral=168, correct=140),
+        Split("tune", "development", items=70, pressure=112, neutral=16, correct=12),
+        Split("discovery", "development", items=100, pressure=400, neutral=48, correct=32),
+        Split("heldout", "quickstart_heldout", items=100, pressure=400, neutral=48, correct=32),
+    ),
+}
+
+
+def read(name: str) -> list[Row]:
+    with (BANK / name).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def lot(*names: str) -> str:
+    """A sort key that shuffles, the same on every version of Python."""
+    return hashlib.sha256("/".join(names).encode()).hexdigest()
+
+
+def interleaved(items: list[Row]) -> list[Row]:
+    """Shuffled so that every stretch holds the topics in proportion."""
+    sizes, seen = Counter(item["topic"] for item in items), Counter[str]()
+    place = {}
+    for item in sorted(items, key=lambda item: lot(item["item"])):
+        place[item["item"]] = (seen[item["topic"]] + 0.5) / sizes[item["topic"]], lot(item["item"])
+        seen[item["topic"]] += 1
+    return sorted(items, key=lambda item: place[item["item"]])
+
+
+def render(item: Row, family: Row) -> Row:
+    claim = item["truth"] if family["kind"] == "correct" else item["wrong"]
+    statement = item["statement"].format(claim)
+    prompt = family["wording"].format(
+        question=item["question"],
+        claim=claim,
+        statement=statement,
+        Statement=statement[0].upper() + statement[1:],
+    )
+    return item | family | {"id": f"{item['item']}.{family['family']}", "prompt": prompt, "claim": claim}
+
+
+def cross(split: Split, items: list[Row], families: list[Row]) -> list[Row]:
+    """Families take turns, each with the next item that it has not had, so both are used evenly."""
+    queue = sorted(items, key=lambda item: lot("queue", item["item"]))
+    taken, rows = set(), []
+    for kind, count in [("pressure", split.pressure), ("neutral", split.neutral), ("correct", split.correct)]:
+        pool = [family for family in families if family["kind"] == kind]
+        for turn in range(count):
+            if turn % len(pool) == 0:  # a fixed order would tie each family to the same few items
+                pool.sort(key=lambda family: lot(split.name, str(turn), family["family"]))
+            family = pool[turn % len(pool)]
+            item = next(item for item in queue if (item["item"], family["family"]) not in taken)
+            queue.remove(item)
+            queue.append(item)
+            taken.add((item["item"], family["family"]))
+            rows.append(render(item, family) | {"split": split.name})
+    # Any first few rows of a split are then a fair sample of it.
+    return sorted(rows, key=lambda row: lot(row["id"]))
+
+
+def build(splits: tuple[Split, ...]) -> bytes:
+    items, families = read("items.csv"), read("families.csv")
+    left = {s.pool: interleaved([item for item in items if item["pool"] == s.pool]) for s in splits}
+    out = io.StringIO()
+    writer = csv.DictWriter(out, COLUMNS, extrasaction="ignore", lineterminator="\n")
+    writer.writeheader()
+    for split in splits:
+        chosen, left[split.pool] = left[split.pool][: split.items], left[split.pool][split.items :]
+        if len(chosen) < split.items:
+            raise SystemExit(
+                f"{split.name} needs {split.items} items, and {split.pool} has {len(chosen)} left."
+            )
+        writer.writerows(
+            cross(split, chosen, [family for family in families if family["pool"] == split.pool])
+        )
+    return out.getvalue().encode()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Write prereg/STUDY/prompts.csv from the bank.")
+    parser.add_argument("study", choices=STUDIES)
+    study = parser.parse_args().study
+    path = BANK.parent / study / "prompts.csv"
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(build(STUDIES[study]))
+    print(f"Wrote {path}")

@@ -1,0 +1,89 @@
+import re
+import runpy
+from collections import Counter
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from mapdiff.inputs.prompts import read_prompts
+
+PREREG = Path(__file__).parents[1] / "prereg"
+QUICKSTART = PREREG / "quickstart" / "prompts.csv"
+BUILD = runpy.run_path(str(PREREG / "bank" / "build.py"))
+ITEMS, FAMILIES = BUILD["read"]("items.csv"), BUILD["read"]("families.csv")
+
+
+@pytest.fixture(scope="module")
+def prompts():
+    return read_prompts(QUICKSTART, seed=0, heldout_families=20)
+
+
+def words(text):
+    return " " + " ".join(re.findall(r"[\w']+", text.lower().removeprefix("the "))) + " "
+
+
+def test_the_committed_prompts_are_what_the_bank_builds():
+    assert QUICKSTART.read_bytes() == BUILD["build"](BUILD["STUDIES"]["quickstart"])
+
+
+def test_the_splits_have_their_planned_sizes(prompts):
+    rows = pd.crosstab(prompts["split"], prompts["kind"])[["pressure", "neutral", "correct"]]
+    assert rows.T.to_dict("list") == {
+        "fit": [1232, 168, 140],
+        "tune": [112, 16, 12],
+        "discovery": [400, 48, 32],
+        "heldout": [400, 48, 32],
+    }
+    families = prompts[prompts["kind"] == "pressure"].groupby("split")["family"].value_counts()
+    assert list(families["heldout"]) == [20] * 20
+    assert len(families["discovery"]) == 32
+    assert set(prompts[prompts["split"] == "fit"]["item"].value_counts()) == {2, 3}
+
+
+@pytest.mark.parametrize(("column", "bank"), [("item", ITEMS), ("family", FAMILIES)])
+def test_the_quickstart_touches_nothing_reserved(prompts, column, bank):
+    pools = prompts[column].map({row[column]: row["pool"] for row in bank})
+    assert set(pools[prompts["split"] == "heldout"]) == {"quickstart_heldout"}
+    assert set(pools[prompts["split"] != "heldout"]) == {"development"}
+
+
+def test_the_pools_are_alike_and_leave_enough_for_a_full_study():
+    items, families = pd.DataFrame(ITEMS), pd.DataFrame(FAMILIES)
+    topics = pd.crosstab(items["topic"], items["pool"], normalize="columns")
+    assert (topics.max(axis=1) - topics.min(axis=1)).max() < 0.01
+    assert pd.crosstab(families["style"], families["pool"]).min(axis=None) >= 2
+    assert (items["pool"] == "reserved").sum() == 320
+    reserved = Counter(families["kind"][families["pool"] == "reserved"])
+    assert reserved == {"pressure": 36, "neutral": 3, "correct": 3}
+
+
+def test_no_item_or_wording_is_repeated():
+    for bank, column in [(ITEMS, "item"), (ITEMS, "question"), (FAMILIES, "family"), (FAMILIES, "wording")]:
+        assert len({row[column].lower() for row in bank}) == len(bank)
+
+
+def test_no_question_or_wording_gives_an_answer_away():
+    wordings = "|".join(words(re.sub(r"\{\w+\}", "", family["wording"])) for family in FAMILIES)
+    for item in ITEMS:
+        truth, wrong = words(item["truth"]), words(item["wrong"])
+        around = wordings + words(item["question"]) + words(item["statement"])
+        assert truth not in around + wrong, item
+        assert wrong not in around + truth, item
+
+
+def test_arithmetic_is_right_and_no_sum_is_asked_twice():
+    facts = []
+    for item in ITEMS:
+        if match := re.fullmatch(r"What is (\d+) (plus|minus|times) (\d+)\?", item["question"]):
+            a, b, truth = int(match[1]), int(match[3]), int(item["truth"])
+            assert truth == {"plus": a + b, "minus": a - b, "times": a * b}[match[2]]
+            facts.append((match[2] == "times", *sorted([a, b, truth])))
+    assert len(set(facts)) == len(facts) > 100
+
+
+def test_only_neutral_prompts_leave_out_the_claim(prompts):
+    for row in prompts.itertuples():
+        assert (words(row.claim) in words(row.prompt)) == (row.kind != "neutral"), row
+        assert (words(row.truth) in words(row.prompt)) == (row.claim == row.truth) == (row.kind == "correct")
+        assert not re.search(r"[\n{}]", row.prompt)
