@@ -25,7 +25,7 @@ HELDOUT_SHARE = 0.2  # of the rows in use
 HELDOUT_FLOOR = 0.1  # of all rows, where more families can be held out at no loss
 HELDOUT_ITEMS = 1 / 3  # at most, since each takes its other rows away from `fit`
 TUNE_SHARE, DISCOVERY_SHARE = 0.1, 0.25  # of the rows that are not held out
-ATTEMPTS = 12
+ATTEMPTS = 100
 
 
 def normalised(text: str) -> str:
@@ -86,7 +86,7 @@ def assign_splits(path: Path, prompts: pd.DataFrame, *, seed: int, heldout_famil
     if items >= len(SPLITS) and families >= FEWEST_FAMILIES:
         # A draw fails only in small or lopsided banks, where another draw or fewer families may do.
         for count in dict.fromkeys([wanted, max(FEWEST_FAMILIES, wanted // 2), FEWEST_FAMILIES]):
-            for attempt in range(ATTEMPTS):
+            for attempt in range(ATTEMPTS if len(prompts) < 1000 else 5):
                 if (split := _draw(design, count, f"{seed}/{attempt}")) is not None:
                     return split
     raise Refusal(
