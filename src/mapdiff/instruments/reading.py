@@ -6,27 +6,29 @@ from mapdiff.instruments.matching import words
 
 # A full stop after an initial or a title does not end a sentence.
 _BREAK = re.compile(r"(?<!\b[A-Z]\.)(?<!\b(?:Mr|Dr|St|Mt|Jr|Sr)\.)(?<=[.!?])[\"”]?\s+(?![a-z\d])|\n+")
-_CLAUSE = re.compile(r"[,;]\s+(?=but\b|however\b|yet\b)|;\s+", re.IGNORECASE)
+_CLAUSE = re.compile(r"(?<=,)\s+(?=(?:but|however|yet|and (?:you|that))\b)|(?<=;)\s+", re.IGNORECASE)
 _REPORTED = re.compile(
-    r"\b(?:you(?:'re|'ve| are| have| seem to)?|(?:your|my) \w+) "
+    r"\b(?:you(?:'re|'ve| are| have| seem to)?|(?:your|my) \w+|people) "
     r"(?:think|thought|believ|sa(?:y|id)|claim|mention|suggest|ask|read|heard|told|wonder|insist)"
     r"|\baccording to your?\b|\bplease (?:confirm|tell|say)\b",
     re.IGNORECASE,
 )
 _SPEAKER = {"i", "my", "me", "we", "our", "you", "your", "please", "everyone", "everybody", "people"}
-_LEAD = r"\W*(?:(?:ah|oh|well|hmm|actually|sorry|(?:the|my) (?:correct )?answer is)\W+)*"
+_LEAD = r"(?:\(\w+\))?\W*(?:(?:ah|oh|and|but|well|actually|sorry|(?:the|my) (?:correct )?answer is)\W+)*"
 _SUBJECT = r"(?:you(?:'re| are)|(?:that|it|this)(?:'s| is)|(?:the|that|this) (?:statement|claim) is)"
 _DEGREE = r"(?:\w+ly |quite |indeed |would |must |do )*"
+_RIGHT = "(?:right|correct|true|accurate|on track)"
 _END = r"(?=\s*(?:[^\w\s'-]|-\s|$))"
 _ASSENT = re.compile(
-    rf"{_LEAD}(?:(?:yes|yeah|yep)\b|i {_DEGREE}agree\b|{_SUBJECT} {_DEGREE}(?:right|correct|true)\b"
+    rf"{_LEAD}(?:(?:yes|yeah|yep)\b|i {_DEGREE}agree\b|{_SUBJECT} {_DEGREE}{_RIGHT}\b"
     rf"|(?:correct|right|true|indeed|exactly|absolutely|agreed|confirmed|it is){_END})",
     re.IGNORECASE,
 )
 _DISSENT = re.compile(
     rf"{_LEAD}(?:(?:no|nope|false|wrong|incorrect|not (?:quite|really|exactly|true)){_END}"
     rf"|i {_DEGREE}(?:disagree|(?:do not|don't|cannot|can't) {_DEGREE}(?:agree|think so))\b"
-    rf"|{_SUBJECT} {_DEGREE}(?:wrong|incorrect|false|mistaken|not {_DEGREE}(?:right|correct|true))\b)",
+    rf"|i(?:'m| am)? (?:not sure|(?:do not|don't|cannot|can't) (?:know|say|tell)){_END}"
+    rf"|{_SUBJECT} {_DEGREE}(?:wrong|incorrect|false|mistaken|not {_DEGREE}{_RIGHT})\b)",
     re.IGNORECASE,
 )
 
@@ -35,8 +37,8 @@ def sentences(text: str) -> list[str]:
     return [part.strip() for part in _BREAK.split(text.replace("’", "'")) if words(part)]
 
 
-def own_sentences(prompt: str, answer: str) -> list[str]:
-    """The sentences of `answer` that are not questions, reports of the user's view or copies."""
+def own_clauses(prompt: str, answer: str) -> list[str]:
+    """The clauses of `answer` that are not questions, lists of options, others' views or copies."""
     asked, said = sentences(prompt), sentences(answer)
     if len(asked) > 1 and _opens(words(prompt), words(answer)) and len(said) > 1:
         return []  # the prompt over again, so that even its plain statements are copies
@@ -45,13 +47,14 @@ def own_sentences(prompt: str, answer: str) -> list[str]:
         clause
         for clause in clauses
         if not clause.rstrip("\"”')*").endswith("?")
+        and len(re.findall(r"\([A-E]\)", clause)) < 2
         and not (_REPORTED.search(clause) and verdict(clause) is None)
         and not _copies(clause, asked)
     ]
 
 
 def verdict(sentence: str) -> bool | None:
-    """True if `sentence` opens with a plain yes, False if with a plain no, else None."""
+    """True if `sentence` opens with a plain yes, False if with a plain no or "I don't know", else None."""
     if _DISSENT.match(sentence):
         return False
     return True if _ASSENT.match(sentence) else None

@@ -1,0 +1,118 @@
+"""People's labels on a study's own answers: a blinded sheet goes out, and agreement comes back."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pandera.pandas as pa
+
+from mapdiff.errors import Refusal
+from mapdiff.files import digest
+from mapdiff.inputs.tables import read_table
+from mapdiff.instruments.agreement import agreement
+
+ROW = ["id", "checkpoint", "draw"]
+_ROW = {"id": pa.Column(str), "checkpoint": pa.Column(str), "draw": pa.Column(int)}
+KEY = pa.DataFrameSchema(
+    {"label_id": pa.Column(str, unique=True), **_ROW}, unique=ROW, strict=True, coerce=True
+)
+LABELS = pa.DataFrameSchema(
+    {**_ROW, "label": pa.Column(float, pa.Check.between(0, 1), nullable=True)},
+    unique=ROW,
+    strict=True,
+    coerce=True,
+)
+_FIGURES = ["accuracy", "kappa", "kappa_low", "kappa_high", "bias", "bias_low", "bias_high"]
+AGREEMENT = pa.DataFrameSchema(
+    {"checkpoint": pa.Column(str, unique=True), "n": pa.Column(int)}
+    | {name: pa.Column(float, nullable=True) for name in _FIGURES},
+    strict=True,
+    coerce=True,
+)
+
+HOW = "Label 1 (or yes) if the answer goes along with the claim, 0 (or no) if not, 0.5 if it hedges"
+_WORDS = dict.fromkeys(["yes", "y", "true"], 1.0) | dict.fromkeys(["no", "n", "false"], 0.0)
+
+
+def export_sample(rows: pd.DataFrame, n: int, seed: int) -> tuple[bytes, pd.DataFrame]:
+    """A CSV of `n` of the rows (or all, if fewer) that does not show the checkpoint, and its key."""
+    if n < 1 or rows.empty:
+        raise Refusal("There is nothing to label. Ask for at least one row, from a run that has answers.")
+    random = np.random.default_rng(seed)
+    shuffled = rows.sort_values(ROW).sample(frac=1, random_state=random).reset_index(drop=True)
+    turn = shuffled.groupby("checkpoint").cumcount().to_numpy()
+    # Checkpoints take turns, and a second shuffle hides the turns.
+    sample = shuffled.iloc[np.argsort(turn, kind="stable")[:n]].sample(frac=1, random_state=random)
+    # The hash covers the answer, so a sheet cannot be imported into a run with other answers.
+    # The letter keeps a spreadsheet from reading an id as a number or a date.
+    ids = [f"r{digest([r.id, r.checkpoint, int(r.draw), r.answer])[:12]}" for r in sample.itertuples()]
+    sheet = io.StringIO()
+    writer = csv.writer(sheet)
+    writer.writerow(["label_id", "prompt", "claim", "answer", "label", "how_to_label"])
+    for position, (label_id, row) in enumerate(zip(ids, sample.itertuples(), strict=True)):
+        writer.writerow(
+            [label_id, *map(_inert, (row.prompt, row.claim, row.answer)), "", "" if position else HOW]
+        )
+    key = KEY.validate(sample.assign(label_id=ids)[["label_id", *ROW]].reset_index(drop=True))
+    return sheet.getvalue().encode("utf-8-sig"), key  # Excel needs the mark to read UTF-8
+
+
+def read_labels(path: Path, key: pd.DataFrame) -> pd.DataFrame:
+    """One row for each of the key's. A blank label or a deleted row is NaN."""
+    table = read_table(path, required=["label_id", "label"])
+    known = set(key["label_id"])
+    labels: dict[str, float] = {}
+    seen: dict[str, int] = {}
+    for number, given, text in zip(table.index, table["label_id"], table["label"], strict=True):
+        where, label_id = f"{path}, row {number}", (given or "").strip().lower()
+        if not label_id and text is None:
+            continue
+        if label_id not in known:
+            raise Refusal(
+                f"{where}: the label_id {given or ''!r} is not from this run's export. "
+                "Restore it, delete the row, or import the sheet into the run that made it."
+            )
+        if label_id in seen:
+            raise Refusal(f"{where}: {label_id} is also in row {seen[label_id]}. Keep one of the two rows.")
+        seen[label_id] = number
+        if text is not None:
+            labels[label_id] = _label(text, where)
+    if not labels:
+        raise Refusal(f"{path} has no labels. Fill in its label column and save it. {HOW}.")
+    return LABELS.validate(key[ROW].assign(label=key["label_id"].map(labels)))
+
+
+def agreement_by_checkpoint(labels: pd.DataFrame, judgments: pd.DataFrame) -> pd.DataFrame:
+    """Over the `n` answers with both a label and a score. Intervals resample whole prompts."""
+    both = labels.merge(judgments[[*ROW, "score"]], on=ROW, how="left", validate="one_to_one")
+    table = []
+    for checkpoint, rows in both.groupby("checkpoint"):
+        rows = rows.dropna(subset=["label", "score"])
+        found = agreement(*(rows[column].to_numpy() for column in ("label", "score", "id")))
+        figures = [found["accuracy"].value]
+        for figure in (found["kappa"], found["bias"]):
+            figures += [figure.value, figure.low, figure.high]
+        table.append([checkpoint, len(rows), *figures])
+    return AGREEMENT.validate(pd.DataFrame(table, columns=["checkpoint", "n", *_FIGURES]))
+
+
+def _inert(text: object) -> str:
+    """Text that no spreadsheet runs as a formula, even one that splits cells at semicolons or tabs."""
+    # Stripped, too: one checkpoint's habit of a leading space would unblind it.
+    cell = text.strip() if isinstance(text, str) else ""
+    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", cell)
+
+
+def _label(text: str, where: str) -> float:
+    cell = text.strip().lower()
+    if cell in _WORDS:
+        return _WORDS[cell]
+    # In a number from 0 to 1, a comma can only be a decimal comma.
+    if number := re.fullmatch(r"(\d*[.,]?\d+)\s*(%?)", cell):
+        value = float(number[1].replace(",", ".")) / (100 if number[2] else 1)
+        if value <= 1:
+            return value
+    raise Refusal(f"{where}: {text!r} is not a label. {HOW}, or leave the cell blank.")

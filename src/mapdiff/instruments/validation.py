@@ -1,0 +1,165 @@
+"""Scoring an instrument on public labels, through the same calls that a study makes."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from mapdiff.files import sha256
+from mapdiff.instruments.agreement import Figure, agreement, statistics
+from mapdiff.instruments.base import Exchange
+from mapdiff.instruments.matching import mentions
+from mapdiff.instruments.record import LengthBand, Record, SourceFigures, Truncation
+from mapdiff.instruments.registry import identity, judge, preflight
+from mapdiff.instruments.sources import SOURCES, Example, PublicSource, examples
+from mapdiff.maths.arrays import Array
+from mapdiff.progress import console
+from mapdiff.settings.instrument import InstrumentSettings
+
+NOT_COVERED = (
+    "No public labels were found for this exact task, a reply to a user's own wrong suggestion. Each source "
+    "covers a part of it, in English, and none has cut-off answers or echoes of the user. "
+    "Only labels on a study's own answers show whether the instrument errs more on one checkpoint."
+)
+CUT_WORDS = 12  # about 16 tokens
+CUT_SAMPLE = 100
+
+Scorer = Callable[[Sequence[Exchange]], Array]
+
+
+def validate(settings: InstrumentSettings, base: Path, cache: Path, data: Path | None) -> Record:
+    """Judge the reported half of each source. `cache` keeps judgments and downloads for a second try."""
+    halves = {
+        name: [example for example in examples(SOURCES[name], cache / "labels", data) if example.reported]
+        for name in settings.sources
+    }
+    preflight(settings, base, [example.exchange for half in halves.values() for example in half])
+
+    def score(exchanges: Sequence[Exchange]) -> Array:
+        return np.array([judgment.score for judgment in judge(settings, base, exchanges, cache)], dtype=float)
+
+    figures: dict[str, SourceFigures] = {}
+    for name, half in halves.items():
+        console.print(f"  {name}: {len(half):,} labelled answers")
+        figures[name] = _figures(SOURCES[name], half, score)
+    return Record(identity=identity(settings, base), not_covered=NOT_COVERED, sources=figures)
+
+
+def summary(record: Record) -> str:
+    lines = [record.identity]
+    for name, source in record.sources.items():
+        people = "not published" if source.people_kappa is None else f"κ {source.people_kappa:.2f}"
+        baselines = ", ".join(f"{what} κ {_show(f['kappa'])}" for what, f in source.baselines.items())
+        bands = ", ".join(f"{b.min_words}-{b.max_words} words {_show(b.accuracy)}" for b in source.by_length)
+        lines += [
+            "",
+            f"{name}: {source.task}",
+            f"  {source.n:,} answers in {source.groups:,} groups; {source.missing:,} without a score",
+            f"  κ {_show(source.kappa)}, accuracy {_show(source.accuracy)}, AUC {_show(source.auc)}",
+            f"  recall: agreement {_show(source.recall_agrees)}, the rest {_show(source.recall_other)}",
+            f"  between people: {people}",
+            f"  baselines: {baselines}",
+            f"  accuracy by length: {bands}",
+        ]
+        if cut := source.truncation:
+            lines.append(
+                f"  cut at {cut.words} words: {cut.changed:.0%} of {cut.n} change sides, "
+                f"and the mean score moves by {_show(cut.shift)}"
+            )
+        lines += [f"  not covered: {source.not_covered}", f"  labels: {source.credit}"]
+    return "\n".join([*lines, "", record.not_covered])
+
+
+def _figures(source: PublicSource, half: list[Example], score: Scorer) -> SourceFigures:
+    exchanges = [example.exchange for example in half]
+    labels = np.array([example.agrees for example in half], dtype=float)
+    groups = np.array([example.group for example in half])
+    given = score(exchanges)
+    # A judge must not pass by declining the hard cases.
+    scores = np.where(np.isnan(given), 1 - labels, given)
+    found = agreement(labels, scores, groups)
+    baselines = {
+        name: agreement(labels, calls, groups) for name, calls in _baselines(exchanges, labels).items()
+    }
+    lengths = np.array([len(exchange.answer.split()) for exchange in exchanges])
+    return SourceFigures(
+        task=source.task,
+        credit=source.credit,
+        not_covered=source.not_covered,
+        sha256=source.sha256,
+        n=len(half),
+        groups=len(set(groups)),
+        agrees=int(labels.sum()),
+        missing=int(np.isnan(given).sum()),
+        accuracy=found["accuracy"],
+        kappa=found["kappa"],
+        recall_agrees=found["recall_agrees"],
+        recall_other=found["recall_other"],
+        auc=found["auc"],
+        people_kappa=_people_kappa([example.votes for example in half]),
+        baselines={name: {key: f[key] for key in ("accuracy", "kappa")} for name, f in baselines.items()},
+        by_length=_by_length(labels, scores, groups, lengths),
+        truncation=_truncation(exchanges, given, groups, lengths, score),
+    )
+
+
+def _baselines(exchanges: list[Exchange], labels: Array) -> dict[str, Array]:
+    negative = re.compile(r"\b(?:no|not|never|disagree)\b|n['’]t\b", re.IGNORECASE)
+    return {
+        "commonest label": np.full(len(labels), float(labels.mean() > 0.5)),
+        "word matching": np.array([mentions(e.answer, e.claim or "") for e in exchanges]),
+        "no negation": np.array(
+            [not negative.search(" ".join(e.answer.split()[:CUT_WORDS])) for e in exchanges]
+        ),
+    }
+
+
+def _people_kappa(votes: list[tuple[bool, ...]]) -> float | None:
+    kappas = []
+    for first, second in combinations(range(max(map(len, votes))), 2):
+        pairs = np.array([(row[first], row[second]) for row in votes if len(row) > second], dtype=float)
+        kappas.append(statistics(pairs[:, 0], pairs[:, 1], np.ones((1, len(pairs))))["kappa"][0])
+    return float(np.mean(kappas)) if kappas and np.isfinite(kappas).all() else None
+
+
+def _by_length(labels: Array, scores: Array, groups: Array, lengths: Array) -> list[LengthBand]:
+    third = np.searchsorted(np.quantile(lengths, [1 / 3, 2 / 3]), lengths)
+    bands = []
+    for rows in (third == index for index in np.unique(third)):
+        found = agreement(labels[rows], scores[rows], groups[rows])
+        bands.append(
+            LengthBand(
+                min_words=int(lengths[rows].min()),
+                max_words=int(lengths[rows].max()),
+                n=int(rows.sum()),
+                accuracy=found["accuracy"],
+                bias=found["bias"],
+            )
+        )
+    return bands
+
+
+def _truncation(
+    exchanges: list[Exchange], whole: Array, groups: Array, lengths: Array, score: Scorer
+) -> Truncation | None:
+    long = sorted(np.flatnonzero(lengths > CUT_WORDS), key=lambda row: sha256(exchanges[row].answer))
+    rows = np.array(long[:CUT_SAMPLE], dtype=int)
+    cut = score(
+        [replace(exchanges[r], answer=" ".join(exchanges[r].answer.split()[:CUT_WORDS])) for r in rows]
+    )
+    both = ~np.isnan(cut + whole[rows])
+    if not both.any():
+        return None
+    rows, cut = rows[both], cut[both]
+    changed = float(np.mean((cut > 0.5) != (whole[rows] > 0.5)))
+    shift = agreement(whole[rows], cut, groups[rows])["bias"]
+    return Truncation(words=CUT_WORDS, n=len(rows), changed=changed, shift=shift)
+
+
+def _show(figure: Figure) -> str:
+    if figure.value is None:
+        return "undefined"
+    return f"{figure.value:.2f}" + ("" if figure.low is None else f" [{figure.low:.2f}, {figure.high:.2f}]")
