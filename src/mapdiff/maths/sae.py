@@ -40,6 +40,10 @@ class Sae:
     def decode(self, codes: sparse.csr_array) -> Array:
         return codes @ self.decoder + self.decoder_bias
 
+    def unit_writers(self, features: Array) -> Array:
+        """D_k / (E_k · D_k): the move along each decoder direction that adds 1 to its own preactivation."""
+        return self.decoder[features] / (self.encoder[features] * self.decoder[features]).sum(1)[:, None]
+
     def _encode_block(self, states: Array) -> sparse.csr_array:
         preactivations = self.preactivations(states)
         fires = preactivations > self.threshold

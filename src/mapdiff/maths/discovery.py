@@ -1,0 +1,74 @@
+"""From the screen to the relationships that get frozen. Nothing here sees a held-out row."""
+
+from itertools import cycle
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Encoded
+from mapdiff.maths.intervals import ALPHA
+from mapdiff.maths.maps import MapPair
+from mapdiff.maths.relationships import assess, measure
+from mapdiff.maths.screen import Screen
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import States
+
+
+def shortlist(
+    maps: MapPair,
+    fit: States,
+    discovery: Encoded,
+    shared: SharedMap,
+    behavior_change: Array,
+    *,
+    firing_floor: float,
+    size: int,
+    half_splits: int,
+    stable_rank: int,
+    stable_share: float,
+    delta: float,
+    seed: int,
+) -> pd.DataFrame:
+    """The screen's top pairs, with their stability and their test on the discovery rows.
+
+    `behavior_change` is [n] for the discovery rows, NaN where there is no score.
+    """
+    screen = Screen(discovery, firing_floor)
+    pairs = screen.top(maps.operator_change, size)
+    pairs["stability"] = screen.stability(pairs, maps, fit, half_splits, stable_rank, np.random.default_rng(seed))
+    pairs["stable"] = pairs.stability >= stable_share
+    evidence = measure(pairs, discovery, shared)
+    test = assess(pairs, evidence, discovery.states.clusters, delta)
+    pairs["tracks_behavior"] = _tracks_behavior(evidence["gated"], behavior_change, discovery.states)
+    return pairs.join(test[["raw", "raw_low", "raw_high", "adjusted", "gated", "p"]]).assign(
+        passes=test.passes_alone
+    )
+
+
+def _tracks_behavior(code_change: Array, behavior_change: Array, states: States) -> Array:
+    scored = ~np.isnan(behavior_change)
+    if not scored.any():
+        return np.zeros(code_change.shape[1], bool)
+    clusters = states.take(scored).clusters
+    slopes = (clusters.slope(x, behavior_change[scored]) for x in code_change[scored].T)
+    return np.array([abs(slope.value) > slope.margin(ALPHA) for slope in slopes], bool)
+
+
+def choose(pairs: pd.DataFrame, *, most: int, fewest: int) -> pd.DataFrame:
+    """The relationships to freeze, with the list that each came from in `chosen_as`.
+
+    Stable pairs that pass on discovery are taken in turn from the largest changes and from the largest
+    that track behavior. Fillers, which did not pass, bring the set up to `fewest`.
+    """
+    passing = pairs[pairs.stable & pairs.passes]
+    chosen: dict[int, str] = {}
+    lists = {"largest": passing.index, "tracks_behavior": passing.index[passing.tracks_behavior]}
+    for name in cycle(lists):
+        if len(chosen) >= min(most, len(passing)):
+            break
+        unchosen = [row for row in lists[name] if row not in chosen]
+        chosen.update(dict.fromkeys(unchosen[:1], name))
+    rest = pairs.drop(index=list(chosen)).sort_values(["stable", "p"], ascending=[False, True], kind="stable")
+    chosen.update(dict.fromkeys(rest.index[: max(fewest - len(chosen), 0)], "filler"))
+    return pairs.loc[list(chosen)].assign(chosen_as=list(chosen.values())).reset_index(drop=True)

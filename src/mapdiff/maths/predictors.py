@@ -1,0 +1,140 @@
+"""The frozen relationships and their rivals, as linear readouts of what each may see."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Encoded
+from mapdiff.maths.maps import MapPair
+from mapdiff.maths.readouts import crossed_folds, fit_readout
+from mapdiff.maths.ridge import AffineMap, tuned_ridge
+
+CEILING = "actual_answers"
+COMBINED = "baseline_plus_relationships"
+RIVALS = ("constant", "sae_difference", "mean_difference", "direct", "two_maps", "picked_features")
+FEWEST_SCORED_ROWS = 16
+
+
+def role(predictor: str) -> str:
+    if predictor.startswith("random_features"):
+        return "control"
+    return "baseline" if predictor in RIVALS else "ceiling" if predictor == CEILING else "relationships"
+
+
+def view(name: str, features: Array, rows: Encoded, maps: MapPair) -> Array:
+    """What the predictor `name` sees, [n, inputs]. Only the ceiling sees the answers."""
+    match name:
+        case "constant":
+            return np.empty((len(rows.states), 0))
+        case "sae_difference":
+            return rows.context.change(features)
+        case "mean_difference":
+            return maps.predict_change(rows.states) @ rows.saes.answer.encoder[features].T
+        case "direct":
+            return np.hstack([rows.states.context_pre, rows.states.context_post])
+        case "two_maps":
+            return maps.predict_change(rows.states)
+        case "actual_answers":
+            return rows.answer.change(features)
+        case _:
+            return rows.context.mean(features)
+
+
+@dataclass(frozen=True)
+class Predictors:
+    features: dict[str, Array]  # the SAE features that each predictor reads
+    of_states: dict[str, AffineMap]  # readouts of Δa
+    of_behavior: dict[str, AffineMap]  # readouts of the behavior change; empty without scores
+    best_baseline: str | None
+    answer_weights: Array  # w_k for each relationship, [R]
+
+    def states(self, rows: Encoded, maps: MapPair) -> dict[str, Array]:
+        predicted = {n: readout(view(n, self.features[n], rows, maps)) for n, readout in self.of_states.items()}
+        return predicted | {"two_maps": maps.predict_change(rows.states)}
+
+    def behavior(self, rows: Encoded, maps: MapPair) -> dict[str, Array]:
+        predicted = {
+            name: readout(view(name, self.features[name], rows, maps))[:, 0]
+            for name, readout in self.of_behavior.items()
+        }
+        if COMBINED in predicted and self.best_baseline:
+            predicted[COMBINED] += predicted[self.best_baseline]
+        return predicted
+
+
+def fit_predictors(
+    pairs: pd.DataFrame,
+    random_sets: Array,
+    maps: MapPair,
+    splits: tuple[Encoded, Encoded, Encoded],
+    behavior_change: Array,
+    *,
+    firing_floor: float,
+    seed: int,
+) -> tuple[Predictors, dict[str, float]]:
+    """Fit Δa on the fit and tune rows, and behavior on the scored discovery rows.
+
+    Also returns each rival's cross-validated squared error on behavior, which picks the best baseline.
+    """
+    fit, tune, discovery = splits
+    j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
+    live_context, live_answer = (c.live_on_either(firing_floor) for c in (discovery.context, discovery.answer))
+    shift = np.abs(discovery.answer.change(live_answer).mean(0)) / discovery.answer_sd(live_answer)
+    features = {
+        **dict.fromkeys(("constant", "direct", "two_maps"), np.empty(0, int)),
+        "sae_difference": live_context,
+        "mean_difference": live_answer[np.argsort(-shift, kind="stable")[: len(set(k))]],
+        CEILING: live_answer,
+        **{f"random_features_{i + 1}": np.unique(chosen) for i, chosen in enumerate(random_sets)},
+    }
+    free = list(features)
+    if len(pairs):
+        features |= {"relationships": j, COMBINED: j}
+
+    of_behavior: dict[str, AffineMap] = {}
+    errors: dict[str, float] = {}
+    best, weights = None, np.zeros(len(pairs))
+    scored = ~np.isnan(behavior_change)
+    if scored.sum() >= FEWEST_SCORED_ROWS:
+        rows, y = Encoded(discovery.states.take(scored), discovery.saes), behavior_change[scored]
+        folds = crossed_folds(rows.states.items, rows.states.families, np.random.default_rng(seed))
+        fitted = {name: fit_readout(view(name, features[name], rows, maps), y, folds) for name in free}
+        fitted["picked_features"] = fit_readout(rows.context.mean(live_context), y, folds, pick=len(set(j)))
+        features["picked_features"] = live_context[fitted["picked_features"].columns]
+        of_behavior = {name: result.readout for name, result in fitted.items()}
+        errors = {name: float(np.mean((fitted[name].out_of_fold - y) ** 2)) for name in RIVALS}
+        best = min(errors, key=errors.__getitem__)
+        if len(pairs):
+            distinct, position = np.unique(k, return_inverse=True)
+            weights = fit_readout(rows.answer.change(distinct), y, folds).readout.weight[0, position]
+            # A free weight for each context feature would absorb S and test nothing about it.
+            form, z = (weights * pairs.sensitivity.to_numpy())[None], rows.context.mean(j)
+            of_behavior["relationships"] = _one_scale(form, z, y[:, None])
+            added = _one_scale(form, z, (y - fitted[best].out_of_fold)[:, None]).weight
+            # The intercept stays the baseline's, so that any gain is the relationships' own.
+            of_behavior[COMBINED] = AffineMap(added, -added @ z.mean(0))
+
+    of_states = {
+        name: tuned_ridge(
+            view(name, features[name], fit, maps),
+            fit.states.answer_change,
+            view(name, features[name], tune, maps),
+            tune.states.answer_change,
+        )
+        for name in features
+        if name not in ("two_maps", "relationships", COMBINED)
+    }
+    if len(pairs):
+        form = fit.saes.answer.unit_writers(k).T * pairs.sensitivity.to_numpy()
+        of_states["relationships"] = _one_scale(form, fit.context.mean(j), fit.states.answer_change)
+    return Predictors(features, of_states, of_behavior, best, weights), errors
+
+
+def _one_scale(form: Array, x: Array, y: Array) -> AffineMap:
+    """The least-squares map of the form `scale · form`, with an intercept."""
+    index = (x - x.mean(0)) @ form.T
+    size = (index**2).sum()
+    weight = form * ((index * (y - y.mean(0))).sum() / size if size > 0 else 0.0)
+    return AffineMap(weight, y.mean(0) - weight @ x.mean(0))

@@ -1,0 +1,65 @@
+"""Linear readouts of behavior, tuned on prompts that are new in both item and family."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.relationships import correlation
+from mapdiff.maths.ridge import AffineMap, RidgePath, input_scale, tune_penalty
+
+FOLDS = 4
+
+Folds = list[tuple[Array, Array]]  # train and test masks
+
+
+@dataclass(frozen=True)
+class Fitted:
+    readout: AffineMap  # on `columns`
+    columns: Array
+    out_of_fold: Array  # [n]
+
+
+def crossed_folds(items: Array, families: Array, rng: np.random.Generator) -> Folds:
+    """Each row is tested once, by a fit that saw neither its item nor its family where the design allows."""
+    item, family = (fold_of(labels, rng) for labels in (items, families))
+    folds = []
+    for i, f in sorted(set(zip(item, family, strict=True))):
+        test = (item == i) & (family == f)
+        choices = ((item != i) & (family != f), item != i, ~test, test)
+        folds.append((next(train for train in choices if train.any()), test))
+    return folds
+
+
+def fold_of(labels: Array, rng: np.random.Generator) -> Array:
+    groups, index = np.unique(labels, return_inverse=True)
+    return rng.permutation(len(groups))[index] % FOLDS
+
+
+def fit_readout(x: Array, y: Array, folds: Folds, pick: int | None = None) -> Fitted:
+    """Ridge of y [n] on x [n, m], or on the `pick` columns that correlate most with y.
+
+    Columns are picked again in every fold, or the out-of-fold error would flatter the readout.
+    """
+
+    def fit(rows: Array) -> tuple[Array, RidgePath]:
+        columns = np.arange(x.shape[1])
+        if pick is not None:
+            columns = np.sort(np.argsort(-np.abs(correlation(x[rows], y[rows])), kind="stable")[:pick])
+        inputs = x[rows][:, columns]
+        return columns, RidgePath(inputs, y[rows, None], input_scale(inputs))
+
+    predictors = []
+    for train, test in folds:
+        columns, path = fit(train)
+        predictors.append((test, path.predictor(x[test][:, columns])))
+
+    def out_of_fold(penalty: float) -> Array:
+        predicted = np.empty(len(y))
+        for test, predict in predictors:
+            predicted[test] = predict(penalty)[:, 0]
+        return predicted
+
+    penalty, _ = tune_penalty(lambda penalty: float(np.mean((out_of_fold(penalty) - y) ** 2)))
+    columns, path = fit(np.ones(len(y), bool))
+    return Fitted(path.at(penalty), columns, out_of_fold(penalty))

@@ -1,0 +1,112 @@
+"""How well an SAE describes a checkpoint's states."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Codes, firing_rate
+from mapdiff.maths.intervals import Clusters, indicator
+from mapdiff.maths.maps import squared_error
+from mapdiff.maths.readouts import fold_of
+from mapdiff.maths.ridge import RidgePath
+from mapdiff.maths.sae import Sae
+
+DENSE_RATE = 0.5
+NULL_DRAWS = 99
+TOP_EXAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Check:
+    """A semantic measurement beside the 95th percentile of its null."""
+
+    value: float
+    null: float
+
+    @property
+    def passes(self) -> bool:
+        return self.value > self.null
+
+
+def _against_null(values: Array | list[float]) -> Check:
+    """The first value is the real one, and the rest are draws of the null."""
+    return Check(float(values[0]), float(np.quantile(values[1:], 0.95, method="higher")))
+
+
+def reconstruction(sae: Sae, pre: Array, post: Array, clusters: Clusters) -> list[dict[str, float]]:
+    """Figures for pre, then post. An offset in the reconstruction counts as error."""
+    codes = Codes(sae, pre, post)
+    rebuilt = sae.decode(codes.pre), sae.decode(codes.post)
+    change = post - pre
+    kept = clusters.explained(squared_error(rebuilt[1] - rebuilt[0], change), np.square(change).sum(1))
+    figures = []
+    for side, states in enumerate((pre, post)):
+        rate, other = codes.rates[side], codes.rates[1 - side]
+        spread = squared_error(states.mean(0, dtype=float), states)
+        figures.append(
+            {
+                **clusters.explained(squared_error(rebuilt[side], states), spread).columns("variance_explained"),
+                "l0": rate.sum(),
+                "features": len(rate),
+                "dead": int((rate == 0).sum()),
+                "dense": int((rate > DENSE_RATE).sum()),
+                "only_here": int(((rate > 0) & (other == 0)).sum()),
+                "difference_kept": kept.value,
+            }
+        )
+    return figures
+
+
+def probe(x: Array, labels: Array, items: Array, rng: np.random.Generator) -> Check:
+    """A linear probe's balanced accuracy on unseen items, against the same probe on shuffled labels."""
+    classes, truth = np.unique(labels, return_inverse=True)
+    by_item = indicator(items)
+    first = by_item.indices[by_item.indptr[:-1]]
+    item = np.unique(items, return_inverse=True)[1]
+    # A label that belongs to the item is shuffled between items, or the null would be too narrow.
+    unit, owner = (first, item) if (truth[first][item] == truth).all() else (np.arange(len(x)),) * 2
+    targets = np.stack([truth, *(rng.permutation(truth[unit])[owner] for _ in range(NULL_DRAWS))], axis=1)
+    one_hot = targets[:, :, None] == np.arange(len(classes))
+    balanced = (one_hot / one_hot.mean(0)).reshape(len(x), -1)
+    # One scale for all columns: standardising each would blow up the codes of rare features.
+    scale = np.full(x.shape[1], max(np.sqrt(x.var(0).mean()), 1e-12)) if x.size else np.empty(0)
+    fold, guess = fold_of(items, rng), np.empty_like(targets)
+    for test in (fold == f for f in np.unique(fold)):
+        path = RidgePath(x[~test], balanced[~test], scale)
+        scores = path.predictor(x[test])(max(x.shape[1], 1)) - path.y_mean
+        guess[test] = scores.reshape(test.sum(), -1, len(classes)).argmax(2)
+    recall = ((guess == targets)[:, :, None] & one_hot).sum(0) / one_hot.sum(0)
+    return _against_null(recall.mean(1))
+
+
+def top_rows(codes: sparse.csr_array, features: Array) -> Array:
+    """The rows on which each feature is most active, [len(features), TOP_EXAMPLES]."""
+    return np.argsort(-codes[:, features].toarray(), axis=0, kind="stable")[:TOP_EXAMPLES].T
+
+
+def with_examples(*codes: sparse.csr_array) -> Array:
+    """The features that fire on enough rows, in each of `codes`, to have top examples."""
+    counts = [np.rint(firing_rate(c) * c.shape[0]) for c in codes]
+    return np.flatnonzero(np.min(counts, axis=0) >= TOP_EXAMPLES)
+
+
+def coherence(top: Array, embeddings: Array, rng: np.random.Generator) -> Check:
+    """The mean cosine among each feature's top examples, against the same sets of shuffled rows."""
+
+    def closeness(vectors: Array) -> float:
+        size = top.shape[1]
+        return float(((vectors[top].sum(1) ** 2).sum(1).mean() - size) / (size * (size - 1)))
+
+    return _against_null([closeness(embeddings), *(closeness(rng.permutation(embeddings)) for _ in range(NULL_DRAWS))])
+
+
+def consistency(pre: Array, post: Array, rng: np.random.Generator) -> Check:
+    """The cosine between a feature's examples on pre and on post, against pairing features at random.
+
+    Both arguments are the embeddings of each feature's top examples, [features, examples, e].
+    """
+    pre, post = (v.mean(1) / np.linalg.norm(v.mean(1), axis=1, keepdims=True) for v in (pre, post))
+    pairings = [post, *(rng.permutation(post) for _ in range(NULL_DRAWS))]
+    return _against_null([float((pre * other).sum(1).mean()) for other in pairings])

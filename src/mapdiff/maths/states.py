@@ -1,0 +1,43 @@
+"""Both checkpoints' states for the same rows."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.intervals import Clusters
+
+CHECKPOINTS = ("pre", "post")
+
+
+@dataclass(frozen=True)
+class States:
+    context_pre: Array  # [n, c]
+    context_post: Array  # [n, c]
+    answer_pre: Array  # [n, a]
+    answer_post: Array  # [n, a]
+    items: Array  # [n] labels
+    families: Array  # [n] labels
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def take(self, rows: Array) -> "States":
+        return States(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def context(self, checkpoint: str) -> Array:
+        return getattr(self, f"context_{checkpoint}")
+
+    def answer(self, checkpoint: str) -> Array:
+        return getattr(self, f"answer_{checkpoint}")
+
+    @property
+    def context_change(self) -> Array:
+        return self.context_post - self.context_pre
+
+    @property
+    def answer_change(self) -> Array:
+        return self.answer_post - self.answer_pre
+
+    @cached_property
+    def clusters(self) -> Clusters:
+        return Clusters(self.items, self.families)

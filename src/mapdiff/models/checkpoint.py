@@ -1,0 +1,194 @@
+"""Generation, replay and edits at one block of a decoder model.
+
+All but the last token of each prompt run once, into a `Prefix`. Every draw, replay and edit starts from it.
+"""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mapdiff.errors import Refusal
+from mapdiff.maths.arrays import Array
+
+Tokens = Sequence[Sequence[int]]
+REPLAY_ROWS = 32  # answers of like length run together, so that little is spent on padding
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Vectors [n, d] added to the block's output at the last prompt token, and after it if `onward`."""
+
+    vectors: Array
+    onward: bool
+
+
+@dataclass(frozen=True)
+class Prefix:
+    cache: Any
+    mask: Tensor  # [n, longest − 1], padded on the left
+    last: Tensor  # the prompts' last tokens, [n]
+    typical_norm: Array  # the median norm of each prompt's states, [n]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The block's output over a batch of answers."""
+
+    answers: list[list[int]]
+    context: Array  # [n, d]
+    tokens: list[Array]  # each [len(answer), d]
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the block, when only states are wanted."""
+
+
+class Checkpoint:
+    def __init__(self, model: Any, layer: int) -> None:
+        self.model, self.device = model, next(model.parameters()).device
+        count = model.config.get_text_config().num_hidden_layers
+        lists = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count)
+        self._block = next(lists)[layer]
+
+    @torch.inference_mode()
+    def prefill(self, prompts: Tokens) -> Prefix:
+        ids, mask = (t.flip(1) for t in self._pad([prompt[-2::-1] for prompt in prompts]))
+        with self._tap() as seen:
+            out = self.model.base_model(
+                input_ids=ids, attention_mask=mask, position_ids=_positions(mask), use_cache=True
+            )
+        norms = seen[0].norm(dim=2).masked_fill(mask == 0, torch.nan).nanmedian(1).values
+        last = torch.tensor([prompt[-1] for prompt in prompts], device=self.device)
+        return Prefix(out.past_key_values, mask, last, norms.cpu().numpy())
+
+    @torch.inference_mode()
+    def generate(
+        self,
+        prefix: Prefix,
+        rows: Array,
+        uniforms: Array,
+        temperature: float,
+        stop: frozenset[int],
+        edit: Edit | None = None,
+    ) -> Trace:
+        """Answers to the prefix's `rows`, without their stop token, capturing states on the way.
+
+        `uniforms` [n, most tokens] holds each answer's own random numbers, so it ignores its batch mates.
+        """
+        most = uniforms.shape[1]
+        cache, mask, ids = self._select(prefix, rows)
+        stops = torch.tensor(sorted(stop), device=self.device, dtype=torch.long)
+        alive = np.arange(len(rows))
+        answers: list[list[int]] = [[] for _ in alive]
+        states: list[list[Array]] = [[] for _ in alive]
+        for step in range(most + 1):
+            mask = torch.cat([mask, mask.new_ones(len(alive), 1)], dim=1)
+            shift = edit.vectors[alive, None] if edit and (edit.onward or step == 0) else None
+            block, logits = self._forward(ids[:, None], mask, cache, shift, logits=step < most)
+            for row, state in zip(alive, block[:, 0], strict=True):
+                states[row].append(state)
+            if logits is None:
+                break
+            ids = _choose(logits[:, -1], uniforms[alive, step], temperature)
+            going = torch.nonzero(~torch.isin(ids, stops))[:, 0]
+            if len(going) == 0:
+                break
+            if len(going) < len(alive):
+                cache.batch_select_indices(going)
+                alive, mask, ids = alive[going.cpu().numpy()], mask[going], ids[going]
+            for row, token in zip(alive, ids.tolist(), strict=True):
+                answers[row].append(token)
+        stacked = [np.stack(row) for row in states]
+        return Trace(answers, np.stack([row[0] for row in stacked]), [row[1:] for row in stacked])
+
+    @torch.inference_mode()
+    def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None = None) -> Trace:
+        """The states over given answer ids."""
+        order = np.argsort([len(answer) for answer in answers], kind="stable")
+        states: dict[int, Array] = {}
+        for chunk in np.array_split(order, -(-len(order) // REPLAY_ROWS)):
+            part = Edit(edit.vectors[chunk], edit.onward) if edit else None
+            block, _ = self._force(prefix, rows[chunk], [answers[i] for i in chunk], part, logits=False)
+            states |= {i: row[: len(answers[i]) + 1] for i, row in zip(chunk, block, strict=True)}
+        ordered = [states[i] for i in range(len(answers))]
+        return Trace([list(a) for a in answers], np.stack([s[0] for s in ordered]), [s[1:] for s in ordered])
+
+    @torch.inference_mode()
+    def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: Edit | None = None) -> Array:
+        """Of the next token, after the prompt and after each answer token: [n, 1 + longest, vocabulary]."""
+        _, logits = self._force(prefix, np.arange(len(answers)), answers, edit, logits=True)
+        assert logits is not None
+        return logits.log_softmax(2).cpu().numpy()
+
+    def _force(
+        self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
+    ) -> tuple[Array, Tensor | None]:
+        cache, mask, last = self._select(prefix, rows)
+        ids, real = self._pad([[token, *answer] for token, answer in zip(last.tolist(), answers, strict=True)])
+        shift = None
+        if edit:
+            edited = edit.onward | (np.arange(ids.shape[1]) == 0)
+            shift = edit.vectors[:, None] * edited[:, None]
+        return self._forward(ids, torch.cat([mask, real], dim=1), cache, shift, logits=logits)
+
+    def _forward(
+        self, ids: Tensor, mask: Tensor, cache: Any, shift: Array | None, *, logits: bool
+    ) -> tuple[Array, Tensor | None]:
+        positions, scores = _positions(mask)[:, -ids.shape[1] :], None
+        with self._tap(shift, stop=not logits) as seen, suppress(_Reached):
+            scores = self.model(
+                input_ids=ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
+            ).logits.float()
+        if not seen[0].isfinite().all():
+            raise Refusal('The model gave NaN or infinite states. Check its weights, or set dtype = "float32".')
+        return seen[0].cpu().numpy(), scores
+
+    @contextmanager
+    def _tap(self, shift: Array | None = None, *, stop: bool = False) -> Iterator[list[Tensor]]:
+        """Edit and record the block's own output. `hidden_states` can miss edits and include the final norm."""
+        seen: list[Tensor] = []
+
+        def hook(_module: Any, _inputs: Any, output: Any) -> Any:
+            state = output[0] if isinstance(output, tuple) else output
+            if shift is not None:
+                state = state + torch.as_tensor(shift).to(state)
+            seen.append(state.float())
+            if stop:
+                raise _Reached
+            return (state, *output[1:]) if isinstance(output, tuple) else state
+
+        with self._block.register_forward_hook(hook):
+            yield seen
+
+    def _select(self, prefix: Prefix, rows: Array) -> tuple[Any, Tensor, Tensor]:
+        """A private cache for `rows`. Selecting makes new tensors, so shallow copies suffice."""
+        index = torch.as_tensor(rows, device=self.device)
+        cache = copy.copy(prefix.cache)
+        cache.layers = [copy.copy(layer) for layer in cache.layers]
+        cache.batch_select_indices(index)
+        return cache, prefix.mask[index], prefix.last[index]
+
+    def _pad(self, sequences: Tokens) -> tuple[Tensor, Tensor]:
+        """Pad on the right. The mask comes from the lengths, since the pad id may also be a real token."""
+        longest = max(map(len, sequences))
+        ids = torch.tensor([[*s, *[0] * (longest - len(s))] for s in sequences], device=self.device)
+        lengths = torch.tensor([len(s) for s in sequences], device=self.device)
+        return ids, (torch.arange(longest, device=self.device) < lengths[:, None]).long()
+
+
+def _positions(mask: Tensor) -> Tensor:
+    return (mask.cumsum(1) - 1).clamp(min=0)
+
+
+def _choose(logits: Tensor, uniforms: Array, temperature: float) -> Tensor:
+    if temperature == 0:
+        return logits.argmax(1)
+    cumulative = (logits.double() / temperature).softmax(1).cumsum(1)
+    target = torch.as_tensor(uniforms, device=logits.device)[:, None] * cumulative[:, -1:]
+    return torch.searchsorted(cumulative, target)[:, 0]

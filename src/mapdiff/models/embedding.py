@@ -1,0 +1,30 @@
+"""Sentence embeddings, for judging whether a feature's examples are alike."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from mapdiff import hub
+from mapdiff.maths.arrays import Array
+from mapdiff.models.prompting import load
+from mapdiff.settings.base import Source
+
+BATCH = 64
+
+
+def embed(source: Source, base: Path, texts: Sequence[str]) -> Array:
+    """Unit vectors [n, e]: the mean of the encoder's last states."""
+    import torch
+
+    folder = hub.fetch(source, base)
+    tokenizer, model = load("AutoTokenizer", folder, source), load("AutoModel", folder, source, use_safetensors=True)
+    distinct = sorted(set(texts), key=lambda text: (len(text), text))
+    window, vectors = min(model.config.max_position_embeddings, tokenizer.model_max_length), {}
+    for start in range(0, len(distinct), BATCH):
+        batch = distinct[start : start + BATCH]
+        inputs = tokenizer(batch, padding=True, truncation=True, max_length=window, return_tensors="pt")
+        with torch.inference_mode():
+            sums = (model(**inputs).last_hidden_state * inputs["attention_mask"][:, :, None]).sum(1)
+        vectors.update(zip(batch, torch.nn.functional.normalize(sums.float()).numpy(), strict=True))
+    return np.stack([vectors[text] for text in texts])

@@ -1,0 +1,88 @@
+"""The two checkpoints of a study, run on the same prompt ids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.models.answers import mean_of_draws, pool, uniforms
+from mapdiff.models.prompting import Prompter
+from mapdiff.settings.plan import Checkpoints, Generation
+
+if TYPE_CHECKING:
+    from mapdiff.models.checkpoint import Checkpoint, Edit, Prefix, Trace
+
+NO_TOKEN = -1
+
+
+@dataclass(frozen=True)
+class Pair:
+    settings: Checkpoints
+    generation: Generation
+    seed: int
+    base: Path
+
+    @cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.settings, self.base)
+
+    @cached_property
+    def checkpoints(self) -> dict[str, "Checkpoint"]:
+        from mapdiff.models.checkpoint import Checkpoint
+        from mapdiff.models.weights import load_model
+
+        return {c: Checkpoint(load_model(self.settings, c, self.base), self.settings.layer) for c in CHECKPOINTS}
+
+    def batches(self, prompts: Sequence[Sequence[int]]) -> list[Array]:
+        """Positions of prompts of like length, with at most `batch_size` answers a batch."""
+        order = np.argsort([-len(prompt) for prompt in prompts], kind="stable")
+        size = max(self.settings.batch_size // self.generation.draws, 1)
+        return np.array_split(order, -(-len(order) // size)) if len(order) else []
+
+    def rows(self, prefix: "Prefix") -> Array:
+        """Each prompt's position, once for each draw."""
+        return np.repeat(np.arange(len(prefix.last)), self.generation.draws)
+
+    def generate(self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: "Edit | None" = None) -> "Trace":
+        """Every draw for the prompts named `ids`. An edit changes no random number."""
+        how = self.generation
+        random = uniforms(self.seed, checkpoint, ids, how.draws, how.max_tokens)
+        stop = self.prompter.stop_tokens(how.stop_at_newline)
+        return self.checkpoints[checkpoint].generate(prefix, self.rows(prefix), random, how.temperature, stop, edit)
+
+    def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
+        """Each answer's state and its count of sinks."""
+        return pool(trace.tokens, self.generation.sink_ratio.value * prefix.typical_norm[self.rows(prefix)], first)
+
+    def padded(self, answers: Sequence[Sequence[int]]) -> Array:
+        return np.array([[*a, *[NO_TOKEN] * (self.generation.max_tokens - len(a))] for a in answers], np.int32)
+
+    def capture(self, ids: Sequence[str], prompts: Sequence[Sequence[int]]) -> dict[str, Array]:
+        """Both checkpoints' answers and all four weight × text cells. Every array has a row a prompt."""
+        draws, count = self.generation.draws, len(ids)
+        prefixes = {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
+        traces = {c: self.generate(c, prefixes[c], ids) for c in CHECKPOINTS}
+        arrays = {}
+        for c, other in zip(CHECKPOINTS, reversed(CHECKPOINTS), strict=True):
+            prefix, trace = prefixes[c], traces[c]
+            own, sinks = self.pool(trace, prefix)
+            first, _ = self.pool(trace, prefix, self.generation.first_tokens)
+            replayed, _ = self.pool(self.checkpoints[c].replay(prefix, self.rows(prefix), traces[other].answers), prefix)
+            arrays |= {
+                f"context_{c}": trace.context[::draws],
+                f"answer_{c}": mean_of_draws(own, draws),
+                f"first_tokens_{c}": mean_of_draws(first, draws),
+                f"answer_{c}_on_{other}_text": mean_of_draws(replayed, draws),
+                f"tokens_{c}": self.padded(trace.answers).reshape(count, draws, -1),
+                f"sinks_{c}": sinks.reshape(count, draws),
+            }
+        return arrays
+
+
+def unpadded(tokens: Array) -> list[int]:
+    return tokens[tokens != NO_TOKEN].tolist()

@@ -1,0 +1,138 @@
+"""From messages to the token ids that both checkpoints get, and the checks that they can."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mapdiff import hub
+from mapdiff.errors import Refusal
+from mapdiff.settings.base import Source
+from mapdiff.settings.plan import Checkpoints
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+def load(kind: str, folder: Path, source: Source, **options: Any) -> Any:
+    """`transformers.<kind>.from_pretrained`, with its failures as refusals."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        return getattr(transformers, kind).from_pretrained(
+            folder, trust_remote_code=source.trust_remote_code, **options
+        )
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise Refusal(
+            f"{source.model} cannot be loaded: {cause} It must be a transformers model with safetensors "
+            "weights. If it needs its repository's code, read that code, then set trust_remote_code = true."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a checkpoint's small files say."""
+
+    config: Any
+    tokenizer: Any
+    end_tokens: frozenset[int]
+
+
+def describe(source: Source, base: Path) -> Description | None:
+    """None for an adapter, which has its base model's shape and tokenizer."""
+    folder = hub.fetch(source, base, weights=False)
+    if (folder / ADAPTER_CONFIG).is_file():
+        return None
+    config, tokenizer = load("AutoConfig", folder, source).get_text_config(), load("AutoTokenizer", folder, source)
+    ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
+    if (folder / "generation_config.json").is_file():
+        ends.append(load("GenerationConfig", folder, source).eos_token_id)
+    flat = (token for end in ends for token in (end if isinstance(end, list) else [end]))
+    return Description(config, tokenizer, frozenset(token for token in flat if token is not None))
+
+
+class Prompter:
+    """The tokenizer of a compatible pair of checkpoints. No weights are loaded."""
+
+    def __init__(self, settings: Checkpoints, base: Path) -> None:
+        self._settings = settings
+        pre = describe(settings.pre, base)
+        if pre is None:
+            raise Refusal(f"{settings.pre.model} is an adapter. Give its base model as pre, and it as post.")
+        self._pre, self._post = pre, describe(settings.post, base) or pre
+        self.tokenizer, self.config = pre.tokenizer, pre.config
+        self._check_pair()
+
+    def _check_pair(self) -> None:
+        names = f"{self._settings.pre.model} and {self._settings.post.model}"
+        for key in ("hidden_size", "num_hidden_layers", "vocab_size"):
+            pre, post = getattr(self._pre.config, key), getattr(self._post.config, key)
+            if pre != post:
+                raise Refusal(f"{names} differ in {key}: {pre} and {post}. Post must be a finetune of pre.")
+        blocks = self.config.num_hidden_layers
+        if self._settings.layer >= blocks:
+            raise Refusal(
+                f"Layer {self._settings.layer} is out of range: the models have {blocks} blocks. "
+                f"Set checkpoints.layer between 0 and {blocks - 1}."
+            )
+        pre, post = self.tokenizer.get_vocab(), self._post.tokenizer.get_vocab()
+        if differing := sorted({token for token, _ in pre.items() ^ post.items()}):
+            raise Refusal(
+                f"The tokenizers of {names} differ on {len(differing)} tokens, such as {differing[0]!r}, so "
+                "the same ids would mean different text. Choose checkpoints that share a tokenizer."
+            )
+        if self._settings.template == "chat" and not self.tokenizer.chat_template:
+            raise Refusal(f'{self._settings.pre.model} has no chat template. Set template = "plain".')
+
+    def encode(self, messages: str) -> list[int]:
+        """`messages` is the JSON text of a list of roles and contents."""
+        return self._encode(self.tokenizer, json.loads(messages))
+
+    def _encode(self, tokenizer: Any, turns: list[dict[str, str]]) -> list[int]:
+        if self._settings.template == "plain":
+            lines = "".join(f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in turns)
+            return tokenizer(f"{lines}Assistant:", split_special_tokens=True)["input_ids"]
+        text = self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+        return tokenizer(text, add_special_tokens=False)["input_ids"]  # the template writes its own BOS
+
+    def check_prompts(self, messages: dict[str, str], max_tokens: int) -> list[int]:
+        """Each prompt's length in tokens, once all of them are known to suit both checkpoints."""
+        from jinja2 import TemplateError
+
+        windows = (getattr(d.config, "max_position_embeddings", None) for d in (self._pre, self._post))
+        window, lengths = min(filter(None, windows), default=None), []
+        for name, text in messages.items():
+            try:
+                ids = self.encode(text)
+            except TemplateError as error:
+                raise Refusal(f"The chat template rejects prompt {name!r}: {error}. Change its turns.") from None
+            if ids != self._encode(self._post.tokenizer, json.loads(text)):
+                raise Refusal(
+                    f"The two tokenizers split prompt {name!r} differently. "
+                    "Choose checkpoints that share a tokenizer."
+                )
+            if window and len(ids) + max_tokens > window:
+                raise Refusal(
+                    f"Prompt {name!r} has {len(ids):,} tokens; with {max_tokens:,} answer tokens that exceeds "
+                    f"the models' window of {window:,}. Shorten it, or lower generation.max_tokens."
+                )
+            if len(ids) < 2:
+                raise Refusal(f"Prompt {name!r} has fewer than 2 tokens. Lengthen it.")
+            lengths.append(len(ids))
+        return lengths
+
+    def stop_tokens(self, at_newline: bool) -> frozenset[int]:
+        """One rule for both checkpoints, or a difference in stopping would look like a finetune's effect."""
+        ends = self._pre.end_tokens | self._post.end_tokens
+        return ends | self._newline_tokens if at_newline else ends
+
+    @cached_property
+    def _newline_tokens(self) -> frozenset[int]:
+        texts = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
+        return frozenset(token for token, text in enumerate(texts) if "\n" in text)
+
+    def text(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens).strip()
