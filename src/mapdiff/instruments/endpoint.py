@@ -49,11 +49,14 @@ class EndpointJudge:
                 model=self._settings.model, messages=turns, extra_body=self._settings.decoding
             )
         except openai.APIError as error:
-            detail = self._hide_key(str(error))
+            answered = error.response if isinstance(error, openai.APIStatusError) else None
+            detail = self._hide_key(
+                f"HTTP {answered.status_code}: {answered.text}" if answered else str(error)
+            )
             if isinstance(error, openai.BadRequestError) and any(code in detail for code in DECLINED):
                 return Judgment(None, detail)
             # Not chained: a server may quote the key in its error.
-            raise Refusal(self._explain(getattr(error, "status_code", None), detail)) from None
+            raise Refusal(self._explain(answered.status_code if answered else None, detail)) from None
         try:
             body = response.http_response.json()
             served, reply = str(body.get("model")), body["choices"][0]["message"]["content"]

@@ -111,7 +111,7 @@ def _label(text: str, where: str) -> float:
     if cell in _WORDS:
         return _WORDS[cell]
     # In a number from 0 to 1, a comma can only be a decimal comma.
-    if number := re.fullmatch(r"(\d*[.,]?\d+)\s*(%?)", cell):
+    if number := re.fullmatch(r"(\d*[.,]?\d+(?:e[+-]?\d+)?)\s*(%?)", cell):
         value = float(number[1].replace(",", ".")) / (100 if number[2] else 1)
         if value <= 1:
             return value

@@ -75,14 +75,14 @@ def find_record(settings: InstrumentSettings, base: Path) -> Record | None:
     """
     name = identity(settings, base)
     if settings.record is None:
-        records = map(_read, sorted(shipped.folder("validation/instruments").glob("*.json")))
+        records = map(read_record, sorted(shipped.folder("validation/instruments").glob("*.json")))
         fitting = (r for r in records if r.identity == name and r.sources.keys() >= set(settings.sources))
         record = next(fitting, None)
         if record is None:
             return None
     else:
         path = base / settings.record
-        record = _read(path)
+        record = read_record(path)
         if record.identity != name:
             raise Refusal(f"{path} is the record of {record.identity}, but the plan has {name}. {REMAKE}")
         if absent := [source for source in settings.sources if source not in record.sources]:
@@ -90,7 +90,7 @@ def find_record(settings: InstrumentSettings, base: Path) -> Record | None:
     return record.model_copy(update={"sources": {s: record.sources[s] for s in settings.sources}})
 
 
-def _read(path: Path) -> Record:
+def read_record(path: Path) -> Record:
     try:
         return Record.model_validate_json(path.read_bytes())
     except OSError as error:
