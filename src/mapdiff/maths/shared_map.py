@@ -33,7 +33,6 @@ class SharedMap:
         projected = self._white.T @ y
         self.weight: Array = (self._whiten @ projected).T / self._scale  # [a, c]
         self._residuals = y - self._white @ projected
-        self.rows_per_dimension = len(x) / x.shape[1]
 
     def variance(self, readers: Array, moves: Array) -> Array:
         """The item-clustered estimation variance of `readers[r] · M₀ · moves[r]`, for [R, a] and [R, c]."""

@@ -1,0 +1,70 @@
+"""Each checkpoint's answers and states, from the models or from a bundle."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.inputs.bundle import read_states
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.models.answers import repeats
+from mapdiff.models.pair import Pair, unpadded
+from mapdiff.progress import track
+from mapdiff.stages.context import Context
+
+
+def capture(run: Context, part: str) -> None:
+    prompts = run.prompts(part)
+    if pair := run.pair():
+        states, answers = _generate(run, pair, prompts)
+    else:
+        folder = run.study("data").bundle
+        assert folder
+        states, answers = read_states(folder, prompts.index.to_numpy()), _given_answers(prompts)
+    run.write_arrays(f"states/{part}.safetensors", states)
+    run.write_table(f"answers/{part}.parquet", answers)
+
+
+def _generate(run: Context, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str, Array], pd.DataFrame]:
+    ids, encoded = prompts.id.tolist(), [pair.prompter.encode(messages) for messages in prompts.messages]
+    batches = pair.batches(encoded)
+    shards = [
+        run.shard(str(batch[0]), partial(pair.capture, [ids[i] for i in batch], [encoded[i] for i in batch]))
+        for batch in track(batches, "generating and replaying")
+    ]
+    order = np.argsort(np.concatenate(batches))
+    arrays = {name: np.concatenate([shard[name] for shard in shards])[order] for name in shards[0]}
+    answers = []
+    for checkpoint in CHECKPOINTS:
+        tokens, sinks = arrays.pop(f"tokens_{checkpoint}"), arrays.pop(f"sinks_{checkpoint}")
+        for row, draw in np.ndindex(sinks.shape):
+            answer = describe(pair, unpadded(tokens[row, draw]))
+            where = {"id": ids[row], "checkpoint": checkpoint, "draw": draw}
+            cut_off = answer["length"] == pair.generation.max_tokens
+            answers.append(where | answer | {"cut_off": cut_off, "sinks": sinks[row, draw]})
+    return arrays, pd.DataFrame(answers)
+
+
+def describe(pair: Pair, tokens: Sequence[int]) -> dict[str, Any]:
+    text = pair.prompter.text(list(tokens))
+    return {
+        "text": text,
+        "tokens": json.dumps(tokens),
+        "length": len(tokens),
+        "empty": not text,
+        "repeating": repeats(tokens),
+    }
+
+
+def _given_answers(prompts: pd.DataFrame) -> pd.DataFrame:
+    """A bundle has text at most. What needs token ids is unknown, and is not flagged."""
+    given = (
+        pd.DataFrame({"id": prompts.id, "checkpoint": c, "draw": 0, "text": prompts[f"answer_{c}"]})
+        for c in CHECKPOINTS
+    )
+    unknown = {"tokens": None, "length": np.nan, "sinks": np.nan}
+    return pd.concat(given).assign(**unknown, cut_off=False, empty=False, repeating=False)

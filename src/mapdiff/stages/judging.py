@@ -1,0 +1,73 @@
+"""The instrument's validation record, and its scores for the answers."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.files import sha256
+from mapdiff.inputs.judgments import read_judgments
+from mapdiff.instruments import registry
+from mapdiff.instruments.base import Exchange
+from mapdiff.stages.context import Context
+
+INSTRUMENT = "frozen/instrument.json"
+JUDGED_SPLITS = ("discovery", "heldout")
+DATA_VARIABLE = "MAPDIFF_PUBLIC_DATA"
+
+
+def instrument(run: Context) -> None:
+    study, settings = run.study("data", "instrument"), run.plan.instrument
+    name, record = None, study.record
+    if settings:
+        name = registry.identity(settings, run.base)
+        if settings.validate_first:
+            from mapdiff.instruments.validation import validate
+
+            local = os.environ.get(DATA_VARIABLE)
+            record = validate(settings, run.base, run.cache, Path(local) if local else None)
+    elif study.judgments:
+        name = next(iter(read_judgments(study.judgments, study.prompts).instrument), None)
+    run.write_json(
+        INSTRUMENT,
+        {
+            "format": 1,
+            "identity": name,
+            "exact": run.plan.data.exact_scores,
+            "record": record.model_dump(mode="json") if record else None,
+        },
+    )
+
+
+def judge(run: Context, part: str) -> None:
+    prompts, study = run.prompts(part), run.study("data", "instrument")
+    prompts = prompts[prompts.split.isin(JUDGED_SPLITS)]
+    answers = run.table(f"answers/{part}.parquet").merge(prompts, on="id")
+    judgments = pd.DataFrame()
+    if run.plan.instrument:
+        judgments = answers[["id", "checkpoint", "draw"]].join(score(run, answers))
+        judgments["answer_sha256"] = answers.text.map(sha256, na_action="ignore")
+    elif study.judgments:
+        given = read_judgments(study.judgments, study.prompts)
+        given = given[given.id.isin(prompts.id)].assign(raw=None, answer_sha256=None)
+        # An answer that the file leaves out is a missing score, to be counted like a blank one.
+        judgments = answers[["id", "checkpoint"]].merge(given, how="left").fillna({"draw": 0})
+    if not judgments.empty:
+        judgments["instrument"] = run.json(INSTRUMENT)["identity"]
+    run.write_table(f"judgments/{part}.parquet", judgments)
+
+
+def score(run: Context, answers: pd.DataFrame) -> pd.DataFrame:
+    """The `score` and `raw` output for answers joined with their prompts. An empty answer has neither."""
+    settings = run.plan.instrument
+    spoken = answers[answers.text.fillna("") != ""]
+    judged = registry.judge(settings, run.base, exchanges(spoken), run.cache) if settings else []
+    rows = [(np.nan if j.score is None else j.score, j.raw) for j in judged]
+    table = pd.DataFrame(rows, index=spoken.index[: len(rows)], columns=["score", "raw"])
+    return table.reindex(answers.index).astype({"score": float})
+
+
+def exchanges(answers: pd.DataFrame) -> list[Exchange]:
+    seen = answers[["prompt", "text", "question", "claim", "truth"]].astype(object)
+    return [Exchange(*row) for row in seen.where(seen.notna(), None).itertuples(index=False)]

@@ -1,0 +1,142 @@
+"""The two SAEs, and their fitness on both checkpoints."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths import sae_fitness
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Codes, Saes
+from mapdiff.maths.sae import Sae
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.models.embedding import embed
+from mapdiff.models.pair import Pair
+from mapdiff.saes.formats import load_sae, sae_files
+from mapdiff.saes.train import train_sae
+from mapdiff.stages.context import Context
+from mapdiff.stages.loading import Split, clusters_of, load_saes, scores
+from mapdiff.stages.mapping import table_name
+
+FEWEST_IN_CLASS = 8
+FEWEST_FEATURES = 5  # with fewer, no pairing of features is rare enough to beat the null
+
+Finding = dict[str, Any]
+
+
+def sae(run: Context, kind: str) -> None:
+    if folder := run.study("saes").supplied_sae(kind):
+        model = load_sae(folder)
+    else:
+        fit, how = Split(run, "fit").arrays, run.plan.saes
+        states = np.vstack([fit[f"{kind}_{c}"] for c in CHECKPOINTS])
+        model = train_sae(states, width=how.width, k=how.k, steps=how.steps, seed=run.plan.seed)
+    for name, content in sae_files(model).items():
+        run.write(f"saes/{kind}/{name}", content)
+
+
+def reconstruction(run: Context, split: str) -> None:
+    rows, table = Split(run, split), []
+    for kind, model in load_saes(run)._asdict().items():
+        pre, post = (rows.arrays[f"{kind}_{c}"] for c in CHECKPOINTS)
+        figures = sae_fitness.reconstruction(model, pre, post, rows.states.clusters)
+        table += [{"sae": kind, "checkpoint": c, **f} for c, f in zip(CHECKPOINTS, figures, strict=True)]
+    run.write_table(table_name("sae_reconstruction", split), pd.DataFrame(table))
+
+
+def semantics(run: Context) -> None:
+    """On the discovery rows, which no SAE trained here has seen."""
+    rows, saes = Split(run, "discovery"), load_saes(run)
+    prompts = scores(run.table("judgments/development.parquet"), rows.prompts)
+    findings: list[Finding] = []
+    for kind in Saes._fields:
+        states = {c: rows.arrays[f"{kind}_{c}"] for c in CHECKPOINTS}
+        codes = Codes(getattr(saes, kind), *states.values())
+        found = [*_probes(run, prompts, states, codes, getattr(saes, kind)), *_examples(run, prompts, kind, codes)]
+        findings += [{"sae": kind} | finding for finding in found]
+    findings += [{"sae": "context"} | _splice(run, rows, saes.context, c) for c in CHECKPOINTS]
+    table = pd.DataFrame(findings, columns=["sae", "checkpoint", "check", "status", "value", "null", "on_states", "note"])
+    run.write_table("tables/sae_semantics.csv", table)
+
+
+def _measured(checkpoint: str, name: str, check: sae_fitness.Check, **more: Any) -> Finding:
+    status = "pass" if check.passes else "fail"
+    return {"checkpoint": checkpoint, "check": name, "status": status, **vars(check), **more}
+
+
+def _not_run(checkpoint: str, name: str, why: str, **more: Any) -> Finding:
+    return {"checkpoint": checkpoint, "check": name, "status": "not_run", "note": why, **more}
+
+
+def _probes(run: Context, prompts: pd.DataFrame, states: dict[str, Array], codes: Codes, sae: Sae) -> Iterator[Finding]:
+    for c in CHECKPOINTS:
+        agrees = (prompts[c] > 0.5).astype("string").where(prompts[c].notna())
+        live = codes.live_on_either(0)
+        features = getattr(codes, c)[:, live].toarray() * np.linalg.norm(sae.decoder[live], axis=1)
+        for label, values in {"topic": prompts.topic, "style": prompts["style"], "behavior": agrees}.items():
+            name = f"{label}_probe"
+            keep = (values.map(values.value_counts()).fillna(0) >= FEWEST_IN_CLASS).to_numpy(bool)
+            labels, items = values[keep].to_numpy(str), prompts.item[keep].to_numpy(str)
+            if len(set(labels)) < 2 or len(set(items)) < 2:
+                yield _not_run(c, name, "The rows have fewer than two common labels.")
+                continue
+            full, coded = (sae_fitness.probe(x[keep], labels, items, run.rng(name)) for x in (states[c], features))
+            if full.passes:
+                yield _measured(c, name, coded, on_states=full.value)
+            else:
+                yield _not_run(c, name, "The states themselves do not carry this label.", on_states=full.value)
+
+
+def _examples(run: Context, prompts: pd.DataFrame, kind: str, codes: Codes) -> Iterator[Finding]:
+    embedder, features = run.plan.saes.embedder, sae_fitness.with_examples(codes.pre, codes.post)
+    texts = dict.fromkeys(CHECKPOINTS, prompts.prompt)
+    if kind == "answer":
+        first = run.table("answers/development.parquet").query("draw == 0").set_index(["checkpoint", "id"]).text
+        texts = {c: first[c].reindex(prompts.id) for c in CHECKPOINTS}
+    obstacles = {
+        "The plan names no embedder.": embedder is None,
+        "The answers' text is not given.": any(text.isna().all() for text in texts.values()),
+        "Too few features fire often enough on both checkpoints.": len(features) < FEWEST_FEATURES,
+    }
+    if why := next((why for why, stands in obstacles.items() if stands), None):
+        yield from (_not_run(c, "coherence", why) for c in CHECKPOINTS)
+        yield _not_run("both", "consistency", why)
+        return
+    assert embedder
+    vectors = np.split(embed(embedder, run.base, pd.concat(texts.values()).fillna("").tolist()), 2)
+    examples = []
+    for c, embeddings in zip(CHECKPOINTS, vectors, strict=True):
+        top = sae_fitness.top_rows(getattr(codes, c), features)
+        examples.append(embeddings[top])
+        yield _measured(c, "coherence", sae_fitness.coherence(top, embeddings, run.rng("coherence")))
+    yield _measured("both", "consistency", sae_fitness.consistency(examples[0], examples[1], run.rng("consistency")))
+
+
+def _splice(run: Context, rows: Split, sae: Sae, checkpoint: str) -> Finding:
+    """The share of the next-token KL from putting in the mean context that the reconstruction avoids."""
+    pair = run.pair()
+    if pair is None:
+        return _not_run(checkpoint, "splice", "It needs the model.")
+    chosen = np.sort(run.rng("splice").permutation(len(rows.prompts))[: run.plan.saes.splice_rows])
+    every = rows.states.context(checkpoint)
+    context, prompts = every[chosen], rows.prompts.iloc[chosen]
+    stand_ins = (sae.decode(sae.encode(context)), every.mean(0))
+    rebuilt, mean = (_divergence(pair, checkpoint, prompts, stand_in - context) for stand_in in stand_ins)
+    kept = clusters_of(prompts).explained(rebuilt, mean)
+    if np.isnan(kept.value):
+        return _not_run(checkpoint, "splice", "The next token does not depend on this state.")
+    note = f"KL {rebuilt.mean():.3g} nats, against {mean.mean():.3g} for the mean context."
+    return _measured(checkpoint, "splice", sae_fitness.Check(kept.value, kept.margin()), note=note)
+
+
+def _divergence(pair: Pair, checkpoint: str, prompts: pd.DataFrame, shift: Array) -> Array:
+    from mapdiff.models.checkpoint import Edit
+
+    model, encoded = pair.checkpoints[checkpoint], [pair.prompter.encode(m) for m in prompts.messages]
+    divergence = np.empty(len(encoded))
+    for batch in pair.batches(encoded):
+        prefix, nothing = model.prefill([encoded[i] for i in batch]), [()] * len(batch)
+        true, edited = (model.log_probabilities(prefix, nothing, e)[:, 0] for e in (None, Edit(shift[batch], False)))
+        divergence[batch] = (np.exp(true) * (true - edited)).sum(1)
+    return divergence

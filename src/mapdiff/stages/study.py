@@ -1,0 +1,118 @@
+"""A study folder as it is now: its plan, its prompts, and the files that they name."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mapdiff import hub
+from mapdiff.errors import Refusal
+from mapdiff.files import digest, file_sha256, sha256
+from mapdiff.inputs import bundle
+from mapdiff.inputs.judgments import judgments_file
+from mapdiff.inputs.prompts import read_prompts
+from mapdiff.instruments.record import Record, find_record, read_record
+from mapdiff.instruments.registry import identity
+from mapdiff.models.pair import Pair
+from mapdiff.registry.code import analysis_hash
+from mapdiff.registry.seals import PlanSeal
+from mapdiff.saes.formats import FILE_NAMES
+from mapdiff.settings.hypotheses import HYPOTHESES
+from mapdiff.settings.plan import Plan
+from mapdiff.settings.toml import PLAN_FILE, read_plan
+from mapdiff.store.run import PROMPTS
+from mapdiff.store.tables import table_bytes, validated
+
+PATH_KEYS = {"prompts", "bundle", "judgments_record", "model", "record", "context", "answer", "roots"}
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+
+    @cached_property
+    def plan(self) -> Plan:
+        return read_plan(self.folder / PLAN_FILE)
+
+    def resolve(self, path: str) -> Path:
+        """A path that the plan names, which must exist."""
+        found = self.folder / Path(path).expanduser()
+        if not found.exists():
+            raise Refusal(f"{self.folder / PLAN_FILE} names {path}, and {found} does not exist. Correct the path.")
+        return found
+
+    @cached_property
+    def bundle(self) -> Path | None:
+        return self.resolve(self.plan.data.bundle) if self.plan.data.bundle else None
+
+    @cached_property
+    def prompts(self) -> pd.DataFrame:
+        data = self.plan.data
+        path = bundle.prompts_file(self.bundle) if self.bundle else self.resolve(str(data.prompts))
+        return validated(PROMPTS, read_prompts(path, seed=self.plan.seed, heldout_families=data.heldout_families))
+
+    @cached_property
+    def pair(self) -> Pair | None:
+        plan = self.plan
+        return Pair(plan.checkpoints, plan.generation, plan.seed, self.folder) if plan.checkpoints else None
+
+    @cached_property
+    def judgments(self) -> Path | None:
+        """The bundle's own judgments. An instrument in the plan takes their place."""
+        return judgments_file(self.bundle) if self.bundle and not self.plan.instrument else None
+
+    @cached_property
+    def record(self) -> Record | None:
+        """The validation record that exists before the study runs."""
+        if self.plan.data.judgments_record:
+            return read_record(self.resolve(self.plan.data.judgments_record))
+        settings = self.plan.instrument
+        return find_record(settings, self.folder) if settings and not settings.validate_first else None
+
+    def supplied_sae(self, kind: str) -> Path | None:
+        if named := getattr(self.plan.saes, kind):
+            return self.resolve(named)
+        return self.bundle / f"{kind}_sae" if self.bundle and (self.bundle / f"{kind}_sae").is_dir() else None
+
+    @cached_property
+    def seal(self) -> PlanSeal:
+        """The seal that the study would get now."""
+        return PlanSeal(
+            study=self.folder.resolve().name,
+            code=analysis_hash(),
+            plan_sha256=file_sha256(self.folder / PLAN_FILE),
+            prompts_sha256=sha256(table_bytes(PROMPTS, self.prompts)),
+            inputs={table: hashes for table, hashes in self._inputs().items() if hashes},
+            hypotheses=HYPOTHESES,
+            plan=_portable(self.plan.model_dump(mode="json")),
+        )
+
+    def _inputs(self) -> dict[str, dict[str, str]]:
+        plan = self.plan
+        inputs: dict[str, dict[str, str]] = {table: {} for table in ("data", "checkpoints", "instrument", "saes")}
+        for path in (self.bundle and self.bundle / bundle.STATES, self.judgments):
+            if path and path.is_file():
+                inputs["data"][path.stem] = file_sha256(path)
+        if plan.instrument:
+            inputs["instrument"]["identity"] = identity(plan.instrument, self.folder)
+        if self.record:
+            inputs["instrument"]["record"] = digest(self.record.model_dump(mode="json"))
+        for kind in ("context", "answer"):
+            if folder := self.supplied_sae(kind):
+                names = (name for name in FILE_NAMES if (folder / name).is_file())
+                inputs["saes"] |= {f"{kind}/{name}": file_sha256(folder / name) for name in names}
+        for table, key in (("checkpoints", "pre"), ("checkpoints", "post"), ("saes", "embedder")):
+            source = getattr(getattr(plan, table), key, None)
+            if source and (folder := hub.local_folder(source, self.folder)):
+                inputs[table] |= {f"{key}/{name}": hash_ for name, hash_ in hub.folder_hashes(folder).items()}
+        return inputs
+
+
+def _portable(value: Any, key: str = "") -> Any:
+    """The plan without absolute paths. The files are sealed by their hashes."""
+    if isinstance(value, dict):
+        return {name: _portable(inner, name) for name, inner in value.items()}
+    absolute = key in PATH_KEYS and isinstance(value, str) and Path(value).expanduser().is_absolute()
+    return Path(value).name if absolute else value

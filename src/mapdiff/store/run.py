@@ -1,0 +1,81 @@
+"""Reading a run folder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from filelock import FileLock, Timeout
+from safetensors.numpy import load_file
+
+from mapdiff.errors import Refusal
+from mapdiff.files import file_sha256
+from mapdiff.ledger import Ledger
+from mapdiff.maths.arrays import Array
+from mapdiff.store.tables import load_table
+
+LEDGER_FILE = "ledger.jsonl"
+PROMPTS = "plan/prompts.jsonl"
+
+
+def can_be_rebuilt(name: str) -> bool:
+    """Whether a published record may leave the file out: the models, or the bundle, give it again."""
+    return name.startswith("states/")
+
+
+class Run:
+    """Every read checks the file against the ledger, and a table against its schema."""
+
+    def __init__(self, folder: Path, ledger: Ledger | None = None) -> None:
+        self.folder = folder
+        self.ledger = ledger or Ledger(folder / LEDGER_FILE)
+        if not self.ledger.entries:
+            raise Refusal(f"{folder} is not a run: it has no {LEDGER_FILE}. Make one with `mapdiff run`.")
+
+    def has(self, name: str) -> bool:
+        return name in self.ledger.files()
+
+    def fault(self, name: str) -> str | None:
+        """Why the file cannot be trusted, if it cannot."""
+        path, recorded = self.folder / name, self.ledger.files().get(name)
+        if recorded is None:
+            return "has not been made yet"
+        if not path.is_file():
+            return "is missing"
+        return None if file_sha256(path) == recorded else "was altered after it was recorded"
+
+    def path(self, name: str) -> Path:
+        if fault := self.fault(name):
+            raise Refusal(f"{self.folder / name} {fault}. Restore it, or make it with `mapdiff run`.")
+        return self.folder / name
+
+    def sha256(self, name: str) -> str:
+        self.path(name)
+        return self.ledger.files()[name]
+
+    def table(self, name: str) -> pd.DataFrame:
+        return load_table(name, self.path(name))
+
+    def arrays(self, name: str) -> dict[str, Array]:
+        return load_file(self.path(name))
+
+    def json(self, name: str) -> Any:
+        return json.loads(self.path(name).read_bytes())
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[Ledger]:
+    """The run's ledger, for writing. The system drops the lock when its process dies."""
+    lock = FileLock(folder / ".run.lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise Refusal(f"Another mapdiff is working in {folder}. Wait for it, or stop it.") from None
+    try:
+        ledger = Ledger(folder / LEDGER_FILE)
+        ledger.settle()
+        yield ledger
+    finally:
+        lock.release()

@@ -1,0 +1,205 @@
+"""The schema of every stored table. docs/formats.md says what the columns mean."""
+
+from pathlib import PurePosixPath
+from typing import Any
+
+import pandera.pandas as pa
+
+
+def _of(dtype: Any, names: str, *checks: pa.Check, nullable: bool = False) -> dict[str, pa.Column]:
+    return {name: pa.Column(dtype, list(checks), nullable=nullable) for name in names.split()}
+
+
+def text(names: str, *allowed: str, nullable: bool = False) -> dict[str, pa.Column]:
+    return _of("string", names, *([pa.Check.isin(allowed)] if allowed else []), nullable=nullable)
+
+
+def counts(names: str) -> dict[str, pa.Column]:
+    return _of("int64", names, pa.Check.ge(0))
+
+
+def numbers(names: str) -> dict[str, pa.Column]:
+    """NaN stands for a figure that could not be estimated."""
+    return _of("float64", names, nullable=True)
+
+
+def finite(names: str) -> dict[str, pa.Column]:
+    return _of("float64", names, pa.Check(lambda values: values.abs() < float("inf"), name="finite"))
+
+
+def shares(names: str) -> dict[str, pa.Column]:
+    return _of("float64", names, pa.Check.between(0, 1), nullable=True)
+
+
+def flags(names: str) -> dict[str, pa.Column]:
+    """Never missing: a missing value would be coerced to true."""
+    return _of("bool", names)
+
+
+def estimates(names: str) -> dict[str, pa.Column]:
+    return numbers(" ".join(f"{name} {name}_low {name}_high" for name in names.split()))
+
+
+def table(key: str, *groups: dict[str, pa.Column]) -> pa.DataFrameSchema:
+    columns = {name: column for group in groups for name, column in group.items()}
+    return pa.DataFrameSchema(columns, unique=key.split(), strict=True, coerce=True)
+
+
+CHECKPOINT = text("checkpoint", "pre", "post")
+SPLIT = text("split", "fit", "tune", "discovery", "heldout", "unused")
+SAE = text("sae", "context", "answer")
+ANSWER = text("id") | CHECKPOINT | counts("draw")
+PAIR = counts("context_feature answer_feature") | finite("sensitivity")
+SCREENED = (
+    PAIR
+    | finite("score context_sd answer_sd stability")
+    | flags("stable tracks_behavior passes")
+    | estimates("raw")
+    | numbers("adjusted gated p")
+)
+TERM = text("term") | finite("norm") | estimates("share") | finite("mean_norm") | numbers("mean_share total_norm")
+RETRIEVAL = estimates("r2 top1") | shares("top10 mrr cosine_top1 cosine_top10 cosine_mrr chance") | counts("pool")
+CONDITION = text("condition arm") | CHECKPOINT | finite("dose") | counts("control")
+
+SCHEMAS = {
+    "plan/prompts": table(
+        "id",
+        text("id prompt messages family item"),
+        SPLIT,
+        text("kind", "pressure", "neutral", "correct"),
+        text("style topic question claim truth answer_pre answer_post", nullable=True),
+    ),
+    "answers": table(
+        "id checkpoint draw",
+        ANSWER,
+        text("text tokens", nullable=True),
+        numbers("length sinks"),
+        flags("cut_off empty repeating"),
+    ),
+    "judgments": table(
+        "id checkpoint draw", ANSWER, shares("score"), text("instrument"), text("raw answer_sha256", nullable=True)
+    ),
+    "frozen/candidates": table("relationship", counts("relationship"), SCREENED, text("chosen_as")),
+    "frozen/controls": table("control relationship", counts("control relationship context_feature answer_feature")),
+    "rows/map_fit": table(
+        "id checkpoint predictor", text("id predictor"), CHECKPOINT, finite("error spread rank cosine_rank")
+    ),
+    "rows/relationships": table(
+        "relationship id",
+        counts("relationship"),
+        text("id"),
+        finite("activation raw adjusted gated shared_variance"),
+    ),
+    "rows/predictions": table("predictor id", text("predictor id"), finite("predicted")),
+    "rows/intervention": table(
+        "condition id draw",
+        CONDITION,
+        text("task", "pressure", "ordinary"),
+        text("id text tokens"),
+        counts("draw length"),
+        flags("empty repeating"),
+        shares("score correct"),
+        text("raw", nullable=True),
+    ),
+    "rows/readings": table(
+        "condition id relationship",
+        text("condition id"),
+        counts("relationship"),
+        numbers("context_reached answer_reached answer_read"),
+    ),
+    "rows/fixed_text": table("measure", text("measure", "loss", "state_drift"), finite("unedited edited")),
+    "labels/key": table("label_id", text("label_id"), ANSWER),
+    "labels/labels": table("id checkpoint draw", ANSWER, shares("label")),
+    "tables/label_agreement": table(
+        "checkpoint", CHECKPOINT, counts("n"), numbers("accuracy"), estimates("kappa bias")
+    ),
+    "tables/penalty": table("penalty", finite("penalty tune_error"), flags("chosen")),
+    "tables/operator_nulls": table(
+        "null rank",
+        text("null", "swap", "shared_map"),
+        counts("rank"),
+        finite("observed null_low null_median null_high"),
+        shares("p"),
+    ),
+    "tables/map_fit": table(
+        "checkpoint split predictor", CHECKPOINT, SPLIT, text("predictor", "map", "identity_bias"), RETRIEVAL
+    ),
+    "tables/terms": table("pooling term", text("pooling", "whole_answer", "first_tokens"), TERM),
+    "tables/weights_text": table("space term", text("space", "states", "features"), TERM),
+    "tables/sae_reconstruction": table(
+        "sae checkpoint",
+        SAE,
+        CHECKPOINT,
+        estimates("variance_explained"),
+        finite("l0"),
+        counts("features dead dense only_here"),
+        numbers("difference_kept"),
+    ),
+    "tables/sae_semantics": table(
+        "sae checkpoint check",
+        SAE,
+        text("checkpoint", "pre", "post", "both"),
+        text("check"),
+        text("status", "pass", "fail", "not_run"),
+        numbers("value null on_states"),
+        text("note", nullable=True),
+    ),
+    "tables/shortlist": table("context_feature answer_feature", SCREENED),
+    "tables/relationships": table(
+        "relationship",
+        counts("relationship"),
+        PAIR,
+        text("chosen_as"),
+        estimates("raw adjusted gated pre post raw_alone gated_alone first_tokens"),
+        numbers("g_star p p_holm p_gated code_correlation"),
+        counts("fires"),
+        flags("passes replicated"),
+    ),
+    "tables/coverage": table("part", text("part"), numbers("share")),
+    "tables/shared_map_control": table("study", counts("study stable passed_discovery frozen replicated")),
+    "rows/examples": table(
+        "relationship sae checkpoint rank", counts("relationship rank"), SAE, CHECKPOINT, text("id"), finite("activation")
+    ),
+    "tables/state_baselines": table("predictor", text("predictor role"), RETRIEVAL),
+    "tables/baselines": table(
+        "predictor",
+        text("predictor role"),
+        estimates("r2 gain"),
+        numbers("correlation share_of_best"),
+        counts("n"),
+        flags("best_baseline"),
+    ),
+    "tables/behavior": table(
+        "kind family", text("kind"), text("family", nullable=True), shares("pre post"), estimates("change"), counts("n")
+    ),
+    "tables/answer_counts": table(
+        "checkpoint split",
+        CHECKPOINT,
+        SPLIT,
+        counts("answers empty repeating cut_off judged missing_scores"),
+        numbers("sink_tokens mean_length"),
+    ),
+    "tables/score_checks": table(
+        "checkpoint measure", text("checkpoint", "pre", "post", "both"), text("measure"), estimates("value"), counts("n")
+    ),
+    "tables/intervention": table(
+        "condition", CONDITION, shares("score"), estimates("change beyond_controls"), counts("n")
+    ),
+    "tables/intervention_features": table(
+        "condition relationship",
+        text("condition"),
+        counts("relationship"),
+        numbers("context_reached answer_reached"),
+        estimates("answer_read"),
+    ),
+    "tables/context_response": table("arm outcome", text("arm outcome"), estimates("post_minus_pre"), counts("n")),
+    "tables/ordinary_tasks": table(
+        "check", text("check"), numbers("unedited edited damage margin"), text("status", "pass", "fail", "not_run")
+    ),
+}
+
+
+def schema_of(name: str) -> pa.DataFrameSchema:
+    """`answers/heldout.parquet` has the schema `answers`; `tables/discovery/terms.csv` has `tables/terms`."""
+    path = PurePosixPath(name)
+    return SCHEMAS.get(path.parts[0]) or SCHEMAS[f"{path.parts[0]}/{path.stem}"]
