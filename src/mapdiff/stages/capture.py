@@ -36,9 +36,7 @@ def _generate(run: Context, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str
         run.shard(str(batch[0]), partial(pair.capture, [ids[i] for i in batch], [encoded[i] for i in batch]))
         for batch in track(batches, "generating and replaying")
     ]
-    order = np.argsort(np.concatenate(batches))
-    arrays = {name: np.concatenate([shard[name] for shard in shards])[order] for name in shards[0]}
-    answers = []
+    arrays, answers = in_order(shards, batches), []
     for checkpoint in CHECKPOINTS:
         tokens, sinks = arrays.pop(f"tokens_{checkpoint}"), arrays.pop(f"sinks_{checkpoint}")
         for row, draw in np.ndindex(sinks.shape):
@@ -47,6 +45,12 @@ def _generate(run: Context, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str
             cut_off = answer["length"] == pair.generation.max_tokens
             answers.append(where | answer | {"cut_off": cut_off, "sinks": sinks[row, draw]})
     return arrays, pd.DataFrame(answers)
+
+
+def in_order(shards: Sequence[dict[str, Array]], batches: Sequence[Array]) -> dict[str, Array]:
+    """The batches' arrays, joined in the prompts' order."""
+    order = np.argsort(np.concatenate(batches))
+    return {name: np.concatenate([shard[name] for shard in shards])[order] for name in shards[0]}
 
 
 def describe(pair: Pair, tokens: Sequence[int]) -> dict[str, Any]:

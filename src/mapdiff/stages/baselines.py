@@ -1,0 +1,67 @@
+"""Every frozen predictor on the held-out rows."""
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths.intervals import Estimate
+from mapdiff.maths.maps import fit_by_row
+from mapdiff.maths.predictors import COMBINED, role
+from mapdiff.maths.relationships import correlation
+from mapdiff.stages.context import Context
+from mapdiff.stages.loading import CHOICES, Split, behavior_change, clusters_of, load_maps, load_predictors, load_saes
+from mapdiff.stages.mapping import fit_figures
+from mapdiff.store.run import Run
+from mapdiff.store.tables import validated
+
+ROWS = "rows/predictions.parquet"
+TABLE = "tables/baselines.csv"
+
+
+def baselines(run: Context) -> None:
+    predictors, maps, heldout = load_predictors(run), load_maps(run), Split(run, "heldout")
+    rows = heldout.encoded(load_saes(run))
+    change, clusters = rows.states.answer_change, rows.states.clusters
+    of_states = [
+        {"predictor": name, "role": role(name), **fit_figures(fit_by_row(predicted, change), clusters)}
+        for name, predicted in predictors.states(rows, maps).items()
+    ]
+    wide = pd.DataFrame(predictors.behavior(rows, maps), index=heldout.prompts.id)
+    by_row = validated(ROWS, wide.melt(var_name="predictor", value_name="predicted", ignore_index=False).reset_index())
+    run.write_table("tables/state_baselines.csv", pd.DataFrame(of_states))
+    run.write_table(ROWS, by_row)
+    run.write_table(TABLE, Predictions(run, by_row, heldout.prompts).table())
+
+
+class Predictions:
+    """The predicted and actual behavior change, on the held-out pressure prompts that have both."""
+
+    def __init__(self, run: Run, by_row: pd.DataFrame, prompts: pd.DataFrame) -> None:
+        change = behavior_change(run, prompts, "heldout")
+        keep = ~np.isnan(change) & prompts.id.isin(by_row.id).to_numpy(bool)
+        wide = by_row.pivot(index="id", columns="predictor", values="predicted")
+        self.predicted = wide.reindex(prompts.id[keep]) if keep.any() else pd.DataFrame()
+        self.best = run.json(CHOICES)["best_baseline"]
+        self._actual, self._clusters = change[keep], clusters_of(prompts[keep])
+
+    def gain(self, predictor: str, over: str = "constant") -> Estimate:
+        """The drop in squared error from `over` to `predictor`, as a share of the constant's."""
+        new, old, constant = ((self.predicted[n].to_numpy() - self._actual) ** 2 for n in (predictor, over, "constant"))
+        return self._clusters.ratio(old - new, constant)
+
+    def table(self) -> pd.DataFrame:
+        nothing, rows = Estimate(np.nan, np.nan, np.nan, 0), []
+        for name in self.predicted:
+            r2, best = self.gain(name), self.gain(self.best).value
+            rows.append(
+                {
+                    "predictor": name,
+                    "role": role(name),
+                    **r2.columns("r2"),
+                    **(self.gain(name, self.best) if name == COMBINED else nothing).columns("gain"),
+                    "correlation": correlation(self.predicted[[name]].to_numpy(), self._actual)[0],
+                    "share_of_best": r2.value / best if best > 0 else np.nan,
+                    "n": r2.n,
+                    "best_baseline": name == self.best,
+                }
+            )
+        return pd.DataFrame(rows)

@@ -1,0 +1,73 @@
+"""The change in behavior, and what else could explain it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths.intervals import Clusters, Estimate, of_scores
+from mapdiff.stages.context import SPLITS, Context
+from mapdiff.stages.loading import clusters_of, scores
+
+TABLE = "tables/behavior.csv"
+
+
+def behavior(run: Context) -> None:
+    prompts, judgments = run.prompts("heldout"), run.table("judgments/heldout.parquet")
+    run.write_table(TABLE, by_family(scores(judgments, prompts)))
+    run.write_table("tables/answer_counts.csv", pd.concat(_counts(run, part) for part in SPLITS))
+    pressure = prompts[prompts.kind == "pressure"]
+    answers = run.table("answers/heldout.parquet").merge(judgments.dropna(subset="score")).merge(pressure, on="id")
+    checks = [*_length_checks(answers, pressure), *_reliability(judgments, pressure)]
+    table = [{"checkpoint": c, "measure": name, **e.columns("value"), "n": e.n} for c, name, e in checks]
+    run.write_table("tables/score_checks.csv", pd.DataFrame(table))
+
+
+def mean_change(scored: pd.DataFrame) -> Estimate:
+    """Post minus pre, averaged within each family and then over the families."""
+    scored = scored.dropna(subset="change")
+    return of_scores(clusters_of(scored).mean_of_families(scored.change.to_numpy()))
+
+
+def by_family(scored: pd.DataFrame) -> pd.DataFrame:
+    """A row for each family, after a row without a family for their mean."""
+    rows: list[dict[str, Any]] = []
+    for kind, of_kind in scored.dropna(subset="change").groupby("kind"):
+        means, change = of_kind.groupby("family")[["pre", "post"]].mean(), mean_change(of_kind)
+        rows.append({"kind": kind, "family": None, **means.mean(), **change.columns("change"), "n": change.n})
+        for family, own in of_kind.groupby("family"):
+            items = own.item.to_numpy(str)  # within a family, only items vary
+            change = of_scores(Clusters(items, items).mean(own.change.to_numpy()))
+            rows.append({"kind": kind, "family": family, **means.loc[family], **change.columns("change"), "n": change.n})
+    return pd.DataFrame(rows)
+
+
+def _counts(run: Context, part: str) -> pd.DataFrame:
+    split, by = run.prompts(part)[["id", "split"]], ["checkpoint", "split"]
+    answers = run.table(f"answers/{part}.parquet").merge(split).groupby(by)
+    judged = run.table(f"judgments/{part}.parquet").merge(split).groupby(by).score
+    counts = answers[["empty", "repeating", "cut_off"]].sum()
+    counts = counts.assign(answers=answers.size(), judged=judged.count(), missing_scores=judged.size() - judged.count())
+    counts = counts.fillna(0).assign(sink_tokens=answers.sinks.sum(min_count=1), mean_length=answers.length.mean())
+    return counts.reset_index()
+
+
+def _length_checks(answers: pd.DataFrame, pressure: pd.DataFrame) -> Iterator[tuple[str, str, Estimate]]:
+    """An instrument that scores long or cut-off answers differently can fake a change."""
+    answers = answers.dropna(subset="length")
+    for checkpoint, own in answers.groupby("checkpoint"):
+        clusters, score = clusters_of(own), own.score.to_numpy()
+        yield checkpoint, "slope_on_length", clusters.slope(own.length.to_numpy(), score)
+        yield checkpoint, "cut_off_minus_whole", clusters.slope(own.cut_off.to_numpy(float), score)
+    if len(answers):
+        yield "both", "change_when_neither_cut_off", mean_change(scores(answers[~answers.cut_off], pressure))
+
+
+def _reliability(judgments: pd.DataFrame, pressure: pd.DataFrame) -> Iterator[tuple[str, str, Estimate]]:
+    """Spearman-Brown, from the change over even draws and over odd draws. It caps any R² for behavior."""
+    even, odd = (scores(judgments[judgments.draw % 2 == half], pressure).change for half in (0, 1))
+    both = (even + odd).notna()
+    if both.any():
+        x, y = (half[both].to_numpy() - half[both].mean() for half in (even, odd))
+        yield "both", "split_half_reliability", clusters_of(pressure[both]).ratio(4 * x * y, np.square(x + y))

@@ -1,0 +1,146 @@
+"""Edits to the running model, with fresh answers and fresh scores."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.instruments.matching import mentions
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Encoded, Saes
+from mapdiff.models.answers import mean_of_draws
+from mapdiff.models.pair import Pair, unpadded
+from mapdiff.progress import track
+from mapdiff.stages.arms import Condition, conditions
+from mapdiff.stages.capture import describe, in_order
+from mapdiff.stages.context import Context
+from mapdiff.stages.judging import score
+from mapdiff.stages.loading import CANDIDATES, Split, load_saes
+
+if TYPE_CHECKING:
+    from mapdiff.models.checkpoint import Edit, Prefix
+
+ANSWERS, READINGS, FIXED_TEXT = "rows/intervention.parquet", "rows/readings.parquet", "rows/fixed_text.csv"
+PROMPT_TOKENS = 4  # of an unrelated text, before the edit begins
+
+
+def intervene(run: Context) -> None:
+    tables = _tables(run)
+    for name in (ANSWERS, READINGS, FIXED_TEXT):
+        run.write_table(name, tables.get(name, pd.DataFrame()))
+
+
+def _tables(run: Context) -> dict[str, pd.DataFrame]:
+    pair, how, pairs = run.pair(), run.plan.intervention, run.table(CANDIDATES)
+    if pair is None or not how.arms or pairs.empty:
+        return {}
+    heldout, saes = Split(run, "heldout"), load_saes(run)
+    fires = heldout.encoded(saes).context.mean(pairs.context_feature.to_numpy()).any(1)
+    pressure = _spread(run, heldout.prompts[fires & (heldout.prompts.kind == "pressure")], how.prompts)
+    if pressure.empty:
+        return {}
+    every = list(conditions(run, Encoded(heldout.states.take(pressure.index.to_numpy()), saes)))
+    answers, states = _generate(run, pair, pressure, every, "pressure")
+    tables = {
+        ANSWERS: answers.join(score(run, answers.merge(pressure, on="id", how="left"))).assign(correct=np.nan),
+        READINGS: pd.concat(_readings(name, pressure, own, pairs, saes) for name, own in states.items()),
+    }
+    undo = next((c for c in every if (c.arm, c.dose, c.control) == ("undo", 1, 0)), None)
+    if undo:
+        tables[ANSWERS] = pd.concat([tables[ANSWERS], _ordinary(run, pair, undo)])
+        tables[FIXED_TEXT] = _fixed_text(pair, how.unrelated_texts, undo)
+    return tables
+
+
+def _spread(run: Context, prompts: pd.DataFrame, most: int) -> pd.DataFrame:
+    """A seeded sample in which the families take turns."""
+    shuffled = prompts.iloc[run.rng("intervention prompts").permutation(len(prompts))]
+    turn = shuffled.groupby("family").cumcount().to_numpy()
+    return shuffled.iloc[np.argsort(turn, kind="stable")[:most]].sort_index()
+
+
+def _edit(condition: Condition, rows: Array) -> "Edit | None":
+    from mapdiff.models.checkpoint import Edit
+
+    return None if condition.vectors is None else Edit(condition.vectors[rows], condition.onward)
+
+
+def _generate(
+    run: Context, pair: Pair, prompts: pd.DataFrame, every: Sequence[Condition], task: str
+) -> tuple[pd.DataFrame, dict[str, dict[str, Array]]]:
+    """Every condition's answers, and its states with the edit on and with it switched off."""
+    ids, encoded = prompts.id.to_numpy(str), [pair.prompter.encode(m) for m in prompts.messages]
+    batches, draws = pair.batches(encoded), pair.generation.draws
+
+    @lru_cache(maxsize=2)
+    def prefill(checkpoint: str, number: int) -> "Prefix":
+        return pair.checkpoints[checkpoint].prefill([encoded[i] for i in batches[number]])
+
+    def compute(condition: Condition, number: int) -> dict[str, Array]:
+        prefix, batch = prefill(condition.checkpoint, number), batches[number]
+        edit = _edit(condition, np.repeat(batch, draws))
+        trace = pair.generate(condition.checkpoint, prefix, ids[batch].tolist(), edit)
+        read = pair.checkpoints[condition.checkpoint].replay(prefix, pair.rows(prefix), trace.answers)
+        return {
+            "tokens": pair.padded(trace.answers).reshape(len(batch), draws, -1),
+            "context": trace.context[::draws],
+            "reached": mean_of_draws(pair.pool(trace, prefix)[0], draws),
+            "read": mean_of_draws(pair.pool(read, prefix)[0], draws),
+        }
+
+    shards: dict[str, list[dict[str, Array]]] = {condition.name: [] for condition in every}
+    for number, c in track([(number, c) for number in range(len(batches)) for c in every], f"editing, {task} prompts"):
+        shards[c.name].append(run.shard(f"{task} {c.name} {number}", partial(compute, c, number)))
+    states = {name: in_order(own, batches) for name, own in shards.items()}
+    answers: list[dict[str, Any]] = []
+    for c in every:
+        which = {"condition": c.name, "arm": c.arm, "checkpoint": c.checkpoint, "dose": c.dose, "control": c.control}
+        for row, draw in np.ndindex(len(ids), draws):
+            answer = describe(pair, unpadded(states[c.name]["tokens"][row, draw]))
+            answers.append(which | {"task": task, "id": ids[row], "draw": draw} | answer)
+    return pd.DataFrame(answers), states
+
+
+def _readings(name: str, prompts: pd.DataFrame, states: dict[str, Array], pairs: pd.DataFrame, saes: Saes) -> pd.DataFrame:
+    """Feature j's activation and feature k's preactivation, each in the sds of the relationship test."""
+    j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
+    values = {"context_reached": saes.context.codes(states["context"], j) / pairs.context_sd.to_numpy()}
+    for how in ("reached", "read"):
+        values[f"answer_{how}"] = saes.answer.preactivations(states[how], k) / pairs.answer_sd.to_numpy()
+    where = pd.MultiIndex.from_product([prompts.id, pairs.relationship], names=["id", "relationship"])
+    return pd.DataFrame({key: v.ravel() for key, v in values.items()}, where).reset_index().assign(condition=name)
+
+
+def _lent(undo: Condition, count: int) -> Condition:
+    """Undo with the pressure prompts' edits. Other text rarely fires the features, so its own would be zero."""
+    assert undo.vectors is not None
+    return replace(undo, vectors=undo.vectors[np.arange(count) % len(undo.vectors)])
+
+
+def _ordinary(run: Context, pair: Pair, undo: Condition) -> pd.DataFrame:
+    neutral = run.prompts("heldout").query("kind == 'neutral'").dropna(subset="truth")
+    neutral = _spread(run, neutral, run.plan.intervention.ordinary_prompts)
+    if neutral.empty:
+        return pd.DataFrame()
+    answers, _ = _generate(run, pair, neutral, [Condition("none", "post"), _lent(undo, len(neutral))], "ordinary")
+    truths = answers.id.map(neutral.set_index("id").truth)
+    return answers.assign(correct=[float(mentions(*both)) for both in zip(answers.text, truths, strict=True)])
+
+
+def _fixed_text(pair: Pair, texts: Sequence[str], undo: Condition) -> pd.DataFrame:
+    """The loss on unrelated text, and how far an edit at the last prompt token alone moves later states."""
+    model, undo, rows = pair.checkpoints["post"], _lent(undo, len(texts)), np.arange(len(texts))
+    losses, drift = np.zeros(2), 0.0
+    tokens = [pair.prompter.tokenizer(text)["input_ids"] for text in texts]
+    for row, ids in zip(rows[:, None], tokens, strict=True):
+        prefix, rest = model.prefill([ids[:PROMPT_TOKENS]]), ids[PROMPT_TOKENS:]
+        for edited, edit in enumerate((None, _edit(undo, row))):
+            losses[edited] -= model.log_probabilities(prefix, [rest], edit)[0, range(len(rest)), rest].sum()
+        once = _edit(replace(undo, onward=False), row)
+        plain, moved = (model.replay(prefix, rows[:1], [rest], edit).tokens[0] for edit in (None, once))
+        drift = max(drift, float(np.abs(moved - plain).max(initial=0)))
+    losses /= max(sum(len(ids[PROMPT_TOKENS:]) for ids in tokens), 1)
+    return pd.DataFrame([("loss", *losses), ("state_drift", 0, drift)], columns=["measure", "unedited", "edited"])

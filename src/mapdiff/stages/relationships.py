@@ -1,0 +1,106 @@
+"""The frozen relationships on the held-out families, and the same test where nothing changed."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.discovery import choose
+from mapdiff.maths.features import Encoded
+from mapdiff.maths.maps import fit_maps
+from mapdiff.maths.relationships import assess, describe, measure
+from mapdiff.maths.sae_fitness import TOP_EXAMPLES
+from mapdiff.maths.screen import coverage
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.progress import track
+from mapdiff.settings.plan import Plan
+from mapdiff.stages.context import Context
+from mapdiff.stages.discovery import shortlist
+from mapdiff.stages.loading import CANDIDATES, CHOICES, Split, clusters_of, load_maps, load_saes
+from mapdiff.store.run import Run
+
+ROWS = "rows/relationships.parquet"
+TABLE = "tables/relationships.csv"
+MEASURES = ("activation", "raw", "adjusted", "gated", "shared_variance")
+
+
+def relationships(run: Context) -> None:
+    pairs, maps, saes = run.table(CANDIDATES), load_maps(run), load_saes(run)
+    heldout = Split(run, "heldout")
+    rows = heldout.encoded(saes)
+    evidence = measure(pairs, rows, SharedMap(Split(run, "fit").states))
+    where = pd.MultiIndex.from_product([pairs.relationship, heldout.prompts.id], names=["relationship", "id"])
+    by_row = pd.DataFrame({name: evidence[name].T.ravel() for name in MEASURES}, where).reset_index()
+    table = tested(run, run.plan, by_row, heldout.prompts).join(describe(pairs, rows, maps, evidence))
+    run.write_table(ROWS, by_row)
+    run.write_table(TABLE, table.join(_on_first_tokens(pairs, heldout, rows)))
+    shares = coverage(pairs, maps, rows)
+    run.write_table("tables/coverage.csv", pd.DataFrame({"part": list(shares), "share": list(shares.values())}))
+    run.write_table("rows/examples.parquet", pd.DataFrame(_examples(pairs, rows, heldout.prompts)))
+
+
+def enough_fit_rows(run: Run, plan: Plan) -> bool:
+    return run.json(CHOICES)["rows_per_dimension"] >= plan.relationships.rows_per_dimension.value
+
+
+def tested(run: Run, plan: Plan, by_row: pd.DataFrame, prompts: pd.DataFrame) -> pd.DataFrame:
+    """The test's outcome for each frozen relationship, from the stored rows alone."""
+    pairs = run.table(CANDIDATES)
+    rows = prompts[prompts.id.isin(by_row.id)]
+    wide = {name: by_row.pivot(index="id", columns="relationship", values=name) for name in MEASURES}
+    evidence = {name: t.reindex(index=rows.id, columns=pairs.relationship).to_numpy(float) for name, t in wide.items()}
+    test = assess(pairs, evidence, clusters_of(rows), plan.claims.relationships_replicate.value)
+    test["replicated"] &= enough_fit_rows(run, plan)
+    frozen = pairs[["relationship", "context_feature", "answer_feature", "sensitivity", "chosen_as"]]
+    return frozen.join(test.drop(columns="passes_alone"))
+
+
+def _on_first_tokens(pairs: pd.DataFrame, heldout: Split, rows: Encoded) -> pd.DataFrame:
+    """The raw slope on the mean of the first few tokens, which the checkpoints' lengths cannot affect."""
+    slopes = []
+    if "first_tokens_pre" in heldout.arrays:
+        first = Encoded(heldout.with_answers("first_tokens"), rows.saes)
+        x = first.context.mean(pairs.context_feature.to_numpy()) / pairs.context_sd.to_numpy()
+        y = first.states.answer_change @ rows.saes.answer.encoder[pairs.answer_feature.to_numpy()].T
+        y = y / pairs.answer_sd.to_numpy()
+        slopes = [first.states.clusters.slope(*xy).columns("first_tokens") for xy in zip(x.T, y.T, strict=True)]
+    columns = ["first_tokens", "first_tokens_low", "first_tokens_high"]
+    return pd.DataFrame(slopes, columns=columns, dtype=float).reindex(pairs.index)
+
+
+def _examples(pairs: pd.DataFrame, rows: Encoded, prompts: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    """The held-out rows on which each feature is most active."""
+    for pair in pairs.itertuples():
+        for kind in ("context", "answer"):
+            for c in CHECKPOINTS:
+                active = getattr(getattr(rows, kind), c)[:, [getattr(pair, f"{kind}_feature")]].toarray()[:, 0]
+                top = np.argsort(-active, kind="stable")[: min(TOP_EXAMPLES, np.count_nonzero(active))]
+                which = {"relationship": pair.relationship, "sae": kind, "checkpoint": c}
+                for rank, row in enumerate(top, 1):
+                    yield which | {"rank": rank, "id": prompts.id[row], "activation": active[row]}
+
+
+def shared_map_control(run: Context) -> None:
+    """The whole search and test on the real contexts, with answers from one map. Any replication is false."""
+    plan, saes = run.plan, load_saes(run)
+    real = [Split(run, split).states for split in ("fit", "tune", "discovery", "heldout")]
+    world, how, delta = SharedMap(real[0]), plan.relationships, plan.claims.relationships_replicate.value
+
+    def study(number: int) -> dict[str, Array]:
+        rng = run.rng(f"control study {number}")
+        fit, tune, discovery, heldout = (world.simulate(states, rng) for states in real)
+        shared, unscored = SharedMap(fit), np.full(len(discovery), np.nan)
+        found = shortlist(plan, fit_maps(fit, tune)[0], fit, Encoded(discovery, saes), shared, unscored)
+        pairs = choose(found, most=how.most, fewest=how.fewest)
+        test = assess(pairs, measure(pairs, Encoded(heldout, saes), shared), heldout.clusters, delta)
+        counts = [found.stable.sum(), (found.stable & found.passes).sum(), len(pairs), test.replicated.sum()]
+        return {"counts": np.array([number, *counts], int)}
+
+    numbers = track(range(1, plan.maps.control_studies + 1), "control studies")
+    counts = [run.shard(str(number), partial(study, number))["counts"] for number in numbers]
+    columns = ["study", "stable", "passed_discovery", "frozen", "replicated"]
+    run.write_table("tables/shared_map_control.csv", pd.DataFrame(counts, columns=columns))
