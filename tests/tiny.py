@@ -1,0 +1,66 @@
+"""Tiny random decoders, saved as checkpoints. Nothing is downloaded or trained."""
+
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+WIDTH, BLOCKS, WINDOW, SLIDING_WINDOW = 16, 3, 256, 8
+BOS, EOS = "<s>", "</s>"
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+# "Ġ" is the byte-level alphabet's space.
+MERGES = [("a", "b"), *(("Ġ", letter) for letter in "tawisoc"), *map(tuple, ["he", "in", "er", "an", "on"])]
+
+
+def tiny_tokenizer(merges=MERGES):
+    """Byte-level BPE, so it encodes any text. It adds a BOS, and pads with its EOS."""
+    tokens = [EOS, BOS, *sorted(pre_tokenizers.ByteLevel.alphabet()), *(a + b for a, b in merges)]
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, list(merges)))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.post_processor = processors.TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, 1)])
+    tokenizer.decoder = decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token=BOS, eos_token=EOS, pad_token=EOS, chat_template=CHAT_TEMPLATE
+    )
+
+
+def tiny_model(architecture, vocabulary):
+    shared = {
+        "vocab_size": vocabulary,
+        "hidden_size": WIDTH,
+        "num_hidden_layers": BLOCKS,
+        "num_attention_heads": 2,
+        "max_position_embeddings": WINDOW,
+        "bos_token_id": 1,
+        "eos_token_id": 0,
+        "pad_token_id": None,
+        "tie_word_embeddings": False,
+        # At the usual 0.02 the blocks add next to nothing, and every prompt gets the same answer.
+        "initializer_range": 0.3,
+    }
+    rotary = shared | {"intermediate_size": 2 * WIDTH, "num_key_value_heads": 1, "head_dim": WIDTH // 2}
+    own = {
+        "gpt2": shared,
+        "gemma2": rotary | {"sliding_window": SLIDING_WINDOW, "query_pre_attn_scalar": WIDTH // 2},
+    }
+    config = transformers.AutoConfig.for_model(architecture, **own.get(architecture, rotary))
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def tiny_pair(folder: Path, architecture="llama") -> tuple[Path, Path]:
+    """Save `folder/pre`, and the same weights plus noise as `folder/post`."""
+    transformers.logging.disable_progress_bar()
+    tokenizer, pre, post = tiny_tokenizer(), folder / "pre", folder / "post"
+    with torch.random.fork_rng(), torch.no_grad():
+        torch.manual_seed(0)
+        model = tiny_model(architecture, len(tokenizer))
+        for path in (pre, post):
+            model.save_pretrained(path)
+            tokenizer.save_pretrained(path)
+            for weight in model.parameters():
+                weight += 0.03 * torch.randn_like(weight)
+    return pre, post
