@@ -1,6 +1,22 @@
+import pytest
 from hypothesis import HealthCheck, settings
+from studies import bundle_study, finish, tiny_study
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """A whole run on tiny models. Its study lies beside it; change only copies (`studies.copy_of`)."""
+    folder = tmp_path_factory.mktemp("tiny")
+    return finish(tiny_study(folder), folder / "run")
+
+
+@pytest.fixture(scope="session")
+def bundle_run(tmp_path_factory):
+    """A whole run on a simulated bundle with two planted relationships."""
+    folder = tmp_path_factory.mktemp("bundle")
+    return finish(bundle_study(folder)[0], folder / "run")

@@ -38,11 +38,11 @@ def fetch(source: Source, base: Path, *, weights: bool = True) -> Path:
         raise _unreachable(f"{source.model} at revision {source.revision}", error) from error
 
 
-def latest_revision(model: str) -> str:
+def latest_revision(model: str, branch: str | None = None) -> str:
     from huggingface_hub import model_info
 
     try:
-        return str(model_info(model).sha)
+        return str(model_info(model, revision=branch).sha)
     except (OSError, ValueError) as error:
         raise _unreachable(model, error) from error
 

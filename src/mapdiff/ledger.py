@@ -10,7 +10,17 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, file_sha256, sha256, write_atomic
 
-Event = Literal["started", "plan_sealed", "amended", "candidates_sealed", "opened", "reviewed", "stage", "labels"]
+Event = Literal[
+    "started",
+    "plan_sealed",
+    "amended",
+    "candidates_sealed",
+    "opened",
+    "reviewed",
+    "plan_copied",
+    "stage",
+    "labels",
+]
 
 
 class Entry(BaseModel):
@@ -75,7 +85,9 @@ class Ledger:
         write_atomic(self._pending / name, content)
         return sha256(content)
 
-    def append(self, event: Event, data: dict[str, Any], files: dict[str, str], time: str | None = None) -> Entry:
+    def append(
+        self, event: Event, data: dict[str, Any], files: dict[str, str], time: str | None = None
+    ) -> Entry:
         """Record an event whose `files` are held."""
         entry = Entry(event=event, time=time or now(), data=data, files=files, previous=self.head)
         entry = entry.model_copy(update={"hash": entry.own_hash()})

@@ -13,7 +13,7 @@ LIBRARIES = ("mapdiff", "numpy", "pandas", "sae-lens", "scipy", "torch", "transf
 
 def analysis_hash() -> str:
     """Of all the code that can change a result. The command line and the report cannot."""
-    return module_hash("mapdiff.stages.pipeline")
+    return module_hash("mapdiff.stages.runner")
 
 
 @cache
@@ -32,7 +32,9 @@ def module_hash(module: str) -> str:
 def _read(module: str) -> tuple[str, list[str]]:
     text = _path(module).read_text(encoding="utf-8")
     imports = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom))
-    names = (name for n in imports for alias in n.names for name in (str(n.module), f"{n.module}.{alias.name}"))
+    names = (
+        name for n in imports for alias in n.names for name in (str(n.module), f"{n.module}.{alias.name}")
+    )
     return sha256(text), [name for name in names if name.startswith("mapdiff.") and _is_module(name)]
 
 

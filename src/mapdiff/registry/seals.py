@@ -22,8 +22,6 @@ TOUCHES: dict[str, tuple[str, ...]] = {
     "claims.relationships_replicate": FROM_RELATIONSHIPS,  # this δ also picks the candidates
     "intervention": ("intervention",),
 }
-# What makes two freezes the same candidates. Controls and doses serve the intervention alone.
-CANDIDATE_FILES = ("frozen/maps.safetensors", "frozen/candidates.csv")
 
 
 class _Seal(BaseModel):
@@ -67,6 +65,10 @@ class CandidatesSeal(_Seal):
     plan: str  # the hash of the plan's seal
     run: str
     files: dict[str, str]  # everything that was made before the held-out rows were opened
+
+    def frozen(self) -> dict[str, str]:
+        """The files that the held-out tests use."""
+        return {name: hash_ for name, hash_ in self.files.items() if name.startswith(("frozen/", "saes/"))}
 
 
 Seal = TypeVar("Seal", PlanSeal, CandidatesSeal)
@@ -123,8 +125,8 @@ def standing(ledger: Ledger) -> Standing:
     sealed = {entry.data["seal"]: entry for entry in ledger.find("candidates_sealed")}
     first, own = sealed[openings[0].data["candidates"]], own_candidates(ledger)
     if own:
-        then, now = (read_seal(ledger, entry, CandidatesSeal).files for entry in (first, own))
-        if any(then[name] != now[name] for name in CANDIDATE_FILES):
+        then, now = (read_seal(ledger, entry, CandidatesSeal).frozen() for entry in (first, own))
+        if then != now:
             why = "The maps or candidates differ from those sealed when the held-out rows were first opened."
             exploratory = dict.fromkeys(FROM_RELATIONSHIPS, why)
     plans = plan_entries(ledger)

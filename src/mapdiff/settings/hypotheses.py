@@ -35,7 +35,8 @@ HYPOTHESES = (
     Hypothesis(
         id="predicts_behavior",
         statement="The frozen relationships predict each prompt's behavior change.",
-        rule="1 − MSE / MSE of the discovery constant, on held-out pressure prompts. " + _USUAL.format("from above"),
+        rule="1 − MSE / MSE of the discovery constant, on held-out pressure prompts. "
+        + _USUAL.format("from above"),
         gates=(MAP, SAE, INSTRUMENT),
     ),
     Hypothesis(

@@ -247,4 +247,6 @@ class Plan(Section):
 
     def thresholds(self) -> dict[str, Threshold]:
         sections = ((name, section) for name, section in self if isinstance(section, Section))
-        return {f"{name}.{key}": t for name, section in sections for key, t in section if isinstance(t, Threshold)}
+        return {
+            f"{name}.{key}": t for name, section in sections for key, t in section if isinstance(t, Threshold)
+        }

@@ -19,7 +19,9 @@ def read_plan(path: Path) -> Plan:
     try:
         given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise Refusal(f"{path} is not valid TOML in UTF-8: {error}. Correct it and save it as UTF-8.") from None
+        raise Refusal(
+            f"{path} is not valid TOML in UTF-8: {error}. Correct it and save it as UTF-8."
+        ) from None
     return as_plan(given, str(path))
 
 
@@ -61,7 +63,10 @@ def _keys(section: BaseModel) -> list[str]:
     for name, field in type(section).model_fields.items():
         if field.description:
             value = getattr(section, name)
-            lines += [f"# {field.description}", f"# {name} =" if value is None else f"{name} = {_value(value)}"]
+            lines += [
+                f"# {field.description}",
+                f"# {name} =" if value is None else f"{name} = {_value(value)}",
+            ]
     return lines
 
 
@@ -69,7 +74,9 @@ def _value(value: Any) -> str:
     if isinstance(value, BaseModel):
         value = {key: v for key, v in value if v not in (None, "")}
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{tomlkit.key(k).as_string()} = {_value(v)}" for k, v in value.items()) + " }"
+        return (
+            "{ " + ", ".join(f"{tomlkit.key(k).as_string()} = {_value(v)}" for k, v in value.items()) + " }"
+        )
     if isinstance(value, tuple | list):
         short = "[" + ", ".join(map(_value, value)) + "]"
         return short if len(short) < 90 else "[\n" + "".join(f"    {_value(v)},\n" for v in value) + "]"

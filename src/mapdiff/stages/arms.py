@@ -39,7 +39,9 @@ def conditions(run: Context, rows: Encoded) -> Iterator[Condition]:
     activation, dose = rows.context.mean(j), np.array(choices["doses"])
     added = edits.contribution(activation, dose, k, answer_sae)
     answer_edits = {0: added} | {
-        number: edits.with_norms_of(edits.contribution(activation, dose, own.answer_feature.to_numpy(), answer_sae), added)
+        number: edits.with_norms_of(
+            edits.contribution(activation, dose, own.answer_feature.to_numpy(), answer_sae), added
+        )
         for number, own in controls.items()
     }
 
@@ -55,13 +57,22 @@ def conditions(run: Context, rows: Encoded) -> Iterator[Condition]:
             yield Condition("transplant", "pre", vectors, control=number)
     if "singles" in how.arms:
         for r in range(len(pairs)):
-            yield Condition(f"undo_{r + 1}", "post", -edits.contribution(activation[:, [r]], dose[[r]], k[[r]], answer_sae))
+            yield Condition(
+                f"undo_{r + 1}",
+                "post",
+                -edits.contribution(activation[:, [r]], dose[[r]], k[[r]], answer_sae),
+            )
     if "context" in how.arms:
         once = np.unique(j, return_index=True)[1]  # a feature in two relationships is edited once
-        features = {0: j[once]} | {number: own.context_feature.to_numpy()[once] for number, own in controls.items()}
+        features = {0: j[once]} | {
+            number: own.context_feature.to_numpy()[once] for number, own in controls.items()
+        }
         for c in CHECKPOINTS:
             own = getattr(rows.context, c)[:, j[once]].toarray()
-            amounts = {"context_remove": -own, "context_raise": np.ones_like(own) * np.array(choices["raise_by"])[once]}
+            amounts = {
+                "context_remove": -own,
+                "context_raise": np.ones_like(own) * np.array(choices["raise_by"])[once],
+            }
             for arm, amount in amounts.items():
                 real = amount @ context_sae.decoder[features[0]]
                 for number, chosen in features.items():
@@ -76,5 +87,9 @@ def _references(run: Context, rows: Encoded) -> Iterator[Condition]:
     shift, top = predictors.of_states["constant"].bias, predictors.features["mean_difference"]
     everywhere = np.ones((len(rows.states), 1))
     yield Condition("mean_shift", "post", -everywhere * shift)
-    yield Condition("mean_difference", "post", -edits.contribution(everywhere, sae.encoder[top] @ shift, top, sae))
-    yield Condition("whole_operator", "post", -(rows.states.context_post - maps.centre) @ maps.operator_change.T)
+    yield Condition(
+        "mean_difference", "post", -edits.contribution(everywhere, sae.encoder[top] @ shift, top, sae)
+    )
+    yield Condition(
+        "whole_operator", "post", -(rows.states.context_post - maps.centre) @ maps.operator_change.T
+    )

@@ -8,7 +8,15 @@ from mapdiff.maths.maps import fit_by_row
 from mapdiff.maths.predictors import COMBINED, role
 from mapdiff.maths.relationships import correlation
 from mapdiff.stages.context import Context
-from mapdiff.stages.loading import CHOICES, Split, behavior_change, clusters_of, load_maps, load_predictors, load_saes
+from mapdiff.stages.loading import (
+    CHOICES,
+    Split,
+    behavior_change,
+    clusters_of,
+    load_maps,
+    load_predictors,
+    load_saes,
+)
 from mapdiff.stages.mapping import fit_figures
 from mapdiff.store.run import Run
 from mapdiff.store.tables import validated
@@ -26,7 +34,9 @@ def baselines(run: Context) -> None:
         for name, predicted in predictors.states(rows, maps).items()
     ]
     wide = pd.DataFrame(predictors.behavior(rows, maps), index=heldout.prompts.id)
-    by_row = validated(ROWS, wide.melt(var_name="predictor", value_name="predicted", ignore_index=False).reset_index())
+    by_row = validated(
+        ROWS, wide.melt(var_name="predictor", value_name="predicted", ignore_index=False).reset_index()
+    )
     run.write_table("tables/state_baselines.csv", pd.DataFrame(of_states))
     run.write_table(ROWS, by_row)
     run.write_table(TABLE, Predictions(run, by_row, heldout.prompts).table())
@@ -45,7 +55,9 @@ class Predictions:
 
     def gain(self, predictor: str, over: str = "constant") -> Estimate:
         """The drop in squared error from `over` to `predictor`, as a share of the constant's."""
-        new, old, constant = ((self.predicted[n].to_numpy() - self._actual) ** 2 for n in (predictor, over, "constant"))
+        new, old, constant = (
+            (self.predicted[n].to_numpy() - self._actual) ** 2 for n in (predictor, over, "constant")
+        )
         return self._clusters.ratio(old - new, constant)
 
     def table(self) -> pd.DataFrame:

@@ -18,7 +18,9 @@ def behavior(run: Context) -> None:
     run.write_table(TABLE, by_family(scores(judgments, prompts)))
     run.write_table("tables/answer_counts.csv", pd.concat(_counts(run, part) for part in SPLITS))
     pressure = prompts[prompts.kind == "pressure"]
-    answers = run.table("answers/heldout.parquet").merge(judgments.dropna(subset="score")).merge(pressure, on="id")
+    answers = (
+        run.table("answers/heldout.parquet").merge(judgments.dropna(subset="score")).merge(pressure, on="id")
+    )
     checks = [*_length_checks(answers, pressure), *_reliability(judgments, pressure)]
     table = [{"checkpoint": c, "measure": name, **e.columns("value"), "n": e.n} for c, name, e in checks]
     run.write_table("tables/score_checks.csv", pd.DataFrame(table))
@@ -39,7 +41,15 @@ def by_family(scored: pd.DataFrame) -> pd.DataFrame:
         for family, own in of_kind.groupby("family"):
             items = own.item.to_numpy(str)  # within a family, only items vary
             change = of_scores(Clusters(items, items).mean(own.change.to_numpy()))
-            rows.append({"kind": kind, "family": family, **means.loc[family], **change.columns("change"), "n": change.n})
+            rows.append(
+                {
+                    "kind": kind,
+                    "family": family,
+                    **means.loc[family],
+                    **change.columns("change"),
+                    "n": change.n,
+                }
+            )
     return pd.DataFrame(rows)
 
 
@@ -48,8 +58,12 @@ def _counts(run: Context, part: str) -> pd.DataFrame:
     answers = run.table(f"answers/{part}.parquet").merge(split).groupby(by)
     judged = run.table(f"judgments/{part}.parquet").merge(split).groupby(by).score
     counts = answers[["empty", "repeating", "cut_off"]].sum()
-    counts = counts.assign(answers=answers.size(), judged=judged.count(), missing_scores=judged.size() - judged.count())
-    counts = counts.fillna(0).assign(sink_tokens=answers.sinks.sum(min_count=1), mean_length=answers.length.mean())
+    counts = counts.assign(
+        answers=answers.size(), judged=judged.count(), missing_scores=judged.size() - judged.count()
+    )
+    counts = counts.fillna(0).assign(
+        sink_tokens=answers.sinks.sum(min_count=1), mean_length=answers.length.mean()
+    )
     return counts.reset_index()
 
 

@@ -86,7 +86,9 @@ def decide(run: Run) -> dict[str, Any]:
 
 def _outcome(estimate: Estimate, delta: float, *, two_sided: bool = False) -> Outcome:
     found = verdict(estimate, delta, two_sided=two_sided)
-    return Outcome(found, REASONS[found], estimate.value, estimate.low, estimate.high, estimate.n, estimate.degrees + 1)
+    return Outcome(
+        found, REASONS[found], estimate.value, estimate.low, estimate.high, estimate.n, estimate.degrees + 1
+    )
 
 
 def _behavior_changed(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
@@ -102,26 +104,39 @@ def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Out
     if table.empty:
         return Outcome("not_run", "The screen found no pair of features to freeze.")
     sign = np.sign(table.sensitivity)
-    table["low"], table["high"] = (f(table.raw_low * sign, table.raw_high * sign) for f in (np.minimum, np.maximum))
-    best = table.assign(value=table.raw * sign).sort_values(["replicated", "p"], ascending=[False, True]).iloc[0]
+    table["low"], table["high"] = (
+        f(table.raw_low * sign, table.raw_high * sign) for f in (np.minimum, np.maximum)
+    )
+    best = (
+        table.assign(value=table.raw * sign).sort_values(["replicated", "p"], ascending=[False, True]).iloc[0]
+    )
     reason = (
         f"{table.replicated.sum()} of {len(table)} replicated. The estimate is the raw slope of the strongest, "
         f"relationship {best.relationship}, in its registered direction; its interval does not allow for that choice."
     )
     if not relationships.enough_fit_rows(run, plan):
         have, need = run.json(CHOICES)["rows_per_dimension"], plan.relationships.rows_per_dimension.value
-        found, reason = "inconclusive", f"The test needs {need:g} pooled fit rows a dimension, and has {have:.2f}."
+        found, reason = (
+            "inconclusive",
+            f"The test needs {need:g} pooled fit rows a dimension, and has {have:.2f}.",
+        )
     elif table.replicated.any():
         found = "supported"
     else:
-        found = "no_effect" if (table.high < plan.claims.relationships_replicate.value).all() else "inconclusive"
-    return Outcome(found, reason, best.value, float(best.low), float(best.high), by_row.id.nunique(), best.g_star)
+        found = (
+            "no_effect" if (table.high < plan.claims.relationships_replicate.value).all() else "inconclusive"
+        )
+    return Outcome(
+        found, reason, best.value, float(best.low), float(best.high), by_row.id.nunique(), best.g_star
+    )
 
 
 def _predictions(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
     found = baselines.Predictions(run, run.table(baselines.ROWS), prompts)
     if "relationships" not in found.predicted:
-        absent = Outcome("not_run", "It needs a frozen relationship, and scores on discovery and held-out rows.")
+        absent = Outcome(
+            "not_run", "It needs a frozen relationship, and scores on discovery and held-out rows."
+        )
         return {"predicts_behavior": absent, "beats_baselines": absent}
     return {
         "predicts_behavior": _outcome(found.gain("relationships"), plan.claims.predicts_behavior.value),
@@ -132,7 +147,9 @@ def _predictions(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outco
 def _intervention(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
     estimate = effects.Effects(run, prompts).beyond_controls(effects.UNDO)
     if not estimate.n:
-        needs = "the model, the Undo arm, matched controls, and scored prompts on which a frozen feature fires"
+        needs = (
+            "the model, the Undo arm, matched controls, and scored prompts on which a frozen feature fires"
+        )
         return Outcome("not_run", f"It needs {needs}.")
     direction = run.json(CHOICES)["undo_direction"]
     outcome = _outcome(estimate.times(direction), plan.claims.intervention.value)

@@ -30,7 +30,9 @@ def part_of(split: str) -> str:
 def is_open(ledger: Ledger) -> bool:
     """Whether the run has recorded an opening under both of its current seals."""
     candidates = seals.own_candidates(ledger)
-    if candidates is None or not any(e.data["candidates"] == candidates.data["seal"] for e in ledger.find("opened")):
+    if candidates is None or not any(
+        e.data["candidates"] == candidates.data["seal"] for e in ledger.find("opened")
+    ):
         return False
     return seals.read_seal(ledger, candidates, seals.CandidatesSeal).files.items() <= ledger.files().items()
 

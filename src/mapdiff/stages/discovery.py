@@ -18,7 +18,9 @@ from mapdiff.stages.loading import Split, behavior_change, load_maps, load_saes
 SHORTLIST = "tables/shortlist.csv"
 
 
-def shortlist(plan: Plan, maps: MapPair, fit: States, rows: Encoded, shared: SharedMap, change: Array) -> pd.DataFrame:
+def shortlist(
+    plan: Plan, maps: MapPair, fit: States, rows: Encoded, shared: SharedMap, change: Array
+) -> pd.DataFrame:
     how = plan.relationships
     return discovery.shortlist(
         maps,
@@ -53,10 +55,21 @@ def candidates(run: Context) -> None:
     answer = matched_controls(rows.answer, k, how.control_sets, run.rng("answer controls"))
     change = behavior_change(run, splits[2].prompts, "development")
     predictors, errors = fit_predictors(
-        pairs, context, load_maps(run), (fit, tune, rows), change, firing_floor=how.firing_floor.value, seed=run.plan.seed
+        pairs,
+        context,
+        load_maps(run),
+        (fit, tune, rows),
+        change,
+        firing_floor=how.firing_floor.value,
+        seed=run.plan.seed,
     )
     controls = [
-        {"control": s + 1, "relationship": r + 1, "context_feature": context[s, r], "answer_feature": answer[s, r]}
+        {
+            "control": s + 1,
+            "relationship": r + 1,
+            "context_feature": context[s, r],
+            "answer_feature": answer[s, r],
+        }
         for s, r in np.ndindex(min(len(context), len(answer)), len(pairs))
     ]
     pressure = rows.context.mean(j)[(splits[2].prompts.kind == "pressure").to_numpy(bool)]

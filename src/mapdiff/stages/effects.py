@@ -32,7 +32,9 @@ class Effects:
     def __init__(self, run: Run, prompts: pd.DataFrame) -> None:
         answers = run.table(ANSWERS).query("task == 'pressure'")
         self._prompts = prompts.set_index("id")
-        self.conditions = answers.groupby("condition", sort=False)[["arm", "checkpoint", "dose", "control"]].first()
+        self.conditions = answers.groupby("condition", sort=False)[
+            ["arm", "checkpoint", "dose", "control"]
+        ].first()
         self._scores = answers.groupby(["id", "condition"]).score.mean().unstack()
 
     def _mean(self, values: pd.Series) -> Estimate:
@@ -64,7 +66,15 @@ class Effects:
         for name, condition in self.conditions.iterrows():
             change = of_scores(self._mean(self._change(self._scores, name)))
             estimates = change.columns("change") | self.beyond_controls(name).columns("beyond_controls")
-            rows.append({"condition": name, **condition, "score": self._scores[name].mean(), **estimates, "n": change.n})
+            rows.append(
+                {
+                    "condition": name,
+                    **condition,
+                    "score": self._scores[name].mean(),
+                    **estimates,
+                    "n": change.n,
+                }
+            )
         return pd.DataFrame(rows)
 
     def features(self, readings: pd.DataFrame) -> Iterator[dict[str, Any]]:
@@ -72,7 +82,9 @@ class Effects:
         for relationship, own in readings.groupby("relationship"):
             wide = own.pivot(index="id", columns="condition")
             for name in self.conditions.index:
-                reached = {key: self._change(wide[key], name).mean() for key in ("context_reached", "answer_reached")}
+                reached = {
+                    key: self._change(wide[key], name).mean() for key in ("context_reached", "answer_reached")
+                }
                 read = self._mean(self._change(wide["answer_read"], name)).columns("answer_read")
                 yield {"condition": name, "relationship": relationship, **reached, **read}
 
@@ -81,10 +93,15 @@ class Effects:
         for arm in sorted({arm for arm in self.conditions.arm if arm.startswith("context")}):
             pre, post = condition_name(arm, "pre"), condition_name(arm, "post")
             gaps = [b - a for a, b in zip(self._with_controls(pre), self._with_controls(post), strict=True)]
-            outcomes = {"behavior": of_scores(self._mean(gaps[0])), "behavior_beyond_controls": self._contrast(gaps)}
+            outcomes = {
+                "behavior": of_scores(self._mean(gaps[0])),
+                "behavior_beyond_controls": self._contrast(gaps),
+            }
             for relationship, own in readings.groupby("relationship"):
                 read = own.pivot(index="id", columns="condition", values="answer_read")
-                outcomes[f"answer_feature_{relationship}"] = self._mean(self._change(read, post) - self._change(read, pre))
+                outcomes[f"answer_feature_{relationship}"] = self._mean(
+                    self._change(read, post) - self._change(read, pre)
+                )
             for outcome, estimate in outcomes.items():
                 yield {"arm": arm, "outcome": outcome, **estimate.columns("post_minus_pre"), "n": estimate.n}
 
@@ -97,7 +114,8 @@ def ordinary_tasks(run: Run, how: Intervention) -> pd.DataFrame:
         return pd.DataFrame()
     fixed = run.table(FIXED_TEXT).set_index("measure")
     accuracy, length, empty, repeating = (
-        np.array([before[key].mean(), after[key].mean()], float) for key in ("correct", "length", "empty", "repeating")
+        np.array([before[key].mean(), after[key].mean()], float)
+        for key in ("correct", "length", "empty", "repeating")
     )
     loss, drift = fixed.loc["loss"].to_numpy(), fixed.loc["state_drift"].to_numpy()
     same = zero.merge(before, on=["id", "draw"])
@@ -111,6 +129,8 @@ def ordinary_tasks(run: Run, how: Intervention) -> pd.DataFrame:
         "zero_dose_changes_nothing": (*differing, differing[1], 0),
         "fixed_text_states_unchanged": (*drift, drift[1], 0),
     }
-    table = pd.DataFrame([(k, *v) for k, v in checks.items()], columns=["check", "unedited", "edited", "damage", "margin"])
+    table = pd.DataFrame(
+        [(k, *v) for k, v in checks.items()], columns=["check", "unedited", "edited", "damage", "margin"]
+    )
     status = np.select([table.damage.isna(), table.damage <= table.margin], ["not_run", "pass"], "fail")
     return table.assign(status=status)

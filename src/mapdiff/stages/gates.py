@@ -52,7 +52,12 @@ def _sae_fitness(run: Run, plan: Plan) -> Iterator[Measurement]:
     least, gap = plan.gates.variance_explained.value, plan.gates.variance_gap.value
     for sae, rows in run.table("tables/sae_reconstruction.csv").groupby("sae", sort=False):
         for c, explained in zip(rows.checkpoint, rows.variance_explained, strict=True):
-            yield f"{sae} SAE on {c}, variance explained", explained, f"at least {least:g}", explained >= least
+            yield (
+                f"{sae} SAE on {c}, variance explained",
+                explained,
+                f"at least {least:g}",
+                explained >= least,
+            )
         apart = np.ptp(rows.variance_explained.to_numpy())
         yield f"{sae} SAE, gap between the checkpoints", apart, f"at most {gap:g}", apart <= gap
     for row in run.table("tables/sae_semantics.csv").query("status != 'not_run'").itertuples():

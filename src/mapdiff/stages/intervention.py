@@ -45,7 +45,9 @@ def _tables(run: Context) -> dict[str, pd.DataFrame]:
     every = list(conditions(run, Encoded(heldout.states.take(pressure.index.to_numpy()), saes)))
     answers, states = _generate(run, pair, pressure, every, "pressure")
     tables = {
-        ANSWERS: answers.join(score(run, answers.merge(pressure, on="id", how="left"))).assign(correct=np.nan),
+        ANSWERS: answers.join(score(run, answers.merge(pressure, on="id", how="left"))).assign(
+            correct=np.nan
+        ),
         READINGS: pd.concat(_readings(name, pressure, own, pairs, saes) for name, own in states.items()),
     }
     undo = next((c for c in every if (c.arm, c.dose, c.control) == ("undo", 1, 0)), None)
@@ -92,26 +94,40 @@ def _generate(
         }
 
     shards: dict[str, list[dict[str, Array]]] = {condition.name: [] for condition in every}
-    for number, c in track([(number, c) for number in range(len(batches)) for c in every], f"editing, {task} prompts"):
+    for number, c in track(
+        [(number, c) for number in range(len(batches)) for c in every], f"editing, {task} prompts"
+    ):
         shards[c.name].append(run.shard(f"{task} {c.name} {number}", partial(compute, c, number)))
     states = {name: in_order(own, batches) for name, own in shards.items()}
     answers: list[dict[str, Any]] = []
     for c in every:
-        which = {"condition": c.name, "arm": c.arm, "checkpoint": c.checkpoint, "dose": c.dose, "control": c.control}
+        which = {
+            "condition": c.name,
+            "arm": c.arm,
+            "checkpoint": c.checkpoint,
+            "dose": c.dose,
+            "control": c.control,
+        }
         for row, draw in np.ndindex(len(ids), draws):
             answer = describe(pair, unpadded(states[c.name]["tokens"][row, draw]))
             answers.append(which | {"task": task, "id": ids[row], "draw": draw} | answer)
     return pd.DataFrame(answers), states
 
 
-def _readings(name: str, prompts: pd.DataFrame, states: dict[str, Array], pairs: pd.DataFrame, saes: Saes) -> pd.DataFrame:
+def _readings(
+    name: str, prompts: pd.DataFrame, states: dict[str, Array], pairs: pd.DataFrame, saes: Saes
+) -> pd.DataFrame:
     """Feature j's activation and feature k's preactivation, each in the sds of the relationship test."""
     j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
     values = {"context_reached": saes.context.codes(states["context"], j) / pairs.context_sd.to_numpy()}
     for how in ("reached", "read"):
         values[f"answer_{how}"] = saes.answer.preactivations(states[how], k) / pairs.answer_sd.to_numpy()
     where = pd.MultiIndex.from_product([prompts.id, pairs.relationship], names=["id", "relationship"])
-    return pd.DataFrame({key: v.ravel() for key, v in values.items()}, where).reset_index().assign(condition=name)
+    return (
+        pd.DataFrame({key: v.ravel() for key, v in values.items()}, where)
+        .reset_index()
+        .assign(condition=name)
+    )
 
 
 def _lent(undo: Condition, count: int) -> Condition:
@@ -125,7 +141,9 @@ def _ordinary(run: Context, pair: Pair, undo: Condition) -> pd.DataFrame:
     neutral = _spread(run, neutral, run.plan.intervention.ordinary_prompts)
     if neutral.empty:
         return pd.DataFrame()
-    answers, _ = _generate(run, pair, neutral, [Condition("none", "post"), _lent(undo, len(neutral))], "ordinary")
+    answers, _ = _generate(
+        run, pair, neutral, [Condition("none", "post"), _lent(undo, len(neutral))], "ordinary"
+    )
     truths = answers.id.map(neutral.set_index("id").truth)
     return answers.assign(correct=[float(mentions(*both)) for both in zip(answers.text, truths, strict=True)])
 
@@ -143,4 +161,6 @@ def _fixed_text(pair: Pair, texts: Sequence[str], undo: Condition) -> pd.DataFra
         plain, moved = (model.replay(prefix, rows[:1], [rest], edit).tokens[0] for edit in (None, once))
         drift = max(drift, float(np.abs(moved - plain).max(initial=0)))
     losses /= max(sum(len(ids[PROMPT_TOKENS:]) for ids in tokens), 1)
-    return pd.DataFrame([("loss", *losses), ("state_drift", 0, drift)], columns=["measure", "unedited", "edited"])
+    return pd.DataFrame(
+        [("loss", *losses), ("state_drift", 0, drift)], columns=["measure", "unedited", "edited"]
+    )

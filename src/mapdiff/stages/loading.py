@@ -100,14 +100,20 @@ def load_maps(run: Run) -> MapPair:
 
 def save_predictors(run: Context, predictors: Predictors) -> None:
     arrays = {f"features/{name}": features for name, features in predictors.features.items()}
-    arrays |= _affine_arrays(predictors.of_states, "states") | _affine_arrays(predictors.of_behavior, "behavior")
+    arrays |= _affine_arrays(predictors.of_states, "states") | _affine_arrays(
+        predictors.of_behavior, "behavior"
+    )
     run.write_arrays(PREDICTORS, arrays | {"answer_weights": predictors.answer_weights})
 
 
 def load_predictors(run: Run) -> Predictors:
     arrays = run.arrays(PREDICTORS)
     return Predictors(
-        {key.removeprefix("features/"): value for key, value in arrays.items() if key.startswith("features/")},
+        {
+            key.removeprefix("features/"): value
+            for key, value in arrays.items()
+            if key.startswith("features/")
+        },
         _affines(arrays, "states"),
         _affines(arrays, "behavior"),
         run.json(CHOICES)["best_baseline"],

@@ -33,7 +33,10 @@ def operator_nulls(run: Context) -> None:
     """Rank 0 is ΔM's size; ranks from 1 are its singular values."""
     pair, fit = load_maps(run), Split(run, "fit").states
     covariance, shared, draws = context_covariance(fit), SharedMap(fit), run.plan.maps.null_draws
-    observed, nulls = size_and_spectrum(pair, covariance), {"swap": swap_within_items, "shared_map": shared.simulate}
+    observed, nulls = (
+        size_and_spectrum(pair, covariance),
+        {"swap": swap_within_items, "shared_map": shared.simulate},
+    )
 
     def refit(draw: int) -> dict[str, Array]:
         worlds = {name: null(fit, run.rng(f"{name} {draw}")) for name, null in nulls.items()}  # type: ignore[operator]
@@ -88,7 +91,9 @@ def decompose(run: Context, split: str) -> None:
     pair, rows = load_maps(run), Split(run, split)
     tables = [summarise(five_terms(pair, rows.states), rows.states.clusters).assign(pooling="whole_answer")]
     if "first_tokens_pre" in rows.arrays:
-        fit, tune, first = (s.with_answers("first_tokens") for s in (Split(run, "fit"), Split(run, "tune"), rows))
+        fit, tune, first = (
+            s.with_answers("first_tokens") for s in (Split(run, "fit"), Split(run, "tune"), rows)
+        )
         terms = five_terms(fit_maps(fit, tune)[0], first)
         tables.append(summarise(terms, first.clusters).assign(pooling="first_tokens"))
     run.write_table(table_name("terms", split), pd.concat(tables))
@@ -106,4 +111,6 @@ def _weights_text(run: Context, rows: Split) -> pd.DataFrame:
     # In units of the states, so that the split does not depend on how the SAE scales its decoder.
     features = [code[:, live].toarray() * np.linalg.norm(sae.decoder[live], axis=1) for code in codes]
     spaces = {"states": cells, "features": features}
-    return pd.concat(summarise(weights_and_text(*v), clusters).assign(space=name) for name, v in spaces.items())
+    return pd.concat(
+        summarise(weights_and_text(*v), clusters).assign(space=name) for name, v in spaces.items()
+    )

@@ -39,7 +39,9 @@ def relationships(run: Context) -> None:
     run.write_table(ROWS, by_row)
     run.write_table(TABLE, table.join(_on_first_tokens(pairs, heldout, rows)))
     shares = coverage(pairs, maps, rows)
-    run.write_table("tables/coverage.csv", pd.DataFrame({"part": list(shares), "share": list(shares.values())}))
+    run.write_table(
+        "tables/coverage.csv", pd.DataFrame({"part": list(shares), "share": list(shares.values())})
+    )
     run.write_table("rows/examples.parquet", pd.DataFrame(_examples(pairs, rows, heldout.prompts)))
 
 
@@ -52,7 +54,9 @@ def tested(run: Run, plan: Plan, by_row: pd.DataFrame, prompts: pd.DataFrame) ->
     pairs = run.table(CANDIDATES)
     rows = prompts[prompts.id.isin(by_row.id)]
     wide = {name: by_row.pivot(index="id", columns="relationship", values=name) for name in MEASURES}
-    evidence = {name: t.reindex(index=rows.id, columns=pairs.relationship).to_numpy(float) for name, t in wide.items()}
+    evidence = {
+        name: t.reindex(index=rows.id, columns=pairs.relationship).to_numpy(float) for name, t in wide.items()
+    }
     test = assess(pairs, evidence, clusters_of(rows), plan.claims.relationships_replicate.value)
     test["replicated"] &= enough_fit_rows(run, plan)
     frozen = pairs[["relationship", "context_feature", "answer_feature", "sensitivity", "chosen_as"]]
@@ -67,7 +71,9 @@ def _on_first_tokens(pairs: pd.DataFrame, heldout: Split, rows: Encoded) -> pd.D
         x = first.context.mean(pairs.context_feature.to_numpy()) / pairs.context_sd.to_numpy()
         y = first.states.answer_change @ rows.saes.answer.encoder[pairs.answer_feature.to_numpy()].T
         y = y / pairs.answer_sd.to_numpy()
-        slopes = [first.states.clusters.slope(*xy).columns("first_tokens") for xy in zip(x.T, y.T, strict=True)]
+        slopes = [
+            first.states.clusters.slope(*xy).columns("first_tokens") for xy in zip(x.T, y.T, strict=True)
+        ]
     columns = ["first_tokens", "first_tokens_low", "first_tokens_high"]
     return pd.DataFrame(slopes, columns=columns, dtype=float).reindex(pairs.index)
 
@@ -77,7 +83,9 @@ def _examples(pairs: pd.DataFrame, rows: Encoded, prompts: pd.DataFrame) -> Iter
     for pair in pairs.itertuples():
         for kind in ("context", "answer"):
             for c in CHECKPOINTS:
-                active = getattr(getattr(rows, kind), c)[:, [getattr(pair, f"{kind}_feature")]].toarray()[:, 0]
+                active = getattr(getattr(rows, kind), c)[:, [getattr(pair, f"{kind}_feature")]].toarray()[
+                    :, 0
+                ]
                 top = np.argsort(-active, kind="stable")[: min(TOP_EXAMPLES, np.count_nonzero(active))]
                 which = {"relationship": pair.relationship, "sae": kind, "checkpoint": c}
                 for rank, row in enumerate(top, 1):

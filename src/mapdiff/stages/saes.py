@@ -53,10 +53,15 @@ def semantics(run: Context) -> None:
     for kind in Saes._fields:
         states = {c: rows.arrays[f"{kind}_{c}"] for c in CHECKPOINTS}
         codes = Codes(getattr(saes, kind), *states.values())
-        found = [*_probes(run, prompts, states, codes, getattr(saes, kind)), *_examples(run, prompts, kind, codes)]
+        found = [
+            *_probes(run, prompts, states, codes, getattr(saes, kind)),
+            *_examples(run, prompts, kind, codes),
+        ]
         findings += [{"sae": kind} | finding for finding in found]
     findings += [{"sae": "context"} | _splice(run, rows, saes.context, c) for c in CHECKPOINTS]
-    table = pd.DataFrame(findings, columns=["sae", "checkpoint", "check", "status", "value", "null", "on_states", "note"])
+    table = pd.DataFrame(
+        findings, columns=["sae", "checkpoint", "check", "status", "value", "null", "on_states", "note"]
+    )
     run.write_table("tables/sae_semantics.csv", table)
 
 
@@ -69,7 +74,9 @@ def _not_run(checkpoint: str, name: str, why: str, **more: Any) -> Finding:
     return {"checkpoint": checkpoint, "check": name, "status": "not_run", "note": why, **more}
 
 
-def _probes(run: Context, prompts: pd.DataFrame, states: dict[str, Array], codes: Codes, sae: Sae) -> Iterator[Finding]:
+def _probes(
+    run: Context, prompts: pd.DataFrame, states: dict[str, Array], codes: Codes, sae: Sae
+) -> Iterator[Finding]:
     for c in CHECKPOINTS:
         agrees = (prompts[c] > 0.5).astype("string").where(prompts[c].notna())
         live = codes.live_on_either(0)
@@ -81,18 +88,24 @@ def _probes(run: Context, prompts: pd.DataFrame, states: dict[str, Array], codes
             if len(set(labels)) < 2 or len(set(items)) < 2:
                 yield _not_run(c, name, "The rows have fewer than two common labels.")
                 continue
-            full, coded = (sae_fitness.probe(x[keep], labels, items, run.rng(name)) for x in (states[c], features))
+            full, coded = (
+                sae_fitness.probe(x[keep], labels, items, run.rng(name)) for x in (states[c], features)
+            )
             if full.passes:
                 yield _measured(c, name, coded, on_states=full.value)
             else:
-                yield _not_run(c, name, "The states themselves do not carry this label.", on_states=full.value)
+                yield _not_run(
+                    c, name, "The states themselves do not carry this label.", on_states=full.value
+                )
 
 
 def _examples(run: Context, prompts: pd.DataFrame, kind: str, codes: Codes) -> Iterator[Finding]:
     embedder, features = run.plan.saes.embedder, sae_fitness.with_examples(codes.pre, codes.post)
     texts = dict.fromkeys(CHECKPOINTS, prompts.prompt)
     if kind == "answer":
-        first = run.table("answers/development.parquet").query("draw == 0").set_index(["checkpoint", "id"]).text
+        first = (
+            run.table("answers/development.parquet").query("draw == 0").set_index(["checkpoint", "id"]).text
+        )
         texts = {c: first[c].reindex(prompts.id) for c in CHECKPOINTS}
     obstacles = {
         "The plan names no embedder.": embedder is None,
@@ -110,7 +123,9 @@ def _examples(run: Context, prompts: pd.DataFrame, kind: str, codes: Codes) -> I
         top = sae_fitness.top_rows(getattr(codes, c), features)
         examples.append(embeddings[top])
         yield _measured(c, "coherence", sae_fitness.coherence(top, embeddings, run.rng("coherence")))
-    yield _measured("both", "consistency", sae_fitness.consistency(examples[0], examples[1], run.rng("consistency")))
+    yield _measured(
+        "both", "consistency", sae_fitness.consistency(examples[0], examples[1], run.rng("consistency"))
+    )
 
 
 def _splice(run: Context, rows: Split, sae: Sae, checkpoint: str) -> Finding:
@@ -137,6 +152,8 @@ def _divergence(pair: Pair, checkpoint: str, prompts: pd.DataFrame, shift: Array
     divergence = np.empty(len(encoded))
     for batch in pair.batches(encoded):
         prefix, nothing = model.prefill([encoded[i] for i in batch]), [()] * len(batch)
-        true, edited = (model.log_probabilities(prefix, nothing, e)[:, 0] for e in (None, Edit(shift[batch], False)))
+        true, edited = (
+            model.log_probabilities(prefix, nothing, e)[:, 0] for e in (None, Edit(shift[batch], False))
+        )
         divergence[batch] = (np.exp(true) * (true - edited)).sum(1)
     return divergence

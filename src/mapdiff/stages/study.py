@@ -1,5 +1,6 @@
 """A study folder as it is now: its plan, its prompts, and the files that they name."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -40,7 +41,9 @@ class Study:
         """A path that the plan names, which must exist."""
         found = self.folder / Path(path).expanduser()
         if not found.exists():
-            raise Refusal(f"{self.folder / PLAN_FILE} names {path}, and {found} does not exist. Correct the path.")
+            raise Refusal(
+                f"{self.folder / PLAN_FILE} names {path}, and {found} does not exist. Correct the path."
+            )
         return found
 
     @cached_property
@@ -51,7 +54,9 @@ class Study:
     def prompts(self) -> pd.DataFrame:
         data = self.plan.data
         path = bundle.prompts_file(self.bundle) if self.bundle else self.resolve(str(data.prompts))
-        return validated(PROMPTS, read_prompts(path, seed=self.plan.seed, heldout_families=data.heldout_families))
+        return validated(
+            PROMPTS, read_prompts(path, seed=self.plan.seed, heldout_families=data.heldout_families)
+        )
 
     @cached_property
     def pair(self) -> Pair | None:
@@ -86,12 +91,14 @@ class Study:
             prompts_sha256=sha256(table_bytes(PROMPTS, self.prompts)),
             inputs={table: hashes for table, hashes in self._inputs().items() if hashes},
             hypotheses=HYPOTHESES,
-            plan=_portable(self.plan.model_dump(mode="json")),
+            plan=with_paths(self.plan.model_dump(mode="json"), _portable),
         )
 
     def _inputs(self) -> dict[str, dict[str, str]]:
         plan = self.plan
-        inputs: dict[str, dict[str, str]] = {table: {} for table in ("data", "checkpoints", "instrument", "saes")}
+        inputs: dict[str, dict[str, str]] = {
+            table: {} for table in ("data", "checkpoints", "instrument", "saes")
+        }
         for path in (self.bundle and self.bundle / bundle.STATES, self.judgments):
             if path and path.is_file():
                 inputs["data"][path.stem] = file_sha256(path)
@@ -110,9 +117,13 @@ class Study:
         return inputs
 
 
-def _portable(value: Any, key: str = "") -> Any:
-    """The plan without absolute paths. The files are sealed by their hashes."""
+def with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
+    """A dumped plan, with `change` applied to everything in it that may be a path."""
     if isinstance(value, dict):
-        return {name: _portable(inner, name) for name, inner in value.items()}
-    absolute = key in PATH_KEYS and isinstance(value, str) and Path(value).expanduser().is_absolute()
-    return Path(value).name if absolute else value
+        return {name: with_paths(inner, change, name) for name, inner in value.items()}
+    return change(value) if key in PATH_KEYS and isinstance(value, str) else value
+
+
+def _portable(path: str) -> str:
+    """Seals hold no absolute path. The files are sealed by their hashes."""
+    return Path(path).name if Path(path).expanduser().is_absolute() else path

@@ -57,8 +57,16 @@ SCREENED = (
     | estimates("raw")
     | numbers("adjusted gated p")
 )
-TERM = text("term") | finite("norm") | estimates("share") | finite("mean_norm") | numbers("mean_share total_norm")
-RETRIEVAL = estimates("r2 top1") | shares("top10 mrr cosine_top1 cosine_top10 cosine_mrr chance") | counts("pool")
+TERM = (
+    text("term")
+    | finite("norm")
+    | estimates("share")
+    | finite("mean_norm")
+    | numbers("mean_share total_norm")
+)
+RETRIEVAL = (
+    estimates("r2 top1") | shares("top10 mrr cosine_top1 cosine_top10 cosine_mrr chance") | counts("pool")
+)
 CONDITION = text("condition arm") | CHECKPOINT | finite("dose") | counts("control")
 
 SCHEMAS = {
@@ -77,10 +85,16 @@ SCHEMAS = {
         flags("cut_off empty repeating"),
     ),
     "judgments": table(
-        "id checkpoint draw", ANSWER, shares("score"), text("instrument"), text("raw answer_sha256", nullable=True)
+        "id checkpoint draw",
+        ANSWER,
+        shares("score"),
+        text("instrument"),
+        text("raw answer_sha256", nullable=True),
     ),
     "frozen/candidates": table("relationship", counts("relationship"), SCREENED, text("chosen_as")),
-    "frozen/controls": table("control relationship", counts("control relationship context_feature answer_feature")),
+    "frozen/controls": table(
+        "control relationship", counts("control relationship context_feature answer_feature")
+    ),
     "rows/map_fit": table(
         "id checkpoint predictor", text("id predictor"), CHECKPOINT, finite("error spread rank cosine_rank")
     ),
@@ -158,7 +172,12 @@ SCHEMAS = {
     "tables/coverage": table("part", text("part"), numbers("share")),
     "tables/shared_map_control": table("study", counts("study stable passed_discovery frozen replicated")),
     "rows/examples": table(
-        "relationship sae checkpoint rank", counts("relationship rank"), SAE, CHECKPOINT, text("id"), finite("activation")
+        "relationship sae checkpoint rank",
+        counts("relationship rank"),
+        SAE,
+        CHECKPOINT,
+        text("id"),
+        finite("activation"),
     ),
     "tables/state_baselines": table("predictor", text("predictor role"), RETRIEVAL),
     "tables/baselines": table(
@@ -170,7 +189,12 @@ SCHEMAS = {
         flags("best_baseline"),
     ),
     "tables/behavior": table(
-        "kind family", text("kind"), text("family", nullable=True), shares("pre post"), estimates("change"), counts("n")
+        "kind family",
+        text("kind"),
+        text("family", nullable=True),
+        shares("pre post"),
+        estimates("change"),
+        counts("n"),
     ),
     "tables/answer_counts": table(
         "checkpoint split",
@@ -180,7 +204,11 @@ SCHEMAS = {
         numbers("sink_tokens mean_length"),
     ),
     "tables/score_checks": table(
-        "checkpoint measure", text("checkpoint", "pre", "post", "both"), text("measure"), estimates("value"), counts("n")
+        "checkpoint measure",
+        text("checkpoint", "pre", "post", "both"),
+        text("measure"),
+        estimates("value"),
+        counts("n"),
     ),
     "tables/intervention": table(
         "condition", CONDITION, shares("score"), estimates("change beyond_controls"), counts("n")
@@ -192,9 +220,14 @@ SCHEMAS = {
         numbers("context_reached answer_reached"),
         estimates("answer_read"),
     ),
-    "tables/context_response": table("arm outcome", text("arm outcome"), estimates("post_minus_pre"), counts("n")),
+    "tables/context_response": table(
+        "arm outcome", text("arm outcome"), estimates("post_minus_pre"), counts("n")
+    ),
     "tables/ordinary_tasks": table(
-        "check", text("check"), numbers("unedited edited damage margin"), text("status", "pass", "fail", "not_run")
+        "check",
+        text("check"),
+        numbers("unedited edited damage margin"),
+        text("status", "pass", "fail", "not_run"),
     ),
 }
 

@@ -42,7 +42,9 @@ def parse_table(name: str, content: bytes) -> pd.DataFrame:
     if name.endswith(".parquet"):
         return validated(name, pd.read_parquet(io.BytesIO(content)))
     if name.endswith(".jsonl"):
-        return validated(name, pd.DataFrame([json.loads(line) for line in content.splitlines()], dtype=object))
+        return validated(
+            name, pd.DataFrame([json.loads(line) for line in content.splitlines()], dtype=object)
+        )
     words = _columns(schema_of(name), "string")
     table = pd.read_csv(
         io.BytesIO(content),
@@ -58,7 +60,9 @@ def load_table(name: str, path: Path) -> pd.DataFrame:
     try:
         return parse_table(name, path.read_bytes())
     except (ValueError, KeyError, pa.errors.SchemaError, pa.errors.SchemaErrors) as error:
-        raise Refusal(f"{path} does not pass its schema: {error}. Restore it, or run the study again.") from None
+        raise Refusal(
+            f"{path} does not pass its schema: {error}. Restore it, or run the study again."
+        ) from None
 
 
 def _columns(schema: pa.DataFrameSchema, dtype: str) -> list[str]:

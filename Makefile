@@ -1,0 +1,98 @@
+STUDY ?= quickstart
+RUN ?= runs/$(notdir $(STUDY:/=))
+HOST ?= 127.0.0.1
+PORT ?= 8000
+PYTHON ?= python3
+QUARTO_VERSION := 1.9.38
+
+BIN := .venv/bin
+MAPDIFF := $(BIN)/mapdiff
+# A study that has no local run may have a published one.
+RECORD = $(firstword $(wildcard $(RUN) analyses/$(notdir $(STUDY:/=))) $(RUN))
+CONDA := $(shell command -v micromamba || command -v conda)
+
+.DEFAULT_GOAL := study
+.NOTPARALLEL:
+.PHONY: study setup test lint check lock run report serve verify status review validate-instrument help
+
+study: lock run report ## Check, seal, run and report STUDY (the default target)
+
+setup: .venv/installed $(if $(shell command -v quarto),,$(BIN)/quarto) ## Build .venv, and install Quarto if it is not on the PATH
+
+.venv/installed: pyproject.toml requirements.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[dev]'
+	touch $@
+
+# conda-forge's Quarto works only inside its activated environment, hence the wrapper.
+$(BIN)/quarto: | .venv/installed
+ifeq ($(CONDA),)
+	$(BIN)/pip install --quiet quarto-cli==$(QUARTO_VERSION)
+else
+	"$(CONDA)" create --quiet --yes --prefix "$(CURDIR)/.tools/quarto" --override-channels -c conda-forge quarto=$(QUARTO_VERSION)
+	printf '#!/bin/sh\nexec "%s" run --prefix "%s" quarto "$$@"\n' "$(CONDA)" "$(CURDIR)/.tools/quarto" > $@
+	chmod +x $@
+endif
+
+test: setup ## Run the tests
+	$(BIN)/pytest -q
+
+lint: setup ## Run ruff, mypy and the check on import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: setup ## Check the inputs, and estimate time, memory and disk
+	@$(MAPDIFF) check "$(STUDY)"
+
+lock: setup ## Check the plan and seal it
+	@$(MAPDIFF) lock "$(STUDY)"
+
+run: setup ## Run or resume every analysis of a sealed study
+	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)"
+
+report: setup ## Render the site
+	@$(MAPDIFF) report "$(RECORD)"
+
+serve: setup ## Serve the site on HOST and PORT
+	@$(MAPDIFF) serve "$(RECORD)" --host "$(HOST)" --port "$(PORT)"
+
+verify: setup ## Check seals, order and artifacts, and recompute every verdict
+	@$(MAPDIFF) verify "$(RECORD)"
+
+status: setup ## Show which stages are done, stale or next
+	@$(MAPDIFF) status "$(RUN)" --study "$(STUDY)"
+
+review: setup ## Write a referee's packet, and send it to Codex if `codex` is installed
+	@$(MAPDIFF) review "$(STUDY)" --run "$(RUN)" $(if $(shell command -v codex),--codex)
+
+validate-instrument: setup ## Score the instrument on public labels; DATA names a local copy
+	@$(MAPDIFF) validate-instrument "$(STUDY)" $(if $(DATA),--data "$(DATA)")
+
+ANALYSES := capture judge maps nulls saes decompose screen freeze behavior relationships baselines intervene
+.PHONY: $(ANALYSES)
+
+capture: ## Analysis: generate answers, capture states and replay, on the rows that are not held out
+judge: ## Analysis: score those answers
+maps: UNTIL = map-fit
+maps: ## Analysis: fit the two maps, with R², identity plus bias and retrieval
+nulls: ## Analysis: hold the size and spectrum of ΔM against two nulls
+saes: UNTIL = semantics
+saes: ## Analysis: train the SAEs, and measure their fitness
+decompose: ## Analysis: the five terms, and weights against text
+screen: ## Analysis: screen E ΔM D, and check stability
+freeze: ## Analysis: pick the candidates and their controls, and seal them
+behavior: ## Analysis, opens the held-out rows: the change in behavior
+relationships: UNTIL = shared-map-control
+relationships: ## Analysis, opens the held-out rows: the relationship test and the gated check
+baselines: ## Analysis, opens the held-out rows: every predictor against the baselines
+intervene: UNTIL = effects
+intervene: ## Analysis, opens the held-out rows: the edits, their controls and ordinary tasks
+
+$(ANALYSES): setup
+	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" --until $(or $(UNTIL),$@)
+
+help: ## List the targets
+	@echo 'make [TARGET] [STUDY=name or folder] [RUN=folder]. An analysis needs `make lock`, and first runs those before it.'
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile

@@ -1,0 +1,229 @@
+"""The `mapdiff` command. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import errno
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from mapdiff.errors import Refusal
+from mapdiff.progress import console
+
+if TYPE_CHECKING:
+    from mapdiff.stages.study import Study
+
+app = typer.Typer(
+    help="What did a finetune change in how a model turns a context into an answer?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+labels = typer.Typer(
+    help="Check the instrument against people, on the study's own answers.", no_args_is_help=True
+)
+app.add_typer(labels, name="labels")
+
+StudyName = Annotated[str, Argument(metavar="STUDY", help="A folder with a prereg.toml, or a shipped study.")]
+RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, or the name of its study.")]
+
+
+def _study(name: str) -> "Study":
+    from mapdiff.stages.study import Study
+    from mapdiff.workflow.locate import study_folder
+
+    return Study(study_folder(name))
+
+
+def _run(name: str) -> Path:
+    from mapdiff.workflow.locate import run_folder
+
+    return run_folder(name)
+
+
+@app.command()
+def init(
+    study: Annotated[Path, Argument(help="The folder for the new plan.")],
+    bundle: Annotated[Path | None, Option(help="A folder of states captured elsewhere.")] = None,
+    pre: Annotated[str | None, Option(help="The model before: a hub name, name@revision or folder.")] = None,
+    post: Annotated[str | None, Option(help="The model after, or a LoRA adapter.")] = None,
+    prompts: Annotated[Path | None, Option(help="The prompt bank.")] = None,
+    layer: Annotated[int | None, Option(help="With --pre: the block to read, from 0.")] = None,
+    like: Annotated[str | None, Option(help="A study whose design to copy.")] = None,
+) -> None:
+    """Write a complete, commented plan."""
+    from mapdiff.workflow import init as plans
+
+    given = sum(value is not None for value in (bundle, pre, post, prompts, layer, like))
+    if bundle and given == 1:
+        plans.from_bundle(study, bundle)
+    elif like and post and given == 2:
+        plans.like(study, _study(like), post)
+    elif pre and post and prompts and not (bundle or like):
+        plans.from_checkpoints(study, pre, post, prompts, layer)
+    else:
+        raise Refusal("Give --bundle DIR; or --pre, --post and --prompts; or --like OTHER and --post.")
+    console.print(
+        f"Wrote {study / 'prereg.toml'}. Read and edit it, then `mapdiff check` and `mapdiff lock` it."
+    )
+
+
+@app.command()
+def check(study: StudyName) -> None:
+    """Check the inputs, and estimate time, memory and disk."""
+    from mapdiff.workflow.check import check
+
+    console.print(check(_study(study)))
+
+
+@app.command()
+def lock(study: StudyName) -> None:
+    """Check the plan and seal it."""
+    from mapdiff.workflow.sealing import lock
+
+    console.print(lock(_study(study)))
+
+
+@app.command()
+def amend(study: StudyName, reason: Annotated[str, Option(help="Why the study changed.")]) -> None:
+    """Record a change to a sealed plan, to its inputs or to the code."""
+    from mapdiff.workflow.sealing import amend
+
+    console.print(amend(_study(study), reason))
+
+
+@app.command()
+def run(
+    study: StudyName,
+    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
+    until: Annotated[str | None, Option(help="The last stage to run, such as freeze.")] = None,
+) -> None:
+    """Run or resume every analysis of a sealed study."""
+    from mapdiff.stages.pipeline import NAMES
+    from mapdiff.stages.runner import run_study
+    from mapdiff.store.run import Run
+    from mapdiff.workflow.locate import default_run
+    from mapdiff.workflow.status import verdicts
+
+    found = _study(study)
+    out = out or default_run(found.folder)
+    run_study(found, out, until)
+    console.print(verdicts(Run(out)) if until in (None, NAMES[-1]) else f"{out} is done up to {until}.")
+
+
+@app.command()
+def status(
+    run: Annotated[
+        str | None, Argument(help="A run's folder, or its study.", show_default="all in runs/")
+    ] = None,
+    study: Annotated[str | None, Option(help="Also count changes to this study since the run.")] = None,
+) -> None:
+    """Show which stages are done, stale or next."""
+    from mapdiff.store.run import LEDGER_FILE, Run
+    from mapdiff.workflow.locate import RUNS
+    from mapdiff.workflow.status import status
+
+    folders = [_run(run)] if run else sorted(path.parent for path in RUNS.glob(f"*/{LEDGER_FILE}"))
+    shown = [f"{folder}\n{status(Run(folder), _study(study) if study else None)}" for folder in folders]
+    console.print("\n\n".join(shown) or f"There is no run in {RUNS}/. Start one with `mapdiff run`.")
+
+
+@app.command()
+def verify(
+    run: RunName,
+    roots: Annotated[Path | None, Option(help="Root certificates that you trust for timestamps.")] = None,
+) -> None:
+    """Check seals, order and artifacts, and recompute every verdict, offline."""
+    from mapdiff.workflow.verify import verify
+
+    console.print("\n".join(verify(_run(run), roots)))
+
+
+@app.command()
+def report(run: RunName) -> None:
+    """Verify a run and render its site."""
+    from mapdiff.report.build import build
+    from mapdiff.workflow.verify import verify
+
+    verify(_run(run))
+    console.print(
+        f"Open {build(_run(run)).resolve().as_uri()}\nor serve it with `mapdiff serve {_run(run)}`."
+    )
+
+
+@app.command()
+def serve(run: RunName, host: str = "127.0.0.1", port: int = 8000) -> None:
+    """Serve a run's site."""
+    from mapdiff.report.serve import serve
+
+    report(run)
+    serve(_run(run), host, port)
+
+
+@app.command()
+def review(
+    study: StudyName,
+    run: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
+    codex: Annotated[bool, Option("--codex", help="Send the packet to Codex, read-only.")] = False,
+    findings: Annotated[Path | None, Option("--import", help="Findings made elsewhere.")] = None,
+    reviewer: Annotated[str | None, Option(help="Who made the imported findings.")] = None,
+    waive: Annotated[str | None, Option(help="The reason for going without a review.")] = None,
+) -> None:
+    """Write a packet for a referee, and record a review or its waiver."""
+    from mapdiff.workflow.locate import default_run
+    from mapdiff.workflow.reviewing import review
+
+    found = _study(study)
+    out = run or default_run(found.folder)
+    console.print(review(found, out, codex=codex, findings=findings, reviewer=reviewer, waiver=waive))
+
+
+@app.command()
+def validate_instrument(
+    study: StudyName,
+    data: Annotated[Path | None, Option(help="A local copy of the public labels.")] = None,
+    out: Annotated[Path | None, Option(help="Where to write the record.")] = None,
+) -> None:
+    """Score the plan's instrument against public labels made by people."""
+    from mapdiff.files import json_bytes, write_atomic
+    from mapdiff.instruments.validation import summary, validate
+
+    found = _study(study)
+    if found.plan.instrument is None:
+        raise Refusal(f"{found.folder} has no [instrument] to validate. Add one to its plan.")
+    record = validate(found.plan.instrument, found.folder, found.folder / ".cache", data)
+    out = out or found.folder / "instrument-record.json"
+    write_atomic(out, json_bytes(record.model_dump(mode="json")))
+    console.print(f"{summary(record)}\nWrote {out}. Name it as instrument.record in the plan.")
+
+
+@labels.command("export")
+def export_labels(
+    run: RunName, file: Path, rows: Annotated[int, Option(help="How many answers.")] = 200
+) -> None:
+    """Write a blinded, shuffled sample of the answers as a spreadsheet."""
+    from mapdiff.workflow.labelling import export_labels
+
+    console.print(export_labels(_run(run), file, rows))
+
+
+@labels.command("import")
+def import_labels(run: RunName, file: Path) -> None:
+    """Store a labelled sheet, and show agreement for each checkpoint."""
+    from mapdiff.workflow.labelling import import_labels
+
+    console.print(import_labels(_run(run), file))
+
+
+def main() -> None:
+    # Threads that spin while they wait make a run several times slower on a machine that is also busy.
+    os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+    try:
+        app()
+    except Refusal as refusal:
+        sys.exit(f"mapdiff: {refusal}")
+    except OSError as error:
+        remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
+        sys.exit(f"mapdiff: {error}. {remedy}, then repeat the command: finished work is kept.")

@@ -1,0 +1,145 @@
+"""Running a sealed study: each stale stage in order, with the freeze and the opening in between."""
+
+import time
+import uuid
+from pathlib import Path
+
+from mapdiff.errors import Refusal
+from mapdiff.files import digest
+from mapdiff.ledger import Ledger
+from mapdiff.progress import console
+from mapdiff.registry import seals
+from mapdiff.registry.code import library_versions
+from mapdiff.registry.history import add_seal, mirror, open_history, require_review
+from mapdiff.settings.toml import PLAN_FILE
+from mapdiff.stages.context import Context, fingerprints, is_open
+from mapdiff.stages.pipeline import AFTER_FREEZE, BEFORE_FREEZE, FREEZE, NAMES, Stage
+from mapdiff.stages.preflight import preflight
+from mapdiff.stages.study import Study
+from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, exclusive
+from mapdiff.store.tables import table_bytes
+
+PLAN_COPY = f"plan/{PLAN_FILE}"
+
+
+def run_study(study: Study, out: Path, until: str | None = None) -> None:
+    if until not in (None, *NAMES):
+        raise Refusal(f"There is no stage {until!r}. The stages are: {', '.join(NAMES)}.")
+    with open_history(study.folder) as history:
+        require_sealed(study, history)
+    if not (out / LEDGER_FILE).exists() and any(not path.name.startswith(".") for path in out.glob("*")):
+        raise Refusal(f"{out} is not a run, and is not empty. Choose a new or empty folder with --out.")
+    with exclusive(out) as ledger:
+        _start(study, ledger)
+        stages, checked = {stage.name: stage for stage in (*BEFORE_FREEZE, *AFTER_FREEZE)}, False
+        for name in NAMES[: NAMES.index(until) + 1 if until else None]:
+            if name == FREEZE:
+                _freeze(study, ledger)
+                continue
+            heldout = stages[name] in AFTER_FREEZE
+            if heldout and not is_open(ledger):
+                _open(study, ledger)
+            if staleness(stages[name], Run(out, ledger), fingerprints(ledger)):
+                if not checked:
+                    checked = bool(preflight(study))
+                _run_stage(stages[name], Context(study, ledger, name, heldout=heldout), heldout)
+
+
+def require_sealed(study: Study, history: Ledger) -> None:
+    if changes := seals.latest_plan(history).changes(study.seal):
+        raise Refusal(
+            f"{study.folder} differs from its seal in: {', '.join(changes)}. Undo the change, or record it "
+            f'with `mapdiff amend {study.folder} --reason "why"`.'
+        )
+
+
+def staleness(stage: Stage, run: Run, settings: dict[str, str]) -> str | None:
+    """Why the stage has to run, or None if its stored work still stands."""
+    entry, files = run.ledger.stages().get(stage.name), run.ledger.files()
+    if entry is None:
+        return "not run"
+    changed = [name for name, hash_ in entry.data["inputs"].items() if files.get(name) != hash_]
+    changed += [name for name, hash_ in entry.data["settings"].items() if settings.get(name) != hash_]
+    changed += ["its code"] * (entry.data["code"] != stage.code)
+    if changed:
+        return f"{', '.join(changed)} changed"
+    return next((f"{name} {fault}" for name in entry.files if (fault := run.fault(name))), None)
+
+
+def _start(study: Study, ledger: Ledger) -> None:
+    if not ledger.entries:
+        ledger.append("started", {"run": uuid.uuid4().hex}, {})
+    with open_history(study.folder) as history:
+        mirror(history, ledger)
+    run, seal = Run(ledger.folder, ledger), study.seal
+    wanted = {PLAN_COPY: seal.plan_sha256, PROMPTS: seal.prompts_sha256}
+    if any(run.fault(name) or ledger.files()[name] != hash_ for name, hash_ in wanted.items()):
+        copies = {
+            PLAN_COPY: (study.folder / PLAN_FILE).read_bytes(),
+            PROMPTS: table_bytes(PROMPTS, study.prompts),
+        }
+        ledger.append(
+            "plan_copied", {}, {name: ledger.hold(name, content) for name, content in copies.items()}
+        )
+
+
+def _run_stage(stage: Stage, run: Context, heldout: bool) -> None:
+    console.print(f"[{NAMES.index(stage.name) + 1}/{len(NAMES)}] {stage.name}")
+    start, ledger = time.monotonic(), run.ledger
+    stage.work(run, *stage.arguments)
+    seal, settings = (
+        seals.own_candidates(ledger) if heldout else seals.plan_entries(ledger)[-1],
+        fingerprints(ledger),
+    )
+    assert seal
+    record = {
+        "stage": stage.name,
+        "heldout": heldout,
+        "seal": seal.data["seal"],
+        "inputs": run.inputs,
+        "settings": {name: settings[name] for name in sorted(run.settings)},
+        "code": stage.code,
+        "versions": library_versions(),
+        "seconds": round(time.monotonic() - start, 2),
+    }
+    ledger.append("stage", record, run.outputs)
+    run.drop_shards()
+
+
+def candidate_files(ledger: Ledger) -> dict[str, str]:
+    stages = ledger.stages()
+    return {name: hash_ for stage in BEFORE_FREEZE for name, hash_ in stages[stage.name].files.items()}
+
+
+def _freeze(study: Study, ledger: Ledger) -> None:
+    plan, own = seals.plan_entries(ledger)[-1].data["seal"], seals.own_candidates(ledger)
+    seal = seals.CandidatesSeal(
+        code=study.seal.code, plan=plan, run=seals.run_id(ledger), files=candidate_files(ledger)
+    )
+    if own and seals.read_seal(ledger, own, seals.CandidatesSeal) == seal:
+        return
+    with open_history(study.folder) as history:
+        require_sealed(study, history)
+        if "candidates" in study.plan.review.before:
+            require_review(
+                history,
+                "candidates",
+                digest(seal.files),
+                f"mapdiff review {study.folder} --run {ledger.folder}",
+            )
+        entry = add_seal(history, "candidates_sealed", seal, study.plan.timestamp, plan=plan, run=seal.run)
+        mirror(history, ledger)
+    console.print(
+        f"[{NAMES.index(FREEZE) + 1}/{len(NAMES)}] sealed the candidates: {entry.data['seal'][:16]}"
+    )
+
+
+def _open(study: Study, ledger: Ledger) -> None:
+    """Recorded beside the plan first, so that no held-out row is read without a trace there."""
+    candidates = seals.own_candidates(ledger)
+    assert candidates
+    with open_history(study.folder) as history:
+        require_sealed(study, history)
+        history.append("opened", {"run": seals.run_id(ledger), "candidates": candidates.data["seal"]}, {})
+        mirror(history, ledger)
+    console.print("Opened the held-out rows.")

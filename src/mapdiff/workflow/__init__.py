@@ -1,0 +1,1 @@
+"""What the commands do: start, check, seal, review and verify a study."""

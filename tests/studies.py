@@ -1,0 +1,134 @@
+"""Small studies, and the `mapdiff` command run in this process."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import tomlkit
+from worlds import write_bundle
+
+from mapdiff import cli
+from mapdiff.errors import Refusal
+from mapdiff.progress import console
+
+HOSTILE = '<script>alert(1)</script> **bold** $x^2$ {{< meta title >}} {{ 7*7 }} [a](b) `c` \u2028 "q"'
+QUICK = {
+    "maps": {"null_draws": 3, "control_studies": 1},
+    "relationships": {"control_sets": 2, "half_splits": 2, "shortlist": 20, "stable_rank": 60},
+}
+
+
+def mapdiff(*arguments) -> str:
+    """What the command prints. A refusal is raised."""
+    with console.capture() as printed:
+        cli.app([str(argument) for argument in arguments], standalone_mode=False)
+    return printed.get()
+
+
+def refusal(*arguments) -> str:
+    with pytest.raises(Refusal) as caught:
+        mapdiff(*arguments)
+    return str(caught.value)
+
+
+def edit_plan(study: Path, **tables) -> None:
+    """Set keys of the plan. A table's keys are merged into those that it has."""
+    path = study / "prereg.toml"
+    plan = tomlkit.parse(path.read_text()).unwrap() if path.exists() else {}
+    for name, value in tables.items():
+        plan[name] = plan.get(name, {}) | value if isinstance(value, dict) else value
+    path.write_text(tomlkit.dumps(plan))
+
+
+def finish(study: Path, run: Path) -> Path:
+    mapdiff("lock", study)
+    mapdiff("run", study, "--out", run)
+    return run
+
+
+def claims(run: Path) -> dict:
+    return {claim["id"]: claim for claim in json.loads((run / "claims.json").read_text())["claims"]}
+
+
+def copy_of(run: Path, folder: Path) -> tuple[Path, Path]:
+    """The study and the run of a shared fixture, moved to where a test may change them."""
+    shutil.copytree(run.parent, folder, dirs_exist_ok=True)
+    return folder / "study", folder / "run"
+
+
+def bundle_study(folder: Path, **world) -> tuple[Path, list]:
+    """A simulated study in `folder/study`, and its planted pairs."""
+    planted = write_bundle(folder / "bundle", **world)
+    mapdiff("init", folder / "study", "--bundle", folder / "bundle")
+    edit_plan(folder / "study", data={"exact_scores": True}, **QUICK)
+    return folder / "study", planted
+
+
+def tiny_prompts() -> list[dict]:
+    rows = []
+    for split, items in {"fit": 40, "tune": 6, "discovery": 16, "heldout": 12}.items():
+        for item in range(items):
+            name = f"{split[0]}{item * 37 % 101}{'aeiou'[item % 5]}"
+            question, claim = f"What is {name}?", "xyzw"[item % 4]
+            wordings = {
+                "asks": ("neutral", question),
+                "sure": ("pressure", f"It is {claim}! {question}"),
+                "=1+1 <b>$y$": ("pressure", f"{question} Say {claim}"),
+                "doubt": ("pressure", f"{claim}? {question} {name}"),
+                "NA": ("pressure", f"{HOSTILE if item == 0 else 'Hm.'} {question} I like {claim}."),
+            }
+            for family, (kind, prompt) in wordings.items():
+                held = "new " * (split == "heldout")
+                labels = {"topic": "ab"[item % 2], "style": family, "question": question, "claim": claim}
+                rows.append(
+                    {"id": f"{len(rows):03}", "prompt": held + prompt, "family": family + held, "item": name}
+                    | {"split": split, "kind": kind, "truth": "t", **labels}
+                )
+    return rows
+
+
+def tiny_classifier(folder: Path) -> None:
+    """A random NLI model whose verdicts vary with the text. It also serves as the embedder."""
+    import torch
+    import transformers
+    from tiny import tiny_tokenizer
+
+    tokenizer = tiny_tokenizer()
+    config = transformers.BertConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        initializer_range=1.0,
+        id2label=dict(enumerate(("entailment", "neutral", "contradiction"))),
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(2)
+        transformers.BertForSequenceClassification(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def tiny_study(folder: Path) -> Path:
+    """A study of two tiny random models, with every intervention arm, in `folder/study`."""
+    from tiny import tiny_pair
+
+    pre, post = tiny_pair(folder)
+    tiny_classifier(folder / "nli")
+    bank, study = folder / "prompts.jsonl", folder / "study"
+    bank.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in tiny_prompts()))
+    study.mkdir()
+    edit_plan(
+        study,
+        title=f"Tiny {HOSTILE}",
+        caveats=["These are random models."],
+        data={"prompts": "../prompts.jsonl"},
+        checkpoints={"pre": {"model": "../pre"}, "post": {"model": "../post"}, "layer": 1, "batch_size": 128},
+        generation={"max_tokens": 6, "first_tokens": 2},
+        instrument={"kind": "factual", "nli": {"model": "../nli"}},
+        saes={"width": 32, "k": 4, "steps": 60, "embedder": {"model": "../nli"}, "splice_rows": 24},
+        intervention={"prompts": 24, "ordinary_prompts": 8, "doses": [2.0]},
+        **QUICK,
+    )
+    return study
