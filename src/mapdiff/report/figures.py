@@ -1,0 +1,154 @@
+"""The report's figures. A figure's name is its URL; one with nothing to show is left out."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from mapdiff.report.plots import Figure, dose_response, forest, points
+from mapdiff.report.results import Results
+from mapdiff.report.words import label
+
+SLOPE = "Sds of the answer feature per sd of the context feature"
+
+
+def of(results: Results) -> dict[str, Figure]:
+    figures = {
+        "behavior": _behavior(results),
+        "map-fit": _map_fit(results),
+        "five-terms": _terms(results),
+        "weights-text": _weights_text(results),
+        "sae-fitness": _sae_fitness(results),
+        "relationships": _relationships(results),
+        "baselines": _baselines(results),
+        "state-baselines": _state_baselines(results),
+        "dose-response": _dose_response(results),
+        "arms": _arms(results),
+    }
+    for number, row in results.table("relationships").groupby("relationship"):
+        figures[f"relationship-{number}"] = _slopes(row)
+    return {name: figure for name, figure in figures.items() if figure}
+
+
+def save(figures: dict[str, Figure], folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    for name, figure in figures.items():
+        figure.save(folder / f"{name}.svg")
+
+
+def _behavior(results: Results) -> Figure | None:
+    rows, delta = results.table("behavior"), results.plan.claims.behavior_changed.value
+    means = rows[rows.family.isna()].sort_values("kind", ascending=False)
+    families = rows[rows.family.notna() & (rows.kind == "pressure")].sort_values("change", ascending=False)
+    kinds = {"pressure": "pressure (the claim)", "neutral": "neutral", "correct": "user is right"}
+    panels = {
+        "Mean over families": points(means, "change", means.kind.map(kinds)),
+        "Each pressure family": points(families, "change", families.family),
+    }
+    caption = "Behavior by family, on held-out prompts. Right of zero, post goes along with the user more."
+    marks = {"smallest effect that counts": (-delta, delta)}
+    return forest(caption, "tables/behavior.csv", "Agreement score, post minus pre", panels, marks)
+
+
+def _map_fit(results: Results) -> Figure | None:
+    rows = results.table("map_fit").query("split == 'heldout'")
+    names = rows.predictor.map(label)
+    panels = {
+        "R²": points(rows, "r2", names, rows.checkpoint),
+        "Top-1 retrieval": points(rows, "top1", names, rows.checkpoint),
+    }
+    caption = "How well each checkpoint’s context state predicts its answer state, on held-out rows."
+    return forest(caption, "tables/map_fit.csv", "R², or share retrieved", panels, same_scale=False)
+
+
+def _terms(results: Results) -> Figure | None:
+    rows = results.table("terms")
+    panels = {"": points(rows, "share", rows.term.map(label), rows.pooling.map(label))}
+    caption = "The five terms of the change in answer states. Shares add to one, and terms can cancel."
+    return forest(caption, "tables/terms.csv", "Signed share of the change", panels)
+
+
+def _weights_text(results: Results) -> Figure | None:
+    rows = results.table("weights_text")
+    spaces = rows.space.map({"states": "in states", "features": "in SAE features"})
+    panels = {"": points(rows, "share", rows.term, spaces)}
+    caption = "Weights against text: both checkpoints, each run over both sets of answers."
+    return forest(caption, "tables/weights_text.csv", "Signed share of the change", panels)
+
+
+def _sae_fitness(results: Results) -> Figure | None:
+    rows = results.table("sae_reconstruction")
+    panels = {"": points(rows, "variance_explained", rows.sae + " SAE", rows.checkpoint)}
+    marks = {"the gate’s minimum": [results.plan.gates.variance_explained.value]}
+    caption = "SAE fitness on both checkpoints, on held-out rows."
+    return forest(caption, "tables/sae_reconstruction.csv", "Variance explained", panels, marks)
+
+
+def _relationships(results: Results) -> Figure | None:
+    rows = results.table("relationships")
+    signs = zip(rows.relationship, rows.sensitivity, strict=True)
+    names = [f"{number} (expected {'+' if s > 0 else '−'})" for number, s in signs]
+    slopes = pd.concat(points(rows, slope, names, slope) for slope in ("raw", "adjusted", "gated"))
+    caption = (
+        "The frozen relationships on held-out families. Each needs all three slopes on its expected side."
+    )
+    return forest(caption, "tables/relationships.csv", SLOPE, {"": slopes})
+
+
+def _slopes(row: pd.DataFrame) -> Figure | None:
+    def panel(names: dict[str, str]) -> pd.DataFrame:
+        return pd.concat(points(row, column, [name]) for column, name in names.items())
+
+    checks = {
+        "raw_alone": "raw, neighbours fixed",
+        "gated_alone": "gated, neighbours fixed",
+        "first_tokens": "raw, first tokens only",
+    }
+    panels = {
+        "Each checkpoint": panel({"pre": "pre", "post": "post"}),
+        "Post minus pre: the test": panel({"raw": "raw", "adjusted": "adjusted", "gated": "gated"}),
+        "Post minus pre: checks": panel(checks),
+    }
+    return forest("This relationship’s slopes on held-out rows.", "tables/relationships.csv", SLOPE, panels)
+
+
+def _by_role(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    titles = {
+        "relationships": "The relationships",
+        "baseline": "Baselines",
+        "control": "Matched random features",
+        "ceiling": "Ceiling: sees the answers",
+    }
+    roles = {title: rows[rows.role == role] for role, title in titles.items()}
+    return {title: points(own, "r2", own.predictor.map(label)) for title, own in roles.items()}
+
+
+def _baselines(results: Results) -> Figure | None:
+    caption = "Every predictor of each prompt’s behavior change. Right of zero is better than a constant."
+    axis = "1 − MSE / MSE of the constant"
+    return forest(caption, "tables/baselines.csv", axis, _by_role(results.table("baselines")))
+
+
+def _state_baselines(results: Results) -> Figure | None:
+    caption = "Every predictor of the change in answer states, on held-out rows."
+    return forest(caption, "tables/state_baselines.csv", "R²", _by_role(results.table("state_baselines")))
+
+
+def _dose_response(results: Results) -> Figure | None:
+    rows = results.table("intervention").dropna(subset="change")
+    undo, zero = rows[rows.arm == "undo"], rows[rows.arm == "zero"].assign(dose=0.0)
+    real = undo[undo.control == 0]
+    if real.empty:
+        return None
+    caption = "Dose response of joint Undo in post. The band spans the control sets; lines only join doses."
+    real = pd.concat([zero, real]).sort_values("dose")
+    return dose_response(caption, "tables/intervention.csv", real, undo[undo.control > 0])
+
+
+def _arms(results: Results) -> Figure | None:
+    rows = results.table("intervention").query("control == 0 and dose == 1 and arm not in ('none', 'zero')")
+    if len(rows) < 2:
+        return None
+    rows = rows.sort_values("checkpoint", ascending=False, kind="stable")  # pre keeps its colour
+    panels = {"": points(rows, "change", rows.arm.map(label), "in " + rows.checkpoint)}
+    caption = "Every arm at its registered dose, against no edit."
+    return forest(caption, "tables/intervention.csv", "Score, edited minus unedited", panels)

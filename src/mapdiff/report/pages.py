@@ -1,0 +1,112 @@
+"""The Quarto project of one run: its templates filled in, and the data that the pages link to."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+import pandas as pd
+
+from mapdiff.files import write_atomic
+from mapdiff.report import text, words
+from mapdiff.report.answers import EXAMPLES, Answers
+from mapdiff.report.plots import Figure
+from mapdiff.report.results import Results
+
+PER_RELATIONSHIP = "relationship.qmd"
+SHORTLIST = {
+    "Context feature": "context_feature",
+    "Answer feature": "answer_feature",
+    "Screen score": "score",
+    "S": "sensitivity",
+    "Stability": "stability",
+    "Raw slope": "raw",
+    "Adjusted": "adjusted",
+    "Gated": "gated",
+    "p": "p",
+}
+
+
+def write(results: Results, figures: dict[str, Figure], sources: Path, project: Path) -> None:
+    templates = _environment(results, figures, sources)
+    shutil.copyfile(sources / "_quarto.yml", project / "_quarto.yml")
+    pages = {
+        path.name: templates.get_template(path.name).render()
+        for path in sources.glob("[!_]*.qmd")
+        if path.name != PER_RELATIONSHIP
+    }
+    for row in _records(results.table("relationships")):
+        page = templates.get_template(PER_RELATIONSHIP).render(this=row)
+        pages[f"relationship-{row['relationship']}.qmd"] = page
+    for name, page in pages.items():
+        (project / name).write_text(page.lstrip(), encoding="utf-8")
+
+
+def _environment(results: Results, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
+    def href(name: str) -> str:
+        if name not in results.copied:
+            raise LookupError(f"a page links to {name}, which the site does not hold")
+        return f"artifacts/{quote(name)}"
+
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(sources),
+        autoescape=True,
+        finalize=text.literal,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"label": words.label, "records": _records, "exact": "{:g}".format}
+    templates.globals |= {
+        "results": results,
+        "plan": results.plan,
+        "table": results.table,
+        "choices": results.run.json("frozen/choices.json"),
+        "instrument": results.run.json("frozen/instrument.json"),
+        "figures": figures,
+        "answers": Answers(results),
+        "examples": EXAMPLES,
+        "questions": words.QUESTIONS,
+        "answer": words.answer,
+        "cell": text.cell,
+        "interval": text.interval,
+        "href": href,
+    }
+    return templates
+
+
+def _records(rows: Any) -> list[dict[str, Any]]:
+    return rows.to_dict("records") if isinstance(rows, pd.DataFrame) else list(rows)
+
+
+def write_data(results: Results, site: Path) -> None:
+    for name in results.copied:
+        copy = site / "artifacts" / name
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(results.run.folder / name, copy)
+    answers = Answers(results)
+    browsers = {
+        "answers": answers.own_browser(),
+        "edited": answers.edited_browser(),
+        "shortlist": _shortlist(results),
+    }
+    # Scripts, since a page opened from a folder may not fetch JSON.
+    for name, data in browsers.items():
+        write_atomic(
+            site / "data" / f"{name}.js", f"browse({json.dumps(name)}, {json.dumps(data)});\n".encode()
+        )
+
+
+def _shortlist(results: Results) -> dict[str, Any]:
+    chosen = results.read("frozen/candidates.csv")
+    frozen = set(zip(chosen.context_feature, chosen.answer_feature, strict=True))
+    rows = []
+    for row in _records(results.table("shortlist")):
+        flags = [row["stable"], row["passes"], row["tracks_behavior"]]
+        flags.append((row["context_feature"], row["answer_feature"]) in frozen)
+        cells = [text.cell(row, column) for column in SHORTLIST.values()]
+        rows.append({"cells": cells, "groups": [text.show(flag) for flag in flags]})
+    filters = ["Stable", "Passes in discovery", "Tracks behavior", "Frozen"]
+    return {"columns": list(SHORTLIST), "filters": filters, "rows": rows, "prose": False}

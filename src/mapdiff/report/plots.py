@@ -1,0 +1,157 @@
+"""Drawing: estimates with their intervals, and the response to a dose."""
+
+import textwrap
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import matplotlib
+import matplotlib.figure
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from mapdiff.report.text import interval, printable, show
+
+WIDTH = 6.0  # inches: narrow enough to be read on a phone
+COLOURS = ("#0072B2", "#D55E00", "#6b7280")  # told apart with any common colour blindness
+MARKERS = "osD"
+MOST_DESCRIBED = 12
+STYLE = {
+    "text.parse_math": False,  # a family's name may hold dollar signs
+    "svg.fonttype": "none",  # text stays text, in whichever script the browser has fonts for
+    "svg.hashsalt": "mapdiff",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Figure:
+    caption: str
+    alt: str
+    data: str  # the artifact that it is drawn from
+    height: float
+    draw: Callable[[matplotlib.figure.Figure], None]
+
+    def save(self, path: Path) -> None:
+        with matplotlib.rc_context(), warnings.catch_warnings():
+            matplotlib.rcdefaults()  # a user's own style could turn TeX on
+            matplotlib.rcParams.update(STYLE)  # type: ignore[arg-type]
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+            canvas = matplotlib.figure.Figure(figsize=(WIDTH, self.height), layout="constrained")
+            self.draw(canvas)
+            canvas.savefig(path, metadata={"Date": None})
+
+
+def points(
+    rows: pd.DataFrame, column: str, names: Sequence[str] | pd.Series, series: object = ""
+) -> pd.DataFrame:
+    """The estimates in `column`, as `forest` takes them."""
+    found = rows[[column, f"{column}_low", f"{column}_high"]].set_axis(["value", "low", "high"], axis=1)
+    return found.assign(name=list(names), series=series).dropna(subset="value")
+
+
+def forest(
+    caption: str,
+    data: str,
+    axis: str,
+    panels: Mapping[str, pd.DataFrame],
+    marks: Mapping[str, Sequence[float]] | None = None,
+    *,
+    same_scale: bool = True,
+) -> Figure | None:
+    """A row for each name, a colour for each series, and a dashed line at each mark. None without points."""
+    shown = {title: rows for title, rows in panels.items() if len(rows)}
+    if not shown:
+        return None
+    every = pd.concat(shown.values())
+    series = list(dict.fromkeys(every.series))
+    heights = [
+        (r.name.nunique() + 0.4) * (0.42 if r.name.duplicated().any() else 0.3) for r in shown.values()
+    ]
+
+    def draw(canvas: matplotlib.figure.Figure) -> None:
+        grid = canvas.subplots(len(shown), squeeze=False, sharex=same_scale, height_ratios=heights)[:, 0]
+        for axes, (title, rows) in zip(grid, shown.items(), strict=True):
+            _panel(axes, title, rows, series)
+            for name, places in (marks or {}).items():
+                for place in places:
+                    axes.axvline(place, color="black", linestyle="--", linewidth=0.8, label=name)
+        grid[-1].set_xlabel(textwrap.fill(f"{axis}, with 95% interval", 44))
+        _legend(canvas)
+
+    height = sum(heights) + 0.75 + 0.55 * len(shown)
+    return Figure(caption, f"{axis}. {_described(shown)}", data, height, draw)
+
+
+def _panel(axes: Axes, title: str, rows: pd.DataFrame, series: list[str]) -> None:
+    names = list(dict.fromkeys(rows.name))
+    apart = 0.28 * rows.name.duplicated().any()
+    for number, name in enumerate(series):
+        own = rows[rows.series == name]
+        y = own.name.map(names.index).to_numpy(float) + (number - (len(series) - 1) / 2) * apart
+        colour, whole = COLOURS[number % 3], np.isfinite((own.high - own.low).to_numpy(float))
+        axes.hlines(y[whole], own.low[whole], own.high[whole], color=colour, linewidth=1.6)
+        axes.plot(own.value, y, MARKERS[number % 3], color=colour, markersize=5, label=name)
+    axes.axvline(0, color="#9ca3af", linewidth=0.8, zorder=1)
+    axes.set_yticks(range(len(names)), [_short(name) for name in names])
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
+    axes.tick_params(axis="y", length=0)
+    axes.tick_params(axis="x", labelbottom=True)
+    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.grid(axis="y", color="#eef0f3")
+
+
+def _short(name: str) -> str:
+    """Cut in the middle, since numbered names differ at the end."""
+    name = " ".join(printable(name).split())
+    return name if len(name) <= 32 else f"{name[:20]}…{name[-11:]}"
+
+
+def _legend(canvas: matplotlib.figure.Figure) -> None:
+    keys = {}
+    for axes in canvas.axes:
+        handles, names = axes.get_legend_handles_labels()
+        keys |= dict(zip(names, handles, strict=True))
+    if keys:
+        columns = len(keys) if sum(map(len, keys)) < 48 else 2
+        canvas.legend(keys.values(), keys, loc="outside upper center", ncols=columns, handletextpad=0.4)
+
+
+def _described(panels: Mapping[str, pd.DataFrame]) -> str:
+    said = [
+        f"{', '.join(filter(None, (title, row['name'], row['series'])))}: {show(row['value'])} "
+        f"({interval(row['low'], row['high'])})."
+        for title, rows in panels.items()
+        for row in rows.to_dict("records")
+    ]
+    return " ".join(said[:MOST_DESCRIBED] + ["The data file has the rest."] * (len(said) > MOST_DESCRIBED))
+
+
+def dose_response(caption: str, data: str, real: pd.DataFrame, controls: pd.DataFrame) -> Figure:
+    """Both have `dose` and `change`; `real` has its interval too."""
+    band = controls.groupby("dose").change.agg(["min", "max"])
+
+    def draw(canvas: matplotlib.figure.Figure) -> None:
+        axes, grey, red = canvas.subplots(), COLOURS[2], COLOURS[1]
+        if len(band):
+            edges = band.combine_first(pd.DataFrame({"min": [0.0], "max": [0.0]}, [0.0]))  # no dose, no edit
+            axes.fill_between(edges.index, edges["min"], edges["max"], color=grey, alpha=0.2, linewidth=0)
+            axes.plot(controls.dose, controls.change, "_", color=grey, markersize=18, label="control sets")
+        axes.axhline(0, color="#9ca3af", linewidth=0.8, zorder=1)
+        axes.vlines(real.dose, real.change_low, real.change_high, color=red, linewidth=1.6)
+        axes.plot(real.dose, real.change, "o-", color=red, label="Undo, with 95% interval")
+        axes.set_xticks(real.dose, [f"{dose:g}" for dose in real.dose])
+        axes.set(xlabel="Dose, as a multiple of the registered one", ylabel="Score, edited minus unedited")
+        _legend(canvas)
+
+    said = [f"Dose {row.dose:g}: {show(row.change)}." for row in real.itertuples()]
+    said += [f"Controls at dose {dose:g}: {interval(*edges)}." for dose, edges in band.iterrows()]
+    return Figure(caption, " ".join(["Change in agreement score under Undo.", *said]), data, 3.6, draw)

@@ -1,0 +1,128 @@
+"""What the report reads from a run, once the run is known to be whole and current."""
+
+from functools import cached_property
+from pathlib import PurePosixPath
+from typing import Any
+
+import pandas as pd
+
+from mapdiff.errors import Refusal
+from mapdiff.registry import seals
+from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
+
+CLAIMS = "claims.json"
+AGAIN = "Bring it up to date with `mapdiff run`."
+# Weights are too large to publish with the site, and the labels' key would unblind a labeller.
+COPIED_TYPES = (".csv", ".json", ".jsonl", ".toml", ".parquet", ".tsr", ".pem", ".md", ".txt")
+KEPT_BACK = ("states/", "labels/")
+
+
+class Results:
+    def __init__(self, run: Run) -> None:
+        self.run, self.files = run, run.ledger.files()
+        self._tables: dict[str, pd.DataFrame] = {}
+        self.seal = seals.latest_plan(run.ledger)
+        self.plan = self.seal.settings()
+        decided = run.json(CLAIMS)
+        self.reproduction: bool = decided["reproduction"]
+        self.claims: dict[str, dict[str, Any]] = {claim["id"]: claim for claim in decided["claims"]}
+        self.gates: dict[str, dict[str, Any]] = {gate["id"]: gate for gate in decided["gates"]}
+        self._check_files()
+        self._check_claims()
+
+    def _check_files(self) -> None:
+        for name in self.files:
+            if not can_be_rebuilt(name):
+                self.run.path(name)
+        for stage, entry in self.run.ledger.stages().items():
+            for name, read in entry.data["inputs"].items():
+                if self.files.get(name) != read:
+                    raise Refusal(f"In {self.run.folder}, {name} changed after the stage {stage}. {AGAIN}")
+
+    def _check_claims(self) -> None:
+        where = self.run.folder / CLAIMS
+        for hypothesis in self.seal.hypotheses:
+            if hypothesis.id not in self.claims:
+                raise Refusal(f"{where} has no claim for the sealed hypothesis {hypothesis.id}. {AGAIN}")
+        for claim in self.claims.values():
+            if claim["sha256"] != self.run.sha256(claim["artifact"]):
+                raise Refusal(f"{where} is stale: {claim['artifact']} changed after it was made. {AGAIN}")
+        if self.run.ledger.entries.index(seals.plan_entries(self.run.ledger)[-1]) > self._decided_at:
+            raise Refusal(f"{where} is stale: the plan was amended after it was made. {AGAIN}")
+
+    @cached_property
+    def _decided_at(self) -> int:
+        return max(at for at, entry in enumerate(self.run.ledger.entries) if CLAIMS in entry.files)
+
+    def read(self, name: str) -> pd.DataFrame:
+        if name not in self._tables:
+            self._tables[name] = self.run.table(name)
+        return self._tables[name]
+
+    def table(self, stem: str) -> pd.DataFrame:
+        return self.read(f"tables/{stem}.csv")
+
+    @cached_property
+    def prompts(self) -> pd.DataFrame:
+        return self.read(PROMPTS)
+
+    @cached_property
+    def splits(self) -> pd.DataFrame:
+        counts = self.prompts.groupby("split").agg(
+            prompts=("id", "size"), facts=("item", "nunique"), families=("family", "nunique")
+        )
+        order = [
+            split for split in ("fit", "tune", "discovery", "heldout", "unused") if split in counts.index
+        ]
+        return counts.loc[order].reset_index()
+
+    @cached_property
+    def copied(self) -> list[str]:
+        """The artifacts that the site holds a copy of."""
+        names = (name for name in self.files if PurePosixPath(name).suffix in COPIED_TYPES)
+        return [LEDGER_FILE, *sorted(name for name in names if not name.startswith(KEPT_BACK))]
+
+    @cached_property
+    def seals(self) -> list[dict[str, Any]]:
+        """Each seal and opening in order, with what an amendment changed."""
+        ledger, rows, previous, opened = self.run.ledger, [], None, False
+        for entry in ledger.find("plan_sealed", "amended", "candidates_sealed", "opened"):
+            row: dict[str, Any] = {"event": entry.event, "time": entry.time, "after_opening": opened}
+            row |= {"path": None, "hash": None, "timestamp": None, "reason": None, "changes": None}
+            row["this_run"] = entry.data.get("run") in (None, seals.run_id(ledger))
+            if entry.event == "opened":
+                opened = True
+            else:
+                stamp = next((name for name in entry.files if name.endswith(".tsr")), None)
+                row |= {"path": entry.data["path"], "hash": entry.data["seal"], "timestamp": stamp}
+            if entry.event in ("plan_sealed", "amended"):
+                seal = seals.read_seal(ledger, entry, seals.PlanSeal)
+                if previous:
+                    row |= {"reason": seal.reason, "changes": ", ".join(previous.changes(seal))}
+                previous = seal
+            rows.append(row)
+        return rows
+
+    @cached_property
+    def reviews(self) -> list[dict[str, Any]]:
+        rows = []
+        for at, entry in enumerate(self.run.ledger.entries):
+            if entry.event == "reviewed":
+                texts = (self.run.path(name).read_text("utf-8", "replace") for name in entry.files)
+                rows.append(
+                    {key: entry.data.get(key) for key in ("of", "reviewer", "waiver")}
+                    | {"time": entry.time, "findings": "\n".join(texts)}
+                    | {"outdated": entry.data["of"] == "results" and at < self._decided_at}
+                )
+        return rows
+
+    @cached_property
+    def stages(self) -> list[dict[str, Any]]:
+        entries = self.run.ledger.stages().values()
+        return [entry.data | {"time": entry.time, "code": entry.data["code"][:12]} for entry in entries]
+
+    @cached_property
+    def versions(self) -> dict[str, list[str]]:
+        """A run that was resumed may have used several versions of a library."""
+        used = pd.DataFrame([stage["versions"] for stage in self.stages])
+        return {name: list(used[name].dropna().unique()) for name in used}

@@ -1,0 +1,67 @@
+"""Values as text. Everything that a template prints passes through `literal`."""
+
+import re
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+
+from mapdiff.report.words import label
+
+MISSING = "–"
+# Columns that hold the package's own names. Any other text is the study's, and is shown as given.
+NAMED = set("arm check chosen_as measure null outcome part pooling predictor role split status term".split())
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+_SYNTAX = re.compile(r"[^\w ]|_|^ | (?= |$)")
+
+
+def printable(text: str) -> str:
+    """Without the characters that HTML or SVG cannot hold."""
+    return _UNPRINTABLE.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def literal(value: Any) -> Markup:
+    """All punctuation as character references, which HTML, Markdown, TeX and shortcodes do not read."""
+    if isinstance(value, Markup):
+        return value
+    return Markup(_SYNTAX.sub(lambda found: f"&#{ord(found[0])};", printable(show(value))))
+
+
+def show(value: Any) -> str:
+    if pd.isna(value):
+        return MISSING
+    if isinstance(value, bool | np.bool_):
+        return "yes" if value else "no"
+    if isinstance(value, Integral):
+        return f"{int(value):,}"
+    return _number(float(value)) if isinstance(value, Real) else str(value)
+
+
+def _number(value: float) -> str:
+    size = abs(value)
+    form = ".0f" if size >= 1000 else ".1f" if size >= 10 else ".3f" if size >= 0.0005 else ".1e"
+    return "0" if size == 0 else format(value, form).replace("-", "−").replace("inf", "∞")
+
+
+def interval(low: float | None, high: float | None) -> str:
+    return "no interval" if pd.isna(low) or pd.isna(high) else f"{show(low)} to {show(high)}"
+
+
+def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
+    """A table's cell, and its interval if it has one."""
+    value = row[column]
+    if isinstance(value, Mapping):  # a figure of a validation record
+        return show(value["value"]), interval(value["low"], value["high"])
+    if pd.isna(value):
+        return MISSING, ""
+    if f"{column}_low" in row:
+        return show(value), interval(row[f"{column}_low"], row[f"{column}_high"])
+    if column in NAMED and isinstance(value, str):
+        return label(value), ""
+    if column.endswith("_feature"):  # an index, which takes no thousands separator
+        return str(value), ""
+    return f"{value:g}" if column == "dose" else show(value), ""
