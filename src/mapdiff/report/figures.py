@@ -135,7 +135,8 @@ def _state_baselines(results: Results) -> Figure | None:
 
 def _dose_response(results: Results) -> Figure | None:
     rows = results.table("intervention").dropna(subset="change")
-    undo, zero = rows[rows.arm == "undo"], rows[rows.arm == "zero"].assign(dose=0.0)
+    undo = rows[rows.arm == "undo"]
+    zero = rows[rows.arm == "zero"][["change"]].assign(dose=0.0)  # an exact check, so without an interval
     real = undo[undo.control == 0]
     if real.empty:
         return None

@@ -55,8 +55,6 @@ def _environment(results: Results, figures: dict[str, Figure], sources: Path) ->
         autoescape=True,
         finalize=text.literal,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
     )
     templates.filters |= {"label": words.label, "records": _records, "exact": "{:g}".format}
     templates.globals |= {

@@ -83,7 +83,7 @@ def forest(
             for name, places in (marks or {}).items():
                 for place in places:
                     axes.axvline(place, color="black", linestyle="--", linewidth=0.8, label=name)
-        grid[-1].set_xlabel(textwrap.fill(f"{axis}, with 95% interval", 44))
+        grid[-1].set_xlabel(f"{textwrap.fill(axis, 40)}\n(95% intervals)")
         _legend(canvas)
 
     height = sum(heights) + 0.75 + 0.55 * len(shown)

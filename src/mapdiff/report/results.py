@@ -47,12 +47,10 @@ class Results:
         for claim in self.claims.values():
             if claim["sha256"] != self.run.sha256(claim["artifact"]):
                 raise Refusal(f"{where} is stale: {claim['artifact']} changed after it was made. {AGAIN}")
-        if self.run.ledger.entries.index(seals.plan_entries(self.run.ledger)[-1]) > self._decided_at:
+        entries = self.run.ledger.entries
+        decided_at = max(at for at, entry in enumerate(entries) if CLAIMS in entry.files)
+        if entries.index(seals.plan_entries(self.run.ledger)[-1]) > decided_at:
             raise Refusal(f"{where} is stale: the plan was amended after it was made. {AGAIN}")
-
-    @cached_property
-    def _decided_at(self) -> int:
-        return max(at for at, entry in enumerate(self.run.ledger.entries) if CLAIMS in entry.files)
 
     def read(self, name: str) -> pd.DataFrame:
         if name not in self._tables:
@@ -106,14 +104,13 @@ class Results:
     @cached_property
     def reviews(self) -> list[dict[str, Any]]:
         rows = []
-        for at, entry in enumerate(self.run.ledger.entries):
-            if entry.event == "reviewed":
-                texts = (self.run.path(name).read_text("utf-8", "replace") for name in entry.files)
-                rows.append(
-                    {key: entry.data.get(key) for key in ("of", "reviewer", "waiver")}
-                    | {"time": entry.time, "findings": "\n".join(texts)}
-                    | {"outdated": entry.data["of"] == "results" and at < self._decided_at}
-                )
+        for entry in self.run.ledger.find("reviewed"):
+            texts = (self.run.path(name).read_text("utf-8", "replace") for name in entry.files)
+            rows.append(
+                {key: entry.data.get(key) for key in ("of", "reviewer", "waiver")}
+                | {"time": entry.time, "findings": "\n".join(texts)}
+                | {"of_these_results": entry.data["subject"] == self.files[CLAIMS]}
+            )
         return rows
 
     @cached_property

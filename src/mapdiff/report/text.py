@@ -13,7 +13,19 @@ from mapdiff.report.words import label
 
 MISSING = "–"
 # Columns that hold the package's own names. Any other text is the study's, and is shown as given.
-NAMED = set("arm check chosen_as measure null outcome part pooling predictor role split status term".split())
+NAMED = {
+    "arm",
+    "check",
+    "chosen_as",
+    "measure",
+    "null",
+    "outcome",
+    "part",
+    "pooling",
+    "predictor",
+    "split",
+    "term",
+}
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _SYNTAX = re.compile(r"[^\w ]|_|^ | (?= |$)")
@@ -58,10 +70,10 @@ def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
         return show(value["value"]), interval(value["low"], value["high"])
     if pd.isna(value):
         return MISSING, ""
+    if isinstance(value, str):
+        return label(value) if column in NAMED else value, ""
     if f"{column}_low" in row:
         return show(value), interval(row[f"{column}_low"], row[f"{column}_high"])
-    if column in NAMED and isinstance(value, str):
-        return label(value), ""
     if column.endswith("_feature"):  # an index, which takes no thousands separator
         return str(value), ""
     return f"{value:g}" if column == "dose" else show(value), ""

@@ -1,5 +1,6 @@
 """The report's plain words for claims, verdicts and the names in tables."""
 
+import re
 from typing import Any, NamedTuple
 
 
@@ -22,7 +23,8 @@ QUESTIONS = {
     "relationships_replicate": Question(
         "Do the changes found in discovery hold on new families?",
         "relationships",
-        "the strongest raw slope, in sds of the answer feature per sd of the context feature",
+        "the raw slope of the strongest one, in its expected direction, in sds of the answer feature per sd "
+        "of the context feature. Its interval does not allow for picking the strongest",
         "Yes. At least one frozen relationship holds on the held-out families.",
         "No. Every frozen relationship’s slope is below the smallest that counts.",
     ),
@@ -78,6 +80,8 @@ LABELS = {
     "context_remove": "remove context features",
     "context_raise": "raise context features",
     "whole_operator": "all of ΔM",
+    "context_sae": "through the context SAE",
+    "both_saes": "through both SAEs",
     "largest": "largest change",
     "filler": "filler: failed in discovery",
     "plan_sealed": "plan sealed",
@@ -87,7 +91,8 @@ LABELS = {
 
 
 def label(name: str) -> str:
-    return LABELS.get(name, name.replace("_", " "))
+    plain = name.replace("_", " ")
+    return LABELS.get(name, re.sub(r"^(undo|answer feature) (\d+)$", r"\1, relationship \2", plain))
 
 
 def answer(claim: dict[str, Any]) -> str:
