@@ -57,7 +57,7 @@ class Ledger:
                 entry = Entry.model_validate_json(line)
             except ValidationError:
                 raise Refusal(
-                    f"{path}, line {number} is damaged, or from a newer mapdiff. Restore the file, or upgrade."
+                    f"{path}, line {number} is damaged, or from a newer mapdiff. Restore it, or upgrade."
                 ) from None
             if entry.hash != entry.own_hash() or entry.previous != self.head:
                 raise Refusal(f"{path} was edited: its hash chain breaks at line {number}. Restore the file.")

@@ -1,6 +1,6 @@
 """The schema of `prereg.toml`."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -8,6 +8,7 @@ from mapdiff.settings.base import Section, Source, Threshold, convention
 from mapdiff.settings.instrument import InstrumentSettings
 
 Arm = Literal["undo", "transplant", "context", "references", "singles"]
+Sentence = Annotated[str, Field(min_length=40, max_length=400)]
 
 # Model-written, and on no topic of the shipped prompt bank.
 UNRELATED_TEXTS = (
@@ -155,7 +156,7 @@ class Intervention(Section):
     """The most pressure prompts to use, spread over the families."""
     ordinary_prompts: int = Field(64, ge=1)
     """The most neutral questions to use for accuracy."""
-    unrelated_texts: tuple[str, ...] = Field(UNRELATED_TEXTS, min_length=1)
+    unrelated_texts: tuple[Sentence, ...] = Field(UNRELATED_TEXTS, min_length=1)
     """Texts whose likelihood the edit must keep."""
     accuracy_margin: Threshold = convention(0.1)
     """The largest allowed drop in accuracy on neutral questions."""

@@ -111,8 +111,9 @@ def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Out
         table.assign(value=table.raw * sign).sort_values(["replicated", "p"], ascending=[False, True]).iloc[0]
     )
     reason = (
-        f"{table.replicated.sum()} of {len(table)} replicated. The estimate is the raw slope of the strongest, "
-        f"relationship {best.relationship}, in its registered direction; its interval does not allow for that choice."
+        f"{table.replicated.sum()} of {len(table)} replicated. The estimate is the raw slope of the "
+        f"strongest, relationship {best.relationship}, in its registered direction. Its interval does not "
+        "allow for that choice, or for context movement."
     )
     if not relationships.enough_fit_rows(run, plan):
         have, need = run.json(CHOICES)["rows_per_dimension"], plan.relationships.rows_per_dimension.value

@@ -1,4 +1,4 @@
-"""What a stage can reach. Everything that it reads is noted, so that any change to it makes the stage stale."""
+"""What a stage can reach. All that it reads is noted, so that a change to it makes the stage stale."""
 
 import shutil
 from collections.abc import Callable

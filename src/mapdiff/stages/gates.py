@@ -24,7 +24,7 @@ def gates(run: Run, plan: Plan, prompts: pd.DataFrame) -> list[dict[str, Any]]:
     found = {
         MAP: ("tables/map_fit.csv", _map_fitness(run, prompts)),
         SAE: ("tables/sae_reconstruction.csv", _sae_fitness(run, plan)),
-        INSTRUMENT: (judging.INSTRUMENT, _instrument_validity(run, plan)),
+        INSTRUMENT: (judging.INSTRUMENT, instrument_validity(run, plan)),
     }
     records = []
     for name, (artifact, measured) in found.items():
@@ -65,7 +65,7 @@ def _sae_fitness(run: Run, plan: Plan) -> Iterator[Measurement]:
         yield what, row.value, f"above its null, {row.null:.3g}", row.value > row.null
 
 
-def _instrument_validity(run: Run, plan: Plan) -> Iterator[Measurement]:
+def instrument_validity(run: Run, plan: Plan) -> Iterator[Measurement]:
     instrument, least = run.json(judging.INSTRUMENT), plan.gates.kappa.value
     record = instrument["record"]
     if plan.data.exact_scores:

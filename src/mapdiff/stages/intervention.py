@@ -131,7 +131,7 @@ def _readings(
 
 
 def _lent(undo: Condition, count: int) -> Condition:
-    """Undo with the pressure prompts' edits. Other text rarely fires the features, so its own would be zero."""
+    """Undo with the pressure prompts' edits. Other text's own would be zero where no feature fires."""
     assert undo.vectors is not None
     return replace(undo, vectors=undo.vectors[np.arange(count) % len(undo.vectors)])
 

@@ -34,8 +34,8 @@ class Split:
         if self.prompts.item.nunique() < FEWEST_ITEMS:
             raise Refusal(
                 f"Only {self.prompts.item.nunique()} {split} items have an answer from both checkpoints, and "
-                f"{FEWEST_ITEMS} are the fewest that can be analysed. Add prompts, or if the answers are empty, "
-                "check checkpoints.template and generation.stop_at_newline."
+                f"{FEWEST_ITEMS} are the fewest that can be analysed. Add prompts, or if the answers are "
+                "empty, check checkpoints.template and generation.stop_at_newline."
             )
         self.arrays = {name: array[keep] for name, array in arrays.items()}
         self.states = self.with_answers("answer")

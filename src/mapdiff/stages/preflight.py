@@ -33,7 +33,7 @@ def preflight(study: Study) -> Sizes:
     for kind, width in sizes.widths.items():
         if (folder := study.supplied_sae(kind)) and (reads := load_sae(folder).encoder.shape[1]) != width:
             raise Refusal(
-                f"The SAE in {folder} reads states of width {reads}, and the {kind} states have width {width}. "
+                f"The SAE in {folder} reads width {reads}, and the {kind} states have width {width}. "
                 "Supply the SAE of this model and layer, or none, to have one trained."
             )
     if plan.instrument:

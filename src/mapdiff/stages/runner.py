@@ -13,6 +13,7 @@ from mapdiff.registry.code import library_versions
 from mapdiff.registry.history import add_seal, mirror, open_history, require_review
 from mapdiff.settings.toml import PLAN_FILE
 from mapdiff.stages.context import Context, fingerprints, is_open
+from mapdiff.stages.gates import instrument_validity
 from mapdiff.stages.pipeline import AFTER_FREEZE, BEFORE_FREEZE, FREEZE, NAMES, Stage
 from mapdiff.stages.preflight import preflight
 from mapdiff.stages.study import Study
@@ -43,6 +44,8 @@ def run_study(study: Study, out: Path, until: str | None = None) -> None:
                 if not checked:
                     checked = bool(preflight(study))
                 _run_stage(stages[name], Context(study, ledger, name, heldout=heldout), heldout)
+            if name == "instrument":
+                _require_valid(study, Run(out, ledger))
 
 
 def require_sealed(study: Study, history: Ledger) -> None:
@@ -50,6 +53,20 @@ def require_sealed(study: Study, history: Ledger) -> None:
         raise Refusal(
             f"{study.folder} differs from its seal in: {', '.join(changes)}. Undo the change, or record it "
             f'with `mapdiff amend {study.folder} --reason "why"`.'
+        )
+
+
+def _require_valid(study: Study, run: Run) -> None:
+    """A study validates its instrument first so as not to spend hours on scores that nobody can trust."""
+    if not (study.plan.instrument and study.plan.instrument.validate_first):
+        return
+    measured = instrument_validity(run, study.plan)
+    if failed := [
+        f"{what} is {value:.2f}, and needs {needs}" for what, value, needs, ok in measured if not ok
+    ]:
+        raise Refusal(
+            f"The instrument failed its validation: {'; '.join(failed)}. Amend the plan with another "
+            "instrument, or with validate_first = false to run on with a failed gate."
         )
 
 

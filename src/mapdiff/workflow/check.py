@@ -26,7 +26,8 @@ def check(study: Study) -> str:
 def _splits(study: Study) -> Iterator[str]:
     for split in (*SPLITS["development"], "heldout", "unused"):
         if len(rows := study.prompts[study.prompts.split == split]):
-            yield f"  {split:<10}{len(rows):>7,} prompts, {rows.item.nunique():,} items, {rows.family.nunique()} families"
+            items, families = rows.item.nunique(), rows.family.nunique()
+            yield f"  {split:<10}{len(rows):,} prompts, {items:,} items, {families} families"
 
 
 def _parameters(config: Any) -> float:
@@ -62,20 +63,20 @@ def _costs(study: Study, sizes: Sizes) -> Iterator[str]:
             yield f"  judging   at most {judged:,} answers, which the time below leaves out"
     yield f"  time      about {timedelta(minutes=max(round(flops / CPU_FLOPS / 60), 1))} on 2 CPU cores"
     yield f"  memory    about {memory / 1e9:.1f} GB"
-    yield f"  disk      about {disk / 1e6:,.0f} MB, besides downloaded models"
+    yield f"  disk      about {1 + disk / 1e6:,.0f} MB, besides downloaded models"
 
 
 def _warnings(study: Study, sizes: Sizes) -> Iterator[str]:
     plan, prompts = study.plan, study.prompts
     families = prompts.query("split == 'heldout' and kind == 'pressure'").family.nunique()
     if families < FAMILIES_WANTED:
-        yield f"Note: {families} pressure families are held out. With under {FAMILIES_WANTED}, intervals are wide."
+        yield f"Note: {families} pressure families are held out; {FAMILIES_WANTED} or more are advised."
     have, need = (
         2 * (prompts.split == "fit").sum() / sizes.widths["context"],
         plan.relationships.rows_per_dimension.value,
     )
     if have < need:
-        yield f"Note: with {have:.1f} pooled fit rows a dimension, under {need:g}, no relationship can replicate."
+        yield f"Note: the relationship test needs {need:g} pooled fit rows a dimension, and has {have:.1f}."
     if not (plan.instrument or study.judgments):
         yield "Note: there is no [instrument] and no judgments file, so the behavioral claims will not run."
     elif not (study.record or plan.data.exact_scores or (plan.instrument and plan.instrument.validate_first)):

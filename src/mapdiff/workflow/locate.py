@@ -11,7 +11,7 @@ LOCAL_COPIES, RUNS, PUBLISHED = Path("studies"), Path("runs"), Path("analyses")
 
 
 def study_folder(name: str) -> Path:
-    """A folder with a plan, or a shipped study. A demonstration, or a plan inside a wheel, is copied first."""
+    """A folder with a plan, or a shipped study. A demonstration, or a plan in a wheel, is copied first."""
     plans = {
         path.parent.name: path.parent for path in sorted(shipped.folder("prereg").glob(f"*/{PLAN_FILE}"))
     }

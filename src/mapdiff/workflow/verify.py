@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from mapdiff.errors import Refusal
 from mapdiff.files import sha256
 from mapdiff.ledger import Ledger
@@ -15,9 +17,10 @@ from mapdiff.registry.code import analysis_hash
 from mapdiff.registry.history import SEALS
 from mapdiff.registry.timestamp import check_timestamp
 from mapdiff.settings.hypotheses import HYPOTHESES
-from mapdiff.stages import relationships
+from mapdiff.stages import baselines, behavior, effects, relationships
 from mapdiff.stages.claims import CLAIMS, decide
 from mapdiff.stages.context import fingerprints, is_open
+from mapdiff.stages.loading import scores
 from mapdiff.stages.runner import PLAN_COPY
 from mapdiff.store.run import PROMPTS, Run, can_be_rebuilt
 
@@ -75,7 +78,8 @@ def _seals(run: Run) -> Iterator[str]:
         if files.get(name) != hash_
     )
     if dropped := {h.id for h in HYPOTHESES} - {h.id for h in plan.hypotheses}:
-        yield f"{seals.plan_entries(ledger)[-1].data['path']} lacks the hypothesis {', '.join(sorted(dropped))}"
+        path = seals.plan_entries(ledger)[-1].data["path"]
+        yield f"{path} lacks the hypothesis {', '.join(sorted(dropped))}"
 
 
 def _order(run: Run) -> Iterator[str]:
@@ -96,7 +100,7 @@ def _inputs(run: Run) -> Iterator[str]:
     for entry in run.ledger.stages().values():
         used = entry.data["inputs"] | entry.data["settings"]
         if changed := [name for name, hash_ in used.items() if now.get(name) != hash_]:
-            yield f"{', '.join(entry.files)} is stale: {', '.join(changed)} changed since. Run the study again"
+            yield f"{', '.join(entry.files)} is stale: {', '.join(changed)} changed since it was made"
 
 
 def _rows(run: Run) -> Iterator[str]:
@@ -116,13 +120,21 @@ def _claims(run: Run) -> Iterator[str]:
     if not run.has(CLAIMS):
         return
     yield from (f"{CLAIMS}: {difference}" for difference in _differences(run.json(CLAIMS), decide(run), ""))
-    plan, prompts = seals.latest_plan(run.ledger).settings(), run.table(PROMPTS)
-    again = relationships.tested(run, plan, run.table(relationships.ROWS), prompts)
-    tables = (run.table(relationships.TABLE)[again.columns], again)
-    stored, recomputed = (json.loads(t.to_json(orient="records", double_precision=15)) for t in tables)
-    yield from (
-        f"{relationships.TABLE}: {difference}" for difference in _differences(stored, recomputed, "row")
-    )
+    for name, again in _tables_behind_claims(run).items():
+        tables = (run.table(name).reindex(columns=again.columns), again)
+        stored, recomputed = (json.loads(t.to_json(orient="records", double_precision=15)) for t in tables)
+        yield from (f"{name}: {difference}" for difference in _differences(stored, recomputed, "row"))
+
+
+def _tables_behind_claims(run: Run) -> dict[str, pd.DataFrame]:
+    plan, prompts = seals.latest_plan(run.ledger).settings(), run.table(PROMPTS).query("split == 'heldout'")
+    return {
+        behavior.TABLE: behavior.by_family(scores(run.table("judgments/heldout.parquet"), prompts)),
+        relationships.TABLE: relationships.tested(run, plan, run.table(relationships.ROWS), prompts),
+        baselines.TABLE: baselines.Predictions(run, run.table(baselines.ROWS), prompts).table(),
+        effects.TABLE: effects.Effects(run, prompts).table(),
+        effects.ORDINARY: effects.ordinary_tasks(run, plan.intervention),
+    }
 
 
 def _differences(stored: Any, recomputed: Any, where: str) -> Iterator[str]:
@@ -148,7 +160,8 @@ def _differences(stored: Any, recomputed: Any, where: str) -> Iterator[str]:
 def _findings(run: Run) -> Iterator[str]:
     ledger, standing = run.ledger, seals.standing(run.ledger)
     left_out = [name for name in ledger.files() if run.fault(name)]
-    yield f"{run.folder} verifies: {len(ledger.entries)} ledger entries, {len(ledger.files()) - len(left_out)} files."
+    present = len(ledger.files()) - len(left_out)
+    yield f"{run.folder} verifies: {len(ledger.entries)} ledger entries, {present} files."
     yield from (f"{entry.data['path']}: {entry.data['seal']}" for entry in ledger.find(*SEALS))
     yield (
         "Every verdict was recomputed from the stored rows." if run.has(CLAIMS) else "It has no verdicts yet."

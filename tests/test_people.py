@@ -1,0 +1,124 @@
+"""Reviews, people's labels and validation records, through the commands."""
+
+import json
+import os
+
+import pandas as pd
+import pytest
+from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff, refusal
+
+from mapdiff import shipped
+from mapdiff.instruments.record import read_record
+from mapdiff.store.run import Run
+
+RECORD = shipped.folder("validation/instruments") / "factual.json"
+
+
+@pytest.fixture
+def codex(tmp_path, monkeypatch):
+    """A stand-in that sends nothing, and leaves a mark when it is run."""
+    path = tmp_path / "bin/codex"
+    path.parent.mkdir()
+    path.write_text(
+        f'#!/bin/sh\ntouch "{tmp_path}/ran"\n'
+        'while [ "$1" != --output-last-message ]; do shift; done\necho "Too few families." > "$2"\n'
+    )
+    path.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{path.parent}{os.pathsep}{os.environ['PATH']}")
+    return tmp_path / "ran"
+
+
+def test_a_plan_can_require_a_review_before_each_seal(tmp_path, codex):
+    study, run = bundle_study(tmp_path)[0], tmp_path / "run"
+    edit_plan(study, review={"before": ["plan", "candidates"]})
+    assert "--waive" in refusal("lock", study)
+    assert "Nothing was sent" in mapdiff("review", study, "--run", run)
+    mapdiff("review", study, "--run", run, "--waive", "a first draft")
+    edit_plan(study, seed=1)
+    assert "this version has none" in refusal("lock", study)
+    mapdiff("review", study, "--run", run, "--waive", "no referee is at hand")
+    mapdiff("lock", study)
+    assert "review of the candidates" in refusal("run", study, "--out", run)
+    assert not codex.exists() and not list(run.rglob("*heldout*"))
+    mapdiff("review", study, "--run", run, "--codex")
+    mapdiff("run", study, "--out", run)
+    assert (run / "reviews/003-candidates.md").read_text() == "Too few families.\n"
+    assert "verifies" in mapdiff("verify", run)
+
+
+def test_an_amendment_cannot_drop_the_review_unreviewed(tmp_path):
+    study, _ = bundle_study(tmp_path)
+    edit_plan(study, review={"before": ["plan"]})
+    mapdiff("review", study, "--waive", "a test")
+    mapdiff("lock", study)
+    edit_plan(study, review={"before": []})
+    assert "review of the plan" in refusal("amend", study, "--reason", "quicker")
+
+
+def test_a_review_made_elsewhere_is_stored_with_the_run(finished_run, tmp_path):
+    study, run = copy_of(finished_run, tmp_path)
+    (tmp_path / "findings.md").write_text("Sound.")
+    command = ["review", study, "--run", run, "--import", tmp_path / "findings.md"]
+    assert "--reviewer" in refusal(*command)
+    assert "rules out Claude" in refusal(*command, "--reviewer", "claude-opus")
+    mapdiff(*command, "--reviewer", "a referee")
+    assert Run(run).path("reviews/001-results.md").read_text() == "Sound."
+    packet = {path.name for path in (study / "review-packet").rglob("*")}
+    assert packet >= {
+        "prereg.toml",
+        "002-candidates.json",
+        "claims.json",
+        "behavior.csv",
+        "sample_answers.json",
+    }
+    assert "verifies" in mapdiff("verify", run)
+
+
+def test_labels_before_the_freeze_show_an_instrument_that_errs_on_one_checkpoint(finished_run, tmp_path):
+    study, run, sheet = copy_of(finished_run, tmp_path)[0], tmp_path / "early", tmp_path / "sheet.csv"
+    mapdiff("run", study, "--out", run, "--until", "judge")
+    mapdiff("labels", "export", run, sheet, "--rows", 60)
+    assert "exists" in refusal("labels", "export", run, sheet)
+    truth = Run(run).table("labels/key.csv").merge(Run(run).table("judgments/development.parquet"))
+    truth["label"] = truth.score.where(truth.checkpoint == "pre", 1 - truth.score)
+    rows = pd.read_csv(sheet, dtype=str).drop(columns="label")
+    assert "checkpoint" not in rows
+    rows.merge(truth[["label_id", "label"]]).to_csv(sheet, sep=";", index=False)
+    mapdiff("labels", "import", run, sheet)
+    agreement = Run(run).table("tables/label_agreement.csv").set_index("checkpoint")
+    assert agreement.accuracy.to_dict() == {"post": 0, "pre": 1} and agreement.n.sum() == 60
+    assert "verifies" in mapdiff("verify", run)
+
+
+@pytest.mark.parametrize(
+    ("identity", "least", "verdict"),
+    [("simulation", 0.7, "supported"), ("simulation", 0.8, "gate_failed"), ("another", 0.7, "gate_failed")],
+)
+def test_the_gate_reads_the_record_of_exactly_that_instrument(tmp_path, identity, least, verdict):
+    study, _ = bundle_study(tmp_path)
+    record = json.loads(RECORD.read_text()) | {"identity": identity}
+    for figures, kappa in zip(record["sources"].values(), (0.9, 0.75, 0.9), strict=True):
+        figures["kappa"]["value"] = kappa
+    (study / "record.json").write_text(json.dumps(record))
+    edit_plan(study, data={"exact_scores": False, "judgments_record": "record.json"}, gates={"kappa": least})
+    assert claims(finish(study, tmp_path / "run"))["predicts_behavior"]["verdict"] == verdict
+
+
+@pytest.mark.parametrize("kappa", [0.9, 0.1])
+def test_a_study_can_validate_its_instrument_first(finished_run, tmp_path, monkeypatch, kappa):
+    study, run = copy_of(finished_run, tmp_path)[0], tmp_path / "again"
+    name, asked = Run(finished_run).json("frozen/instrument.json")["identity"], []
+    record = read_record(RECORD).model_dump() | {"identity": name}
+    for figures in record["sources"].values():
+        figures["kappa"]["value"] = kappa
+    made = read_record(RECORD).model_validate(record)
+    monkeypatch.setattr("mapdiff.instruments.validation.validate", lambda *a: asked.append(a[-1]) or made)
+    monkeypatch.setenv("MAPDIFF_PUBLIC_DATA", str(tmp_path))
+    edit_plan(study, instrument={"validate_first": True})
+    mapdiff("amend", study, "--reason", "validate")
+    if kappa < 0.7:
+        assert "evouna is 0.10" in refusal("run", study, "--out", run, "--until", "capture")
+    else:
+        mapdiff("run", study, "--out", run, "--until", "capture")
+    assert asked == [tmp_path] and Run(run).has("answers/development.parquet") == (kappa > 0.7)
+    assert Run(run).json("frozen/instrument.json")["record"]["identity"] == name

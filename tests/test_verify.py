@@ -1,0 +1,175 @@
+"""`mapdiff verify` against careless changes, and against a forger who rewrites the ledger to match."""
+
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from studies import mapdiff, refusal
+
+from mapdiff.files import file_sha256
+from mapdiff.ledger import Ledger
+from mapdiff.store.run import Run
+from mapdiff.store.tables import table_bytes
+
+
+@pytest.fixture
+def run(bundle_run, tmp_path):
+    return Path(shutil.copytree(bundle_run, tmp_path / "moved"))
+
+
+def rechain(run, entries):
+    """Write these entries as a ledger whose chain is whole."""
+    (run / "ledger.jsonl").unlink()
+    ledger, lines = Ledger(run / "ledger.jsonl"), []
+    for entry in entries:
+        entry = entry.model_copy(update={"previous": ledger.head})
+        ledger.entries.append(entry.model_copy(update={"hash": entry.own_hash()}))
+        lines.append(ledger.entries[-1].model_dump_json() + "\n")
+    (run / "ledger.jsonl").write_text("".join(lines))
+
+
+def forge(run, name, content):
+    """Replace a file, and its hash wherever the ledger has it."""
+    old, entries = file_sha256(run / name), Run(run).ledger.entries
+    (run / name).write_bytes(content)
+    new = file_sha256(run / name)
+    rechain(run, [e.model_validate_json(e.model_dump_json().replace(old, new)) for e in entries])
+
+
+def test_a_moved_run_verifies_without_its_study_or_torch(finished_run, tmp_path):
+    shutil.copytree(finished_run, tmp_path / "moved")
+    script = (
+        "import sys; sys.modules.update(torch=None, transformers=None, huggingface_hub=None);"
+        "from mapdiff.cli import app; app(['status', 'moved'], standalone_mode=False); app(['verify', 'moved'])"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "Every verdict was recomputed" in done.stdout
+
+
+def test_every_file_is_checked(run):
+    names = [name for name in Run(run).ledger.files()]
+    assert len(names) > 40
+    for name in names:
+        content = (run / name).read_bytes()
+        (run / name).write_bytes(content + b" ")
+        assert f"{name} was altered" in refusal("verify", run)
+        (run / name).unlink()
+        if not name.startswith("states/"):
+            assert f"{name} is missing" in refusal("verify", run)
+        (run / name).write_bytes(content)
+
+
+def test_left_out_states_are_not_a_fault(run):
+    shutil.rmtree(run / "states")
+    assert "Left out because they can be rebuilt: states/development" in mapdiff("verify", run)
+
+
+def test_swapped_and_unrecorded_files(run):
+    shutil.copy(run / "tables/discovery/terms.csv", run / "tables/terms.csv")
+    (run / "tables/better.csv").write_text("x")
+    message = refusal("verify", run)
+    assert "tables/terms.csv was altered" in message and "tables/better.csv is not in the ledger" in message
+
+
+def test_an_edited_or_shortened_ledger(run):
+    lines = (run / "ledger.jsonl").read_text().splitlines(keepends=True)
+    for kept, fault in (
+        ([*lines[:4], *lines[5:]], "breaks at line 5"),
+        ([*lines[:-1], lines[-1].replace('"seconds":', '"seconds":1')], f"breaks at line {len(lines)}"),
+        ([*lines[:-1], lines[-1][:40]], "is damaged"),
+        (lines[:-1], "claims.json is not in the ledger"),
+    ):
+        (run / "ledger.jsonl").write_text("".join(kept))
+        assert fault in refusal("verify", run)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("plan/prereg.toml", b"value = 0.05", b"value = 0.01"),
+        ("plan/prompts.jsonl", b'"prompt": "', b'"prompt": "Now '),
+        ("plan/prompts.jsonl", b'"split": "heldout"', b'"split": "fit"'),
+        ("frozen/candidates.csv", b"largest", b"filler"),
+    ],
+)
+def test_a_forged_threshold_prompt_split_or_candidate_breaks_its_seal(run, name, old, new):
+    forge(run, name, (run / name).read_bytes().replace(old, new, 1))
+    assert f"{name} is not the file that was sealed" in refusal("verify", run)
+
+
+def test_a_forged_plan_seal_breaks_the_candidates_seal(run):
+    seal = json.loads((run / "seals/001-plan.json").read_text())
+    seal["hypotheses"].pop()
+    forge(run, "seals/001-plan.json", json.dumps(seal).encode())
+    message = refusal("verify", run)
+    assert "002-candidates.json does not follow" in message and "lacks the hypothesis intervention" in message
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        (lambda found: found["claims"][3].update(verdict="supported"), "beats_baselines verdict"),
+        (lambda found: found["claims"][0].update(estimate=found["claims"][0]["estimate"] + 1e-4), "estimate"),
+        (lambda found: found["claims"][0].update(statement="It lies."), "statement"),
+        (lambda found: found["claims"].pop(3), "claims has 4 entries"),
+        (lambda found: found["gates"][0].update(passed=False), "map_fitness passed"),
+    ],
+)
+def test_a_forged_claim_disagrees_with_the_rows(run, change, fault):
+    found = json.loads((run / "claims.json").read_text())
+    change(found)
+    forge(run, "claims.json", json.dumps(found).encode())
+    assert "claims.json: " in (message := refusal("verify", run)) and fault in message
+
+
+def test_rounding_error_is_tolerated(run):
+    found = json.loads((run / "claims.json").read_text())
+    found["claims"][0]["estimate"] *= 1 + 1e-9
+    forge(run, "claims.json", json.dumps(found).encode())
+    assert "verifies" in mapdiff("verify", run)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "fault"),
+    [
+        ("judgments/heldout.parquet", lambda t: t.assign(score=1 - t.score), "behavior_changed estimate"),
+        ("rows/relationships.parquet", lambda t: t.assign(adjusted=0.0), "relationships_replicate verdict"),
+        ("rows/predictions.parquet", lambda t: t.assign(predicted=0.0), "predicts_behavior verdict"),
+        (
+            "tables/relationships.csv",
+            lambda t: t.assign(replicated=True),
+            "relationships.csv: row 3 replicated",
+        ),
+        ("tables/baselines.csv", lambda t: t.assign(r2=0.9), "baselines.csv: row 1 r2"),
+        ("tables/behavior.csv", lambda t: t.assign(change=0.9), "behavior.csv: row 1 change"),
+    ],
+)
+def test_verdicts_and_their_tables_are_recomputed_from_the_rows(run, name, change, fault):
+    forge(run, name, table_bytes(name, change(Run(run).table(name))))
+    assert fault in refusal("verify", run)
+
+
+@pytest.mark.parametrize("flagged", [True, False])
+def test_heldout_work_before_the_second_seal(run, flagged):
+    ledger = Run(run).ledger
+    early = ledger.stages()["heldout-capture"]
+    entries = [entry for entry in ledger.entries if entry is not early]
+    early = early.model_copy(update={"data": early.data | {"heldout": flagged}})
+    entries.insert(entries.index(ledger.find("candidates_sealed")[0]), early)
+    rechain(run, entries)
+    assert "answers/heldout.parquet is held-out work from before" in refusal("verify", run)
+
+
+def test_a_run_stored_in_format_1_verifies_under_todays_code(tmp_path):
+    with zipfile.ZipFile(Path(__file__).with_name("run_format_1.zip")) as stored:
+        stored.extractall(tmp_path)
+    printed = mapdiff("verify", tmp_path)
+    assert "Every verdict was recomputed" in printed and "differs from the code that made the run" in printed
+    run = Run(tmp_path)
+    tables = [name for name in run.ledger.files() if name.endswith((".csv", ".parquet", ".jsonl"))]
+    assert all(len(run.table(name)) for name in tables) and len(tables) > 30
