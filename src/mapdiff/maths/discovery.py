@@ -36,7 +36,9 @@ def shortlist(
     """
     screen = Screen(discovery, firing_floor)
     pairs = screen.top(maps.operator_change, size)
-    pairs["stability"] = screen.stability(pairs, maps, fit, half_splits, stable_rank, np.random.default_rng(seed))
+    pairs["stability"] = screen.stability(
+        pairs, maps, fit, half_splits, stable_rank, np.random.default_rng(seed)
+    )
     pairs["stable"] = pairs.stability >= stable_share
     evidence = measure(pairs, discovery, shared)
     test = assess(pairs, evidence, discovery.states.clusters, delta)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse, special
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.arrays import Array, centred
 
 ALPHA = 0.05
 # Below this, one cluster holds nearly all the information and no spread can be estimated.
@@ -50,7 +50,7 @@ class Estimate:
         return replace(self, value=self.value * sign)
 
     def plus_variance(self, variance: float, degrees: float = np.inf) -> "Estimate":
-        """Add an independent source of error. Satterthwaite's rule may lower the degrees, never raise them."""
+        """Add an independent source of error. Satterthwaite's rule may only lower the degrees."""
         total = self.variance + variance
         spread = self.variance**2 / max(self.degrees, FEWEST_DEGREES) + variance**2 / degrees
         pooled = total**2 / spread if spread > 0 else self.degrees
@@ -103,7 +103,7 @@ class Clusters:
 
     def slope(self, x: Array, y: Array) -> Estimate:
         """The least-squares slope of y on x, with an intercept."""
-        x, y = (np.asarray(v, float) - np.mean(v, dtype=float) for v in (x, y))
+        x, y = centred(x), centred(y)
         # Leaving out a cluster that holds all of x's variance leaves only rounding error behind.
         nothing = 1e-10 * float(x @ x) + 1e-24 * self.n
 

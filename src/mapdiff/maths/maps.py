@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.arrays import Array, centred
 from mapdiff.maths.ridge import AffineMap, RidgePath, input_scale, ridge, tune_penalty
 from mapdiff.maths.states import CHECKPOINTS, States
 
@@ -60,7 +60,7 @@ def fit_by_row(predicted: Array, actual: Array) -> dict[str, Array]:
     """Each row's part in R² (about these rows' own mean) and its rank in retrieval."""
     return {
         "error": squared_error(predicted, actual),
-        "spread": squared_error(actual.mean(0, dtype=float), actual),
+        "spread": np.square(centred(actual)).sum(1),
         "rank": retrieval_ranks(predicted, actual, cosine=False),
         "cosine_rank": retrieval_ranks(predicted, actual, cosine=True),
     }
@@ -68,6 +68,8 @@ def fit_by_row(predicted: Array, actual: Array) -> dict[str, Array]:
 
 def retrieval_ranks(predicted: Array, actual: Array, *, cosine: bool) -> Array:
     """The rank, from 1, of each row's own state among all of `actual`. Ties get their mid-rank."""
+    if not len(actual):
+        return np.empty(0)
     # Equal states are scored once, so that rounding cannot break their tie.
     pool, own, copies = np.unique(actual.astype(float), axis=0, return_inverse=True, return_counts=True)
     if cosine:
@@ -83,4 +85,5 @@ def retrieval_ranks(predicted: Array, actual: Array, *, cosine: bool) -> Array:
         closeness = predicted[block] @ pool.T - offset
         mine = np.take_along_axis(closeness, own[block, None], axis=1)
         ranks.append((closeness > mine) @ copies + ((closeness == mine) @ copies + 1) / 2)
-    return np.concatenate(ranks)
+    # NaN compares as false with everything, which would otherwise rank it first.
+    return np.where(np.isfinite(predicted).all(1), np.concatenate(ranks), np.nan)

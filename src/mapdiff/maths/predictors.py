@@ -51,7 +51,9 @@ class Predictors:
     answer_weights: Array  # w_k for each relationship, [R]
 
     def states(self, rows: Encoded, maps: MapPair) -> dict[str, Array]:
-        predicted = {n: readout(view(n, self.features[n], rows, maps)) for n, readout in self.of_states.items()}
+        predicted = {
+            n: readout(view(n, self.features[n], rows, maps)) for n, readout in self.of_states.items()
+        }
         return predicted | {"two_maps": maps.predict_change(rows.states)}
 
     def behavior(self, rows: Encoded, maps: MapPair) -> dict[str, Array]:
@@ -80,7 +82,9 @@ def fit_predictors(
     """
     fit, tune, discovery = splits
     j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
-    live_context, live_answer = (c.live_on_either(firing_floor) for c in (discovery.context, discovery.answer))
+    live_context, live_answer = (
+        c.live_on_either(firing_floor) for c in (discovery.context, discovery.answer)
+    )
     shift = np.abs(discovery.answer.change(live_answer).mean(0)) / discovery.answer_sd(live_answer)
     features = {
         **dict.fromkeys(("constant", "direct", "two_maps"), np.empty(0, int)),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.arrays import Array, centred
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.intervals import ALPHA, Clusters, holm
 from mapdiff.maths.maps import MapPair
@@ -35,8 +35,8 @@ def measure(pairs: pd.DataFrame, rows: Encoded, shared: SharedMap) -> Evidence:
     readers = rows.saes.answer.encoder[k] / answer_sd[:, None]
     activation = rows.context.mean(pairs.context_feature.to_numpy()) / pairs.context_sd.to_numpy()
     raw = states.answer_change @ readers.T
-    centred = activation - activation.mean(0)
-    moves = centred.T @ states.context_change / np.maximum((centred**2).sum(0), 1e-12)[:, None]
+    x = centred(activation)
+    moves = x.T @ states.context_change / np.maximum((x**2).sum(0), 1e-12)[:, None]
     return {
         "activation": activation,
         "raw": raw,
@@ -52,7 +52,7 @@ def assess(pairs: pd.DataFrame, evidence: Evidence, clusters: Clusters, delta: f
     for r, sign in enumerate(np.sign(pairs.sensitivity)):
         x = evidence["activation"][:, r]
         raw, adjusted, gated = (clusters.slope(x, evidence[y][:, r]) for y in ("raw", "adjusted", "gated"))
-        adjusted = adjusted.plus_variance(evidence["shared_variance"][0, r])
+        adjusted = adjusted.plus_variance(evidence["shared_variance"][:, r].max(initial=0))
         records.append(
             {
                 **raw.columns("raw"),
@@ -102,17 +102,19 @@ def describe(pairs: pd.DataFrame, rows: Encoded, maps: MapPair, evidence: Eviden
                 "code_correlation": correlation(predicted[:, [r]], evidence["gated"][:, r])[0],
             }
         )
-    slopes = [f"{n}{end}" for n in ("pre", "post", "raw_alone", "gated_alone") for end in ("", "_low", "_high")]
+    slopes = [
+        f"{n}{end}" for n in ("pre", "post", "raw_alone", "gated_alone") for end in ("", "_low", "_high")
+    ]
     return pd.DataFrame(records, index=pairs.index, columns=[*slopes, "code_correlation"], dtype=float)
 
 
 def correlation(x: Array, y: Array) -> Array:
     """Of each column of x [n, m] with y [n]; 0 where either is constant."""
-    x, y = x - x.mean(0), y - y.mean()
+    x, y = centred(x), centred(y)
     norms = np.linalg.norm(x, axis=0) * np.linalg.norm(y)
     return np.divide(y @ x, norms, out=np.zeros(x.shape[1]), where=norms > 1e-12)
 
 
 def _residuals(x: Array, y: Array) -> Array:
-    x, y = x - x.mean(0), y - y.mean(0)
+    x, y = centred(x), centred(y)
     return y - x @ np.linalg.lstsq(x, y)[0]

@@ -41,8 +41,12 @@ class Sae:
         return codes @ self.decoder + self.decoder_bias
 
     def unit_writers(self, features: Array) -> Array:
-        """D_k / (E_k · D_k): the move along each decoder direction that adds 1 to its own preactivation."""
-        return self.decoder[features] / (self.encoder[features] * self.decoder[features]).sum(1)[:, None]
+        """D_k / (E_k · D_k): the move along each decoder direction that adds 1 to its own preactivation.
+
+        Where no such move exists, it is zero.
+        """
+        reach = (self.encoder[features] * self.decoder[features]).sum(1)
+        return self.decoder[features] / np.where(reach == 0, np.inf, reach)[:, None]
 
     def _encode_block(self, states: Array) -> sparse.csr_array:
         preactivations = self.preactivations(states)

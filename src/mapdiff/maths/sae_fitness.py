@@ -47,7 +47,9 @@ def reconstruction(sae: Sae, pre: Array, post: Array, clusters: Clusters) -> lis
         spread = squared_error(states.mean(0, dtype=float), states)
         figures.append(
             {
-                **clusters.explained(squared_error(rebuilt[side], states), spread).columns("variance_explained"),
+                **clusters.explained(squared_error(rebuilt[side], states), spread).columns(
+                    "variance_explained"
+                ),
                 "l0": rate.sum(),
                 "features": len(rate),
                 "dead": int((rate == 0).sum()),
@@ -99,7 +101,9 @@ def coherence(top: Array, embeddings: Array, rng: np.random.Generator) -> Check:
         size = top.shape[1]
         return float(((vectors[top].sum(1) ** 2).sum(1).mean() - size) / (size * (size - 1)))
 
-    return _against_null([closeness(embeddings), *(closeness(rng.permutation(embeddings)) for _ in range(NULL_DRAWS))])
+    return _against_null(
+        [closeness(embeddings), *(closeness(rng.permutation(embeddings)) for _ in range(NULL_DRAWS))]
+    )
 
 
 def consistency(pre: Array, post: Array, rng: np.random.Generator) -> Check:

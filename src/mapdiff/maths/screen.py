@@ -37,7 +37,13 @@ class Screen:
         )
 
     def stability(
-        self, pairs: pd.DataFrame, maps: MapPair, fit: States, splits: int, rank: int, rng: np.random.Generator
+        self,
+        pairs: pd.DataFrame,
+        maps: MapPair,
+        fit: States,
+        splits: int,
+        rank: int,
+        rng: np.random.Generator,
     ) -> Array:
         """The share of refits on half of the items in which each pair keeps its sign and a top `rank`."""
         by_item, kept = fit.clusters.items, []

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.arrays import Array, centred
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.ridge import input_scale
 from mapdiff.maths.states import CHECKPOINTS, States
@@ -24,8 +24,8 @@ class SharedMap:
     def __init__(self, fit: States) -> None:
         self._fit = fit
         self._scale = input_scale(fit.context_pre, fit.context_post)
-        x = np.vstack([_centre(fit.context(c)) for c in CHECKPOINTS]) / self._scale
-        y = np.vstack([_centre(fit.answer(c)) for c in CHECKPOINTS])
+        x = np.vstack([centred(fit.context(c)) for c in CHECKPOINTS]) / self._scale
+        y = np.vstack([centred(fit.answer(c)) for c in CHECKPOINTS])
         eigenvalues, basis = np.linalg.eigh(x.T @ x)
         seen = eigenvalues > 1e-11 * eigenvalues[-1]
         self._whiten = basis[:, seen] / np.sqrt(eigenvalues[seen])
@@ -53,10 +53,15 @@ class SharedMap:
         return residuals
 
     def simulate(self, states: States, rng: np.random.Generator) -> States:
-        """The real contexts, with answers from this one map plus shuffled real residuals."""
-        fit = self._fit
-        rows = np.resize(rng.permutation(len(fit)), len(states))
-        residuals = self._residuals.reshape(2, len(fit), -1)[:, rows]
+        """The real contexts, with answers from this one map plus real residuals, shuffled by item.
+
+        Shrunk residuals, or ones shuffled by row, would make the null's ΔM smaller than chance does.
+        """
+        fit, rows = self._fit, np.empty(len(states), int)
+        by_item = fit.clusters.items
+        shuffled = by_item[rng.permutation(by_item.shape[0])].indices
+        rows[states.clusters.items.indices] = np.resize(shuffled, len(states))
+        residuals = self._unshrunk_residuals.reshape(2, len(fit), -1)[:, rows]
         pre, post = (
             (states.context(c) - fit.context(c).mean(0)) @ self.weight.T + fit.answer(c).mean(0) + residual
             for c, residual in zip(CHECKPOINTS, residuals, strict=True)
@@ -65,21 +70,25 @@ class SharedMap:
 
 
 def swap_within_items(states: States, rng: np.random.Generator) -> States:
-    """Exchange pre and post for a random half of the items."""
+    """Exchange pre and post for a random half of the items, each about its checkpoint's mean.
+
+    ΔM ignores a constant shift. Swapped along, the shift would become noise that hides a real change.
+    """
     by_item = states.clusters.items
     swap = (by_item.T @ rng.integers(0, 2, by_item.shape[0]) > 0)[:, None]
+    context, answer = (swap * centred(change) for change in (states.context_change, states.answer_change))
     return replace(
         states,
-        context_pre=np.where(swap, states.context_post, states.context_pre),
-        context_post=np.where(swap, states.context_pre, states.context_post),
-        answer_pre=np.where(swap, states.answer_post, states.answer_pre),
-        answer_post=np.where(swap, states.answer_pre, states.answer_post),
+        context_pre=states.context_pre + context,
+        context_post=states.context_post - context,
+        answer_pre=states.answer_pre + answer,
+        answer_post=states.answer_post - answer,
     )
 
 
 def context_covariance(states: States) -> Array:
-    centred = np.vstack([_centre(states.context(c)) for c in CHECKPOINTS])
-    return centred.T @ centred / len(centred)
+    x = np.vstack([centred(states.context(c)) for c in CHECKPOINTS])
+    return x.T @ x / len(x)
 
 
 def size_and_spectrum(maps: MapPair, covariance: Array) -> Array:
@@ -88,7 +97,3 @@ def size_and_spectrum(maps: MapPair, covariance: Array) -> Array:
     width = len(moved)
     top = linalg.eigvalsh(moved, subset_by_index=(max(width - SPECTRUM_RANKS, 0), width - 1))[::-1]
     return np.sqrt(np.maximum([np.trace(moved), *top], 0))
-
-
-def _centre(x: Array) -> Array:
-    return x - x.mean(0, dtype=float)

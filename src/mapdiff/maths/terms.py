@@ -8,6 +8,8 @@ from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.states import States
 
+FIGURES = ("norm", "share", "share_low", "share_high", "mean_norm", "mean_share", "total_norm")
+
 
 def five_terms(maps: MapPair, states: States) -> dict[str, Array]:
     """Five [n, a] terms that sum to Δa on every row."""
@@ -33,6 +35,8 @@ def summarise(terms: dict[str, Array], clusters: Clusters) -> pd.DataFrame:
 
     A share is the term's projection on the sum, so shares add to 1 and terms that cancel exceed it.
     """
+    if not clusters.n:
+        return pd.DataFrame({"term": list(terms)}).reindex(columns=["term", *FIGURES])
     total = np.sum(list(terms.values()), axis=0, dtype=float)
     shift = total.mean(0)
     return pd.DataFrame(

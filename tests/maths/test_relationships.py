@@ -1,0 +1,225 @@
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from worlds import world
+
+from mapdiff.maths import edits
+from mapdiff.maths.discovery import choose, shortlist
+from mapdiff.maths.features import Encoded, Saes
+from mapdiff.maths.intervals import Clusters
+from mapdiff.maths.maps import fit_maps
+from mapdiff.maths.relationships import PAIR, assess, describe, measure
+from mapdiff.maths.screen import Screen, coverage, top_entries
+from mapdiff.maths.shared_map import SharedMap
+
+seeds = st.integers(0, 2**32 - 1)
+DELTA = 0.05
+
+
+class Study:
+    """Discovery and the held-out test, on a simulated world."""
+
+    def __init__(self, made, size=12):
+        fit = made.split("fit")
+        self.maps, _ = fit_maps(fit, made.split("tune"))
+        self.shared, self.heldout = SharedMap(fit), made.encoded("heldout")
+        self.shortlist = shortlist(
+            self.maps,
+            fit,
+            made.encoded("discovery"),
+            self.shared,
+            made.behavior_change("discovery"),
+            firing_floor=0.02,
+            size=size,
+            half_splits=2,
+            stable_rank=100,
+            stable_share=0.8,
+            delta=DELTA,
+            seed=0,
+        )
+        self.pairs = choose(self.shortlist, most=8, fewest=3)
+
+    def test(self, pairs=None, rows=None):
+        pairs, rows = self.pairs if pairs is None else pairs, rows or self.heldout
+        evidence = measure(pairs, rows, self.shared)
+        tested = assess(pairs, evidence, rows.states.clusters, DELTA)
+        return pairs[PAIR].join(tested).join(describe(pairs, rows, self.maps, evidence)).set_index(PAIR)
+
+
+def every_pair(made, maps):
+    return Screen(made.encoded("discovery"), 0.02).top(maps.operator_change, 1000)
+
+
+@given(seeds, st.integers(1, 60), st.integers(1, 80))
+def test_the_blocked_screen_equals_the_dense_one(seed, count, block):
+    rng = np.random.default_rng(seed)
+    left, right = rng.normal(size=(7, 3)), rng.normal(size=(6, 3))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mapdiff.maths.screen.BLOCK_ENTRIES", block)
+        rows, columns, values = top_entries(left, right, count)
+    dense = left @ right.T
+    assert_array_equal(rows * 6 + columns, np.argsort(-np.abs(dense), axis=None)[:count])
+    assert_allclose(values, dense[rows, columns])
+
+
+def rescaled(sae, by):
+    """The same SAE with each decoder row `by` times as long."""
+    encoder, decoder = sae.encoder / by[:, None], sae.decoder * by[:, None]
+    return replace(sae, encoder=encoder, bias=sae.bias / by, threshold=sae.threshold / by, decoder=decoder)
+
+
+def test_the_ranking_the_test_and_the_edit_ignore_how_decoders_are_scaled():
+    made, rng = world(0, planted=2, answer_width=11), np.random.default_rng(0)
+    scaled = replace(
+        made, saes=Saes(*(rescaled(s, 10 ** rng.uniform(-1, 1, len(s.bias))) for s in made.saes))
+    )
+    studies, vectors = [Study(made), Study(scaled)], []
+    for study in studies:
+        pairs, (context, answer) = study.pairs, study.heldout.saes
+        j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
+        assert_allclose(
+            pairs.sensitivity, (answer.encoder @ study.maps.operator_change @ context.decoder.T)[k, j]
+        )
+        vectors.append(edits.contribution(study.heldout.context.mean(j), edits.doses(pairs), k, answer))
+    same = [*PAIR, "score", "stability", "p"]
+    pd.testing.assert_frame_equal(*(study.shortlist[same] for study in studies))
+    pd.testing.assert_frame_equal(*(study.test() for study in studies))
+    assert_allclose(*vectors, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"movement": 0}, {"answer_width": 9}, {"context_width": 7}, {"effect": -1.5}], ids=str
+)
+def test_planted_relationships_and_no_others_are_found_and_replicate(options):
+    made = world(1, planted=2, **options)
+    study = Study(made)
+    table = study.test()
+    assert set(table.index[table.replicated]) == set(made.planted)
+    found = study.pairs.set_index(PAIR).loc[made.planted]
+    assert found.stable.all() and found.tracks_behavior.all()
+    assert_allclose(found.sensitivity, options.get("effect", 1.5), atol=0.2)
+
+
+def test_context_movement_alone_fools_the_raw_slope_and_not_the_test():
+    raw, replicated = 0, 0
+    for seed in range(12):
+        table = Study(world(seed, planted=0, movement=0.6, context_width=6, answer_width=6)).test()
+        raw += (table.raw_low * table.raw_high > 0).any()
+        replicated += table.replicated.any()
+    assert raw >= 10 and replicated == 0
+
+
+def test_the_adjusted_slope_keeps_its_error_rate_when_the_shared_map_is_poorly_known():
+    made = world(0, planted=0, movement=1.5, noise=1)
+    fit, rows = made.split("fit").take(np.arange(40)), made.encoded("heldout")
+    pairs = every_pair(made, fit_maps(fit, made.split("tune"))[0])[::2]
+    evidence = measure(pairs, rows, SharedMap(fit))
+    ignored = evidence | {"shared_variance": 0 * evidence["shared_variance"]}
+    tables = (assess(pairs, e, rows.states.clusters, DELTA) for e in (evidence, ignored))
+    counted, uncounted = ((t.adjusted_low * t.adjusted_high > 0).mean() for t in tables)
+    assert counted < 0.12 and uncounted > 0.2
+
+
+def test_a_relationship_below_the_gate_passes_on_preactivations_and_does_not_replicate():
+    made = world(0, planted=2, below_gate=True)
+    table = Study(made).test().loc[made.planted]
+    assert table.passes.all() and not table.replicated.any()
+    assert (table.gated == 0).all()
+
+
+def test_a_relationship_with_the_opposite_sign_does_not_replicate():
+    study = Study(world(0, planted=2))
+    assert study.test().replicated.sum() == 2
+    assert not study.test(study.pairs.assign(sensitivity=-study.pairs.sensitivity)).replicated.any()
+
+
+def test_a_bystander_loses_its_slope_beside_the_feature_that_it_follows():
+    made = world(0, planted=1, bystander=True, movement=0)
+    study, [(driver, k)] = Study(made), made.planted
+    pairs = every_pair(made, study.maps).query(f"answer_feature == {k} and context_feature in ({driver}, 15)")
+    table = study.test(pairs)
+    true, bystander = table.loc[driver, k], table.loc[15, k]
+    assert bystander.raw_low > 0.3 and bystander.raw_alone_low < 0 < bystander.raw_alone_high
+    assert true.raw_alone_low > 0.3 and true.pre_high < true.post_low
+
+
+@pytest.mark.parametrize(("size", "others", "replicated"), [(1, 0, True), (1, 7, False), (0.1, 0, False)])
+def test_a_marginal_relationship_needs_delta_and_must_survive_holm(size, others, replicated):
+    x = np.tile([0.0, 2.0], 20)
+    y = size * x * (0.3 + np.repeat([-0.5, 0.5] * 10, 2))
+    change = np.column_stack([y, np.zeros((40, others))])
+    evidence = dict.fromkeys(["raw", "adjusted", "gated"], change)
+    evidence |= {"activation": np.tile(x[:, None], others + 1), "shared_variance": 0 * change}
+    clusters = Clusters(np.arange(40) // 2, np.arange(40) // 2)
+    table = assess(pd.DataFrame({"sensitivity": np.ones(others + 1)}), evidence, clusters, DELTA)
+    assert 0.01 < table.p[0] < 0.05
+    assert table.replicated.tolist() == [replicated] + [False] * others
+
+
+@pytest.mark.parametrize("noise", [0, 1e-5])
+def test_a_checkpoint_against_itself_has_no_relationship_even_with_rounding_noise(noise):
+    made, rng = world(0, planted=0), np.random.default_rng(0)
+    context, answer = (
+        x + noise * rng.normal(size=x.shape) for x in (made.states.context_pre, made.states.answer_pre)
+    )
+    study = Study(replace(made, states=replace(made.states, context_post=context, answer_post=answer)))
+    assert len(study.pairs) == (3 if noise else 0)
+    assert not study.shortlist.passes.any() and not study.test().replicated.any()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["context", "answer"])
+def test_without_live_features_there_is_nothing_to_test(kind):
+    made = world(0, planted=2)
+    silent = replace(getattr(made.saes, kind), threshold=np.full(16, 1e9))
+    study = Study(replace(made, saes=made.saes._replace(**{kind: silent})))
+    assert study.shortlist.empty and study.test().empty
+    assert coverage(study.pairs, study.maps, study.heldout)["relationships"] == 0
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("rows", ["none", "feature silent"])
+def test_rows_on_which_a_feature_never_fires_say_nothing_about_it(rows):
+    study = Study(world(0, planted=1))
+    pairs, heldout = study.pairs[:1], study.heldout
+    silent = heldout.context.mean(pairs.context_feature.to_numpy())[:, 0] == 0
+    table = study.test(pairs, Encoded(heldout.states.take(silent & (rows != "none")), heldout.saes))
+    assert table[["raw", "raw_high", "adjusted", "gated"]].isna().all(axis=None)
+    assert table[["fires", "p", "replicated"]].to_numpy().tolist() == [[0, 1, False]]
+
+
+def test_without_scores_relationships_are_found_and_track_nothing():
+    made = world(0, planted=2)
+    study = Study(replace(made, scores={c: s * np.nan for c, s in made.scores.items()}))
+    assert study.test().replicated.sum() == 2 and not study.shortlist.tracks_behavior.any()
+
+
+def test_planted_pairs_cover_the_operator_term_and_others_do_not():
+    study = Study(world(0, planted=2, movement=0))
+    shares = coverage(study.shortlist[:2], study.maps, study.heldout)
+    assert shares["context_sae"] > 0.99 and shares["both_saes"] > 0.8 and shares["relationships"] > 0.9
+    assert coverage(study.shortlist[2:], study.maps, study.heldout)["relationships"] < 0.05
+
+
+def test_the_lists_take_turns_and_fillers_only_make_up_the_fewest():
+    pairs = pd.DataFrame(
+        {
+            "name": list("abcdefg"),
+            "stable": [False, True, True, True, True, True, True],
+            "passes": [True, True, True, True, True, False, False],
+            "tracks_behavior": [True, False, False, False, True, True, False],
+            "p": [0, 0, 0, 0, 0, 0.9, 0.2],
+        }
+    )
+
+    def chosen(**limits):
+        return choose(pairs, **limits)[["name", "chosen_as"]].agg(" ".join, axis=1).tolist()
+
+    assert chosen(most=3, fewest=3) == ["b largest", "e tracks_behavior", "c largest"]
+    assert len(chosen(most=8, fewest=3)) == 4
+    assert chosen(most=8, fewest=7)[4:] == ["g filler", "f filler", "a filler"]
