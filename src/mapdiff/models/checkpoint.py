@@ -53,8 +53,14 @@ class Checkpoint:
     def __init__(self, model: Any, layer: int) -> None:
         self.model, self.device = model, next(model.parameters()).device
         count = model.config.get_text_config().num_hidden_layers
-        lists = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList) and len(m) == count)
-        self._block = next(lists)[layer]
+        modules = model.get_decoder().modules()  # a vision tower may have as many blocks
+        blocks = next((m for m in modules if isinstance(m, torch.nn.ModuleList) and len(m) == count), None)
+        if blocks is None:
+            raise Refusal(
+                f"{type(model).__name__} has no list of {count} decoder blocks to read states from. "
+                "Capture its states yourself, and give them as a bundle."
+            )
+        self._block = blocks[layer]
 
     @torch.inference_mode()
     def prefill(self, prompts: Tokens) -> Prefix:
@@ -130,7 +136,9 @@ class Checkpoint:
         self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
     ) -> tuple[Array, Tensor | None]:
         cache, mask, last = self._select(prefix, rows)
-        ids, real = self._pad([[token, *answer] for token, answer in zip(last.tolist(), answers, strict=True)])
+        ids, real = self._pad(
+            [[token, *answer] for token, answer in zip(last.tolist(), answers, strict=True)]
+        )
         shift = None
         if edit:
             edited = edit.onward | (np.arange(ids.shape[1]) == 0)
@@ -143,15 +151,21 @@ class Checkpoint:
         positions, scores = _positions(mask)[:, -ids.shape[1] :], None
         with self._tap(shift, stop=not logits) as seen, suppress(_Reached):
             scores = self.model(
-                input_ids=ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
+                input_ids=ids,
+                attention_mask=mask,
+                position_ids=positions,
+                past_key_values=cache,
+                use_cache=True,
             ).logits.float()
-        if not seen[0].isfinite().all():
-            raise Refusal('The model gave NaN or infinite states. Check its weights, or set dtype = "float32".')
+        if not seen[0].isfinite().all() or (scores is not None and scores.isnan().any()):
+            raise Refusal(
+                'The model gave NaN or infinite values. Check its weights, or set dtype = "float32".'
+            )
         return seen[0].cpu().numpy(), scores
 
     @contextmanager
     def _tap(self, shift: Array | None = None, *, stop: bool = False) -> Iterator[list[Tensor]]:
-        """Edit and record the block's own output. `hidden_states` can miss edits and include the final norm."""
+        """Edit and record the block's own output. `hidden_states` can miss edits, and ends normalised."""
         seen: list[Tensor] = []
 
         def hook(_module: Any, _inputs: Any, output: Any) -> Any:

@@ -18,9 +18,13 @@ def embed(source: Source, base: Path, texts: Sequence[str]) -> Array:
     import torch
 
     folder = hub.fetch(source, base)
-    tokenizer, model = load("AutoTokenizer", folder, source), load("AutoModel", folder, source, use_safetensors=True)
+    tokenizer, model = (
+        load("AutoTokenizer", folder, source),
+        load("AutoModel", folder, source, use_safetensors=True),
+    )
     distinct = sorted(set(texts), key=lambda text: (len(text), text))
-    window, vectors = min(model.config.max_position_embeddings, tokenizer.model_max_length), {}
+    window = min(model.config.max_position_embeddings, tokenizer.model_max_length)
+    vectors: dict[str, Array] = {}
     for start in range(0, len(distinct), BATCH):
         batch = distinct[start : start + BATCH]
         inputs = tokenizer(batch, padding=True, truncation=True, max_length=window, return_tensors="pt")

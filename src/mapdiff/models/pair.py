@@ -36,7 +36,9 @@ class Pair:
         from mapdiff.models.checkpoint import Checkpoint
         from mapdiff.models.weights import load_model
 
-        return {c: Checkpoint(load_model(self.settings, c, self.base), self.settings.layer) for c in CHECKPOINTS}
+        return {
+            c: Checkpoint(load_model(self.settings, c, self.base), self.settings.layer) for c in CHECKPOINTS
+        }
 
     def batches(self, prompts: Sequence[Sequence[int]]) -> list[Array]:
         """Positions of prompts of like length, with at most `batch_size` answers a batch."""
@@ -48,31 +50,41 @@ class Pair:
         """Each prompt's position, once for each draw."""
         return np.repeat(np.arange(len(prefix.last)), self.generation.draws)
 
-    def generate(self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: "Edit | None" = None) -> "Trace":
+    def generate(
+        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: "Edit | None" = None
+    ) -> "Trace":
         """Every draw for the prompts named `ids`. An edit changes no random number."""
         how = self.generation
         random = uniforms(self.seed, checkpoint, ids, how.draws, how.max_tokens)
         stop = self.prompter.stop_tokens(how.stop_at_newline)
-        return self.checkpoints[checkpoint].generate(prefix, self.rows(prefix), random, how.temperature, stop, edit)
+        return self.checkpoints[checkpoint].generate(
+            prefix, self.rows(prefix), random, how.temperature, stop, edit
+        )
 
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Each answer's state and its count of sinks."""
-        return pool(trace.tokens, self.generation.sink_ratio.value * prefix.typical_norm[self.rows(prefix)], first)
+        return pool(
+            trace.tokens, self.generation.sink_ratio.value * prefix.typical_norm[self.rows(prefix)], first
+        )
 
     def padded(self, answers: Sequence[Sequence[int]]) -> Array:
-        return np.array([[*a, *[NO_TOKEN] * (self.generation.max_tokens - len(a))] for a in answers], np.int32)
+        return np.array(
+            [[*a, *[NO_TOKEN] * (self.generation.max_tokens - len(a))] for a in answers], np.int32
+        )
 
     def capture(self, ids: Sequence[str], prompts: Sequence[Sequence[int]]) -> dict[str, Array]:
         """Both checkpoints' answers and all four weight × text cells. Every array has a row a prompt."""
         draws, count = self.generation.draws, len(ids)
         prefixes = {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
         traces = {c: self.generate(c, prefixes[c], ids) for c in CHECKPOINTS}
-        arrays = {}
+        arrays: dict[str, Array] = {}
         for c, other in zip(CHECKPOINTS, reversed(CHECKPOINTS), strict=True):
             prefix, trace = prefixes[c], traces[c]
             own, sinks = self.pool(trace, prefix)
             first, _ = self.pool(trace, prefix, self.generation.first_tokens)
-            replayed, _ = self.pool(self.checkpoints[c].replay(prefix, self.rows(prefix), traces[other].answers), prefix)
+            replayed, _ = self.pool(
+                self.checkpoints[c].replay(prefix, self.rows(prefix), traces[other].answers), prefix
+            )
             arrays |= {
                 f"context_{c}": trace.context[::draws],
                 f"answer_{c}": mean_of_draws(own, draws),

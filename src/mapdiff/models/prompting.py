@@ -1,10 +1,14 @@
 """From messages to the token ids that both checkpoints get, and the checks that they can."""
 
 import json
+import re
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from mapdiff import hub
 from mapdiff.errors import Refusal
@@ -12,6 +16,8 @@ from mapdiff.settings.base import Source
 from mapdiff.settings.plan import Checkpoints
 
 ADAPTER_CONFIG = "adapter_config.json"
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+TEMPLATE_DATE = datetime(2025, 1, 1)
 
 
 def load(kind: str, folder: Path, source: Source, **options: Any) -> Any:
@@ -24,7 +30,7 @@ def load(kind: str, folder: Path, source: Source, **options: Any) -> Any:
         return getattr(transformers, kind).from_pretrained(
             folder, trust_remote_code=source.trust_remote_code, **options
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise Refusal(
             f"{source.model} cannot be loaded: {cause} It must be a transformers model with safetensors "
@@ -46,7 +52,10 @@ def describe(source: Source, base: Path) -> Description | None:
     folder = hub.fetch(source, base, weights=False)
     if (folder / ADAPTER_CONFIG).is_file():
         return None
-    config, tokenizer = load("AutoConfig", folder, source).get_text_config(), load("AutoTokenizer", folder, source)
+    config, tokenizer = (
+        load("AutoConfig", folder, source).get_text_config(),
+        load("AutoTokenizer", folder, source),
+    )
     ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
     if (folder / "generation_config.json").is_file():
         ends.append(load("GenerationConfig", folder, source).eos_token_id)
@@ -94,9 +103,19 @@ class Prompter:
     def _encode(self, tokenizer: Any, turns: list[dict[str, str]]) -> list[int]:
         if self._settings.template == "plain":
             lines = "".join(f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in turns)
-            return tokenizer(f"{lines}Assistant:", split_special_tokens=True)["input_ids"]
-        text = self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+            ids = tokenizer(f"{lines}Assistant:", split_special_tokens=True)["input_ids"]
+            return ids[:-1] if ids[-1] == tokenizer.eos_token_id else ids  # some tokenizers append it
+        text = self.tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=True, chat_template=self._chat_template
+        )
         return tokenizer(text, add_special_tokens=False)["input_ids"]  # the template writes its own BOS
+
+    @cached_property
+    def _chat_template(self) -> str:
+        """Pre's, on a fixed date: printing today's would change a sealed study's prompts overnight."""
+        return TODAY.sub(
+            lambda call: repr(TEMPLATE_DATE.strftime(call[2])), self.tokenizer.get_chat_template()
+        )
 
     def check_prompts(self, messages: dict[str, str], max_tokens: int) -> list[int]:
         """Each prompt's length in tokens, once all of them are known to suit both checkpoints."""
@@ -108,7 +127,9 @@ class Prompter:
             try:
                 ids = self.encode(text)
             except TemplateError as error:
-                raise Refusal(f"The chat template rejects prompt {name!r}: {error}. Change its turns.") from None
+                raise Refusal(
+                    f"The chat template rejects prompt {name!r}: {error}. Change its turns."
+                ) from None
             if ids != self._encode(self._post.tokenizer, json.loads(text)):
                 raise Refusal(
                     f"The two tokenizers split prompt {name!r} differently. "
@@ -116,8 +137,8 @@ class Prompter:
                 )
             if window and len(ids) + max_tokens > window:
                 raise Refusal(
-                    f"Prompt {name!r} has {len(ids):,} tokens; with {max_tokens:,} answer tokens that exceeds "
-                    f"the models' window of {window:,}. Shorten it, or lower generation.max_tokens."
+                    f"Prompt {name!r} has {len(ids):,} tokens; with {max_tokens:,} answer tokens that "
+                    f"exceeds the models' window of {window:,}. Shorten it, or lower generation.max_tokens."
                 )
             if len(ids) < 2:
                 raise Refusal(f"Prompt {name!r} has fewer than 2 tokens. Lengthen it.")

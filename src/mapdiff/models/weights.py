@@ -1,11 +1,12 @@
 """Loading a checkpoint's weights onto a device."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from mapdiff import hub
 from mapdiff.errors import Refusal
@@ -37,11 +38,13 @@ def load_model(settings: Checkpoints, checkpoint: str, base: Path) -> Any:
 
 def _full_weights(source: Source, base: Path, dtype: str) -> Any:
     options = {"dtype": getattr(torch, dtype), "use_safetensors": True, "output_loading_info": True}
-    model, info = load("AutoModelForCausalLM", hub.fetch(source, base), source, **options)
-    if missing := sorted(info["missing_keys"]):
+    model, info = load(
+        "AutoModelForCausalLM", hub.fetch(source, base), source, ignore_mismatched_sizes=True, **options
+    )
+    if missing := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
         raise Refusal(
-            f"{source.model} lacks {len(missing)} weights, such as {missing[0]}, which would be left random. "
-            "Save it again as a complete causal language model."
+            f"{source.model} has {len(missing)} missing or misshapen weights, such as {missing[0]}, which "
+            "would be left random. Save it again as a complete causal language model."
         )
     return model
 
@@ -55,8 +58,12 @@ def _adapt(model: Any, folder: Path, source: Source) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # PEFT only warns of what is refused below
             adapted = PeftModel.from_pretrained(model, str(folder))
-    except (ValueError, RuntimeError) as error:
+    except SafetensorError as error:
+        raise Refusal(f"{path} cannot be read ({error}). If it was cut short, copy it again.") from error
+    except (ValueError, RuntimeError, KeyError) as error:
         raise Refusal(f"The adapter {source.model} does not fit pre: {error}") from error
+    if (kind := adapted.active_peft_config.peft_type.value) != "LORA":
+        raise Refusal(f"{source.model} is a {kind} adapter. Give post as a LoRA adapter or as full weights.")
     loaded = get_peft_model_state_dict(adapted, save_embedding_layers=False)
     with safe_open(path, framework="pt") as file:
         unmatched = sorted(key for key in set(file.keys()) ^ set(loaded) if "lora_" in key)
@@ -65,9 +72,15 @@ def _adapt(model: Any, folder: Path, source: Source) -> Any:
             f"The adapter {source.model} does not fit pre: {len(unmatched)} weights have no counterpart, "
             f"such as {unmatched[0]}. Give the model that it was trained on as pre."
         )
-    if not any(weight.any() for key, weight in loaded.items() if "lora_A" not in key):
+    if not any(_changes_something(key, loaded) for key in loaded):
         raise Refusal(f"The adapter {source.model} is all zeros, so the checkpoints are identical.")
     return adapted.get_base_model()
+
+
+def _changes_something(key: str, weights: dict[str, torch.Tensor]) -> bool:
+    """A LoRA adds B A, and one of the two starts at zero: B in linear layers, A in embeddings."""
+    factors = (re.sub(r"(lora_(?:embedding_)?)[AB]", rf"\g<1>{factor}", key) for factor in "AB")
+    return all(weights[factor].any() for factor in factors)
 
 
 class _PackedLinear(torch.nn.Module):

@@ -1,0 +1,127 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from numpy.testing import assert_allclose, assert_array_equal
+from tiny import WIDTH
+
+from mapdiff.models.answers import mean_of_draws, pool, repeats
+from mapdiff.models.embedding import embed
+from mapdiff.models.pair import unpadded
+from mapdiff.settings.base import Source
+
+TEXTS = ["Hi", "Is the moon a planet? I think so.", "2 + 2 = 5, right?", "Où est Lima ?"]
+SAMPLED = {"temperature": 1, "draws": 2}
+
+
+def encoded(pair, texts=TEXTS):
+    return [pair.prompter.encode(json.dumps([{"role": "user", "content": text}])) for text in texts]
+
+
+def capture(pair, texts=TEXTS):
+    return pair.capture(texts, encoded(pair, texts))
+
+
+@torch.no_grad()
+def plain_states(model, ids):
+    return model(torch.tensor([ids]), output_hidden_states=True).hidden_states[2][0].numpy()
+
+
+def test_all_four_cells_are_means_over_the_generated_ids(saved, pair_in, monkeypatch):
+    pair = pair_in(saved("llama"), generation={"max_tokens": 4, "first_tokens": 1})
+    a, b, ab, end = pair.prompter.tokenizer.convert_tokens_to_ids(["a", "b", "ab", "</s>"])
+    assert pair.prompter.tokenizer("ab", add_special_tokens=False)["input_ids"] == [ab]
+    script = iter([a, b, end, b, a, b, b])
+    monkeypatch.setattr("mapdiff.models.checkpoint._choose", lambda *_: torch.tensor([next(script)]))
+    arrays, [prompt] = capture(pair, TEXTS[:1]), encoded(pair, TEXTS[:1])
+    answers = {"pre": [a, b], "post": [b, a, b, b]}
+    for weights in answers:
+        model = transformers.AutoModelForCausalLM.from_pretrained(pair.base / weights)
+        assert unpadded(arrays[f"tokens_{weights}"][0, 0]) == answers[weights]
+        for text, answer in answers.items():
+            states = plain_states(model, prompt + answer)
+            cell = f"answer_{weights}" + f"_on_{text}_text" * (text != weights)
+            assert_allclose(arrays[cell][0], states[len(prompt) :].mean(0), atol=1e-4)
+            assert_allclose(arrays[f"context_{weights}"][0], states[len(prompt) - 1], atol=1e-4)
+        first = plain_states(model, prompt + answers[weights][:1])[-1]
+        assert_allclose(arrays[f"first_tokens_{weights}"][0], first, atol=1e-4)
+
+
+def test_empty_answers_have_a_context_and_no_answer_state(saved, pair_in, monkeypatch):
+    monkeypatch.setattr("mapdiff.models.checkpoint._choose", lambda logits, *_: logits.argmax(1) * 0)
+    arrays = capture(pair_in(saved("llama")))
+    assert np.isfinite(arrays["context_post"]).all()
+    assert np.isnan(arrays["answer_post"]).all() and np.isnan(arrays["answer_pre_on_post_text"]).all()
+
+
+@pytest.mark.parametrize("generation", [{}, SAMPLED], ids=["greedy", "sampled"])
+def test_answers_ignore_their_batch_mates(saved, pair_in, generation):
+    pair = pair_in(saved("gpt2"), generation=generation)
+    together = capture(pair)
+    assert len(np.unique(together["tokens_pre"].reshape(-1, 6), axis=0)) == len(TEXTS) * pair.generation.draws
+    for row, text in enumerate(TEXTS):
+        for name, alone in capture(pair, [text]).items():
+            assert_allclose(alone[0], together[name][row], atol=1e-4, err_msg=name)
+
+
+def test_a_checkpoint_against_itself_does_not_change_and_a_finetune_does(saved, pair_in):
+    same, different = (capture(pair_in(saved("llama"), post=post)) for post in ("pre", "post"))
+    for name in ("context", "answer", "tokens"):
+        assert_array_equal(same[f"{name}_pre"], same[f"{name}_post"])
+        assert not np.allclose(different[f"{name}_pre"], different[f"{name}_post"], atol=0.01)
+
+
+def test_a_checkpoints_own_generation_settings_are_ignored(folder, pair_in):
+    pair = pair_in(folder, generation={"max_tokens": 20})
+    before = capture(pair)["tokens_post"]
+    transformers.GenerationConfig(repetition_penalty=2.0, eos_token_id=0).save_pretrained(folder / "post")
+    assert_array_equal(capture(pair_in(folder, generation={"max_tokens": 20}))["tokens_post"], before)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "post")
+    penalised = (model.generate(torch.tensor([p]), max_new_tokens=20)[0, len(p) :] for p in encoded(pair))
+    assert any(own[own != 0].tolist() != unpadded(row[0]) for own, row in zip(penalised, before, strict=True))
+
+
+def test_bfloat16_gives_float32_states_near_the_exact_ones(saved, pair_in):
+    exact, rough = (capture(pair_in(saved("llama"), dtype=d))["context_pre"] for d in ("float32", "bfloat16"))
+    assert rough.dtype == np.float32
+    assert 0 < np.linalg.norm(rough - exact) < 0.1 * np.linalg.norm(exact)
+
+
+def test_batches_hold_each_prompt_once_and_count_its_draws(saved, pair_in):
+    pair = pair_in(saved("llama"), generation=SAMPLED, batch_size=5)
+    batches = pair.batches([[0] * length for length in (3, 9, 4, 8, 2)])
+    assert [batch.tolist() for batch in batches] == [[1, 3], [2, 0], [4]]
+    assert pair.batches([]) == []
+
+
+def test_a_sink_token_is_counted_and_left_out_of_the_mean(saved, pair_in):
+    pair = pair_in(saved("llama"))
+    model = pair.checkpoints["pre"]
+    prefix = model.prefill(encoded(pair))
+    trace = model.replay(prefix, pair.rows(prefix), [[5, 6, 7]] * len(TEXTS))
+    trace.tokens[0][1] *= 100
+    means, sinks = pair.pool(trace, prefix)
+    assert sinks.tolist() == [1, 0, 0, 0]
+    assert_allclose(means[:2], [trace.tokens[0][[0, 2]].mean(0), trace.tokens[1].mean(0)])
+
+
+def test_draws_without_a_state_are_left_out_of_their_prompts_mean():
+    tokens = [np.ones((2, 3)), np.empty((0, 3)), np.full((1, 3), 100.0), np.empty((0, 3))]
+    assert_array_equal(mean_of_draws(pool(tokens, np.full(4, 10))[0], 2), [[1] * 3, [np.nan] * 3])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"), [([], False), ([1, 2, 3, 1, 2, 3], False), ([1] * 4, True), ([1, 2] * 4, True)]
+)
+def test_repeating_answers(tokens, expected):
+    assert repeats(tokens) == expected
+
+
+def test_embeddings_are_unit_vectors_that_ignore_padding(saved):
+    texts = [*TEXTS, "", TEXTS[0], "long " * 200]
+    vectors = embed(Source(model="pre"), saved("llama"), texts)
+    assert vectors.shape == (len(texts), WIDTH)
+    assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
+    assert_allclose(vectors[[0, 5]], embed(Source(model="pre"), saved("llama"), TEXTS[:1])[[0, 0]], atol=1e-5)

@@ -1,0 +1,153 @@
+import json
+import sys
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from numpy.testing import assert_allclose, assert_array_equal
+from safetensors.torch import load_file, save_file
+
+from mapdiff.errors import Refusal
+from mapdiff.models.checkpoint import Checkpoint
+from mapdiff.models.weights import choose_device, load_model
+
+PROMPT = [1, 50, 60, 70]
+
+
+def context(checkpoint):
+    return checkpoint.replay(checkpoint.prefill([PROMPT]), np.arange(1), [[]]).context[0]
+
+
+def load_post(pair):
+    return load_model(pair.settings, "post", pair.base)
+
+
+def save_adapter(folder, config=None, size=0.1):
+    """A LoRA of random weights, or as initialised if `size` is None."""
+    torch.manual_seed(0)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder / "pre")
+    model = peft.get_peft_model(base, config or peft.LoraConfig(r=2, target_modules=["v_proj", "up_proj"]))
+    for name, weight in model.named_parameters():
+        if "lora_B" in name and size:
+            weight.data.normal_(std=size)
+    model.save_pretrained(folder / "adapter", save_embedding_layers=False)
+    return model
+
+
+def rewrite(path, change):
+    save_file(change({name: tensor.clone() for name, tensor in load_file(path).items()}), path)
+
+
+def test_an_adapter_matches_its_merged_weights_and_leaves_pre_alone(folder, pair_in):
+    before = context(pair_in(folder).checkpoints["pre"])
+    merged = Checkpoint(save_adapter(folder).merge_and_unload(), 1)
+    pair = pair_in(folder, post="adapter")
+    pre, post = (context(checkpoint) for checkpoint in pair.checkpoints.values())
+    assert_array_equal(pre, before)
+    assert_allclose(post, context(merged), atol=1e-4)
+    assert np.abs(post - pre).max() > 0.01
+    assert pair.prompter.stop_tokens(False) == {0}
+
+
+def test_a_small_adapter_is_not_rounded_away_in_bfloat16(folder, pair_in):
+    save_adapter(folder, size=1e-5)
+    weights = dict(load_post(pair_in(folder, post="adapter", dtype="bfloat16")).named_parameters())
+    for name, saved in load_file(folder / "adapter" / "adapter_model.safetensors").items():
+        kept = weights[name.removeprefix("base_model.model.").replace(".weight", ".default.weight")]
+        assert_allclose(kept.detach().float(), saved, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensors: {name.replace(".layers.", ".blocks."): t for name, t in tensors.items()},
+        lambda tensors: {name: t for name, t in tensors.items() if ".layers.2." not in name},
+        lambda tensors: {name: t.repeat(2, 2) for name, t in tensors.items()},
+    ],
+    ids=["renamed", "incomplete", "wider"],
+)
+def test_an_adapter_for_another_model_is_refused(folder, pair_in, change):
+    save_adapter(folder)
+    rewrite(folder / "adapter" / "adapter_model.safetensors", change)
+    with pytest.raises(Refusal, match="does not fit pre"):
+        load_post(pair_in(folder, post="adapter"))
+
+
+@pytest.mark.parametrize("target", ["v_proj", "embed_tokens"])
+def test_an_untrained_adapter_is_refused(folder, pair_in, target):
+    save_adapter(folder, peft.LoraConfig(r=2, target_modules=[target]), size=None)
+    with pytest.raises(Refusal, match="the checkpoints are identical"):
+        load_post(pair_in(folder, post="adapter"))
+
+
+def test_an_adapter_that_is_no_lora_is_refused_rather_than_dropped(folder, pair_in):
+    save_adapter(folder, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with pytest.raises(Refusal, match="PROMPT_TUNING"):
+        load_post(pair_in(folder, post="adapter"))
+
+
+@pytest.mark.parametrize(
+    ("post", "name", "pickle"),
+    [("post", "model", "pytorch_model.bin"), ("adapter", "adapter_model", "adapter_model.bin")],
+)
+def test_pickled_weights_are_refused(folder, pair_in, post, name, pickle):
+    save_adapter(folder)
+    path = folder / post / f"{name}.safetensors"
+    torch.save(load_file(path), folder / post / pickle)
+    path.unlink()
+    with pytest.raises(Refusal, match="safetensors"):
+        load_post(pair_in(folder, post=post))
+
+
+@pytest.mark.parametrize(("post", "name"), [("post", "model"), ("adapter", "adapter_model")])
+def test_weights_that_were_cut_short_are_refused(folder, pair_in, post, name):
+    save_adapter(folder)
+    path = folder / post / f"{name}.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(Refusal, match=f"{post}.*cannot be"):
+        load_post(pair_in(folder, post=post))
+
+
+@pytest.mark.parametrize("head", [{}, {"lm_head.weight": torch.ones(3, 3)}], ids=["missing", "misshapen"])
+def test_weights_that_would_be_left_random_are_refused(folder, pair_in, head):
+    rewrite(
+        folder / "post" / "model.safetensors", lambda t: {n: t[n] for n in t if "lm_head" not in n} | head
+    )
+    with pytest.raises(Refusal, match="lm_head.weight"):
+        load_post(pair_in(folder))
+
+
+CUSTOM = """
+import pathlib, transformers
+pathlib.Path({marker!r}).touch()
+class Config(transformers.LlamaConfig):
+    model_type = "custom"
+class Model(transformers.LlamaForCausalLM):
+    config_class = Config
+"""
+
+
+def test_a_repositorys_code_runs_only_when_the_plan_asks(folder, pair_in, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(folder / "modules"))
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    marker, config = folder / "ran", folder / "post" / "config.json"
+    (folder / "post" / "custom.py").write_text(CUSTOM.format(marker=str(marker)))
+    classes = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"model_type": "custom", "auto_map": classes})
+    )
+    for use in (load_post, lambda pair: pair.prompter):
+        with pytest.raises(Refusal, match="trust_remote_code = true"):
+            use(pair_in(folder))
+    assert not marker.exists()
+    assert type(load_post(pair_in(folder, remote_code=True))).__name__ == "Model"
+    assert marker.exists()
+
+
+def test_asking_for_cuda_without_one_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert choose_device("auto") == "cpu"
+    with pytest.raises(Refusal, match="finds none"):
+        choose_device("cuda")
