@@ -1,0 +1,302 @@
+"""The method on arrays, for a notebook. It runs a study's mathematics, without its seals and gates."""
+
+import warnings
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from mapdiff.errors import Refusal
+from mapdiff.maths import discovery as search
+from mapdiff.maths import maps as map_pairs
+from mapdiff.maths import states as state_rows
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Encoded, Saes
+from mapdiff.maths.relationships import PAIR, assess, describe, measure
+from mapdiff.maths.ridge import AffineMap
+from mapdiff.maths.sae import Sae
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.terms import five_terms, summarise
+from mapdiff.saes import formats
+from mapdiff.settings.plan import Claims, Relationships
+
+FEWEST_ITEMS = 4
+_PLAN = Relationships()
+_DELTA = Claims().relationships_replicate.value
+
+
+class States(state_rows.States):
+    """Both checkpoints' states on the same n prompts, with each prompt's item and family.
+
+    Contexts are [n, c] and answers [n, a]. Anything that NumPy can read as finite numbers will do.
+    """
+
+    def __init__(
+        self,
+        context_pre: ArrayLike,
+        context_post: ArrayLike,
+        answer_pre: ArrayLike,
+        answer_post: ArrayLike,
+        items: ArrayLike,
+        families: ArrayLike,
+    ) -> None:
+        given = (context_pre, context_post, answer_pre, answer_post)
+        names = [own.name for own in fields(self)]
+        arrays = [_numbers(name, values, 2) for name, values in zip(names, given, strict=False)]
+        arrays += [_labels("items", items), _labels("families", families)]
+        if len({len(array) for array in arrays}) > 1:
+            counts = ", ".join(f"{name} {len(array)}" for name, array in zip(names, arrays, strict=True))
+            raise Refusal(f"The numbers of rows differ: {counts}. Give one row a prompt, in one order.")
+        super().__init__(*arrays)
+        for kind, (pre, post) in {"context": arrays[:2], "answer": arrays[2:4]}.items():
+            _same_width(f"{kind}_post", post.shape[1], f"{kind}_pre", pre.shape[1])
+
+    def take(self, rows: ArrayLike) -> "States":
+        """Some rows, by a mask or by their positions."""
+        return States(*(getattr(self, own.name)[np.asarray(rows)] for own in fields(self)))
+
+    def __repr__(self) -> str:
+        widths = f"widths {self.context_pre.shape[1]} and {self.answer_pre.shape[1]}"
+        return f"States({len(self)} rows, {len(set(self.items))} items, {widths})"
+
+
+@dataclass(frozen=True, eq=False)
+class Maps:
+    """a ≈ M c + b for each checkpoint, from `fit_maps`."""
+
+    _pair: map_pairs.MapPair = field(repr=False)
+    _fit: States = field(repr=False)
+    _tune: States = field(repr=False)
+
+    @property
+    def pre(self) -> AffineMap:
+        """Has `weight` [a, c] and `bias` [a]. Call it on contexts to predict answer states."""
+        return self._pair.pre
+
+    @property
+    def post(self) -> AffineMap:
+        """As `pre`."""
+        return self._pair.post
+
+    @property
+    def operator_change(self) -> Array:
+        """ΔM, [a, c]."""
+        return self._pair.operator_change
+
+    @property
+    def penalty(self) -> float:
+        """The ridge penalty of both maps."""
+        return self._pair.penalty
+
+
+@dataclass(frozen=True, eq=False)
+class Decomposition:
+    """Five `terms`, each [n, a], that sum to Δa, and a `table` of their norms and shares."""
+
+    terms: dict[str, Array] = field(repr=False)
+    table: pd.DataFrame
+
+
+@dataclass(frozen=True, eq=False)
+class Candidates:
+    """The relationships that `screen` chose, with everything that their test needs."""
+
+    _pairs: pd.DataFrame
+    _maps: Maps
+    _discovery: States
+    _saes: Saes
+    _shared: SharedMap
+    _delta: float
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """A row for each relationship. It is a copy: editing it does not change what is tested."""
+        return self._pairs.copy()
+
+    def __repr__(self) -> str:
+        return f"Candidates(\n{self._pairs[[*PAIR, 'sensitivity', 'chosen_as']]}\n)"
+
+
+def load_sae(folder: str | PathLike[str]) -> Sae:
+    """Read an SAE's folder, in any format that a study accepts."""
+    return formats.load_sae(Path(folder).expanduser())
+
+
+def fit_maps(fit: States, tune: States) -> Maps:
+    """Fit both maps by ridge on `fit`, with one input scale and the one penalty that is best on `tune`."""
+    _check_split("fit", fit)
+    _check_split("tune", tune, fit=fit)
+    return Maps(map_pairs.fit_maps(fit, tune)[0], fit, tune)
+
+
+def decompose(maps: Maps, states: States) -> Decomposition:
+    """Split each row's Δa into its context, intercept, operator, interaction and residual terms."""
+    _check_states("states", states, maps._fit)
+    terms = five_terms(maps._pair, states)
+    return Decomposition(terms, summarise(terms, states.clusters))
+
+
+def screen(
+    maps: Maps,
+    discovery: States,
+    context_sae: Sae,
+    answer_sae: Sae,
+    *,
+    behavior_change: ArrayLike | None = None,
+    most: int = _PLAN.most,
+    delta: float = _DELTA,
+    seed: int = 0,
+) -> Candidates:
+    """Choose at most `most` pairs of a context feature and an answer feature whose link changed.
+
+    `behavior_change` is post minus pre score for each discovery row, NaN where there is none. With it,
+    pairs whose answer feature tracks behavior take every other place. `delta` is the smallest slope
+    that counts, here and in the held-out test.
+    """
+    _check_split("discovery", discovery, fit=maps._fit, tune=maps._tune)
+    if not (most >= 1 and 0 <= delta < np.inf and seed >= 0):
+        raise Refusal(f"Give most ≥ 1, a finite delta ≥ 0 and seed ≥ 0, not {most}, {delta} and {seed}.")
+    saes = Saes(
+        _checked_sae("context_sae", context_sae, discovery.context_pre.shape[1]),
+        _checked_sae("answer_sae", answer_sae, discovery.answer_pre.shape[1]),
+    )
+    change = _behavior_change(behavior_change, len(discovery))
+    shared = SharedMap(maps._fit)
+    shortlist = search.shortlist(
+        maps._pair,
+        maps._fit,
+        Encoded(discovery, saes),
+        shared,
+        change,
+        firing_floor=_PLAN.firing_floor.value,
+        size=_PLAN.shortlist,
+        half_splits=_PLAN.half_splits,
+        stable_rank=_PLAN.stable_rank,
+        stable_share=_PLAN.stable_share.value,
+        delta=delta,
+        seed=seed,
+    )
+    pairs = search.choose(shortlist, most=most, fewest=min(_PLAN.fewest, most))
+    return Candidates(pairs, maps, discovery, saes, shared, delta)
+
+
+def test_relationships(candidates: Candidates, heldout: States) -> pd.DataFrame:
+    """Test the candidates on new items in new families. A row each; `replicated` is the outcome."""
+    maps, pairs = candidates._maps, candidates._pairs
+    used = {"fit": maps._fit, "tune": maps._tune, "discovery": candidates._discovery}
+    _check_split("heldout", heldout, **used)
+    for name, states in used.items():
+        _check_apart("families", "heldout", heldout, name, states)
+    rows = Encoded(heldout, candidates._saes)
+    evidence = measure(pairs, rows, candidates._shared)
+    table = assess(pairs, evidence, heldout.clusters, candidates._delta).drop(columns="passes_alone")
+    have, need = 2 * len(maps._fit) / maps._fit.context_pre.shape[1], _PLAN.rows_per_dimension.value
+    if have < need:
+        table["replicated"] = False
+        warnings.warn(
+            f"The test needs {need:g} pooled fit rows a context dimension, and has {have:.2f}, so nothing "
+            "counts as replicated. Fit the maps on more rows.",
+            stacklevel=2,
+        )
+    described = describe(pairs, rows, maps._pair, evidence)
+    return pairs[[*PAIR, "sensitivity", "chosen_as"]].join([table, described])
+
+
+# Or pytest would run it as a test in every test file that imports it.
+test_relationships.__test__ = False  # type: ignore[attr-defined]
+
+
+def _numbers(name: str, values: ArrayLike, dimensions: int, *, missing: bool = False) -> Array:
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"its type is {array.dtype}")
+        # Sums of squares overflow in float16.
+        array = array.astype(np.float32 if array.dtype in (np.float16, np.float32) else float, copy=False)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Refusal(
+            f"{name} is not an array of numbers ({error}). Give rows of one length; for a tensor, "
+            "give tensor.detach().float().cpu()."
+        ) from None
+    if array.ndim != dimensions or not array.size:
+        raise Refusal(f"{name} has the shape {array.shape}. Give a {dimensions}-D array that is not empty.")
+    bad = np.isinf(array) if missing else ~np.isfinite(array)
+    if bad.any():
+        raise Refusal(
+            f"{name} is NaN or infinite at index {np.argwhere(bad)[0].tolist()}. Compute it again (float16 "
+            "overflows, and an empty answer has no mean), or leave such rows out."
+        )
+    return array
+
+
+def _labels(name: str, values: ArrayLike) -> Array:
+    labels = np.asarray(values, dtype=object)
+    if labels.ndim != 1 or pd.isna(labels).any():
+        raise Refusal(f"{name} must hold one label for each row, with none missing.")
+    # 7 and 7.0 are one label, or a change of dtype would hide a leak between splits.
+    return np.array(
+        [int(x) if isinstance(x, float) and x.is_integer() else x for x in labels], object
+    ).astype(str)
+
+
+def _same_width(name: str, width: int, other: str, expected: int) -> None:
+    if width != expected:
+        raise Refusal(
+            f"{name} has the width {width}, and {other} has {expected}. Use one layer of one model."
+        )
+
+
+def _check_states(name: str, states: Any, fit: States | None) -> None:
+    if not isinstance(states, States):
+        raise Refusal(f"{name} is a {type(states).__name__}. Give a mapdiff.States.")
+    for array in ("context_pre", "answer_pre") if fit else ():
+        _same_width(f"{name}.{array}", getattr(states, array).shape[1], "fit", getattr(fit, array).shape[1])
+
+
+def _check_split(name: str, states: States, **earlier: States) -> None:
+    _check_states(name, states, earlier.get("fit"))
+    if (count := len(set(states.items))) < FEWEST_ITEMS:
+        raise Refusal(f"{name} has {count} items. Give it at least {FEWEST_ITEMS}.")
+    for other, rows in earlier.items():
+        _check_apart("items", name, states, other, rows)
+
+
+def _check_apart(labels: str, name: str, states: States, other: str, rows: States) -> None:
+    if both := np.intersect1d(getattr(states, labels), getattr(rows, labels)).tolist():
+        raise Refusal(
+            f"{name} shares {labels} with {other}: {len(both)}, such as {both[0]!r}. "
+            "Keep each of them on one side, or the results will look better than they are."
+        )
+
+
+def _checked_sae(name: str, sae: Any, width: int) -> Sae:
+    if not isinstance(sae, Sae):
+        raise Refusal(f"{name} is a {type(sae).__name__}. Give a mapdiff.Sae, such as load_sae returns.")
+    count = len(_numbers(f"{name}.bias", sae.bias, 1))
+    shapes = {"encoder": (count, width), "bias": (count,), "threshold": (count,)}
+    shapes |= {"decoder": (count, width), "decoder_bias": (width,)}
+    arrays = {key: _numbers(f"{name}.{key}", getattr(sae, key), len(shape)) for key, shape in shapes.items()}
+    for key, shape in shapes.items():
+        if arrays[key].shape != shape:
+            raise Refusal(
+                f"{name}.{key} has the shape {arrays[key].shape}. For {count} features on states of "
+                f"width {width}, it must be {shape}."
+            )
+    if (arrays["threshold"] < 0).any() or (sae.top_k is not None and sae.top_k < 1):
+        raise Refusal(f"{name} needs thresholds of at least 0, and a top_k of at least 1 or None.")
+    return Sae(**arrays, top_k=sae.top_k)
+
+
+def _behavior_change(values: ArrayLike | None, rows: int) -> Array:
+    if values is None:
+        return np.full(rows, np.nan)
+    change = _numbers("behavior_change", values, 1, missing=True)
+    if len(change) != rows:
+        raise Refusal(
+            f"behavior_change has {len(change)} values. Give one for each of {rows} discovery rows."
+        )
+    return change
