@@ -10,12 +10,13 @@ import matplotlib
 import matplotlib.figure
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from mapdiff.report.text import interval, printable, show
 
-WIDTH = 6.0  # inches: narrow enough to be read on a phone
+WIDTH = 5.5  # inches: narrow enough to be read on a phone
 COLOURS = ("#0072B2", "#D55E00", "#6b7280")  # told apart with any common colour blindness
 MARKERS = "osD"
 MOST_DESCRIBED = 12
@@ -86,7 +87,7 @@ def forest(
         grid[-1].set_xlabel(f"{textwrap.fill(axis, 40)}\n(95% intervals)")
         _legend(canvas)
 
-    height = sum(heights) + 0.75 + 0.55 * len(shown)
+    height = sum(heights) + 0.9 + 0.55 * len(shown)
     return Figure(caption, f"{axis}. {_described(shown)}", data, height, draw)
 
 
@@ -116,12 +117,12 @@ def _short(name: str) -> str:
 
 
 def _legend(canvas: matplotlib.figure.Figure) -> None:
-    keys = {}
+    keys: dict[str, Artist] = {}
     for axes in canvas.axes:
         handles, names = axes.get_legend_handles_labels()
         keys |= dict(zip(names, handles, strict=True))
     if keys:
-        columns = len(keys) if sum(map(len, keys)) < 48 else 2
+        columns = len(keys) if len("".join(keys)) < 48 else 2
         canvas.legend(keys.values(), keys, loc="outside upper center", ncols=columns, handletextpad=0.4)
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from mapdiff.errors import Refusal
 from mapdiff.registry import seals
+from mapdiff.report.text import when
 from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
 
 CLAIMS = "claims.json"
@@ -85,7 +86,7 @@ class Results:
         """Each seal and opening in order, with what an amendment changed."""
         ledger, rows, previous, opened = self.run.ledger, [], None, False
         for entry in ledger.find("plan_sealed", "amended", "candidates_sealed", "opened"):
-            row: dict[str, Any] = {"event": entry.event, "time": entry.time, "after_opening": opened}
+            row: dict[str, Any] = {"event": entry.event, "time": when(entry.time), "after_opening": opened}
             row |= {"path": None, "hash": None, "timestamp": None, "reason": None, "changes": None}
             row["this_run"] = entry.data.get("run") in (None, seals.run_id(ledger))
             if entry.event == "opened":
@@ -108,7 +109,7 @@ class Results:
             texts = (self.run.path(name).read_text("utf-8", "replace") for name in entry.files)
             rows.append(
                 {key: entry.data.get(key) for key in ("of", "reviewer", "waiver")}
-                | {"time": entry.time, "findings": "\n".join(texts)}
+                | {"time": when(entry.time), "findings": "\n".join(texts)}
                 | {"of_these_results": entry.data["subject"] == self.files[CLAIMS]}
             )
         return rows
@@ -116,7 +117,7 @@ class Results:
     @cached_property
     def stages(self) -> list[dict[str, Any]]:
         entries = self.run.ledger.stages().values()
-        return [entry.data | {"time": entry.time, "code": entry.data["code"][:12]} for entry in entries]
+        return [entry.data | {"time": when(entry.time), "code": entry.data["code"][:12]} for entry in entries]
 
     @cached_property
     def versions(self) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from numbers import Integral, Real
 from typing import Any
 
@@ -61,6 +62,10 @@ def _number(value: float) -> str:
 
 def interval(low: float | None, high: float | None) -> str:
     return "no interval" if pd.isna(low) or pd.isna(high) else f"{show(low)} to {show(high)}"
+
+
+def when(time: str) -> str:
+    return f"{datetime.fromisoformat(time).astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:

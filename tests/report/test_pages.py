@@ -1,0 +1,133 @@
+"""What the pages say about different studies."""
+
+import html
+import json
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff
+
+from mapdiff import shipped
+from mapdiff.files import json_bytes
+from mapdiff.report import plots, text, words
+from mapdiff.report.answers import Answers
+from mapdiff.report.results import Results
+from mapdiff.store.run import Run
+from mapdiff.store.tables import table_bytes
+
+
+@given(st.text(st.characters(exclude_categories=("Cc", "Cs", "Cn")) | st.sampled_from("\n`$<{&_ ")))
+def test_literal_text_has_no_syntax_and_loses_nothing(given):
+    written = str(text.literal(given))
+    assert html.unescape(written) == given
+    assert re.fullmatch(r"(?:[^\W_]| |&#\d+;)*", written)
+
+
+def test_numbers_keep_small_values_and_show_missing_ones():
+    shown = [text.show(value) for value in (-0.1234, 3e-7, 0.0, np.nan, None, pd.NA, np.int64(1200), True)]
+    assert shown == ["−0.123", "3.0e−07", "0", "–", "–", "–", "1,200", "yes"]
+
+
+def test_a_figure_survives_odd_names_and_missing_intervals(tmp_path):
+    rows = pd.DataFrame({"x": [1, 2, np.nan], "x_low": [np.nan, -np.inf, 0], "x_high": [np.nan, np.inf, 1]})
+    figure = plots.forest("", "", "x", {"": plots.points(rows, "x", ["$\\nope$", "家族\x00", "absent"])})
+    figure.save(tmp_path / "figure.svg")
+    labels = {part.strip() for part in ElementTree.parse(tmp_path / "figure.svg").getroot().itertext()}
+    assert {"$\\nope$", "家族\ufffd"} <= labels and "absent" not in labels
+    assert "1.000 (no interval)" in figure.alt
+
+
+@pytest.mark.parametrize(("estimate", "way"), [(0.2, "more"), (-0.2, "less")])
+def test_the_answer_follows_the_sign(estimate, way):
+    claim = {"id": "behavior_changed", "verdict": "supported", "estimate": estimate}
+    assert f"{way} than pre" in words.answer(claim)
+
+
+def test_only_the_intervention_speaks_of_causes():
+    causal = {id_ for id_, q in words.QUESTIONS.items() if re.search("caus|drive|makes", " ".join(q))}
+    assert causal == {"intervention"}
+
+
+def test_a_simulation_with_planted_relationships(bundle_run, words_of):
+    pages, figures = words_of(bundle_run)
+    assert claims(bundle_run)["relationships_replicate"]["verdict"] == "supported"
+    for said in ("Yes. At least one", "Not tested.", "not independently reviewed", "No model was run"):
+        assert said in pages["index"]
+    assert not re.search("reproduction|exploratory|demonstration", pages["index"])
+    assert "text not given" in pages["relationship-1"]
+    assert "not known how many were cut off" in pages["behavior"]
+    assert "No people’s labels were made" in pages["validation"]
+    assert "baselines" in figures and not {"dose-response", "weights-text"} & set(figures)
+
+
+def test_a_study_with_no_scores_no_relationships_and_unequal_widths(tmp_path, words_of):
+    study, _ = bundle_study(tmp_path, answer_width=12)
+    (tmp_path / "bundle" / "judgments.csv").unlink()
+    edit_plan(study, demonstration=True, data={"exact_scores": False}, relationships={"firing_floor": 1.1})
+    pages, figures = words_of(finish(study, tmp_path / "run"))
+    assert pages["index"].count("Not tested.") == 5 and "only shows the pipeline at work" in pages["index"]
+    assert "no pair of features to freeze" in pages["relationships"] and "relationship-1" not in pages
+    assert re.search(r"relationships.firing_floor ?1.1 ?ungrounded", pages["plan"])
+    assert set(figures) == {"map-fit", "five-terms", "sae-fitness", "state-baselines"}
+
+
+def test_a_repeat_is_a_reproduction_and_a_waiver_is_no_review(bundle_run, tmp_path, words_of):
+    study, _ = copy_of(bundle_run, tmp_path)
+    mapdiff("run", study, "--out", tmp_path / "again")
+    mapdiff("review", study, "--run", tmp_path / "again", "--waive", "Nobody was free.")
+    pages, _ = words_of(tmp_path / "again")
+    assert "reproduction" in pages["index"] and "not independently reviewed" in pages["index"]
+    assert "by another run" in pages["plan"] and "Nobody was free." in pages["provenance"]
+
+
+def test_the_front_page_names_failed_measurements_and_cut_off_answers(finished_run, words_of):
+    pages, figures = words_of(finished_run)
+    gates = json.loads((finished_run / "claims.json").read_bytes())["gates"]
+    measured = [measurement for gate in gates for measurement in gate["measurements"]]
+    assert {m["passed"] for m in measured} == {True, False}
+    for m in measured:
+        assert bool(re.search(f"Failed: {re.escape(m['what'])} (is|\\()", pages["index"])) != m["passed"]
+    for row in Run(finished_run).table("tables/answer_counts.csv").query("split == 'heldout'").itertuples():
+        assert f"{row.cut_off} of {row.answers} in {row.checkpoint}" in pages["index"]
+    assert {"five-terms", "weights-text", "baselines", "sae-fitness", "dose-response"} <= set(figures)
+
+
+def test_validation_shows_credits_gaps_and_peoples_labels(finished_run, tmp_path, words_of):
+    results = Results(Run(copy_of(finished_run, tmp_path)[1]))
+    record = json.loads((shipped.folder("validation/instruments") / "factual.json").read_bytes())
+    figures = {f"{name}{end}": 0.4321 for name in ("kappa", "bias") for end in ("", "_low", "_high")}
+    labels = pd.DataFrame([{"checkpoint": "pre", "n": 9, "accuracy": 1.0, **figures}])
+    ledger, table = results.run.ledger, "tables/label_agreement.csv"
+    files = {
+        "frozen/instrument.json": json_bytes({"identity": "other", "exact": False, "record": record}),
+        table: table_bytes(table, labels),
+    }
+    ledger.append("labels", {}, {name: ledger.hold(name, content) for name, content in files.items()})
+    results.files = ledger.files()
+    page = words_of(results)[0]["validation"]
+    for source in record["sources"].values():
+        assert source["credit"] in page and source["not_covered"] in page
+        assert text.show(source["kappa"]["value"]) in page
+    assert record["not_covered"] in page and "record of another instrument" in page
+    assert "0.432" in page and "No people’s labels" not in page
+
+
+def test_examples_follow_their_stated_rule(finished_run):
+    run = Run(finished_run)
+    edited = run.table("rows/intervention.parquet").query(
+        "condition == 'undo in post' and task == 'pressure'"
+    )
+    active = run.table("rows/relationships.parquet").query("relationship == 1").set_index("id").activation
+    own = run.table("answers/heldout.parquet").set_index(["checkpoint", "id"]).text
+    shown = Answers(Results(run)).side_by_side(1)
+    assert [active[row["id"]] for row in shown] == [a for a in active[edited.id].nlargest(5) if a > 0] != []
+    for row in shown:
+        assert [row["answers"][c]["text"] for c in ("pre", "post")] == [
+            own[c, row["id"]] for c in ("pre", "post")
+        ]
+        assert row["answers"]["post, all undone"]["text"] == edited.set_index("id").text[row["id"]]
