@@ -118,7 +118,9 @@ def _by_role(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
         "control": "Matched random features",
         "ceiling": "Ceiling: sees the answers",
     }
-    roles = {title: rows[rows.role == role] for role, title in titles.items()}
+    roles = {
+        title: rows[rows.role == role].sort_values("r2", ascending=False) for role, title in titles.items()
+    }
     return {title: points(own, "r2", own.predictor.map(label)) for title, own in roles.items()}
 
 

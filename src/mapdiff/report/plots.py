@@ -73,9 +73,7 @@ def forest(
         return None
     every = pd.concat(shown.values())
     series = list(dict.fromkeys(every.series))
-    heights = [
-        (r.name.nunique() + 0.4) * (0.42 if r.name.duplicated().any() else 0.3) for r in shown.values()
-    ]
+    heights = [(r.name.nunique() + 0.4) * (0.06 + 0.18 * r.name.value_counts().max()) for r in shown.values()]
 
     def draw(canvas: matplotlib.figure.Figure) -> None:
         grid = canvas.subplots(len(shown), squeeze=False, sharex=same_scale, height_ratios=heights)[:, 0]
@@ -93,7 +91,7 @@ def forest(
 
 def _panel(axes: Axes, title: str, rows: pd.DataFrame, series: list[str]) -> None:
     names = list(dict.fromkeys(rows.name))
-    apart = 0.28 * rows.name.duplicated().any()
+    apart = 0.66 / len(series) * rows.name.duplicated().any()
     for number, name in enumerate(series):
         own = rows[rows.series == name]
         y = own.name.map(names.index).to_numpy(float) + (number - (len(series) - 1) / 2) * apart

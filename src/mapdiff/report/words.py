@@ -23,8 +23,7 @@ QUESTIONS = {
     "relationships_replicate": Question(
         "Do the changes found in discovery hold on new families?",
         "relationships",
-        "the raw slope of the strongest one, in its expected direction, in sds of the answer feature per sd "
-        "of the context feature. Its interval does not allow for picking the strongest",
+        "the best case among the raw slopes, in sds of the answer feature per sd of the context feature",
         "Yes. At least one frozen relationship holds on the held-out families.",
         "No. Every frozen relationship’s slope is below the smallest that counts.",
     ),
