@@ -66,7 +66,8 @@ def test_controls_point_elsewhere_with_the_same_norm(arms):
         real = every[condition_name(control.arm, control.checkpoint, control.dose)]
         assert np.allclose(np.linalg.norm(control.vectors, axis=1), np.linalg.norm(real.vectors, axis=1))
         assert control.onward == real.onward == (not control.arm.startswith("context"))
-        assert not np.allclose(control.vectors, real.vectors)
+        assert not np.allclose(control.vectors, real.vectors) or not real.vectors.any()
+    assert every["undo in post"].vectors.any() and every["context_raise in pre"].vectors.any()
 
 
 class Planted(Run):

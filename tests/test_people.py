@@ -9,6 +9,7 @@ from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff, r
 
 from mapdiff import shipped
 from mapdiff.instruments.record import read_record
+from mapdiff.registry.history import open_history
 from mapdiff.store.run import Run
 
 RECORD = shipped.folder("validation/instruments") / "factual.json"
@@ -58,6 +59,8 @@ def test_an_amendment_cannot_drop_the_review_unreviewed(tmp_path):
 def test_a_review_made_elsewhere_is_stored_with_the_run(finished_run, tmp_path):
     study, run = copy_of(finished_run, tmp_path)
     (tmp_path / "findings.md").write_text("Sound.")
+    with open_history(study) as history:  # a later opening by another run arrives with the review
+        history.append("opened", history.find("opened")[0].data | {"run": "another"}, {})
     command = ["review", study, "--run", run, "--import", tmp_path / "findings.md"]
     assert "--reviewer" in refusal(*command)
     assert "rules out Claude" in refusal(*command, "--reviewer", "claude-opus")

@@ -65,7 +65,7 @@ def test_a_second_run_redoes_nothing(finished_run, tmp_path):
     assert "unchanged" in mapdiff("lock", study)
     assert "behavior_changed" in mapdiff("run", study, "--out", run)
     assert (run / "ledger.jsonl").read_bytes() == before
-    assert set(line.split()[1] for line in mapdiff("status", run).splitlines()[1:]) == {"done"}
+    assert {line.split()[1] for line in mapdiff("status", run).splitlines()[1:]} == {"done"}
 
 
 def test_planted_relationships_replicate_and_predict_behavior(bundle_run):

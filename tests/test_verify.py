@@ -44,7 +44,8 @@ def test_a_moved_run_verifies_without_its_study_or_torch(finished_run, tmp_path)
     shutil.copytree(finished_run, tmp_path / "moved")
     script = (
         "import sys; sys.modules.update(torch=None, transformers=None, huggingface_hub=None);"
-        "from mapdiff.cli import app; app(['status', 'moved'], standalone_mode=False); app(['verify', 'moved'])"
+        "from mapdiff.cli import app; app(['status', 'moved'], standalone_mode=False);"
+        "app(['verify', 'moved'])"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -52,7 +53,7 @@ def test_a_moved_run_verifies_without_its_study_or_torch(finished_run, tmp_path)
 
 
 def test_every_file_is_checked(run):
-    names = [name for name in Run(run).ledger.files()]
+    names = list(Run(run).ledger.files())
     assert len(names) > 40
     for name in names:
         content = (run / name).read_bytes()

@@ -13,6 +13,21 @@ from mapdiff.settings.base import Section
 from mapdiff.settings.plan import Plan
 
 PLAN_FILE = "prereg.toml"
+UNSET_TABLES = {
+    "instrument": (
+        "What scores the answers (docs/instruments.md). Without it, only a bundle's own judgments do.",
+        "[instrument]",
+        'kind = "rubric"',
+        'judge = { model = "a hub name or a folder", revision = "its commit hash" }',
+        "validate_first = true",
+    ),
+    "timestamp": (
+        "An RFC 3161 authority that stamps each seal.",
+        "[timestamp]",
+        'url = "its address"',
+        'roots = "a PEM file with its root certificate"',
+    ),
+}
 
 
 def read_plan(path: Path) -> Plan:
@@ -51,6 +66,8 @@ def plan_text(plan: Plan) -> str:
     for name, section in plan:
         if isinstance(section, Section):
             lines += ["", f"# {_summary(section)}", f"[{name}]", *_keys(section)]
+        elif section is None and name in UNSET_TABLES:
+            lines += ["", *(f"# {line}" for line in UNSET_TABLES[name])]
     return "\n".join(lines) + "\n"
 
 

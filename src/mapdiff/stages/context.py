@@ -38,11 +38,11 @@ def is_open(ledger: Ledger) -> bool:
 
 
 def fingerprints(ledger: Ledger, seal: seals.PlanSeal | None = None) -> dict[str, str]:
-    """A hash for each table of the sealed plan, and one for the seals and openings."""
-    seal = seal or seals.latest_plan(ledger)
-    history = ledger.find("plan_sealed", "amended", "candidates_sealed", "opened")
+    """A hash for each table of the sealed plan, and one for all that decides the claims' standing."""
+    seal, candidates = seal or seals.latest_plan(ledger), seals.own_candidates(ledger)
+    history = [*seals.plan_entries(ledger), *ledger.find("opened")[:1], *([candidates] if candidates else [])]
     tables = {name: digest([value, seal.inputs.get(name)]) for name, value in seal.plan.items()}
-    return tables | {"history": digest([entry.hash for entry in history])}
+    return tables | {"history": digest([entry.data["history"] for entry in history])}
 
 
 class _Watched:

@@ -42,8 +42,9 @@ class Split:
 
     def with_answers(self, pooling: str) -> States:
         """The states under `answer` or `first_tokens` pooling, for the rows that have them."""
-        own = (self.arrays[f"{name}_{c}"] for name in ("context", pooling) for c in ("pre", "post"))
-        states = States(*own, *labels(self.prompts))  # type: ignore[arg-type]
+        contexts = self.arrays["context_pre"], self.arrays["context_post"]
+        answers = self.arrays[f"{pooling}_pre"], self.arrays[f"{pooling}_post"]
+        states = States(*contexts, *answers, *labels(self.prompts))
         return states.take(np.isfinite(states.answer_change[:, 0]))
 
     def encoded(self, saes: Saes) -> Encoded:

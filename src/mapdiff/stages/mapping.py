@@ -1,6 +1,7 @@
 """The two maps: their fit, the size of their difference, and the terms of the change."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,7 +40,7 @@ def operator_nulls(run: Context) -> None:
     )
 
     def refit(draw: int) -> dict[str, Array]:
-        worlds = {name: null(fit, run.rng(f"{name} {draw}")) for name, null in nulls.items()}  # type: ignore[operator]
+        worlds = {name: null(fit, run.rng(f"{name} {draw}")) for name, null in nulls.items()}
         return {name: size_and_spectrum(pair.refit(world), covariance) for name, world in worlds.items()}
 
     shards = [run.shard(str(draw), partial(refit, draw)) for draw in track(range(draws), "refitting")]
@@ -72,7 +73,7 @@ def map_fit(run: Context, split: str) -> None:
     run.write_table(table_name("map_fit", split), pd.concat([pd.DataFrame(table), *earlier]))
 
 
-def fit_figures(by_row: dict[str, Array], clusters: Clusters) -> dict[str, float]:
+def fit_figures(by_row: dict[str, Array], clusters: Clusters) -> dict[str, Any]:
     rank, cosine = by_row["rank"], by_row["cosine_rank"]
     return {
         **clusters.explained(by_row["error"], by_row["spread"]).columns("r2"),

@@ -20,6 +20,8 @@ from mapdiff.stages.loading import Split, clusters_of, load_saes, scores
 from mapdiff.stages.mapping import table_name
 
 FEWEST_IN_CLASS = 8
+# A probe that beats its null on the states by luck alone would then fail on the codes, and fail the gate.
+CLEAR_MARGIN = 0.05
 FEWEST_FEATURES = 5  # with fewer, no pairing of features is rare enough to beat the null
 
 Finding = dict[str, Any]
@@ -91,11 +93,11 @@ def _probes(
             full, coded = (
                 sae_fitness.probe(x[keep], labels, items, run.rng(name)) for x in (states[c], features)
             )
-            if full.passes:
+            if full.value > full.null + CLEAR_MARGIN:
                 yield _measured(c, name, coded, on_states=full.value)
             else:
                 yield _not_run(
-                    c, name, "The states themselves do not carry this label.", on_states=full.value
+                    c, name, "The states themselves do not clearly carry this label.", on_states=full.value
                 )
 
 

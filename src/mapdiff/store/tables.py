@@ -51,7 +51,6 @@ def parse_table(name: str, content: bytes) -> pd.DataFrame:
         dtype=dict.fromkeys(words, "string"),
         keep_default_na=False,
         na_values=[""],
-        float_precision="round_trip",
     )
     return validated(name, table.assign(**{column: table[column].str.removeprefix("'") for column in words}))
 
