@@ -16,6 +16,7 @@ from mapdiff.settings.base import Source
 from mapdiff.settings.plan import Checkpoints
 
 ADAPTER_CONFIG = "adapter_config.json"
+CACHED_BY_TOKEN = {"full_attention", "sliding_attention", "chunked_attention"}
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 TEMPLATE_DATE = datetime(2025, 1, 1)
 
@@ -81,6 +82,11 @@ class Prompter:
             pre, post = getattr(self._pre.config, key), getattr(self._post.config, key)
             if pre != post:
                 raise Refusal(f"{names} differ in {key}: {pre} and {post}. Post must be a finetune of pre.")
+        if others := sorted(set(getattr(self.config, "layer_types", None) or ()) - CACHED_BY_TOKEN):
+            raise Refusal(
+                f"{names} have {others[0]} blocks, whose running state mapdiff cannot batch and reuse. "
+                "Capture their states yourself, and give them as a bundle."
+            )
         blocks = self.config.num_hidden_layers
         if self._settings.layer >= blocks:
             raise Refusal(
