@@ -1,6 +1,7 @@
 """The `mapdiff` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import errno
+import io
 import os
 import sys
 from pathlib import Path
@@ -220,6 +221,8 @@ def import_labels(run: RunName, file: Path) -> None:
 def main() -> None:
     # Threads that spin while they wait make a run several times slower on a machine that is also busy.
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show δ or κ
     try:
         app()
     except Refusal as refusal:

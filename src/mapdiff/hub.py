@@ -1,6 +1,7 @@
 """Finding a model's files, on the Hugging Face hub or in a folder."""
 
 from pathlib import Path
+from typing import Any
 
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
@@ -26,12 +27,23 @@ def fetch(source: Source, base: Path, *, weights: bool = True) -> Path:
             "(its latest commit) to the plan."
         )
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Late(tqdm):
+        """Shows no bar for files that are already in the cache."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 3})
 
     patterns = SMALL_FILES + WEIGHTS * weights + ["*.py"] * source.trust_remote_code
     try:
         return Path(
             snapshot_download(
-                source.model, revision=source.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                source.model,
+                revision=source.revision,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
+                tqdm_class=Late,
             )
         )
     except (OSError, ValueError) as error:

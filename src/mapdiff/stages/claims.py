@@ -123,6 +123,7 @@ def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Out
         )
     elif table.replicated.any():
         found = "supported"
+        reason += " One nonlinear map shared by both checkpoints could also pass this test."
     else:
         found = (
             "no_effect" if (table.high < plan.claims.relationships_replicate.value).all() else "inconclusive"

@@ -28,7 +28,8 @@ def run_study(study: Study, out: Path, until: str | None = None) -> None:
         raise Refusal(f"There is no stage {until!r}. The stages are: {', '.join(NAMES)}.")
     with open_history(study.folder) as history:
         require_sealed(study, history)
-    if not (out / LEDGER_FILE).exists() and any(not path.name.startswith(".") for path in out.glob("*")):
+    taken = out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
+    if taken and not (out / LEDGER_FILE).exists():
         raise Refusal(f"{out} is not a run, and is not empty. Choose a new or empty folder with --out.")
     with exclusive(out) as ledger:
         _start(study, ledger)

@@ -36,7 +36,11 @@ def from_checkpoints(folder: Path, pre: str, post: str, prompts: Path, layer: in
         "template": "chat" if model.tokenizer.chat_template else "plain",
     }
     instrument = {"kind": "factual"} if bank.claim.notna().all() else None
-    _write(folder, {"data": data, "checkpoints": checkpoints, "instrument": instrument})
+    # Without a chat template a model goes on to write the user's next turn.
+    generation = {"stop_at_newline": not model.tokenizer.chat_template}
+    _write(
+        folder, {"data": data, "checkpoints": checkpoints, "generation": generation, "instrument": instrument}
+    )
 
 
 def like(folder: Path, other: Study, post: str) -> None:
