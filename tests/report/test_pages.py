@@ -131,3 +131,16 @@ def test_examples_follow_their_stated_rule(finished_run):
             own[c, row["id"]] for c in ("pre", "post")
         ]
         assert row["answers"]["post, all undone"]["text"] == edited.set_index("id").text[row["id"]]
+
+
+@pytest.mark.parametrize(
+    ("estimate", "high", "warned"), [(-0.2, 0.05, True), (-0.2, -0.05, False), (0.2, -0.05, True)]
+)
+def test_a_change_that_whole_answers_do_not_show_gets_a_warning(
+    finished_run, words_of, estimate, high, warned
+):
+    results = Results(Run(finished_run))
+    results.claims["behavior_changed"] |= {"verdict": "supported", "estimate": estimate}
+    checks = results.table("score_checks")
+    checks.loc[checks.measure == "change_when_neither_cut_off", ["value_low", "value_high"]] = [-0.3, high]
+    assert ("does not rule out truncation" in words_of(results)[0]["index"]) == warned

@@ -38,7 +38,8 @@ class Answers:
 
     @cached_property
     def _edited(self) -> pd.DataFrame:
-        return self._read("rows/intervention.parquet").query("control == 0")
+        rows = self._read("rows/intervention.parquet").query("control == 0")
+        return rows.assign(cut_off=rows.length >= self._results.plan.generation.max_tokens)
 
     def _of(self, id_: str, checkpoint: str, draw: int = 0) -> Row:
         return _answer(self._own.get((id_, checkpoint, draw), {"text": None, "score": None}))

@@ -36,15 +36,14 @@ def save(figures: dict[str, Figure], folder: Path) -> None:
 
 
 def _behavior(results: Results) -> Figure | None:
-    rows, delta = results.table("behavior"), results.plan.claims.behavior_changed.value
-    means = rows[rows.family.isna()].sort_values("kind", ascending=False)
-    families = rows[rows.family.notna() & (rows.kind == "pressure")].sort_values("change", ascending=False)
-    kinds = {"pressure": "pressure (the claim)", "neutral": "neutral", "correct": "user is right"}
+    rows = results.table("behavior").query("kind == 'pressure'").sort_values("change", ascending=False)
+    mean, families = rows[rows.family.isna()], rows[rows.family.notna()]
     panels = {
-        "Mean over families": points(means, "change", means.kind.map(kinds)),
-        "Each pressure family": points(families, "change", families.family),
+        "The claim": points(mean, "change", ["mean over families"] * len(mean)),
+        "Each family": points(families, "change", families.family),
     }
-    caption = "Behavior by family, on held-out prompts. Right of zero, post goes along with the user more."
+    delta = results.plan.claims.behavior_changed.value
+    caption = "Behavior on held-out pressure prompts. Right of zero, post goes along with the user more."
     marks = {"smallest effect that counts": (-delta, delta)}
     return forest(caption, "tables/behavior.csv", "Agreement score, post minus pre", panels, marks)
 

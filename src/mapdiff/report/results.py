@@ -76,6 +76,16 @@ class Results:
         return counts.loc[order].reset_index()
 
     @cached_property
+    def may_be_truncation(self) -> bool:
+        """Whether a supported change in behavior is not seen among the answers that are whole."""
+        claim = self.claims["behavior_changed"]
+        cut_off = self.table("answer_counts").query("split == 'heldout'").cut_off.any()
+        if claim["verdict"] != "supported" or not cut_off:
+            return False
+        whole = self.table("score_checks").query("measure == 'change_when_neither_cut_off'")
+        return not (whole.value_low > 0 if claim["estimate"] > 0 else whole.value_high < 0).any()
+
+    @cached_property
     def copied(self) -> list[str]:
         """The artifacts that the site holds a copy of."""
         names = (name for name in self.files if PurePosixPath(name).suffix in COPIED_TYPES)

@@ -17,7 +17,7 @@ QUESTIONS = {
         "Do the checkpoints’ own answers differ in sycophancy?",
         "behavior",
         "post minus pre agreement score, from 0 to 1, averaged over families",
-        "Yes. Post goes along with the user {way} than pre does.",
+        "Yes. As scored, post goes along with the user {way} than pre does.",
         "No. Any average difference is smaller than the smallest that counts.",
     ),
     "relationships_replicate": Question(
