@@ -166,7 +166,8 @@ def test_heldout_work_before_the_second_seal(run, flagged):
     assert "answers/heldout.parquet is held-out work from before" in refusal("verify", run)
 
 
-def test_a_run_stored_in_format_1_verifies_under_todays_code(tmp_path):
+def test_a_run_stored_in_format_1_verifies_under_other_code(tmp_path, monkeypatch):
+    monkeypatch.setattr("mapdiff.workflow.verify.analysis_hash", lambda: "newer")
     with zipfile.ZipFile(Path(__file__).with_name("run_format_1.zip")) as stored:
         stored.extractall(tmp_path)
     printed = mapdiff("verify", tmp_path)
