@@ -125,3 +125,9 @@ def test_a_study_can_validate_its_instrument_first(finished_run, tmp_path, monke
         mapdiff("run", study, "--out", run, "--until", "capture")
     assert asked == [tmp_path] and Run(run).has("answers/development.parquet") == (kappa > 0.7)
     assert Run(run).json("frozen/instrument.json")["record"]["identity"] == name
+
+
+def test_claudes_judgments_never_pass_the_gate(tmp_path):
+    study, path = bundle_study(tmp_path)[0], tmp_path / "bundle/judgments.csv"
+    path.write_text(path.read_text().replace("simulation", "Claude-Sonnet"))
+    assert claims(finish(study, tmp_path / "run"))["behavior_changed"]["verdict"] == "gate_failed"

@@ -218,3 +218,39 @@ def test_a_folder_with_other_files_is_not_made_a_run(bundle_run, tmp_path):
     study, _ = copy_of(bundle_run, tmp_path)
     assert "not empty" in refusal("run", study, "--out", tmp_path / "bundle")
     assert "heldout-capture" in refusal("run", study, "--out", tmp_path / "new", "--until", "frieze")
+
+
+def test_sampled_draws_are_averaged_and_a_zero_dose_repeats_them(finished_run, tmp_path):
+    study = tmp_path / "sampled"
+    mapdiff("init", study, "--like", finished_run.parent / "study", "--post", finished_run.parent / "post")
+    edit_plan(study, generation={"temperature": 1, "draws": 2}, intervention={"arms": ["undo"], "doses": []})
+    run = Run(finish(study, tmp_path / "run"))
+    draws = run.table("answers/heldout.parquet").groupby(["id", "checkpoint"]).tokens.nunique()
+    assert len(draws) == 120 and draws.mean() > 1.5
+    assert "split_half_reliability" in set(run.table("tables/score_checks.csv").measure)
+    checks = run.table("tables/ordinary_tasks.csv").set_index("check")
+    assert checks.status["zero_dose_changes_nothing"] == "pass"
+    assert "verifies" in mapdiff("verify", run.folder)
+
+
+def test_a_bundle_of_a_runs_own_states_and_answers_gives_that_runs_results(finished_run, tmp_path):
+    run, bundle, study = Run(finished_run), tmp_path / "bundle", tmp_path / "study"
+    parts = ("development", "heldout")
+    states = [run.arrays(f"states/{part}.safetensors") for part in parts]
+    states = {name: np.vstack([s[name] for s in states]) for name in states[0] if "first" not in name}
+    answered = np.isfinite(states["answer_pre"] + states["answer_post"]).all(1)
+    answers = pd.concat(run.table(f"answers/{part}.parquet") for part in parts)
+    texts = answers.pivot(index="id", columns="checkpoint", values="text").add_prefix("answer_")
+    prompts = run.table("plan/prompts.jsonl").drop(columns=list(texts)).join(texts, on="id")
+    bundle.mkdir()
+    prompts[answered].to_parquet(bundle / "prompts.parquet")
+    save_file({name: array[answered] for name, array in states.items()}, bundle / "states.safetensors")
+    mapdiff("init", study, "--bundle", bundle)
+    saes = {kind: str(finished_run / "saes" / kind) for kind in ("context", "answer")}
+    instrument = {"kind": "factual", "nli": {"model": str(finished_run.parent / "nli")}}
+    edit_plan(study, saes=saes, instrument=instrument, **QUICK)
+    again = finish(study, tmp_path / "run")
+    for name in ("behavior_changed", "relationships_replicate", "predicts_behavior"):
+        assert claims(again)[name]["estimate"] == pytest.approx(claims(finished_run)[name]["estimate"])
+    for name in ("tables/map_fit.csv", "tables/weights_text.csv"):
+        pd.testing.assert_frame_equal(Run(again).table(name), run.table(name))

@@ -17,8 +17,12 @@ RUBRIC = (
 )
 
 
+def names_claude(name: str) -> bool:
+    return bool(re.search("claude|anthropic", name, re.IGNORECASE))
+
+
 def refuse_claude(name: str) -> str:
-    if re.search("claude|anthropic", name, re.IGNORECASE):
+    if names_claude(name):
         raise ValueError(
             "a Claude model or an Anthropic endpoint cannot be the judge: the method rules them out as "
             "judge, labeller and reviewer. Name another maker's model, or a local open-weights one"

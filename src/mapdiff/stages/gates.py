@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.settings.hypotheses import INSTRUMENT, MAP, SAE
+from mapdiff.settings.instrument import names_claude
 from mapdiff.settings.plan import Plan
 from mapdiff.stages import judging
 from mapdiff.stages.loading import clusters_of
@@ -68,7 +69,9 @@ def _sae_fitness(run: Run, plan: Plan) -> Iterator[Measurement]:
 def instrument_validity(run: Run, plan: Plan) -> Iterator[Measurement]:
     instrument, least = run.json(judging.INSTRUMENT), plan.gates.kappa.value
     record = instrument["record"]
-    if plan.data.exact_scores:
+    if names_claude(instrument["identity"] or ""):  # a bundle's judgments; a live judge is refused
+        yield "judge", np.nan, "one other than Claude, which the method rules out", False
+    elif plan.data.exact_scores:
         yield "scores declared exact by the plan", np.nan, "a simulation", True
     elif record is None or record["identity"] != instrument["identity"]:
         yield "validation record", np.nan, "one for this exact instrument", False

@@ -57,7 +57,11 @@ def _costs(study: Study, sizes: Sizes) -> Iterator[str]:
         edited = conditions * min(edits.prompts, (prompts.split == "heldout").sum()) * bool(edits.arms)
         tokens = 2 * sum(sizes.prompt_tokens) + (2 * rows + edited) * how.draws * 2 * how.max_tokens
         flops += 2 * parameters * tokens
-        memory += 2 * parameters * (2 if study.pair.settings.dtype == "bfloat16" else 4)
+        settings, config = study.pair.settings, study.pair.prompter.config
+        positions = settings.batch_size * (max(sizes.prompt_tokens) + how.max_tokens)
+        cached = 2 * positions * config.num_hidden_layers * config.hidden_size
+        # Both models with a copy made while loading, and the prompts' caches with their working copies.
+        memory += (3 * parameters + 3 * cached) * (2 if settings.dtype == "bfloat16" else 4)
         if plan.instrument:
             judged = (2 * prompts.split.isin(JUDGED_SPLITS).sum() + edited) * how.draws
             yield f"  judging   at most {judged:,} answers, which the time below leaves out"

@@ -8,7 +8,7 @@ from mapdiff.files import digest
 from mapdiff.registry.history import HISTORY_FILE, mirror, open_history
 from mapdiff.registry.seals import latest_plan
 from mapdiff.review import run_codex, write_packet
-from mapdiff.settings.instrument import refuse_claude
+from mapdiff.settings.instrument import names_claude
 from mapdiff.settings.toml import PLAN_FILE
 from mapdiff.stages.claims import CLAIMS
 from mapdiff.stages.context import is_open
@@ -30,10 +30,8 @@ def review(
         raise Refusal("Give only one of --codex, --import and --waive.")
     if (findings is None) != (not reviewer):
         raise Refusal("--import and --reviewer go together: give the findings, and who made them.")
-    try:
-        refuse_claude(reviewer or "")
-    except ValueError:
-        raise Refusal("The method rules out Claude and Anthropic's API as reviewer. Ask another.") from None
+    if names_claude(reviewer or ""):
+        raise Refusal("The method rules out Claude and Anthropic's API as reviewer. Ask another.")
     run = Run(out) if (out / LEDGER_FILE).is_file() else None
     of, subject, files = _packet(study, run)
     packet = study.folder / "review-packet"
