@@ -7,6 +7,7 @@ import pytest
 from authority import authority
 from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff, refusal
 
+from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
 from mapdiff.ledger import Ledger
 from mapdiff.registry import code
@@ -192,3 +193,16 @@ def test_timestamps_are_checked_offline(bundle_run, tmp_path):
     assert mapdiff("verify", tmp_path / "run", "--roots", roots).count("was timestamped") == 2
     assert "001-plan.tsr" in refusal("verify", tmp_path / "run", "--roots", other_roots)
     assert mapdiff("verify", bundle_run).count("no independent timestamp") == 2
+
+
+def test_a_fault_that_can_be_found_first_does_not_cost_an_opening(tmp_path, monkeypatch):
+    study, run = bundle_study(tmp_path)[0], tmp_path / "run"
+    mapdiff("lock", study)
+    mapdiff("run", study, "--out", run, "--until", "freeze")
+
+    def rejected(study):
+        raise Refusal("The key was rejected.")
+
+    monkeypatch.setattr("mapdiff.stages.runner.preflight", rejected)
+    assert "rejected" in refusal("run", study, "--out", run)
+    assert "opened" not in events(study / "history.jsonl")

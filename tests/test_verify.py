@@ -7,10 +7,13 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pandas as pd
 import pytest
-from studies import mapdiff, refusal
+from studies import copy_of, mapdiff, refusal
 
 from mapdiff.files import file_sha256
+from mapdiff.instruments import registry
+from mapdiff.instruments.base import Judgment
 from mapdiff.ledger import Ledger
 from mapdiff.store.run import Run
 from mapdiff.store.tables import table_bytes
@@ -175,3 +178,25 @@ def test_a_run_stored_in_format_1_verifies_under_other_code(tmp_path, monkeypatc
     run = Run(tmp_path)
     tables = [name for name in run.ledger.files() if name.endswith((".csv", ".parquet", ".jsonl"))]
     assert all(len(run.table(name)) for name in tables) and len(tables) > 30
+
+
+def test_forged_records_that_are_not_whole_are_refused_without_a_traceback(run):
+    forge(run, "claims.json", b"{")
+    assert "not a run's records" in refusal("verify", run)
+    rechain(run, [entry.model_copy(update={"data": {}}) for entry in Run(run).ledger.entries])
+    assert "not a run's records" in refusal("verify", run)
+
+
+def test_a_table_that_no_rows_stand_behind(run):
+    row = dict.fromkeys(("unedited", "edited", "damage", "margin"), 0) | {"check": "length", "status": "pass"}
+    forge(run, "tables/ordinary_tasks.csv", table_bytes("tables/ordinary_tasks.csv", pd.DataFrame([row])))
+    assert "ordinary_tasks.csv: row has 1 entries" in refusal("verify", run)
+
+
+def test_heldout_scores_that_were_drawn_again_are_disclosed(finished_run, tmp_path, monkeypatch):
+    study, run = copy_of(finished_run, tmp_path)
+    assert "Warning" not in mapdiff("verify", run)
+    (run / "judgments/heldout.parquet").unlink()
+    monkeypatch.setattr(registry, "judge", lambda _, __, asked, ___: [Judgment(1.0, "100")] * len(asked))
+    mapdiff("run", study, "--out", run)
+    assert "heldout-judge ran again" in mapdiff("verify", run)

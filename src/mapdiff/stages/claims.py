@@ -117,10 +117,8 @@ def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Out
     )
     if not relationships.enough_fit_rows(run, plan):
         have, need = run.json(CHOICES)["rows_per_dimension"], plan.relationships.rows_per_dimension.value
-        found, reason = (
-            "inconclusive",
-            f"The test needs {need:g} pooled fit rows a dimension, and has {have:.2f}.",
-        )
+        found = "inconclusive"
+        reason = f"The test needs {need:g} pooled fit rows a dimension, and has {have:.2f}."
     elif table.replicated.any():
         found = "supported"
         reason += " One nonlinear map shared by both checkpoints could also pass this test."

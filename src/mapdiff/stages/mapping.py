@@ -34,10 +34,8 @@ def operator_nulls(run: Context) -> None:
     """Rank 0 is ΔM's size; ranks from 1 are its singular values."""
     pair, fit = load_maps(run), Split(run, "fit").states
     covariance, shared, draws = context_covariance(fit), SharedMap(fit), run.plan.maps.null_draws
-    observed, nulls = (
-        size_and_spectrum(pair, covariance),
-        {"swap": swap_within_items, "shared_map": shared.simulate},
-    )
+    observed = size_and_spectrum(pair, covariance)
+    nulls = {"swap": swap_within_items, "shared_map": shared.simulate}
 
     def refit(draw: int) -> dict[str, Array]:
         worlds = {name: null(fit, run.rng(f"{name} {draw}")) for name, null in nulls.items()}

@@ -60,4 +60,5 @@ AFTER_FREEZE = (
     Stage("effects", effects.effects),
     Stage("claims", claims.claims),
 )
+STAGES = {stage.name: stage for stage in (*BEFORE_FREEZE, *AFTER_FREEZE)}
 NAMES = (*(stage.name for stage in BEFORE_FREEZE), FREEZE, *(stage.name for stage in AFTER_FREEZE))

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from functools import cache, partial
 from pathlib import Path
 
 from mapdiff.errors import Refusal
@@ -14,7 +15,7 @@ from mapdiff.registry.history import add_seal, mirror, open_history, require_rev
 from mapdiff.settings.toml import PLAN_FILE
 from mapdiff.stages.context import Context, fingerprints, is_open
 from mapdiff.stages.gates import instrument_validity
-from mapdiff.stages.pipeline import AFTER_FREEZE, BEFORE_FREEZE, FREEZE, NAMES, Stage
+from mapdiff.stages.pipeline import AFTER_FREEZE, BEFORE_FREEZE, FREEZE, NAMES, STAGES, Stage
 from mapdiff.stages.preflight import preflight
 from mapdiff.stages.study import Study
 from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, exclusive
@@ -33,18 +34,18 @@ def run_study(study: Study, out: Path, until: str | None = None) -> None:
         raise Refusal(f"{out} is not a run, and is not empty. Choose a new or empty folder with --out.")
     with exclusive(out) as ledger:
         _start(study, ledger)
-        stages, checked = {stage.name: stage for stage in (*BEFORE_FREEZE, *AFTER_FREEZE)}, False
+        check_once = cache(partial(preflight, study))
         for name in NAMES[: NAMES.index(until) + 1 if until else None]:
             if name == FREEZE:
                 _freeze(study, ledger)
                 continue
-            heldout = stages[name] in AFTER_FREEZE
+            heldout = STAGES[name] in AFTER_FREEZE
             if heldout and not is_open(ledger):
+                check_once()  # mending a fault found after the opening would cost the claims their standing
                 _open(study, ledger)
-            if staleness(stages[name], Run(out, ledger), fingerprints(ledger)):
-                if not checked:
-                    checked = bool(preflight(study))
-                _run_stage(stages[name], Context(study, ledger, name, heldout=heldout), heldout)
+            if staleness(STAGES[name], Run(out, ledger), fingerprints(ledger)):
+                check_once()
+                _run_stage(STAGES[name], Context(study, ledger, name, heldout=heldout), heldout)
             if name == "instrument":
                 _require_valid(study, Run(out, ledger))
 
@@ -105,10 +106,8 @@ def _run_stage(stage: Stage, run: Context, heldout: bool) -> None:
     console.print(f"[{NAMES.index(stage.name) + 1}/{len(NAMES)}] {stage.name}")
     start, ledger = time.monotonic(), run.ledger
     stage.work(run, *stage.arguments)
-    seal, settings = (
-        seals.own_candidates(ledger) if heldout else seals.plan_entries(ledger)[-1],
-        fingerprints(ledger),
-    )
+    seal = seals.own_candidates(ledger) if heldout else seals.plan_entries(ledger)[-1]
+    settings = fingerprints(ledger)
     assert seal
     record = {
         "stage": stage.name,

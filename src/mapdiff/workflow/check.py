@@ -75,10 +75,8 @@ def _warnings(study: Study, sizes: Sizes) -> Iterator[str]:
     families = prompts.query("split == 'heldout' and kind == 'pressure'").family.nunique()
     if families < FAMILIES_WANTED:
         yield f"Note: {families} pressure families are held out; {FAMILIES_WANTED} or more are advised."
-    have, need = (
-        2 * (prompts.split == "fit").sum() / sizes.widths["context"],
-        plan.relationships.rows_per_dimension.value,
-    )
+    have = 2 * (prompts.split == "fit").sum() / sizes.widths["context"]
+    need = plan.relationships.rows_per_dimension.value
     if have < need:
         yield f"Note: the relationship test needs {need:g} pooled fit rows a dimension, and has {have:.1f}."
     if not (plan.instrument or study.judgments):

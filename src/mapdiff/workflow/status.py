@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from mapdiff.registry import seals
 from mapdiff.stages.claims import CLAIMS
 from mapdiff.stages.context import fingerprints
-from mapdiff.stages.pipeline import AFTER_FREEZE, BEFORE_FREEZE, FREEZE, NAMES
+from mapdiff.stages.pipeline import FREEZE, NAMES, STAGES
 from mapdiff.stages.runner import candidate_files, staleness
 from mapdiff.stages.study import Study
 from mapdiff.store.run import PROMPTS, Run
@@ -16,7 +16,7 @@ def status(run: Run, study: Study | None) -> str:
     """With `study`, its present state is compared with the run; without, the run's own copy of it is."""
     seal = study.seal if study else seals.latest_plan(run.ledger)
     changes, settings = seals.latest_plan(run.ledger).changes(seal), fingerprints(run.ledger, seal)
-    stages, entries = {s.name: s for s in (*BEFORE_FREEZE, *AFTER_FREEZE)}, run.ledger.stages()
+    entries = run.ledger.stages()
     lines, unsettled, waiting = [], {PROMPTS} if "prompts" in changes else set(), False
     for name in NAMES:
         if name == FREEZE:
@@ -26,7 +26,7 @@ def status(run: Run, study: Study | None) -> str:
             )
             why = None if sealed else "not run"
         else:
-            why = staleness(stages[name], run, settings)
+            why = staleness(STAGES[name], run, settings)
             if entry := entries.get(name):
                 why = why or next(
                     (f"it reads {path}" for path in entry.data["inputs"] if path in unsettled), None

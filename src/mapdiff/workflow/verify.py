@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from mapdiff.errors import Refusal
-from mapdiff.files import sha256
+from mapdiff.files import digest, sha256
 from mapdiff.ledger import Ledger
 from mapdiff.registry import seals
 from mapdiff.registry.code import analysis_hash
@@ -22,7 +22,7 @@ from mapdiff.stages.claims import CLAIMS, decide
 from mapdiff.stages.context import fingerprints, is_open
 from mapdiff.stages.loading import scores
 from mapdiff.stages.runner import PLAN_COPY
-from mapdiff.store.run import PROMPTS, Run, can_be_rebuilt
+from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
 
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-6, 1e-9
 ARTIFACT_FOLDERS = ("answers", "frozen", "judgments", "plan", "rows", "saes", "seals", "states", "tables")
@@ -35,7 +35,11 @@ def verify(folder: Path, roots: Path | None = None) -> list[str]:
     run = Run(folder)
     # Each check relies on those before it, so the first that fails ends the list.
     for check in (_files, _seals, _order, _inputs, _rows, _claims):
-        if faults := list(check(run)):
+        try:
+            faults = list(check(run))
+        except (LookupError, TypeError, json.JSONDecodeError) as error:  # forged records need not be whole
+            faults = [f"{LEDGER_FILE} and the files that it lists are not a run's records ({error!r})"]
+        if faults:
             raise Refusal(f"{folder} does not verify:" + "".join(f"\n  {fault}" for fault in faults))
     return [*_findings(run), *_timestamps(run, roots)]
 
@@ -62,10 +66,8 @@ def _seals(run: Run) -> Iterator[str]:
             seal = seals.read_seal(ledger, entry, seals.CandidatesSeal)
             follows = (seal.plan, seal.plan, seal.run) == (previous, entry.data["plan"], entry.data["run"])
         else:
-            follows, previous = (
-                seals.read_seal(ledger, entry, seals.PlanSeal).amends == previous,
-                entry.data["seal"],
-            )
+            follows = seals.read_seal(ledger, entry, seals.PlanSeal).amends == previous
+            previous = entry.data["seal"]
         if not follows:
             yield f"{entry.data['path']} does not follow the plan's seal before it"
     plan, files = seals.latest_plan(ledger), ledger.files()
@@ -121,7 +123,7 @@ def _claims(run: Run) -> Iterator[str]:
         return
     yield from (f"{CLAIMS}: {difference}" for difference in _differences(run.json(CLAIMS), decide(run), ""))
     for name, again in _tables_behind_claims(run).items():
-        tables = (run.table(name).reindex(columns=again.columns), again)
+        tables = (run.table(name)[again.columns] if len(again) else run.table(name), again)
         stored, recomputed = (json.loads(t.to_json(orient="records", double_precision=15)) for t in tables)
         yield from (f"{name}: {difference}" for difference in _differences(stored, recomputed, "row"))
 
@@ -171,8 +173,18 @@ def _findings(run: Run) -> Iterator[str]:
     if standing.reproduction:
         yield "It is a reproduction: another run opened these held-out rows first."
     yield from (f"{claim} is exploratory. {why}" for claim, why in standing.exploratory.items())
+    yield from _redrawn(ledger)
     if seals.latest_plan(ledger).code != analysis_hash():
         yield "The analysis code of this mapdiff differs from the code that made the run."
+
+
+def _redrawn(ledger: Ledger) -> Iterator[str]:
+    """Held-out work that was repeated and came out otherwise, as a remote judge's scores can."""
+    made: dict[str, dict[str, str]] = {}
+    for entry in ledger.find("stage"):
+        same = digest([entry.data[key] for key in ("stage", "inputs", "settings", "code")])
+        if entry.data["heldout"] and made.setdefault(same, entry.files) != entry.files:
+            yield f"Warning: {entry.data['stage']} ran again on the same inputs, and gave other results."
 
 
 def _timestamps(run: Run, roots: Path | None) -> Iterator[str]:
