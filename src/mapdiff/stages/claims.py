@@ -115,6 +115,10 @@ def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Out
         f"strongest, relationship {best.relationship}, in its registered direction. Its interval does not "
         "allow for that choice, or for context movement."
     )
+    if np.isfinite(best.adjusted):
+        reason += (
+            f" Adjusted for that movement, the slope is {best.adjusted * np.sign(best.sensitivity):.2f}."
+        )
     if not relationships.enough_fit_rows(run, plan):
         have, need = run.json(CHOICES)["rows_per_dimension"], plan.relationships.rows_per_dimension.value
         found = "inconclusive"
