@@ -35,7 +35,7 @@ else
 endif
 
 test: setup ## Run the tests
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadscope
 
 lint: setup ## Run ruff, mypy and the check on import layers
 	$(BIN)/ruff check .
