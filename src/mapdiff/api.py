@@ -22,7 +22,7 @@ from mapdiff.maths.sae import Sae
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.terms import five_terms, summarise
 from mapdiff.saes import formats
-from mapdiff.settings.plan import Claims, Relationships
+from mapdiff.settings.analysis import Claims, Relationships
 
 FEWEST_ITEMS = 4
 _PLAN = Relationships()

@@ -8,7 +8,7 @@ import pandas as pd
 
 from mapdiff.maths.intervals import Estimate, of_scores
 from mapdiff.maths.verdicts import against_controls
-from mapdiff.settings.plan import Intervention
+from mapdiff.settings.analysis import Intervention
 from mapdiff.stages.arms import condition_name
 from mapdiff.stages.context import Context
 from mapdiff.stages.intervention import ANSWERS, FIXED_TEXT, READINGS
