@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path
-from urllib.request import urlopen
 
 import pandas as pd
 
-from mapdiff.errors import Refusal
-from mapdiff.files import sha256, write_atomic
+from mapdiff.files import sha256
+from mapdiff.inputs.public import public_file
 from mapdiff.instruments.base import Exchange
 from mapdiff.instruments.matching import mentions, words
 
@@ -43,32 +42,7 @@ class PublicSource:
 
 def examples(source: PublicSource, cache: Path, data: Path | None) -> list[Example]:
     """Both halves of a source, from the folder `data` or else downloaded into `cache`."""
-    path = (data or cache) / source.folder / source.url.rpartition("/")[2]
-    if path.is_file():
-        content, origin = path.read_bytes(), str(path)
-    elif data:
-        raise Refusal(f"{path} is missing. Save {source.url} there, or leave out --data to download it.")
-    else:
-        content, origin = _download(source), source.url
-    if sha256(content) != source.sha256:
-        raise Refusal(
-            f"{origin} is not the pinned file: its SHA-256 is {sha256(content)}, not {source.sha256}. "
-            f"Put an unchanged copy of {source.url} at {path}."
-        )
-    if not path.is_file():
-        write_atomic(path, content)
-    return list(source.read(content))
-
-
-def _download(source: PublicSource) -> bytes:
-    try:
-        with urlopen(source.url, timeout=60) as response:
-            return response.read()
-    except OSError as error:
-        raise Refusal(
-            f"{source.url} could not be downloaded ({error}). Check the network, or save the file "
-            f"under DIR/{source.folder}/ and pass --data DIR."
-        ) from error
+    return list(source.read(public_file(source.url, source.sha256, source.folder, cache, data, "--data")))
 
 
 def _evouna(content: bytes) -> Iterator[Example]:

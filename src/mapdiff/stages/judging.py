@@ -1,20 +1,17 @@
 """The instrument's validation record, and its scores for the answers."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 
 from mapdiff.files import sha256
 from mapdiff.inputs.judgments import read_judgments
+from mapdiff.inputs.public import local_data
 from mapdiff.instruments import registry
 from mapdiff.instruments.base import Exchange
 from mapdiff.stages.context import Context
 
 INSTRUMENT = "frozen/instrument.json"
 JUDGED_SPLITS = ("discovery", "heldout")
-DATA_VARIABLE = "MAPDIFF_PUBLIC_DATA"
 
 
 def instrument(run: Context) -> None:
@@ -25,8 +22,7 @@ def instrument(run: Context) -> None:
         if settings.validate_first:
             from mapdiff.instruments.validation import validate
 
-            local = os.environ.get(DATA_VARIABLE)
-            record = validate(settings, run.base, run.cache, Path(local) if local else None)
+            record = validate(settings, run.base, run.cache, local_data())
     elif study.judgments:
         name = next(iter(read_judgments(study.judgments, study.prompts).instrument), None)
     run.write_json(
