@@ -1,5 +1,7 @@
+import itertools
 import json
 import sys
+import weakref
 
 import numpy as np
 import peft
@@ -151,3 +153,23 @@ def test_asking_for_cuda_without_one_is_refused(monkeypatch):
     assert choose_device("auto") == "cpu"
     with pytest.raises(Refusal, match="finds none"):
         choose_device("cuda")
+
+
+def test_recapture_gives_the_plain_means_of_the_merged_model_and_keeps_no_model(folder, pair_in):
+    models = {
+        "pre": transformers.AutoModelForCausalLM.from_pretrained(folder / "pre"),
+        "post": save_adapter(folder).merge_and_unload(),
+    }
+    prompts = [PROMPT[:2], PROMPT, PROMPT[:3]]
+    answers = {"pre": [[5, 6], [7], []], "post": [[8], [9, 10, 11], [12]]}
+    pair = pair_in(folder, post="adapter", batch_size=2, generation={"sink_ratio": 0})
+    used = weakref.ref(pair.checkpoints["post"].model)
+    found = pair.recapture(prompts, answers)
+    assert used() is None
+    assert len(found) == 6
+    for (c, model), text, row in itertools.product(models.items(), answers, range(3)):
+        ids, start = torch.tensor([prompts[row] + answers[text][row]]), len(prompts[row])
+        states = model(ids, output_hidden_states=True).hidden_states[2][0].detach()
+        cell = f"answer_{c}" if c == text else f"answer_{c}_on_{text}_text"
+        assert_allclose(found[f"context_{c}"][row], states[start - 1], atol=1e-4)
+        assert_allclose(found[cell][row], states[start:].mean(0), atol=1e-4)

@@ -119,7 +119,8 @@ def _model(source: Source, base: Path) -> tuple[str, Any]:
     """A readable name, and what pins the model's files."""
     folder = hub.local_folder(source, base)
     if folder is None:
-        return f"{source.model}@{(source.revision or 'unpinned')[:8]}", [source.model, source.revision]
+        name = hub.name_of(source)
+        return f"{name}@{(source.revision or 'unpinned')[:8]}", [name, source.revision]
     stamps = tuple((p.name, p.stat().st_size, p.stat().st_ctime_ns) for p in sorted(folder.glob("*.*")))
     return folder.resolve().name, _hashes(folder.resolve(), stamps)
 

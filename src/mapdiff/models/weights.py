@@ -24,12 +24,14 @@ def choose_device(asked: str) -> str:
     return "cuda" if asked != "cpu" and torch.cuda.is_available() else "cpu"
 
 
-def load_model(settings: Checkpoints, checkpoint: str, base: Path) -> Any:
+def load_model(settings: Checkpoints, checkpoint: str, base: Path, merged: bool = False) -> Any:
+    """With `merged`, an adapter is added into the weights, and so rounded to the plan's dtype."""
     source: Source = getattr(settings, checkpoint)
     folder, device = hub.fetch(source, base), choose_device(settings.device)
     if (folder / ADAPTER_CONFIG).is_file():
         # On its own copy of pre, and unmerged: merging in bfloat16 rounds small updates away.
-        return _adapt(_full_weights(settings.pre, base, settings.dtype), folder, source).to(device).eval()
+        adapted = _adapt(_full_weights(settings.pre, base, settings.dtype), folder, source).to(device)
+        return (adapted.merge_and_unload() if merged else adapted.get_base_model()).eval()
     model = _full_weights(source, base, settings.dtype).to(device).eval()
     if device == "cpu" and settings.dtype == "float32" and torch.backends.mkldnn.is_available():
         _prepack(model)
@@ -74,7 +76,7 @@ def _adapt(model: Any, folder: Path, source: Source) -> Any:
         )
     if not any(_changes_something(key, loaded) for key in loaded):
         raise Refusal(f"The adapter {source.model} is all zeros, so the checkpoints are identical.")
-    return adapted.get_base_model()
+    return adapted
 
 
 def _changes_something(key: str, weights: dict[str, torch.Tensor]) -> bool:

@@ -3,18 +3,13 @@
 from pathlib import Path
 
 from mapdiff.errors import Refusal
+from mapdiff.hub.finding import SAE_FILES
 from mapdiff.maths.sae import Sae
 from mapdiff.saes import dictionary_learning, qwen_study, saelens
 from mapdiff.saes.weights import read_config, read_safetensors
 
-# Every file that `load_sae` may read: what to download, and what to hash for a seal.
-FILE_NAMES = (
-    saelens.CONFIG,
-    saelens.WEIGHTS,
-    saelens.SCALER,
-    dictionary_learning.CONFIG,
-    dictionary_learning.WEIGHTS,
-)
+# Every file that `load_sae` may read: what to hash for a seal.
+FILE_NAMES = tuple(name for names in SAE_FILES for name in names)
 
 
 def sae_files(sae: Sae) -> dict[str, bytes]:

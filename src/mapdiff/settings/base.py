@@ -1,8 +1,9 @@
 """Building blocks of the plan."""
 
-from typing import Any, Literal, Self
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 
 class Section(BaseModel):
@@ -34,6 +35,16 @@ def convention(value: float) -> Threshold:
     return Threshold(value=value, basis="convention")
 
 
+def _inside(subfolder: str) -> str:
+    path = PurePosixPath(subfolder)
+    if path.is_absolute() or ".." in path.parts or "\\" in subfolder or not path.parts:
+        raise ValueError('give a path inside the repository or folder, such as "runs/checkpoint-20"')
+    return str(path)
+
+
+Subfolder = Annotated[str, AfterValidator(_inside)]
+
+
 class Source(Section):
     """A model on the Hugging Face hub or in a folder."""
 
@@ -41,5 +52,22 @@ class Source(Section):
     """A hub name, or a folder, relative to the plan."""
     revision: str | None = Field(None, pattern="^[0-9a-f]{40}$")
     """The full commit hash. A hub model needs one; a folder is sealed by its files' hashes."""
+    subfolder: Subfolder | None = None
+    """Where in the repository or folder the model is. Nothing outside it is listed or downloaded."""
     trust_remote_code: bool = False
     """Whether code in the model's repository may run."""
+
+
+class Stored(Section):
+    """Files on the Hugging Face hub or in a folder."""
+
+    repo: str
+    """A hub name, or a folder, relative to the plan."""
+    repo_type: Literal["dataset", "model"] = "dataset"
+    """The kind of hub repository: "dataset" or "model"."""
+    revision: str | None = Field(None, pattern="^[0-9a-f]{40}$")
+    """The full commit hash. A hub repository needs one."""
+    subfolder: Subfolder | None = None
+    """Where in the repository or folder the files are. Nothing outside it is listed or downloaded."""
+    sha256: dict[str, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = {}
+    """The hashes that files must have, by their names under the subfolder."""

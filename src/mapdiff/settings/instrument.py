@@ -78,6 +78,7 @@ class RubricSettings(_Rubric):
     @classmethod
     def _not_claude(cls, judge: Source) -> Source:
         refuse_claude("/".join(judge.model.split("/")[-2:]))  # a folder's parents say nothing of the model
+        refuse_claude(judge.subfolder or "")
         return judge
 
 

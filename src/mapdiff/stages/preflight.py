@@ -22,37 +22,46 @@ class Sizes:
     prompt_tokens: list[int]  # empty for a bundle
 
 
-def preflight(study: Study) -> Sizes:
+def preflight(study: Study, needs_models: bool = True) -> Sizes:
+    """Without `needs_models`, it asks for the tokenizer, but for no CUDA, weights or judge."""
     plan, prompts = study.plan, study.prompts
     for split, items in prompts[prompts.split != "unused"].groupby("split").item.nunique().items():
         if items < FEWEST_ITEMS:
             raise Refusal(
                 f"The {split} split has {items} items, and needs {FEWEST_ITEMS} or more. Add prompts."
             )
-    sizes = _check_models(study) if study.pair else _check_bundle(study)
+    sizes = _check_prompts(study) if study.pair else _check_bundle(study)
+    if study.pair and needs_models:
+        _check_weights(study)
     for kind, width in sizes.widths.items():
         if (folder := study.supplied_sae(kind)) and (reads := load_sae(folder).encoder.shape[1]) != width:
             raise Refusal(
                 f"The SAE in {folder} reads width {reads}, and the {kind} states have width {width}. "
                 "Supply the SAE of this model and layer, or none, to have one trained."
             )
-    if plan.instrument:
+    if plan.instrument and needs_models:
         judged = prompts[prompts.split.isin(JUDGED_SPLITS)]
         if study.bundle and pd.concat([judged.answer_pre, judged.answer_post]).isna().all():
             raise Refusal("[instrument] has nothing to judge. Add answer_pre and answer_post to the prompts.")
         registry.preflight(plan.instrument, study.folder, exchanges(judged.assign(text="")))
-    if plan.saes.embedder:
+    if plan.saes.embedder and needs_models:
         hub.fetch(plan.saes.embedder, study.folder)
     if plan.timestamp:
         study.resolve(plan.timestamp.roots)
     return sizes
 
 
-def _check_models(study: Study) -> Sizes:
+def _check_prompts(study: Study) -> Sizes:
     pair, prompts = study.pair, study.prompts[study.prompts.split != "unused"]
     assert pair
     messages = dict(zip(prompts.id, prompts.messages, strict=True))
     lengths = pair.prompter.check_prompts(messages, pair.generation.max_tokens)
+    return Sizes(dict.fromkeys(("context", "answer"), pair.prompter.config.hidden_size), lengths)
+
+
+def _check_weights(study: Study) -> None:
+    pair = study.pair
+    assert pair
     if pair.settings.device == "cuda":
         from mapdiff.models.weights import choose_device
 
@@ -64,7 +73,6 @@ def _check_models(study: Study) -> Sizes:
             raise Refusal(
                 f"{folder} has no safetensors weights, and pickles are not opened. Save the {what} again."
             )
-    return Sizes(dict.fromkeys(("context", "answer"), pair.prompter.config.hidden_size), lengths)
 
 
 def _check_bundle(study: Study) -> Sizes:
