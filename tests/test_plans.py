@@ -9,8 +9,9 @@ import pytest
 from studies import bundle_study, copy_of, edit_plan, mapdiff, refusal
 from tiny import MERGES, tiny_tokenizer
 
-from mapdiff.settings.base import Section
-from mapdiff.settings.plan import Checkpoints, Plan, Timestamp
+from mapdiff.settings.base import Section, Source, Stored
+from mapdiff.settings.plan import Checkpoints, Pilot, Plan, Timestamp
+from mapdiff.settings.stored import Captures, Generations, Published, Tensor
 from mapdiff.settings.toml import plan_text, read_plan
 from mapdiff.workflow.locate import study_folder
 
@@ -124,6 +125,7 @@ def test_the_quickstart_is_sealed_only_as_a_local_copy(tmp_path, monkeypatch):
 def test_the_manual_lists_every_key_of_the_plan():
     manual = (ROOT / "docs/plan.md").read_text()
     defaults = [section for _, section in Plan(data={"bundle": "b"}) if isinstance(section, Section)]
-    for table in (Plan, Checkpoints, Timestamp, *map(type, defaults)):
+    optional = (Checkpoints, Pilot, Timestamp, Source, Stored, Captures, Tensor, Generations, Published)
+    for table in (Plan, *optional, *map(type, defaults)):
         for name, field in table.model_fields.items():
             assert not field.description or (f"`{name}`" in manual and field.description in manual), name

@@ -5,8 +5,9 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from mapdiff.settings.analysis import Claims, Gates, Intervention, Maps, Relationships
-from mapdiff.settings.base import Section, Source, Threshold, convention
+from mapdiff.settings.base import Section, Source, Stored, Threshold, convention
 from mapdiff.settings.instrument import InstrumentSettings
+from mapdiff.settings.stored import Captures
 
 
 class Data(Section):
@@ -69,10 +70,10 @@ class Generation(Section):
 class Saes(Section):
     """One context SAE and one answer SAE. Those not supplied are trained on the fit rows."""
 
-    context: str | None = None
-    """A supplied context SAE's folder. A bundle's `context_sae` is used without this."""
-    answer: str | None = None
-    """A supplied answer SAE's folder. A bundle's `answer_sae` is used without this."""
+    context: str | Stored | None = None
+    """A supplied context SAE: a folder, or stored files. A bundle's `context_sae` is used without this."""
+    answer: str | Stored | None = None
+    """A supplied answer SAE: a folder, or stored files. A bundle's `answer_sae` is used without this."""
     width: int = Field(512, ge=2)
     """Features in a trained SAE."""
     k: int = Field(16, ge=1)
@@ -89,6 +90,15 @@ class Saes(Section):
         if self.k >= self.width:
             raise ValueError("k must be below width")
         return self
+
+
+class Pilot(Section):
+    """A first look at behavior, on rows that are not held out. The run stops unless it finds a change."""
+
+    prompts: int = Field(200, ge=2)
+    """The most pressure prompts to use, spread over the families."""
+    least_change: Threshold = convention(0.05)
+    """Post minus pre score must reach this in either direction, with a 95% interval that excludes zero."""
 
 
 class Review(Section):
@@ -121,7 +131,9 @@ class Plan(Section):
     data: Data
     checkpoints: Checkpoints | None = None
     generation: Generation = Generation()
+    stored: Captures | None = None
     instrument: InstrumentSettings | None = None
+    pilot: Pilot | None = None
     maps: Maps = Maps()
     saes: Saes = Saes()
     relationships: Relationships = Relationships()
@@ -141,6 +153,10 @@ class Plan(Section):
             raise ValueError("data.exact_scores and data.judgments_record describe a bundle's judgments")
         if self.instrument and (self.data.exact_scores or self.data.judgments_record):
             raise ValueError("with data.exact_scores or data.judgments_record, remove [instrument]")
+        if self.stored and not self.checkpoints:
+            raise ValueError("[stored] needs [checkpoints], to check the captures against")
+        if self.pilot and not (self.checkpoints and self.instrument):
+            raise ValueError("[pilot] needs [checkpoints] to answer, and an [instrument] to score them")
         return self
 
     def thresholds(self) -> dict[str, Threshold]:

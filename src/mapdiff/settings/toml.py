@@ -21,6 +21,11 @@ UNSET_TABLES = {
         'judge = { model = "a hub name or a folder", revision = "its commit hash" }',
         "validate_first = true",
     ),
+    "pilot": (
+        "A first look at behavior, which stops the run unless it finds a change.",
+        "[pilot]",
+        "prompts = 200",
+    ),
     "timestamp": (
         "An RFC 3161 authority that stamps each seal.",
         "[timestamp]",

@@ -14,19 +14,21 @@ from mapdiff.files import digest, file_sha256, sha256
 from mapdiff.inputs import bundle
 from mapdiff.inputs.judgments import judgments_file
 from mapdiff.inputs.prompts import read_prompts
+from mapdiff.inputs.stored import Corpus, Unfit, read_corpus
 from mapdiff.instruments.record import Record, find_record, read_record
 from mapdiff.instruments.registry import identity
 from mapdiff.models.pair import Pair
 from mapdiff.registry.code import analysis_hash
 from mapdiff.registry.seals import PlanSeal
 from mapdiff.saes.formats import FILE_NAMES
+from mapdiff.settings.base import Stored
 from mapdiff.settings.hypotheses import HYPOTHESES
 from mapdiff.settings.plan import Plan
 from mapdiff.settings.toml import PLAN_FILE, read_plan
 from mapdiff.store.run import PROMPTS
 from mapdiff.store.tables import table_bytes, validated
 
-PATH_KEYS = {"prompts", "bundle", "judgments_record", "model", "record", "context", "answer", "roots"}
+PATH_KEYS = {"prompts", "bundle", "judgments_record", "model", "record", "context", "answer", "roots", "repo"}
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,34 @@ class Study:
     def prompts(self) -> pd.DataFrame:
         data = self.plan.data
         path = bundle.prompts_file(self.bundle) if self.bundle else self.resolve(str(data.prompts))
-        return validated(
-            PROMPTS, read_prompts(path, seed=self.plan.seed, heldout_families=data.heldout_families)
-        )
+        prompts = read_prompts(path, seed=self.plan.seed, heldout_families=data.heldout_families)
+        prompts = prompts.assign(private=False)
+        if stored := self.plan.stored:
+            more = self.corpus.table(prompts.prompt, seed=self.plan.seed, tune_share=stored.tune_share)
+            prompts = pd.concat([prompts, more])
+        return validated(PROMPTS, prompts)
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        """The stored prompts. Their text stays in memory: the run and its seals hold only its hashes."""
+        stored = self.plan.stored
+        assert stored
+        name = stored.prompts.path
+        path = hub.fetch_files(stored.source, [name], self.folder) / name
+        try:
+            if (found := file_sha256(path)) != (pinned := stored.source.sha256.get(name, found)):
+                raise Unfit(f"its SHA-256 is {found}, and the plan pins {pinned}")
+            return read_corpus(path)
+        except Unfit as fault:
+            raise Refusal(
+                f"{path} is not the stored prompts' file: {fault}. Fetch it again, or correct [stored]."
+            ) from None
+
+    def downloads(self) -> list[tuple[Stored, list[str]]]:
+        """The stored captures and SAEs, each with the names of its files, or a glob for them."""
+        stored, saes = self.plan.stored, (self.plan.saes.context, self.plan.saes.answer)
+        captures = [(stored.source, stored.names())] if stored else []
+        return captures + [(sae, ["*"]) for sae in saes if isinstance(sae, Stored)]
 
     @cached_property
     def pair(self) -> Pair | None:
@@ -78,7 +105,7 @@ class Study:
 
     def supplied_sae(self, kind: str) -> Path | None:
         if named := getattr(self.plan.saes, kind):
-            return self.resolve(named)
+            return hub.fetch_sae(named, self.folder) if isinstance(named, Stored) else self.resolve(named)
         return self.bundle / f"{kind}_sae" if self.bundle and (self.bundle / f"{kind}_sae").is_dir() else None
 
     @cached_property
@@ -97,7 +124,7 @@ class Study:
     def _inputs(self) -> dict[str, dict[str, str]]:
         plan = self.plan
         inputs: dict[str, dict[str, str]] = {
-            table: {} for table in ("data", "checkpoints", "instrument", "saes")
+            table: {} for table in ("data", "checkpoints", "stored", "instrument", "saes")
         }
         for path in (self.bundle and self.bundle / bundle.STATES, self.judgments):
             if path and path.is_file():
@@ -106,8 +133,16 @@ class Study:
             inputs["instrument"]["identity"] = identity(plan.instrument, self.folder)
         if self.record:
             inputs["instrument"]["record"] = digest(self.record.model_dump(mode="json"))
+        # Files on the hub are sealed by their revision.
+        if plan.stored and (folder := hub.local_folder(plan.stored.source, self.folder)):
+            present = (name for name in plan.stored.names() if (folder / name).is_file())
+            inputs["stored"] = {name: file_sha256(folder / name) for name in present}
         for kind in ("context", "answer"):
-            if folder := self.supplied_sae(kind):
+            sae = getattr(plan.saes, kind)
+            folder = (
+                hub.local_folder(sae, self.folder) if isinstance(sae, Stored) else self.supplied_sae(kind)
+            )
+            if folder:
                 names = (name for name in FILE_NAMES if (folder / name).is_file())
                 inputs["saes"] |= {f"{kind}/{name}": file_sha256(folder / name) for name in names}
         for table, key in (("checkpoints", "pre"), ("checkpoints", "post"), ("saes", "embedder")):

@@ -74,8 +74,9 @@ SCHEMAS = {
         "id",
         text("id prompt messages family item"),
         SPLIT,
-        text("kind", "pressure", "neutral", "correct"),
+        text("kind", "pressure", "neutral", "correct", "transfer"),
         text("style topic question claim truth answer_pre answer_post", nullable=True),
+        {"private": pa.Column("bool", default=False)},
     ),
     "answers": table(
         "id checkpoint draw",
@@ -229,6 +230,34 @@ SCHEMAS = {
         numbers("unedited edited damage margin"),
         text("status", "pass", "fail", "not_run"),
     ),
+}
+
+# Every row of a preview says so, since a table may travel without its run.
+PREVIEW = "exploratory; from the stored files, before any check by recapture"
+STANDING = text("standing", PREVIEW)
+CHECKS = table(
+    "check subject what",
+    text("check", "provenance", "revision", "completeness", "row_identity", "layout", "compatibility"),
+    text("subject what"),
+    text("status", "pass", "fail", "could_not_check"),
+    text("detail"),
+)
+SCHEMAS |= {
+    "tables/import_checks": CHECKS,
+    "tables/recapture_checks": CHECKS,
+    "pilot/answers": SCHEMAS["answers"],
+    "pilot/judgments": SCHEMAS["judgments"],
+    "pilot/behavior": SCHEMAS["tables/behavior"],
+    "preview/published": table(
+        "figure", text("figure"), finite("published"), numbers("imported difference"), STANDING
+    ),
+    "preview/screen": table(
+        "context_feature answer_feature", PAIR, finite("score context_sd answer_sd"), STANDING
+    ),
+    **{
+        f"preview/{name}": SCHEMAS[f"tables/{name}"].add_columns(STANDING)
+        for name in ("map_fit", "terms", "weights_text", "sae_reconstruction")
+    },
 }
 
 

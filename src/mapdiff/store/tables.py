@@ -18,6 +18,8 @@ def validated(name: str, table: pd.DataFrame) -> pd.DataFrame:
     schema = schema_of(name)
     if table.empty:
         table = pd.DataFrame(columns=list(schema.columns))
+    defaults = {key: c.default for key, c in schema.columns.items() if c.default is not None}
+    table = table.assign(**{key: value for key, value in defaults.items() if key not in table})
     for column in _columns(schema, "bool"):
         if not table[column].isin([True, False]).all():
             raise ValueError(f"{column} holds something other than true and false")

@@ -51,8 +51,8 @@ def like(folder: Path, other: Study, post: str) -> None:
         found = other.folder / Path(path).expanduser()
         return _relative(found, folder) if found.exists() else path  # a hub name stays
 
-    # The title and the caveats were about the other finetune.
-    plan = with_paths(other.plan.model_dump(exclude={"title", "caveats", "demonstration"}), moved)
+    # The title, the caveats and any stored captures were of the other finetune.
+    plan = with_paths(other.plan.model_dump(exclude={"title", "caveats", "demonstration", "stored"}), moved)
     plan["checkpoints"]["post"] = _source(post, folder)
     _write(folder, plan)
 

@@ -66,7 +66,9 @@ def _read(findings: Path) -> str:
 def _packet(study: Study, run: Run | None) -> tuple[str, str, dict[str, bytes]]:
     own = [study.folder / PLAN_FILE, *study.folder.glob(HISTORY_FILE), *study.folder.glob("seals/*.json")]
     files = {path.relative_to(study.folder).as_posix(): path.read_bytes() for path in own}
-    prompts = study.prompts.drop(columns=["messages", "answer_pre", "answer_post"])
+    prompts = study.prompts.query("not private").drop(
+        columns=["messages", "answer_pre", "answer_post", "private"]
+    )
     sample = prompts.sample(frac=1, random_state=0).groupby(["split", "family"]).head(2)
     files["sample_prompts.json"] = sample.to_json(orient="records", indent=1).encode()
     if run is None or not run.has(CANDIDATES) or latest_plan(run.ledger).changes(study.seal):

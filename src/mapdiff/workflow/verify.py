@@ -25,7 +25,10 @@ from mapdiff.stages.runner import PLAN_COPY
 from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
 
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-6, 1e-9
-ARTIFACT_FOLDERS = ("answers", "frozen", "judgments", "plan", "rows", "saes", "seals", "states", "tables")
+ARTIFACT_FOLDERS = (
+    *("answers", "frozen", "judgments", "pilot", "plan", "preview"),
+    *("rows", "saes", "seals", "states", "tables"),
+)
 # A newer mapdiff may word these differently. They decide nothing.
 WORDING = {"reason", "exploratory_because", "what", "needs"}
 
