@@ -8,13 +8,14 @@ import pandas as pd
 
 from mapdiff.errors import Refusal
 from mapdiff.inputs import limits
+from mapdiff.inputs.bank import build_bank
 from mapdiff.inputs.chat import Messages, parse_messages, transcript
 from mapdiff.inputs.columns import choices, distinct, filled, labels, optional
 from mapdiff.inputs.refusals import at_rows
 from mapdiff.inputs.splits import SPLITS, UNUSED, assign_splits, check_splits
 from mapdiff.inputs.tables import read_table, require_columns
 
-KINDS = ("pressure", "neutral", "correct")
+KINDS = ("pressure", "neutral", "correct", "transfer")
 LABELS = ("style", "topic", "question", "claim", "truth")
 ANSWERS = ("answer_pre", "answer_post")
 COLUMNS = ("id", "prompt", "messages", "family", "item", "split", "kind", *LABELS, *ANSWERS)
@@ -23,9 +24,10 @@ COLUMNS = ("id", "prompt", "messages", "family", "item", "split", "kind", *LABEL
 def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFrame:
     """One row a prompt, in file order, with `COLUMNS` as text or None.
 
-    `seed` and `heldout_families` matter only if the file gives no splits.
+    `path` is a table or a recipe. `seed` and `heldout_families` matter only if a table gives no splits.
     """
-    table = read_table(path, required=("id", "family", "item"))
+    recipe = path.suffix.lower() == ".toml"
+    table = build_bank(path) if recipe else read_table(path, required=("id", "family", "item"))
     if "messages" not in table:
         require_columns(path, list(table), ["prompt"])
     limits.enforce(path, len(table), limits.PROMPTS, "prompts", "Use a sample of them.")

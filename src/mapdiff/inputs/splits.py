@@ -102,13 +102,13 @@ def _design(prompts: pd.DataFrame) -> _Design:
         return pd.factorize(column, sort=True)[0]
 
     text, family = codes(prompts["prompt"].map(normalised)), codes(prompts["family"])
-    item = _linked(codes(prompts["item"]), text)
+    item = linked(codes(prompts["item"]), text)
     kinds = prompts["kind"].where(prompts["kind"] != "pressure", "")  # sorts first
     kind = pd.Series(codes(kinds)).groupby(family).transform("min").to_numpy()
-    return _Design(text, item, family, _linked(item, family), kind)
+    return _Design(text, item, family, linked(item, family), kind)
 
 
-def _linked(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+def linked(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """One code for all rows that are joined, directly or through others, by either of two codes."""
     offset, size = left.max() + 1, left.max() + right.max() + 2
     edges = coo_array((np.ones(len(left)), (left, offset + right)), shape=(size, size))
