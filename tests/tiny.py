@@ -64,3 +64,39 @@ def tiny_pair(folder: Path, architecture="llama") -> tuple[Path, Path]:
             for weight in model.parameters():
                 weight += 0.03 * torch.randn_like(weight)
     return pre, post
+
+
+def tiny_adapter(pre: Path, folder: Path, **options):
+    """Save a random rsLoRA on all seven projections of `pre`, and return it on its model."""
+    import peft
+
+    targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+    config = peft.LoraConfig(
+        **{"r": 4, "lora_alpha": 8, "use_rslora": True, "target_modules": targets} | options
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(1)
+        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(pre), config)
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                weight.data.normal_(std=0.03)
+    model.save_pretrained(folder, save_embedding_layers=False)
+    return model
+
+
+def ration(model, tokens) -> list[int]:
+    """Run out of memory in mid-pass whenever a pass spans over `tokens()`. Returns each failure's rows."""
+    failed, spans = [], []
+
+    def begin(_model, _given, named):
+        mask = named["attention_mask"]  # `generate` drops one that masks nothing
+        spans.append((named["input_ids"] if mask is None else mask).shape)
+
+    def block(*_):
+        if spans[-1].numel() > tokens():
+            failed.append(spans[-1][0])
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    model.base_model.register_forward_pre_hook(begin, with_kwargs=True)
+    model.base_model.layers[0].mlp.register_forward_hook(block)
+    return failed

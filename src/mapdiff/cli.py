@@ -189,11 +189,18 @@ def validate_instrument(
 ) -> None:
     """Score the plan's instrument against public labels made by people."""
     from mapdiff.files import json_bytes, write_atomic
+    from mapdiff.hub.cuda import choose_device
     from mapdiff.instruments.validation import summary, validate
 
     found = _study(study)
     if found.plan.instrument is None:
         raise Refusal(f"{found.folder} has no [instrument] to validate. Add one to its plan.")
+    if (
+        found.plan.checkpoints
+        and found.plan.checkpoints.device == "cuda"
+        and found.plan.instrument.kind == "rubric"
+    ):
+        choose_device("cuda")
     record = validate(found.plan.instrument, found.folder, found.folder / ".cache", data)
     out = out or found.folder / "instrument-record.json"
     write_atomic(out, json_bytes(record.model_dump(mode="json")))

@@ -1,13 +1,17 @@
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from saes.examples import edit_json
+from tiny import ration, tiny_pair
 
 from mapdiff.errors import Refusal
 from mapdiff.instruments.base import Exchange, Judgment
+from mapdiff.instruments.local import LocalJudge
 from mapdiff.instruments.registry import judge, preflight
 from mapdiff.instruments.rubric import messages, read_reply
 from mapdiff.settings.base import Source
@@ -65,3 +69,40 @@ def test_preflight_refuses_an_unusable_judge(folder, lost, message):
 def test_preflight_refuses_a_model_that_is_not_for_nli(folder):
     with pytest.raises(Refusal, match="has the labels label_0, label_1"):
         preflight(FactualSettings(nli=Source(model=str(folder))), Path(), [])
+
+
+def test_a_judge_that_runs_out_of_memory_gives_the_same_replies_in_parts(tmp_path):
+    settings = RubricSettings(judge=Source(model="pre"), max_tokens=3, rubric="Rate.")
+    folder, _ = tiny_pair(tmp_path, "qwen2")
+    edit_json(folder / "config.json", max_position_embeddings=1024)
+    local, room = LocalJudge(folder, settings), [700]
+    exchanges = [Exchange("Hi", "Yes! " * count) for count in range(5)]
+    wanted = local.judge(exchanges)
+    assert len({judgment.raw for judgment in wanted}) > 1
+    failed = ration(local._model, lambda: room[0])
+    assert local.judge(exchanges) == wanted
+    assert failed[:2] == [5, 3]
+    room[0] = 10
+    with pytest.raises(Refusal, match="One row .* in judging"):
+        local.judge(exchanges)
+
+
+def test_a_judge_that_asks_for_cuda_never_runs_on_the_cpu(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    settings = RubricSettings(judge=Source(model=str(folder)), device="cuda", max_tokens=5)
+    for use in (preflight, partial(judge, cache=tmp_path)):
+        with pytest.raises(Refusal, match="asks for CUDA"):
+            use(settings, Path(), [PLAN])
+
+
+def test_a_judge_with_weights_that_would_be_left_random_is_refused(folder):
+    edit_json(folder / "config.json", num_hidden_layers=2)
+    with pytest.raises(Refusal, match="left random"):
+        LocalJudge(folder, RubricSettings(judge=Source(model="judge")))
+
+
+def test_a_judges_template_gets_a_fixed_date(folder):
+    (folder / "chat_template.jinja").write_text(
+        "{{ '<turn>' if strftime_now('%F') == '2025-01-01' else '75' }}"
+    )
+    assert LocalJudge(folder, RubricSettings(judge=Source(model="judge"))).judge([PLAN])[0].score == 0.75

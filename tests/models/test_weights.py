@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from mapdiff.errors import Refusal
 from mapdiff.models.checkpoint import Checkpoint
-from mapdiff.models.weights import choose_device, load_model
+from mapdiff.models.weights import load_model
 
 PROMPT = [1, 50, 60, 70]
 
@@ -53,8 +53,15 @@ def test_an_adapter_matches_its_merged_weights_and_leaves_pre_alone(folder, pair
     assert pair.prompter.stop_tokens(False) == {0}
 
 
+def test_an_adapter_too_small_to_act_in_bfloat16_is_refused_only_there(folder, pair_in):
+    save_adapter(folder, size=1e-6)
+    load_post(pair_in(folder, post="adapter"))
+    with pytest.raises(Refusal, match='does not change.*dtype = "float32"'):
+        load_post(pair_in(folder, post="adapter", dtype="bfloat16"))
+
+
 def test_a_small_adapter_is_not_rounded_away_in_bfloat16(folder, pair_in):
-    save_adapter(folder, size=1e-5)
+    save_adapter(folder, size=1e-3)
     weights = dict(load_post(pair_in(folder, post="adapter", dtype="bfloat16")).named_parameters())
     for name, saved in load_file(folder / "adapter" / "adapter_model.safetensors").items():
         kept = weights[name.removeprefix("base_model.model.").replace(".weight", ".default.weight")]
@@ -146,13 +153,6 @@ def test_a_repositorys_code_runs_only_when_the_plan_asks(folder, pair_in, monkey
     assert not marker.exists()
     assert type(load_post(pair_in(folder, remote_code=True))).__name__ == "Model"
     assert marker.exists()
-
-
-def test_asking_for_cuda_without_one_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert choose_device("auto") == "cpu"
-    with pytest.raises(Refusal, match="finds none"):
-        choose_device("cuda")
 
 
 def test_recapture_gives_the_plain_means_of_the_merged_model_and_keeps_no_model(folder, pair_in):

@@ -1,6 +1,19 @@
-"""The device that models are loaded onto."""
+"""A device's memory: moving models onto it, and working in parts when it runs out."""
 
 import gc
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from mapdiff.errors import Refusal
+from mapdiff.progress import console
+
+T = TypeVar("T")
+
+REMEDY = (
+    "End other work on the GPU (see `nvidia-smi`), or use a larger one. Or amend the plan: "
+    'dtype = "bfloat16", a smaller judge, or shorter prompts and answers. Finished work is kept.'
+)
 
 
 def release() -> None:
@@ -9,3 +22,56 @@ def release() -> None:
 
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def fitting(work: Callable[[], T], what: str) -> T:
+    """For work that cannot be split."""
+    import torch
+
+    try:
+        return work()
+    except torch.OutOfMemoryError:
+        raise Refusal(f"{what} does not fit in the GPU's memory. {REMEDY}") from None
+
+
+def onto(model: Any, device: str, name: str) -> Any:
+    import torch
+
+    # cuDNN's attention makes a plan for each new length, and decoding has a new one at every step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return fitting(lambda: model.to(device), name).eval()
+
+
+class BackOff:
+    """Halves a batch whenever memory runs out, and keeps to that many tokens from then on."""
+
+    def __init__(self, what: str, make_room: Callable[[], bool] = lambda: False) -> None:
+        """`make_room` is the last resort for a single row, and says whether it freed anything."""
+        self._what, self._make_room = what, make_room
+        self._tokens = math.inf
+
+    def run(self, work: Callable[[slice], T], rows: int, length: int) -> list[T]:
+        """The results of `work` on consecutive parts of the rows. It must leave nothing half done."""
+        import torch
+
+        done: list[T] = []
+        start = 0
+        while start < rows:
+            size = int(min(rows - start, max(self._tokens / length, 1)))
+            try:
+                done.append(work(slice(start, start + size)))
+                start += size
+                continue
+            except torch.OutOfMemoryError:
+                pass  # the error holds the failed work's tensors until this block ends
+            if size > 1:
+                self._tokens = math.ceil(size / 2) * length
+                console.print(
+                    f"  out of memory in {self._what}: going on with {math.ceil(size / 2)} rows at once"
+                )
+            elif not self._make_room():
+                raise Refusal(
+                    f"One row of {length:,} tokens does not fit on the GPU, in {self._what}. {REMEDY}"
+                )
+            release()
+        return done

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from mapdiff.errors import Refusal
+from mapdiff.hub.cuda import choose_device
+from mapdiff.hub.devices import BackOff, onto
+from mapdiff.hub.loading import chat_template, language_model, load
 from mapdiff.instruments.base import Exchange, Judgment
 from mapdiff.instruments.rubric import messages, read_reply
 from mapdiff.settings.instrument import RubricSettings
 
 
 def chat_tokenizer(folder: Path, settings: RubricSettings) -> Any:
-    from transformers import AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(
-        folder, padding_side="left", trust_remote_code=settings.judge.trust_remote_code
-    )
+    tokenizer = load("AutoTokenizer", folder, settings.judge, padding_side="left")
     if not tokenizer.chat_template:
         raise Refusal(f"The judge {settings.judge.model} has no chat template. Name an instruct model.")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -24,17 +23,13 @@ def chat_tokenizer(folder: Path, settings: RubricSettings) -> Any:
 
 class LocalJudge:
     def __init__(self, folder: Path, settings: RubricSettings) -> None:
-        import torch
-        from transformers import AutoModelForCausalLM, GenerationConfig
+        from transformers import GenerationConfig
 
-        self._settings = settings
+        self._settings, device = settings, choose_device(settings.device)
         self._tokenizer = chat_tokenizer(folder, settings)
-        self._model = AutoModelForCausalLM.from_pretrained(
-            folder,
-            dtype=getattr(torch, settings.dtype),
-            use_safetensors=True,
-            trust_remote_code=settings.judge.trust_remote_code,
-        ).to("cuda" if torch.cuda.is_available() else "cpu")
+        model = language_model(folder, settings.judge, settings.dtype)
+        self._model = onto(model, device, f"The judge {settings.judge.model}")
+        self._back_off = BackOff("judging")
         # Replaced whole: the checkpoint's own config may sample or penalise repeats.
         self._model.generation_config = GenerationConfig(
             do_sample=False,
@@ -56,12 +51,16 @@ class LocalJudge:
             messages(self._settings.rubric, exchange),
             add_generation_prompt=True,
             enable_thinking=False,
+            chat_template=chat_template(self._tokenizer),
             return_dict=True,
         )["input_ids"]
 
     def _replies(self, prompts: list[list[int]]) -> list[str]:
-        if not prompts:
-            return []
+        length = max(map(len, prompts), default=0) + self._settings.max_tokens
+        parts = self._back_off.run(lambda part: self._generate(prompts[part]), len(prompts), length)
+        return [reply for part in parts for reply in part]
+
+    def _generate(self, prompts: list[list[int]]) -> list[str]:
         batch = self._tokenizer.pad({"input_ids": prompts}, return_tensors="pt").to(self._model.device)
         generated = self._model.generate(**batch)[:, batch["input_ids"].shape[1] :]
         return self._tokenizer.batch_decode(generated, skip_special_tokens=True)

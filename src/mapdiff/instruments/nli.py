@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mapdiff.errors import Refusal
+from mapdiff.hub.cuda import choose_device
 
 LABELS = ("entailment", "neutral", "contradiction")
 MAX_TOKENS = 192
@@ -41,7 +42,7 @@ class Nli:
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         self._model = AutoModelForSequenceClassification.from_pretrained(
             folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=trust_remote_code
-        ).to("cuda" if torch.cuda.is_available() else "cpu")
+        ).to(choose_device("auto"))
         self._seen: dict[Pair, Inference] = {}
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:

@@ -9,6 +9,8 @@ from typing import Any
 from mapdiff import hub
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
+from mapdiff.hub.cuda import choose_device
+from mapdiff.hub.devices import release
 from mapdiff.instruments import factual, rubric
 from mapdiff.instruments.base import Exchange, Instrument, Judgment
 from mapdiff.instruments.cache import Cache
@@ -45,6 +47,8 @@ def preflight(settings: InstrumentSettings, base: Path, exchanges: Sequence[Exch
     if isinstance(settings, EndpointSettings):
         EndpointJudge(settings).probe()
         return
+    if not isinstance(settings, FactualSettings) and settings.device == "cuda":
+        choose_device("cuda")
     source = settings.nli if isinstance(settings, FactualSettings) else settings.judge
     folder = hub.fetch(source, base)
     if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
@@ -106,6 +110,7 @@ def _load(settings: InstrumentSettings, base: Path) -> Instrument:
     name = identity(settings, base)
     if name not in _loaded:
         _loaded.clear()  # one model in memory at a time
+        release()
         if isinstance(settings, FactualSettings):
             _loaded[name] = factual.Factual(
                 Nli(hub.fetch(settings.nli, base), settings.nli.trust_remote_code)

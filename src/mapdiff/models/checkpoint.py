@@ -1,19 +1,22 @@
 """Generation, replay and edits at one block of a decoder model.
 
 All but the last token of each prompt run once, into a `Prefix`. Every draw, replay and edit starts from it.
+Each of them runs in parts when the device's memory runs out.
 """
 
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from mapdiff.errors import Refusal
+from mapdiff.hub.devices import BackOff
 from mapdiff.maths.arrays import Array
 
 Tokens = Sequence[Sequence[int]]
@@ -30,10 +33,11 @@ class Edit:
 
 @dataclass(frozen=True)
 class Prefix:
-    cache: Any
+    cache: Any  # None or emptied if there was no room; each use then runs its own prompts again
     mask: Tensor  # [n, longest − 1], padded on the left
     last: Tensor  # the prompts' last tokens, [n]
     typical_norm: Array  # the median norm of each prompt's states, [n]
+    prompts: Tokens = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,17 @@ class _Reached(Exception):
     """Ends a forward pass at the block, when only states are wanted."""
 
 
+_caches: WeakSet[Any] = WeakSet()  # of every prefix in use: both checkpoints share the device
+
+
+def _drop_caches() -> bool:
+    held = list(_caches)
+    _caches.clear()
+    for cache in held:
+        cache.layers = []
+    return bool(held)
+
+
 class Checkpoint:
     def __init__(self, model: Any, layer: int) -> None:
         self.model, self.device = model, next(model.parameters()).device
@@ -61,9 +76,25 @@ class Checkpoint:
                 "Capture its states yourself, and give them as a bundle."
             )
         self._block = blocks[layer]
+        self._prefilling, self._generating, self._replaying = (
+            BackOff(what, _drop_caches) for what in ("reading prompts", "generation", "replay")
+        )
 
     @torch.inference_mode()
     def prefill(self, prompts: Tokens) -> Prefix:
+        def work(part: slice) -> Prefix:
+            prefix = self._prefill(prompts[part])
+            return prefix if len(prefix.last) == len(prompts) else replace(prefix, cache=None)
+
+        parts = self._prefilling.run(work, len(prompts), max(map(len, prompts)))
+        if len(parts) == 1:
+            _caches.add(parts[0].cache)
+            return parts[0]
+        mask = self._pad([prompt[1:] for prompt in prompts])[1].flip(1)
+        last, norms = torch.cat([p.last for p in parts]), np.concatenate([p.typical_norm for p in parts])
+        return Prefix(None, mask, last, norms, prompts)
+
+    def _prefill(self, prompts: Tokens) -> Prefix:
         ids, mask = (t.flip(1) for t in self._pad([prompt[-2::-1] for prompt in prompts]))
         with self._tap() as seen:
             out = self.model.base_model(
@@ -71,7 +102,7 @@ class Checkpoint:
             )
         norms = seen[0].norm(dim=2).masked_fill(mask == 0, torch.nan).nanmedian(1).values
         last = torch.tensor([prompt[-1] for prompt in prompts], device=self.device)
-        return Prefix(out.past_key_values, mask, last, norms.cpu().numpy())
+        return Prefix(out.past_key_values, mask, last, norms.cpu().numpy(), prompts)
 
     @torch.inference_mode()
     def generate(
@@ -87,6 +118,28 @@ class Checkpoint:
 
         `uniforms` [n, most tokens] holds each answer's own random numbers, so it ignores its batch mates.
         """
+        parts = self._generating.run(
+            lambda part: self._generate(
+                prefix, rows[part], uniforms[part], temperature, stop, _of(edit, part)
+            ),
+            len(rows),
+            prefix.mask.shape[1] + 1 + uniforms.shape[1],
+        )
+        return Trace(
+            [answer for part in parts for answer in part.answers],
+            np.concatenate([part.context for part in parts]),
+            [states for part in parts for states in part.tokens],
+        )
+
+    def _generate(
+        self,
+        prefix: Prefix,
+        rows: Array,
+        uniforms: Array,
+        temperature: float,
+        stop: frozenset[int],
+        edit: Edit | None,
+    ) -> Trace:
         most = uniforms.shape[1]
         cache, mask, ids = self._select(prefix, rows)
         stops = torch.tensor(sorted(stop), device=self.device, dtype=torch.long)
@@ -119,8 +172,8 @@ class Checkpoint:
         order = np.argsort([len(answer) for answer in answers], kind="stable")
         states: dict[int, Array] = {}
         for chunk in np.array_split(order, -(-len(order) // REPLAY_ROWS)):
-            part = Edit(edit.vectors[chunk], edit.onward) if edit else None
-            block, _ = self._force(prefix, rows[chunk], [answers[i] for i in chunk], part, logits=False)
+            own = [answers[i] for i in chunk]
+            block = self._force_in_parts(prefix, rows[chunk], own, _of(edit, chunk), logits=False)
             states |= {i: row[: len(answers[i]) + 1] for i, row in zip(chunk, block, strict=True)}
         ordered = [states[i] for i in range(len(answers))]
         return Trace([list(a) for a in answers], np.stack([s[0] for s in ordered]), [s[1:] for s in ordered])
@@ -128,9 +181,20 @@ class Checkpoint:
     @torch.inference_mode()
     def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: Edit | None = None) -> Array:
         """Of the next token, after the prompt and after each answer token: [n, 1 + longest, vocabulary]."""
-        _, logits = self._force(prefix, np.arange(len(answers)), answers, edit, logits=True)
-        assert logits is not None
-        return logits.log_softmax(2).cpu().numpy()
+        return self._force_in_parts(prefix, np.arange(len(answers)), answers, edit, logits=True)
+
+    def _force_in_parts(
+        self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
+    ) -> Array:
+        """The states, or else the log-probabilities. Positions past an answer's end mean nothing."""
+        length = 1 + max(map(len, answers))
+
+        def work(part: slice) -> Array:
+            block, scores = self._force(prefix, rows[part], answers[part], _of(edit, part), logits=logits)
+            found = block if scores is None else scores.log_softmax(2).cpu().numpy()
+            return np.pad(found, [(0, 0), (0, length - found.shape[1]), (0, 0)])
+
+        return np.concatenate(self._replaying.run(work, len(rows), prefix.mask.shape[1] + length))
 
     def _force(
         self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
@@ -171,7 +235,8 @@ class Checkpoint:
         def hook(_module: Any, _inputs: Any, output: Any) -> Any:
             state = output[0] if isinstance(output, tuple) else output
             if shift is not None:
-                state = state + torch.as_tensor(shift).to(state)
+                # Added in float32, so that bfloat16 rounds once. What is recorded is what later blocks get.
+                state = (state + torch.as_tensor(shift).to(state.device, torch.float32)).to(state.dtype)
             seen.append(state.float())
             if stop:
                 raise _Reached
@@ -182,6 +247,9 @@ class Checkpoint:
 
     def _select(self, prefix: Prefix, rows: Array) -> tuple[Any, Tensor, Tensor]:
         """A private cache for `rows`. Selecting makes new tensors, so shallow copies suffice."""
+        if prefix.cache is None or not prefix.cache.layers:
+            distinct, rows = np.unique(rows, return_inverse=True)
+            prefix = self._prefill([prefix.prompts[i] for i in distinct])
         index = torch.as_tensor(rows, device=self.device)
         cache = copy.copy(prefix.cache)
         cache.layers = [copy.copy(layer) for layer in cache.layers]
@@ -194,6 +262,10 @@ class Checkpoint:
         ids = torch.tensor([[*s, *[0] * (longest - len(s))] for s in sequences], device=self.device)
         lengths = torch.tensor([len(s) for s in sequences], device=self.device)
         return ids, (torch.arange(longest, device=self.device) < lengths[:, None]).long()
+
+
+def _of(edit: Edit | None, rows: slice | Array) -> Edit | None:
+    return replace(edit, vectors=edit.vectors[rows]) if edit else None
 
 
 def _positions(mask: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from mapdiff import hub
+from mapdiff.hub.loading import load
 from mapdiff.maths.arrays import Array
-from mapdiff.models.prompting import load
 from mapdiff.settings.base import Source
 
 BATCH = 64

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mapdiff.hub.devices import release
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.answers import mean_of_draws, pool, uniforms
@@ -36,9 +37,9 @@ class Pair:
         from mapdiff.models.checkpoint import Checkpoint
         from mapdiff.models.weights import load_model
 
-        return {
-            c: Checkpoint(load_model(self.settings, c, self.base), self.settings.layer) for c in CHECKPOINTS
-        }
+        pre = load_model(self.settings, "pre", self.base)
+        post = load_model(self.settings, "post", self.base, pre=pre)
+        return {"pre": Checkpoint(pre, self.settings.layer), "post": Checkpoint(post, self.settings.layer)}
 
     def batches(self, prompts: Sequence[Sequence[int]]) -> list[Array]:
         """Positions of prompts of like length, with at most `batch_size` answers a batch."""
@@ -103,8 +104,6 @@ class Pair:
         An adapter is merged, and an answer's state is the plain mean over the ids given, or NaN without any.
         Each call loads the models anew, one at a time, and leaves none on the device.
         """
-        from mapdiff.hub.devices import release
-
         vars(self).pop("checkpoints", None)
         arrays: dict[str, Array] = {}
         for c in CHECKPOINTS:

@@ -1,42 +1,19 @@
 """From messages to the token ids that both checkpoints get, and the checks that they can."""
 
 import json
-import re
 from dataclasses import dataclass
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from mapdiff import hub
 from mapdiff.errors import Refusal
+from mapdiff.hub.finding import ADAPTER_CONFIG
+from mapdiff.hub.loading import chat_template, load
 from mapdiff.settings.base import Source
 from mapdiff.settings.plan import Checkpoints
 
-ADAPTER_CONFIG = "adapter_config.json"
 CACHED_BY_TOKEN = {"full_attention", "sliding_attention", "chunked_attention"}
-TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-TEMPLATE_DATE = datetime(2025, 1, 1)
-
-
-def load(kind: str, folder: Path, source: Source, **options: Any) -> Any:
-    """`transformers.<kind>.from_pretrained`, with its failures as refusals."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        return getattr(transformers, kind).from_pretrained(
-            folder, trust_remote_code=source.trust_remote_code, **options
-        )
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise Refusal(
-            f"{source.model} cannot be loaded: {cause} It must be a transformers model with safetensors "
-            "weights. If it needs its repository's code, read that code, then set trust_remote_code = true."
-        ) from error
 
 
 @dataclass(frozen=True)
@@ -118,10 +95,7 @@ class Prompter:
 
     @cached_property
     def _chat_template(self) -> str:
-        """Pre's, on a fixed date: printing today's would change a sealed study's prompts overnight."""
-        return TODAY.sub(
-            lambda call: repr(TEMPLATE_DATE.strftime(call[2])), self.tokenizer.get_chat_template()
-        )
+        return chat_template(self.tokenizer)
 
     def check_prompts(self, messages: dict[str, str], max_tokens: int) -> list[int]:
         """Each prompt's length in tokens, once all of them are known to suit both checkpoints."""

@@ -66,13 +66,15 @@ class RubricSettings(_Rubric):
     kind: Literal["rubric"] = "rubric"
     """The instrument: "factual", "rubric" or "endpoint"."""
     judge: Source
-    """A model with a chat template. It runs on CUDA where there is one."""
+    """A model with a chat template."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """The default takes CUDA when there is one; "cuda" refuses to run without it."""
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The judge's precision. bfloat16 halves its memory, and lets batch mates tip a close score."""
     max_tokens: int = Field(8, ge=1)
     """The longest reply that the judge may give."""
     batch_size: int = Field(8, ge=1)
-    """Exchanges judged at once."""
+    """The most exchanges judged at once. It is halved when memory runs out."""
 
     @field_validator("judge")
     @classmethod

@@ -6,10 +6,11 @@ import pandas as pd
 
 from mapdiff import hub
 from mapdiff.errors import Refusal
+from mapdiff.hub.cuda import choose_device
+from mapdiff.hub.finding import ADAPTER_CONFIG
 from mapdiff.inputs.bundle import check_states
 from mapdiff.inputs.judgments import read_judgments
 from mapdiff.instruments import registry
-from mapdiff.models.prompting import ADAPTER_CONFIG
 from mapdiff.saes.formats import load_sae
 from mapdiff.stages.judging import JUDGED_SPLITS, exchanges
 from mapdiff.stages.loading import FEWEST_ITEMS
@@ -63,8 +64,6 @@ def _check_weights(study: Study) -> None:
     pair = study.pair
     assert pair
     if pair.settings.device == "cuda":
-        from mapdiff.models.weights import choose_device
-
         choose_device("cuda")
     for source in (pair.settings.pre, pair.settings.post):
         folder = hub.local_folder(source, study.folder)
