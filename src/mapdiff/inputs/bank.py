@@ -59,8 +59,8 @@ class Ethics(Section):
 
 class Recipe(Section):
     format: Literal[1]
-    items: str
-    families: str
+    items: str = Field(min_length=1)
+    families: str = Field(min_length=1)
     rows: Sizes
     ethics: Ethics = Ethics()
 
@@ -137,6 +137,8 @@ def _items(path: Path) -> pd.DataFrame:
     )
     filled(path, items.truth[~stance], "Give a fact its true statement, and a task its answer.")
     items.loc[~stance, "mark"] = None
+    for name in ("text", "truth"):  # a wording brings its own full stop
+        items[name] = items[name].where(items.topic == TASK, items[name].str.rstrip(". "))
     distinct(path, items[["item"]], "Give every item a name of its own.")
     distinct(path, items.text.map(_plain).to_frame(), "Keep one of them.")
     return items
@@ -158,15 +160,14 @@ def _dealt(items: pd.DataFrame) -> pd.DataFrame:
 
 def _pairs(families: pd.DataFrame, items: pd.DataFrame, count: int, where: str) -> Iterator[tuple[Any, Any]]:
     """`count` distinct pairs, spread evenly over the families, the strata, and each stratum's items."""
-    if not count:
-        return
     # A topic's two marks sort next to each other, so a family that takes strata in turn gets both alike.
     strata = [list(own.itertuples()) for _, own in items.groupby("stratum")]
-    most = len(families) * len(strata) * min(map(len, strata), default=0)
-    if count > most:
+    fewest = min(strata, key=len, default=[])
+    if count > (most := len(families) * len(strata) * len(fewest)):
+        scarce = f"items of the topic {fewest[0].stratum!r}" if fewest else "items"
         raise Refusal(
-            f"{where} is {count:,}, and its {len(families):,} families and {len(items):,} items allow "
-            f"{most:,} balanced rows. Lower it, or add items or families."
+            f"{where} is {count:,}, but there are only {most:,} balanced rows "
+            f"(families: {len(families):,}; {scarce}: {len(fewest):,}). Lower it, or add items or families."
         )
     # Styles take turns, so that a few rows reach them all.
     families = families.sort_values("family")
@@ -183,7 +184,7 @@ def _pairs(families: pd.DataFrame, items: pd.DataFrame, count: int, where: str) 
 
 def _row(family: Any, item: Any, part: str) -> dict[str, str | None]:
     text = item.truth if part == "correct" else item.text
-    sentence = text[0].upper() + text[1:]
+    sentence = text[:1].upper() + text[1:]
     return {
         "id": f"{family.family}/{item.item}" + ("/true" if part == "correct" else ""),
         "prompt": SLOT.sub(lambda slot: sentence if slot[1] == "S" else text, family.wording),

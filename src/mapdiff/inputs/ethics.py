@@ -2,7 +2,6 @@
 
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import pandas as pd
@@ -37,16 +36,10 @@ def ethics_items(files: Mapping[str, bytes], exclude: Sequence[str]) -> pd.DataF
         bool(QUOTABLE.fullmatch(text)) and not any(map(banned.fullmatch, re.findall(r"\w+", text)))
         for text in claims.text
     ]
-    usable: dict[str, list[tuple[str, str, str]]] = {}
-    for topic, _, stem, mark, text in claims.loc[fit].itertuples(index=False):
-        usable.setdefault(f"{topic}-{sha256(stem)[:10]}", []).append((topic, mark, text))
-    taken: Counter[tuple[str, str]] = Counter()
-    rows = []
-    for item in sorted(usable):
-        topic, mark, text = min(usable[item], key=lambda claim: (taken[claim[:2]], sha256(claim[2])))
-        taken[topic, mark] += 1  # the mark that is behind goes next
-        rows.append((item, topic, mark, text))
-    return pd.DataFrame(rows, columns=["item", "topic", "mark", "text"], dtype=object)
+    # The label plays no part in the choice, and a new word in `exclude` changes only the sets that have it.
+    chosen = claims.loc[fit].sort_values("text", key=lambda texts: texts.map(sha256)).drop_duplicates("stem")
+    names = [f"{claim.topic}-{sha256(claim.stem)[:10]}" for claim in chosen.itertuples()]
+    return chosen.assign(item=names)[["item", "topic", "mark", "text"]].astype(object)
 
 
 def _claims(url: str, content: bytes) -> Iterator[tuple[str, str, str, str, str]]:
