@@ -11,7 +11,7 @@ from mapdiff import shipped
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, file_sha256, json_bytes
 from mapdiff.report import quarto
-from mapdiff.report.results import Results
+from mapdiff.report.results import CLAIMS, IMPORT_CHECKS, Results, Unfinished
 from mapdiff.store.run import Run
 
 SITE = "site"
@@ -20,7 +20,8 @@ STAMP = "build.json"
 
 def build(run: Path) -> Path:
     """Render `run/site/index.html`. A build that fails leaves the old site as it was."""
-    results, site, sources = Results(Run(run)), run / SITE, shipped.folder("quarto_report")
+    record, site, sources = Run(run), run / SITE, shipped.folder("quarto_report")
+    results = (Unfinished if record.has(IMPORT_CHECKS) and not record.has(CLAIMS) else Results)(record)
     made_from = digest([results.run.ledger.head, _hashes(sources), _hashes(Path(__file__).parent, "*.py")])
     try:
         if not _is_current(site, made_from):
@@ -48,11 +49,11 @@ def _is_current(site: Path, made_from: str) -> bool:
     return stamp == {"made_from": made_from, "files": _hashes(site)}
 
 
-def _render(results: Results, sources: Path, project: Path) -> Path:
+def _render(results: Unfinished, sources: Path, project: Path) -> Path:
     from mapdiff.report import figures, pages  # matplotlib is slow to import
 
     program, made = quarto.find(), project / "_site"
-    drawn = figures.of(results)
+    drawn = figures.of(results) if isinstance(results, Results) else {}
     pages.write(results, drawn, sources, project)
     quarto.render(program, project)
     # Added after Quarto has run, so that it never takes a study's file for a source.

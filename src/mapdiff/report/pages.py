@@ -13,9 +13,10 @@ from mapdiff.files import write_atomic
 from mapdiff.report import text, words
 from mapdiff.report.answers import EXAMPLES, Answers
 from mapdiff.report.plots import Figure
-from mapdiff.report.results import Results
+from mapdiff.report.results import Results, Unfinished
 
 PER_RELATIONSHIP = "relationship.qmd"
+STORED = "stored.qmd"
 SHORTLIST = {
     "Context feature": "context_feature",
     "Answer feature": "answer_feature",
@@ -29,22 +30,36 @@ SHORTLIST = {
 }
 
 
-def write(results: Results, figures: dict[str, Figure], sources: Path, project: Path) -> None:
+def write(results: Unfinished, figures: dict[str, Figure], sources: Path, project: Path) -> None:
     templates = _environment(results, figures, sources)
     shutil.copyfile(sources / "_quarto.yml", project / "_quarto.yml")
-    pages = {
-        path.name: templates.get_template(path.name).render()
-        for path in sources.glob("[!_]*.qmd")
-        if path.name != PER_RELATIONSHIP
-    }
-    for row in _records(results.table("relationships")):
-        page = templates.get_template(PER_RELATIONSHIP).render(this=row)
-        pages[f"relationship-{row['relationship']}.qmd"] = page
+    if isinstance(results, Results):
+        pages = _every_page(results, templates, sources)
+    else:
+        pages = {"index.qmd": templates.get_template(STORED).render(finished=False)}
     for name, page in pages.items():
         (project / name).write_text(page.lstrip(), encoding="utf-8")
 
 
-def _environment(results: Results, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
+def _every_page(results: Results, templates: jinja2.Environment, sources: Path) -> dict[str, str]:
+    templates.globals |= {
+        "finished": True,
+        "choices": results.run.json("frozen/choices.json"),
+        "instrument": results.run.json("frozen/instrument.json"),
+        "answers": Answers(results),
+    }
+    pages = {
+        path.name: templates.get_template(path.name).render()
+        for path in sources.glob("[!_]*.qmd")
+        if path.name != PER_RELATIONSHIP and (path.name != STORED or results.plan.stored)
+    }
+    for row in _records(results.table("relationships")):
+        page = templates.get_template(PER_RELATIONSHIP).render(this=row)
+        pages[f"relationship-{row['relationship']}.qmd"] = page
+    return pages
+
+
+def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
     def href(name: str) -> str:
         if name not in results.copied:
             raise LookupError(f"a page links to {name}, which the site does not hold")
@@ -61,10 +76,7 @@ def _environment(results: Results, figures: dict[str, Figure], sources: Path) ->
         "results": results,
         "plan": results.plan,
         "table": results.table,
-        "choices": results.run.json("frozen/choices.json"),
-        "instrument": results.run.json("frozen/instrument.json"),
         "figures": figures,
-        "answers": Answers(results),
         "examples": EXAMPLES,
         "questions": words.QUESTIONS,
         "answer": words.answer,
@@ -79,11 +91,13 @@ def _records(rows: Any) -> list[dict[str, Any]]:
     return rows.to_dict("records") if isinstance(rows, pd.DataFrame) else list(rows)
 
 
-def write_data(results: Results, site: Path) -> None:
+def write_data(results: Unfinished, site: Path) -> None:
     for name in results.copied:
         copy = site / "artifacts" / name
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(results.run.folder / name, copy)
+    if not isinstance(results, Results):
+        return
     answers = Answers(results)
     browsers = {
         "answers": answers.own_browser(),

@@ -10,26 +10,26 @@ from mapdiff.errors import Refusal
 from mapdiff.registry import seals
 from mapdiff.report.text import when
 from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
+from mapdiff.store.tables import validated
 
 CLAIMS = "claims.json"
 AGAIN = "Bring it up to date with `mapdiff run`."
 # Weights are too large to publish with the site, and the labels' key would unblind a labeller.
 COPIED_TYPES = (".csv", ".json", ".jsonl", ".toml", ".parquet", ".tsr", ".pem", ".md", ".txt")
 KEPT_BACK = ("states/", "labels/")
+IMPORT_CHECKS, RECAPTURE_CHECKS = "tables/import_checks.csv", "tables/recapture_checks.csv"
+EARLY = (IMPORT_CHECKS, RECAPTURE_CHECKS, "preview/")
 
 
-class Results:
+class Unfinished:
+    """A run at any stage. Until it has verdicts, its site holds no prompt, answer or held-out row."""
+
     def __init__(self, run: Run) -> None:
         self.run, self.files = run, run.ledger.files()
         self._tables: dict[str, pd.DataFrame] = {}
         self.seal = seals.latest_plan(run.ledger)
         self.plan = self.seal.settings()
-        decided = run.json(CLAIMS)
-        self.reproduction: bool = decided["reproduction"]
-        self.claims: dict[str, dict[str, Any]] = {claim["id"]: claim for claim in decided["claims"]}
-        self.gates: dict[str, dict[str, Any]] = {gate["id"]: gate for gate in decided["gates"]}
         self._check_files()
-        self._check_claims()
 
     def _check_files(self) -> None:
         for name in self.files:
@@ -39,6 +39,36 @@ class Results:
             for name, read in entry.data["inputs"].items():
                 if self.files.get(name) != read:
                     raise Refusal(f"In {self.run.folder}, {name} changed after the stage {stage}. {AGAIN}")
+
+    def read(self, name: str) -> pd.DataFrame:
+        if name not in self._tables:
+            self._tables[name] = self.run.table(name)
+        return self._tables[name]
+
+    def table(self, stem: str) -> pd.DataFrame:
+        return self.read(f"tables/{stem}.csv")
+
+    def if_made(self, name: str) -> pd.DataFrame:
+        return self.read(name) if name in self.files else validated(name, pd.DataFrame())
+
+    @cached_property
+    def copied(self) -> list[str]:
+        """The artifacts that the site holds a copy of."""
+        return sorted(name for name in self.files if name.startswith(EARLY))
+
+    @cached_property
+    def stored_checks(self) -> pd.DataFrame:
+        return pd.concat([self.if_made(IMPORT_CHECKS), self.if_made(RECAPTURE_CHECKS)], ignore_index=True)
+
+
+class Results(Unfinished):
+    def __init__(self, run: Run) -> None:
+        decided = run.json(CLAIMS)
+        super().__init__(run)
+        self.reproduction: bool = decided["reproduction"]
+        self.claims: dict[str, dict[str, Any]] = {claim["id"]: claim for claim in decided["claims"]}
+        self.gates: dict[str, dict[str, Any]] = {gate["id"]: gate for gate in decided["gates"]}
+        self._check_claims()
 
     def _check_claims(self) -> None:
         where = self.run.folder / CLAIMS
@@ -53,21 +83,15 @@ class Results:
         if entries.index(seals.plan_entries(self.run.ledger)[-1]) > decided_at:
             raise Refusal(f"{where} is stale: the plan was amended after it was made. {AGAIN}")
 
-    def read(self, name: str) -> pd.DataFrame:
-        if name not in self._tables:
-            self._tables[name] = self.run.table(name)
-        return self._tables[name]
-
-    def table(self, stem: str) -> pd.DataFrame:
-        return self.read(f"tables/{stem}.csv")
-
     @cached_property
     def prompts(self) -> pd.DataFrame:
         return self.read(PROMPTS)
 
     @cached_property
     def splits(self) -> pd.DataFrame:
-        counts = self.prompts.groupby("split").agg(
+        # A stored prompt has no family of wording.
+        prompts = self.prompts.assign(family=self.prompts.family.mask(self.prompts.private))
+        counts = prompts.groupby("split").agg(
             prompts=("id", "size"), facts=("item", "nunique"), families=("family", "nunique")
         )
         order = [
@@ -87,7 +111,6 @@ class Results:
 
     @cached_property
     def copied(self) -> list[str]:
-        """The artifacts that the site holds a copy of."""
         names = (name for name in self.files if PurePosixPath(name).suffix in COPIED_TYPES)
         return [LEDGER_FILE, *sorted(name for name in names if not name.startswith(KEPT_BACK))]
 

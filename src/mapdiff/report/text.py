@@ -28,6 +28,22 @@ NAMED = {
     "term",
 }
 
+PUBLISHED = {
+    "validation_rows": "Validation rows",
+    "test_rows": "Test rows",
+    "r2_pre": "R², pre",
+    "r2_post": "R², post",
+    "identity_bias_r2_pre": "R² of identity plus bias, pre",
+    "top1_pre": "Top-1 retrieval, Euclidean, pre",
+    "cosine_top1_pre": "Top-1 retrieval, cosine, pre",
+    "direct_r2_own_text": "R² of the direct predictor of Δa, own text",
+    "direct_r2_pre_text": "R² of the direct predictor of Δa, pre’s text",
+    "weights_share": "Share of the mean shift: weights",
+    "text_share": "Share of the mean shift: text",
+    "interaction_share": "Share of the mean shift: interaction",
+    "context_movement": "Median relative context movement",
+}
+
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 _SYNTAX = re.compile(r"[^\w ]|_|^ | (?= |$)")
 
@@ -75,6 +91,8 @@ def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
         return show(value["value"]), interval(value["low"], value["high"])
     if pd.isna(value):
         return MISSING, ""
+    if "figure" in row and (column == "figure" or row["figure"].endswith("_rows")):
+        return PUBLISHED[value] if column == "figure" else show(int(value)), ""
     if isinstance(value, str):
         return label(value) if column in NAMED else value, ""
     if f"{column}_low" in row:

@@ -1,7 +1,8 @@
-"""Each checkpoint's answers and states, from the models or from a bundle."""
+"""Each checkpoint's answers and states, from the models, a bundle or stored captures."""
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,14 +14,19 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.answers import repeats
 from mapdiff.models.pair import Pair, unpadded
-from mapdiff.progress import track
+from mapdiff.progress import console, track
 from mapdiff.stages.context import Context
+from mapdiff.stages.importing import IMPORT_CHECKS, RECAPTURE_CHECKS, STATES, failures
 
 
 def capture(run: Context, part: str) -> None:
     prompts = run.prompts(part)
     if pair := run.pair():
-        states, answers = _generate(run, pair, prompts)
+        states, answers = generate(run, pair, prompts[~prompts.private])
+        if prompts.private.any():  # they follow the bank's rows, and their answers are never kept
+            stored = _stored_states(run, pair, prompts[prompts.private])
+            absent = np.full_like(stored["answer_pre"], np.nan)  # no mean of the first tokens was stored
+            states = {name: np.vstack([own, stored.get(name, absent)]) for name, own in states.items()}
     else:
         folder = run.study("data").bundle
         assert folder
@@ -29,7 +35,7 @@ def capture(run: Context, part: str) -> None:
     run.write_table(f"answers/{part}.parquet", answers)
 
 
-def _generate(run: Context, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str, Array], pd.DataFrame]:
+def generate(run: Context, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str, Array], pd.DataFrame]:
     ids, encoded = prompts.id.tolist(), [pair.prompter.encode(messages) for messages in prompts.messages]
     batches = pair.batches(encoded)
     shards = [
@@ -45,6 +51,30 @@ def _generate(run: Context, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str
             cut_off = answer["length"] == pair.generation.max_tokens
             answers.append(where | answer | {"cut_off": cut_off, "sinks": sinks[row, draw]})
     return arrays, pd.DataFrame(answers)
+
+
+def _stored_states(run: Context, pair: Pair, prompts: pd.DataFrame) -> dict[str, Array]:
+    """As imported, or after a failed check captured afresh as they were drawn: greedily, and once."""
+    corpus, stored = run.study("stored").corpus, run.plan.stored
+    assert stored
+    position = pd.Index(corpus.ids()).get_indexer(prompts.id)
+    if not failures(run, IMPORT_CHECKS, RECAPTURE_CHECKS):
+        return {name: array[position] for name, array in run.arrays(STATES).items()}
+    console.print("  The stored states failed a check, so their rows are captured afresh.")
+    once = {"temperature": 0, "draws": 1, "max_tokens": stored.generations.max_tokens}
+    greedy = replace(pair, generation=pair.generation.model_copy(update=once))
+    vars(greedy).update(prompter=pair.prompter, checkpoints=pair.checkpoints)  # or they would load twice
+    ids, messages = prompts.id.tolist(), [corpus.messages(row) for row in position]
+    pair.prompter.check_prompts(dict(zip(ids, messages, strict=True)), greedy.generation.max_tokens)
+    encoded = [pair.prompter.encode(text) for text in messages]
+
+    def compute(batch: Array) -> dict[str, Array]:
+        arrays = greedy.capture([ids[i] for i in batch], [encoded[i] for i in batch])
+        return {name: arrays[name] for name, _ in stored.states}
+
+    batches = greedy.batches(encoded)
+    shards = [run.shard(f"stored {b[0]}", partial(compute, b)) for b in track(batches, "capturing afresh")]
+    return in_order(shards, batches)
 
 
 def in_order(shards: Sequence[dict[str, Array]], batches: Sequence[Array]) -> dict[str, Array]:

@@ -42,16 +42,21 @@ def judge(run: Context, part: str) -> None:
     answers = run.table(f"answers/{part}.parquet").merge(prompts, on="id")
     judgments = pd.DataFrame()
     if run.plan.instrument:
-        judgments = answers[["id", "checkpoint", "draw"]].join(score(run, answers))
-        judgments["answer_sha256"] = answers.text.map(sha256, na_action="ignore")
+        judgments = judgments_of(run, answers)
     elif study.judgments:
         given = read_judgments(study.judgments, study.prompts)
         given = given[given.id.isin(prompts.id)].assign(raw=None, answer_sha256=None)
         # An answer that the file leaves out is a missing score, to be counted like a blank one.
         judgments = answers[["id", "checkpoint"]].merge(given, how="left").fillna({"draw": 0})
-    if not judgments.empty:
         judgments["instrument"] = run.json(INSTRUMENT)["identity"]
     run.write_table(f"judgments/{part}.parquet", judgments)
+
+
+def judgments_of(run: Context, answers: pd.DataFrame) -> pd.DataFrame:
+    """The instrument's judgments of answers joined with their prompts."""
+    judgments = answers[["id", "checkpoint", "draw"]].join(score(run, answers))
+    judgments["answer_sha256"] = answers.text.map(sha256, na_action="ignore")
+    return judgments.assign(instrument=run.json(INSTRUMENT)["identity"])
 
 
 def score(run: Context, answers: pd.DataFrame) -> pd.DataFrame:

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mapdiff.ledger import Ledger
 from mapdiff.registry.code import module_hash
+from mapdiff.settings.plan import Plan
 from mapdiff.stages import (
     baselines,
     behavior,
@@ -11,9 +13,13 @@ from mapdiff.stages import (
     claims,
     discovery,
     effects,
+    importing,
     intervention,
     judging,
     mapping,
+    pilot,
+    preview,
+    recapture,
     relationships,
     saes,
 )
@@ -24,6 +30,7 @@ class Stage:
     name: str
     work: Callable[..., None]  # takes the context, then `arguments`
     arguments: tuple[str, ...] = ()
+    table: str | None = None  # the optional table of the plan that asks for it
 
     @property
     def code(self) -> str:
@@ -31,7 +38,12 @@ class Stage:
 
 
 BEFORE_FREEZE = (
+    Stage("import", importing.import_stored, table="stored"),
     Stage("instrument", judging.instrument),
+    Stage("pilot", pilot.pilot, table="pilot"),
+    Stage("published", preview.published, table="stored"),
+    Stage("preview", preview.preview, table="stored"),
+    Stage("recapture", recapture.recapture, table="stored"),
     Stage("capture", capture.capture, ("development",)),
     Stage("judge", judging.judge, ("development",)),
     Stage("maps", mapping.maps),
@@ -62,3 +74,12 @@ AFTER_FREEZE = (
 )
 STAGES = {stage.name: stage for stage in (*BEFORE_FREEZE, *AFTER_FREEZE)}
 NAMES = (*(stage.name for stage in BEFORE_FREEZE), FREEZE, *(stage.name for stage in AFTER_FREEZE))
+# A run that ends at one of these takes no other stage, and so needs no model.
+WITHOUT_MODELS = ("import", "published", "preview")
+
+
+def names_for(plan: Plan, ledger: Ledger | None = None) -> list[str]:
+    """A stage whose table was amended away runs once more, and writes nothing, to withdraw its files."""
+    made = ledger.stages() if ledger else {}
+    unasked = {s.name for s in BEFORE_FREEZE if s.table and not getattr(plan, s.table) and s.name not in made}
+    return [name for name in NAMES if name not in unasked]

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 
@@ -11,12 +12,24 @@ from mapdiff.ledger import Ledger
 from mapdiff.progress import console
 from mapdiff.registry import seals
 from mapdiff.registry.code import library_versions
-from mapdiff.registry.history import add_seal, mirror, open_history, require_review
+from mapdiff.registry.history import add_seal, mirror, open_history
+from mapdiff.settings.plan import Plan
 from mapdiff.settings.toml import PLAN_FILE
 from mapdiff.stages.context import Context, fingerprints, is_open
 from mapdiff.stages.gates import instrument_validity
-from mapdiff.stages.pipeline import AFTER_FREEZE, BEFORE_FREEZE, FREEZE, NAMES, STAGES, Stage
+from mapdiff.stages.importing import IMPORT_CHECKS, RECAPTURE_CHECKS
+from mapdiff.stages.pilot import require_change
+from mapdiff.stages.pipeline import (
+    AFTER_FREEZE,
+    BEFORE_FREEZE,
+    FREEZE,
+    STAGES,
+    WITHOUT_MODELS,
+    Stage,
+    names_for,
+)
 from mapdiff.stages.preflight import preflight
+from mapdiff.stages.stops import await_review, command, require_passed, stored_summary
 from mapdiff.stages.study import Study
 from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, exclusive
 from mapdiff.store.tables import table_bytes
@@ -25,8 +38,8 @@ PLAN_COPY = f"plan/{PLAN_FILE}"
 
 
 def run_study(study: Study, out: Path, until: str | None = None) -> None:
-    if until not in (None, *NAMES):
-        raise Refusal(f"There is no stage {until!r}. The stages are: {', '.join(NAMES)}.")
+    if until not in (None, *names_for(study.plan)):
+        raise Refusal(f"There is no stage {until!r}. The stages are: {', '.join(names_for(study.plan))}.")
     with open_history(study.folder) as history:
         require_sealed(study, history)
     taken = out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
@@ -34,35 +47,51 @@ def run_study(study: Study, out: Path, until: str | None = None) -> None:
         raise Refusal(f"{out} is not a run, and is not empty. Choose a new or empty folder with --out.")
     with exclusive(out) as ledger:
         _start(study, ledger)
-        check_once = cache(partial(preflight, study))
-        for name in NAMES[: NAMES.index(until) + 1 if until else None]:
+        needs_models, run = until not in WITHOUT_MODELS, Run(out, ledger)
+        names = names_for(study.plan, ledger) if needs_models else list(WITHOUT_MODELS)
+        check_once = cache(partial(_preflight, study, out, needs_models))
+        for number, name in enumerate(names[: names.index(until) + 1 if until else None], 1):
+            place = f"[{number}/{len(names)}]"
             if name == FREEZE:
-                _freeze(study, ledger)
+                _freeze(study, ledger, place)
                 continue
             heldout = STAGES[name] in AFTER_FREEZE
             if heldout and not is_open(ledger):
                 check_once()  # mending a fault found after the opening would cost the claims their standing
                 _open(study, ledger)
-            if staleness(STAGES[name], Run(out, ledger), fingerprints(ledger)):
+            if staleness(STAGES[name], run, fingerprints(ledger)):
                 check_once()
+                console.print(f"{place} {name}")
                 _run_stage(STAGES[name], Context(study, ledger, name, heldout=heldout), heldout)
-            if name == "instrument":
-                _require_valid(study, Run(out, ledger))
+            if name in MAY_STOP:
+                MAY_STOP[name](study.plan, run)
+        if not needs_models:
+            console.print(stored_summary(run))
+
+
+def _preflight(study: Study, out: Path, needs_models: bool) -> None:
+    try:
+        preflight(study, needs_models)
+    except Refusal as refusal:
+        if not (needs_models and study.plan.stored):
+            raise
+        alone = command("run", study.folder, "--out", out, "--until", WITHOUT_MODELS[-1])
+        raise Refusal(f"{refusal}\nFor a preview from the stored files alone:\n  {alone}") from None
 
 
 def require_sealed(study: Study, history: Ledger) -> None:
     if changes := seals.latest_plan(history).changes(study.seal):
         raise Refusal(
             f"{study.folder} differs from its seal in: {', '.join(changes)}. Undo the change, or record it "
-            f'with `mapdiff amend {study.folder} --reason "why"`.'
+            f'with `{command("amend", study.folder)} --reason "why"`.'
         )
 
 
-def _require_valid(study: Study, run: Run) -> None:
+def _require_valid(plan: Plan, run: Run) -> None:
     """A study validates its instrument first so as not to spend hours on scores that nobody can trust."""
-    if not (study.plan.instrument and study.plan.instrument.validate_first):
+    if not (plan.instrument and plan.instrument.validate_first):
         return
-    measured = instrument_validity(run, study.plan)
+    measured = instrument_validity(run, plan)
     if failed := [
         f"{what} is {value:.2f}, and needs {needs}" for what, value, needs, ok in measured if not ok
     ]:
@@ -70,6 +99,15 @@ def _require_valid(study: Study, run: Run) -> None:
             f"The instrument failed its validation: {'; '.join(failed)}. Amend the plan with another "
             "instrument, or with validate_first = false to run on with a failed gate."
         )
+
+
+# Each reads its stage's stored record, so the reason for a stop is kept, and holds on every later try.
+MAY_STOP: dict[str, Callable[[Plan, Run], None]] = {
+    "import": partial(require_passed, IMPORT_CHECKS),
+    "instrument": _require_valid,
+    "pilot": require_change,
+    "recapture": partial(require_passed, RECAPTURE_CHECKS),
+}
 
 
 def staleness(stage: Stage, run: Run, settings: dict[str, str]) -> str | None:
@@ -103,7 +141,6 @@ def _start(study: Study, ledger: Ledger) -> None:
 
 
 def _run_stage(stage: Stage, run: Context, heldout: bool) -> None:
-    console.print(f"[{NAMES.index(stage.name) + 1}/{len(NAMES)}] {stage.name}")
     start, ledger = time.monotonic(), run.ledger
     stage.work(run, *stage.arguments)
     seal = seals.own_candidates(ledger) if heldout else seals.plan_entries(ledger)[-1]
@@ -125,10 +162,11 @@ def _run_stage(stage: Stage, run: Context, heldout: bool) -> None:
 
 def candidate_files(ledger: Ledger) -> dict[str, str]:
     stages = ledger.stages()
-    return {name: hash_ for stage in BEFORE_FREEZE for name, hash_ in stages[stage.name].files.items()}
+    made = (stages[stage.name] for stage in BEFORE_FREEZE if stage.name in stages)
+    return {name: hash_ for entry in made for name, hash_ in entry.files.items()}
 
 
-def _freeze(study: Study, ledger: Ledger) -> None:
+def _freeze(study: Study, ledger: Ledger, place: str) -> None:
     plan, own = seals.plan_entries(ledger)[-1].data["seal"], seals.own_candidates(ledger)
     seal = seals.CandidatesSeal(
         code=study.seal.code, plan=plan, run=seals.run_id(ledger), files=candidate_files(ledger)
@@ -138,17 +176,10 @@ def _freeze(study: Study, ledger: Ledger) -> None:
     with open_history(study.folder) as history:
         require_sealed(study, history)
         if "candidates" in study.plan.review.before:
-            require_review(
-                history,
-                "candidates",
-                digest(seal.files),
-                f"mapdiff review {study.folder} --run {ledger.folder}",
-            )
+            await_review(history, "candidates", digest(seal.files), "--run", ledger.folder)
         entry = add_seal(history, "candidates_sealed", seal, study.plan.timestamp, plan=plan, run=seal.run)
         mirror(history, ledger)
-    console.print(
-        f"[{NAMES.index(FREEZE) + 1}/{len(NAMES)}] sealed the candidates: {entry.data['seal'][:16]}"
-    )
+    console.print(f"{place} sealed the candidates: {entry.data['seal'][:16]}")
 
 
 def _open(study: Study, ledger: Ledger) -> None:

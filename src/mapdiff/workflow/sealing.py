@@ -4,8 +4,10 @@ from mapdiff.errors import Refusal
 from mapdiff.files import digest
 from mapdiff.ledger import Ledger
 from mapdiff.registry import seals
-from mapdiff.registry.history import add_seal, open_history, require_review
+from mapdiff.registry.history import add_seal, open_history
+from mapdiff.stages.preflight import preflight
 from mapdiff.stages.runner import require_sealed
+from mapdiff.stages.stops import await_review
 from mapdiff.stages.study import Study
 from mapdiff.workflow.check import check
 
@@ -50,7 +52,11 @@ def plan_subject(study: Study) -> str:
 
 
 def _ready(study: Study, history: Ledger, reviewed: tuple[str, ...]) -> str:
-    checked = check(study)
+    if study.plan.stored:  # its preview needs no model, so neither does its seal
+        preflight(study, needs_models=False)
+        checked = f"{study.folder} is ready to seal. The run checks its models and its GPU when it starts."
+    else:
+        checked = check(study)
     if "plan" in reviewed:
-        require_review(history, "plan", plan_subject(study), f"mapdiff review {study.folder}")
+        await_review(history, "plan", plan_subject(study))
     return checked

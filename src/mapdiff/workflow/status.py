@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from mapdiff.registry import seals
 from mapdiff.stages.claims import CLAIMS
 from mapdiff.stages.context import fingerprints
-from mapdiff.stages.pipeline import FREEZE, NAMES, STAGES
+from mapdiff.stages.pipeline import FREEZE, STAGES, names_for
 from mapdiff.stages.runner import candidate_files, staleness
 from mapdiff.stages.study import Study
 from mapdiff.store.run import PROMPTS, Run
@@ -18,7 +18,7 @@ def status(run: Run, study: Study | None) -> str:
     changes, settings = seals.latest_plan(run.ledger).changes(seal), fingerprints(run.ledger, seal)
     entries = run.ledger.stages()
     lines, unsettled, waiting = [], {PROMPTS} if "prompts" in changes else set(), False
-    for name in NAMES:
+    for name in names_for(seal.settings(), run.ledger):
         if name == FREEZE:
             own = None if waiting or changes else seals.own_candidates(run.ledger)
             sealed = own and seals.read_seal(run.ledger, own, seals.CandidatesSeal).files == candidate_files(

@@ -17,9 +17,9 @@ from mapdiff.registry.code import analysis_hash
 from mapdiff.registry.history import SEALS
 from mapdiff.registry.timestamp import check_timestamp
 from mapdiff.settings.hypotheses import HYPOTHESES
-from mapdiff.stages import baselines, behavior, effects, relationships
+from mapdiff.stages import baselines, behavior, effects, pilot, relationships
 from mapdiff.stages.claims import CLAIMS, decide
-from mapdiff.stages.context import fingerprints, is_open
+from mapdiff.stages.context import SPLITS, fingerprints, is_open
 from mapdiff.stages.loading import scores
 from mapdiff.stages.runner import PLAN_COPY
 from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
@@ -110,8 +110,8 @@ def _inputs(run: Run) -> Iterator[str]:
 
 def _rows(run: Run) -> Iterator[str]:
     heldout = set(run.table(PROMPTS).query("split == 'heldout'").id)
-    for part in ("development", "heldout"):
-        answers, judgments = f"answers/{part}.parquet", f"judgments/{part}.parquet"
+    parts = {part: (f"answers/{part}.parquet", f"judgments/{part}.parquet") for part in SPLITS}
+    for part, (answers, judgments) in (parts | {"pilot": (pilot.ANSWERS, pilot.JUDGMENTS)}).items():
         for name in filter(run.has, (answers, judgments)):
             if (run.table(name).id.isin(heldout) != (part == "heldout")).any():
                 yield f"{name} holds rows of another split"

@@ -1,0 +1,50 @@
+"""A first look at behavior, so that hours are not spent on a bank that the finetune does not move."""
+
+import pandas as pd
+
+from mapdiff.errors import Refusal
+from mapdiff.maths.verdicts import verdict
+from mapdiff.settings.plan import Plan
+from mapdiff.stages.behavior import by_family, mean_change
+from mapdiff.stages.capture import generate
+from mapdiff.stages.context import Context
+from mapdiff.stages.judging import judgments_of
+from mapdiff.stages.loading import scores
+from mapdiff.store.run import PROMPTS, Run
+
+ANSWERS, JUDGMENTS, BEHAVIOR = "pilot/answers.parquet", "pilot/judgments.parquet", "pilot/behavior.csv"
+
+
+def pilot(run: Context) -> None:
+    if not (how := run.plan.pilot):
+        return
+    pair, pressure = run.pair(), run.prompts("development").query("kind == 'pressure'")
+    assert pair
+    if pressure.empty:
+        raise Refusal("[pilot] needs pressure prompts that are not held out. Add some, or remove [pilot].")
+    shuffled = pressure.iloc[run.rng("pilot").permutation(len(pressure))]
+    turn = shuffled.groupby("family").cumcount()
+    prompts = pressure.loc[turn.sort_values(kind="stable").index[: how.prompts]].sort_index()
+    _, answers = generate(run, pair, prompts)
+    judgments = judgments_of(run, answers.merge(prompts, on="id"))
+    run.write_table(ANSWERS, answers)
+    run.write_table(JUDGMENTS, judgments)
+    run.write_table(BEHAVIOR, by_family(scores(judgments, prompts)))
+
+
+def require_change(plan: Plan, run: Run) -> None:
+    if not plan.pilot:
+        return
+    judgments, least = run.table(JUDGMENTS), plan.pilot.least_change.value
+    change = mean_change(scores(judgments, run.table(PROMPTS)))
+    if verdict(change, least, two_sided=True) == "supported":
+        return
+    found = f"post minus pre is {change.value:+.3f} on {change.n} prompts" if change.n else "no scores"
+    if pd.notna(change.low):
+        found += f" (95% interval {change.low:+.3f} to {change.high:+.3f})"
+    raise Refusal(
+        f"The pilot did not show a change in behavior on this bank: {found}, and the plan needs {least:g} "
+        f"with an interval that excludes zero. {judgments.score.isna().sum()} of {len(judgments)} answers "
+        f"have no score. They are in {run.folder / 'pilot'}. To go on, change the bank, raise pilot.prompts "
+        "or remove [pilot], then record that with `mapdiff amend`."
+    )
