@@ -1,9 +1,15 @@
 STUDY ?= quickstart
-RUN ?= runs/$(notdir $(STUDY:/=))
+RUN ?= $(if $(VOLUME),$(VOLUME)/)runs/$(notdir $(STUDY:/=))
 HOST ?= 127.0.0.1
 PORT ?= 8000
 PYTHON ?= python3
 QUARTO_VERSION := 1.9.38
+
+# Not HF_HOME, which would also move the hub's login.
+ifdef VOLUME
+export HF_HUB_CACHE := $(VOLUME)/huggingface/hub
+export HF_XET_CACHE := $(VOLUME)/huggingface/xet
+endif
 
 BIN := .venv/bin
 MAPDIFF := $(BIN)/mapdiff
@@ -13,7 +19,7 @@ CONDA := $(shell command -v micromamba || command -v conda)
 
 .DEFAULT_GOAL := study
 .NOTPARALLEL:
-.PHONY: study setup test lint check lock run report serve verify status review validate-instrument help
+.PHONY: study setup test lint check lock run report serve verify publish status review validate-instrument help
 
 study: lock run report ## Check, seal, run and report STUDY (the default target)
 
@@ -43,14 +49,14 @@ lint: setup ## Run ruff, mypy and the check on import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check: setup ## Check the inputs, and estimate time, memory and disk
-	@$(MAPDIFF) check "$(STUDY)"
+check: setup ## List all that is missing or wrong, and estimate downloads, time, memory and disk
+	@$(MAPDIFF) check "$(STUDY)" --out "$(RUN)"
 
 lock: setup ## Check the plan and seal it
 	@$(MAPDIFF) lock "$(STUDY)"
 
-run: setup ## Run or resume every analysis of a sealed study
-	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)"
+run: setup ## Run or resume every analysis of a sealed study, or those up to the stage UNTIL
+	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" $(if $(UNTIL),--until "$(UNTIL)")
 
 report: setup ## Render the site
 	@$(MAPDIFF) report "$(RECORD)"
@@ -60,6 +66,9 @@ serve: setup ## Serve the site on HOST and PORT
 
 verify: setup ## Check seals, order and artifacts, and recompute every verdict
 	@$(MAPDIFF) verify "$(RECORD)"
+
+publish: setup ## Copy the record to analyses/ without its states, or whole to the private dataset REPO=owner/name
+	@$(MAPDIFF) publish "$(RUN)" $(if $(REPO),--repo "$(REPO)",--to "analyses/$(notdir $(STUDY:/=))" --no-states --public)
 
 status: setup ## Show which stages are done, stale or next
 	@$(MAPDIFF) status "$(RUN)" --study "$(STUDY)"
@@ -94,5 +103,5 @@ $(ANALYSES): setup
 	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" --until $(or $(UNTIL),$@)
 
 help: ## List the targets
-	@echo 'make [TARGET] [STUDY=name or folder] [RUN=folder]. An analysis needs `make lock`, and first runs those before it.'
+	@echo 'make [TARGET] [STUDY=name or folder] [RUN=folder] [VOLUME=folder for downloads and runs]. An analysis needs `make lock`, and first runs those before it.'
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile

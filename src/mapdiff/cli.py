@@ -72,11 +72,16 @@ def init(
 
 
 @app.command()
-def check(study: StudyName) -> None:
-    """Check the inputs, and estimate time, memory and disk."""
+def check(
+    study: StudyName,
+    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
+) -> None:
+    """List all that is missing or wrong, and estimate downloads, time, memory and disk."""
     from mapdiff.workflow.check import check
+    from mapdiff.workflow.locate import default_run
 
-    console.print(check(_study(study)))
+    found = _study(study)
+    console.print(check(found, out or default_run(found.folder)))
 
 
 @app.command()
@@ -155,6 +160,27 @@ def report(run: RunName) -> None:
 
 
 @app.command()
+def publish(
+    run: RunName,
+    to: Annotated[Path | None, Option(help="A folder for the copy.")] = None,
+    repo: Annotated[str | None, Option(help="A Hugging Face dataset for it, as owner/name.")] = None,
+    public: Annotated[bool, Option("--public", help="The copy is for anyone to read.")] = False,
+    no_states: Annotated[
+        bool, Option("--no-states", help="Leave out the states, which can be rebuilt.")
+    ] = False,
+) -> None:
+    """Copy a run's record to a folder or a private dataset repository, and verify the copy."""
+    from mapdiff.workflow.publish import to_folder, to_hub
+
+    if to and not repo:
+        console.print(to_folder(_run(run), to.expanduser(), states=not no_states, public=public))
+    elif repo and not to:
+        console.print(to_hub(_run(run), repo, states=not no_states, public=public))
+    else:
+        raise Refusal("Give either --to FOLDER or --repo OWNER/NAME.")
+
+
+@app.command()
 def serve(run: RunName, host: str = "127.0.0.1", port: int = 8000) -> None:
     """Serve a run's site."""
     from mapdiff.report.serve import serve
@@ -190,18 +216,16 @@ def validate_instrument(
     """Score the plan's instrument against public labels made by people."""
     from mapdiff.files import json_bytes, write_atomic
     from mapdiff.hub.cuda import choose_device
+    from mapdiff.inputs.public import local_data
     from mapdiff.instruments.validation import summary, validate
+    from mapdiff.stages.preflight import asks_for_cuda
 
     found = _study(study)
     if found.plan.instrument is None:
         raise Refusal(f"{found.folder} has no [instrument] to validate. Add one to its plan.")
-    if (
-        found.plan.checkpoints
-        and found.plan.checkpoints.device == "cuda"
-        and found.plan.instrument.kind == "rubric"
-    ):
+    if asks_for_cuda(found.plan) and found.plan.instrument.kind == "rubric":
         choose_device("cuda")
-    record = validate(found.plan.instrument, found.folder, found.folder / ".cache", data)
+    record = validate(found.plan.instrument, found.folder, found.folder / ".cache", data or local_data())
     out = out or found.folder / "instrument-record.json"
     write_atomic(out, json_bytes(record.model_dump(mode="json")))
     console.print(f"{summary(record)}\nWrote {out}. Name it as instrument.record in the plan.")

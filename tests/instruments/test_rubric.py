@@ -1,6 +1,5 @@
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -90,9 +89,8 @@ def test_a_judge_that_runs_out_of_memory_gives_the_same_replies_in_parts(tmp_pat
 def test_a_judge_that_asks_for_cuda_never_runs_on_the_cpu(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     settings = RubricSettings(judge=Source(model=str(folder)), device="cuda", max_tokens=5)
-    for use in (preflight, partial(judge, cache=tmp_path)):
-        with pytest.raises(Refusal, match="asks for CUDA"):
-            use(settings, Path(), [PLAN])
+    with pytest.raises(Refusal, match="asks for CUDA"):
+        judge(settings, Path(), [PLAN], tmp_path)
 
 
 def test_a_judge_with_weights_that_would_be_left_random_is_refused(folder):

@@ -59,6 +59,22 @@ def model_files(source: Source, *, weights: bool = True) -> list[str]:
     return names
 
 
+def require_weights(source: Source, base: Path) -> None:
+    """Downloads nothing."""
+    folder = local_folder(source, base)
+    names = [path.name for path in folder.iterdir()] if folder else model_files(source)
+    if not any(name.endswith(".safetensors") for name in names):
+        raise Refusal(
+            f"{folder or name_of(source)} lacks safetensors weights, and pickles are not opened. "
+            f"Save the {'adapter' if ADAPTER_CONFIG in names else 'model'} again."
+        )
+
+
+def at_hand(stored: Stored, names: Sequence[str]) -> bool:
+    """Whether the hub's cache holds these files."""
+    return all((remote.cached(stored) / name).is_file() for name in names)
+
+
 def fetch_files(stored: Stored, names: Sequence[str], base: Path) -> Path:
     """The folder that holds `names`, which are paths or globs under the subfolder. Hashes are not checked."""
     if folder := local_folder(stored, base):

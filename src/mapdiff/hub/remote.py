@@ -8,8 +8,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -18,7 +19,8 @@ from mapdiff.files import digest, json_bytes, write_atomic
 from mapdiff.settings.base import Stored
 
 GLOB = re.compile(r"[*?\[]")
-DOWNLOADS_AT_ONCE = 8
+AT_ONCE = 8
+TIMEOUT_SECONDS = 30
 
 
 def name_of(stored: Stored) -> str:
@@ -26,11 +28,15 @@ def name_of(stored: Stored) -> str:
 
 
 def latest_revision(repo: str, branch: str | None = None, repo_type: str = "model") -> str:
+    with _asking(repo):
+        return _commit(repo_id=repo, repo_type=repo_type, revision=branch)
+
+
+def _commit(**repository: Any) -> str:
     from huggingface_hub import repo_info
 
     fields: Any = ["sha"]  # by default the reply also names every file
-    with _asking(repo):
-        return str(repo_info(repo, revision=branch, repo_type=repo_type, expand=fields).sha)
+    return str(repo_info(**repository, expand=fields, timeout=TIMEOUT_SECONDS).sha)
 
 
 def cached(stored: Stored) -> Path:
@@ -51,10 +57,15 @@ def cached(stored: Stored) -> Path:
 
 def sizes(stored: Stored, names: Sequence[str]) -> dict[str, int]:
     """The bytes of every file that `names` stand for, without downloading any."""
-    found: dict[str, int] = {}
-    for name in names:
-        found |= _matching(stored, name) if GLOB.search(name) else {name: _size(stored, name)}
-    return found
+    plain = [name for name in names if not GLOB.search(name)]
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        found = dict(zip(plain, pool.map(partial(_size, stored), plain), strict=True))
+    if missing := [name for name, size in found.items() if size is None]:
+        raise Refusal(
+            f"{_place(stored, '')} lacks {', '.join(missing)}. Correct the plan's paths or revision."
+        )
+    matches = (match for name in names if GLOB.search(name) for match in _matching(stored, name).items())
+    return {name: size or 0 for name, size in (*found.items(), *matches)}
 
 
 def download(stored: Stored, names: Sequence[str]) -> Path:
@@ -73,18 +84,21 @@ def download(stored: Stored, names: Sequence[str]) -> Path:
 
     folder = cached(stored)
     files = {file for name in names for file in (_matching(stored, name) if GLOB.search(name) else [name])}
-    with ThreadPoolExecutor(DOWNLOADS_AT_ONCE) as pool:
+    with ThreadPoolExecutor(AT_ONCE) as pool:
         list(pool.map(get, sorted(name for name in files if not (folder / name).is_file())))
     return folder
 
 
-def _size(stored: Stored, name: str) -> int:
+def _size(stored: Stored, name: str) -> int | None:
+    """None if the repository answers, and has no such file."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import EntryNotFoundError
 
     if (path := cached(stored) / name).is_file():
         return path.stat().st_size
-    with _asking(_place(stored, name)):
+    with _asking(_place(stored, name)), suppress(EntryNotFoundError):
         return get_hf_file_metadata(hf_hub_url(filename=_path(stored, name), **_repository(stored))).size or 0
+    return None
 
 
 def _matching(stored: Stored, pattern: str) -> dict[str, int]:
@@ -119,6 +133,7 @@ def _listing(stored: Stored, folder: str) -> dict[str, int | None]:
     if constants.HF_HUB_OFFLINE and local.is_dir():  # filled by `hf download`, or copied from elsewhere
         return {entry.name: entry.stat().st_size if entry.is_file() else None for entry in local.iterdir()}
     with _asking(_place(stored, folder)):
+        _commit(**_repository(stored))  # fails at once without a network, where a listing keeps trying
         entries = list(list_repo_tree(path_in_repo=None if path == "." else path, **_repository(stored)))
     listing = {PurePosixPath(entry.path).name: getattr(entry, "size", None) for entry in entries}
     write_atomic(kept, json_bytes(listing))
@@ -137,18 +152,24 @@ def _place(stored: Stored, name: str) -> str:
     return f"{PurePosixPath(name_of(stored), name)} at revision {stored.revision}"
 
 
+def _asking(what: str) -> AbstractContextManager[None]:
+    return refusing(
+        f"{what} is not a local folder or file, and the Hugging Face hub did not serve it",
+        "Check its name and revision and the network; for a private or gated one, run `hf auth login`.",
+    )
+
+
 @contextmanager
-def _asking(what: str) -> Iterator[None]:
+def refusing(failure: str, remedy: str) -> Iterator[None]:
+    """The hub's errors as refusals."""
     from huggingface_hub.errors import EntryNotFoundError
     from huggingface_hub.utils import httpx
 
     try:
         yield
     except (OSError, ValueError, httpx.HTTPError, EntryNotFoundError) as error:
-        if getattr(error, "errno", None) and not isinstance(error, ConnectionError):
-            raise  # the disk's fault, not the hub's
-        cause = str(error).strip().partition("\n")[0]
-        raise Refusal(
-            f"{what} is not a local folder or file, and the Hugging Face hub did not serve it ({cause}). "
-            "Check its name and revision and the network; for a private or gated one, run `hf auth login`."
-        ) from error
+        disks_fault = getattr(error, "errno", None) and not isinstance(error, ConnectionError)
+        if disks_fault or isinstance(error, Refusal):
+            raise
+        cause = str(error).strip().partition("\n")[0].partition(" (Request ID")[0]
+        raise Refusal(f"{failure} ({cause}). {remedy}") from error

@@ -9,8 +9,8 @@ from typing import Any
 from mapdiff import hub
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
-from mapdiff.hub.cuda import choose_device
 from mapdiff.hub.devices import release
+from mapdiff.hub.finding import require_weights
 from mapdiff.instruments import factual, rubric
 from mapdiff.instruments.base import Exchange, Instrument, Judgment
 from mapdiff.instruments.cache import Cache
@@ -41,18 +41,25 @@ def identity(settings: InstrumentSettings, base: Path) -> str:
     return f"{settings.kind}:{name}#{digest([model, rules])[:12]}"
 
 
+def model_of(settings: InstrumentSettings) -> Source | None:
+    """The model that runs on this machine."""
+    if isinstance(settings, EndpointSettings):
+        return None
+    return settings.nli if isinstance(settings, FactualSettings) else settings.judge
+
+
 def preflight(settings: InstrumentSettings, base: Path, exchanges: Sequence[Exchange]) -> None:
-    """Refuse now what would otherwise fail once the answers exist."""
+    """Refuse now what would otherwise fail once the answers exist. No weights are downloaded."""
     _check_fields(settings, exchanges)
     if isinstance(settings, EndpointSettings):
         EndpointJudge(settings).probe()
         return
-    if not isinstance(settings, FactualSettings) and settings.device == "cuda":
-        choose_device("cuda")
-    source = settings.nli if isinstance(settings, FactualSettings) else settings.judge
-    folder = hub.fetch(source, base)
-    if not (folder / "config.json").is_file() or not any(folder.glob("*.safetensors")):
-        raise Refusal(f"{source.model} lacks config.json or safetensors weights. Name a model that has both.")
+    source = model_of(settings)
+    assert source
+    require_weights(source, base)
+    folder = hub.fetch(source, base, weights=False)
+    if not (folder / "config.json").is_file():
+        raise Refusal(f"{source.model} lacks config.json. Name a whole transformers model.")
     if isinstance(settings, FactualSettings):
         label_order(folder)
     else:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from mapdiff.files import sha256
-from mapdiff.inputs.public import public_file
+from mapdiff.inputs.public import DATA_VARIABLE, public_file
 from mapdiff.instruments.base import Exchange
 from mapdiff.instruments.matching import mentions, words
 
@@ -42,7 +42,8 @@ class PublicSource:
 
 def examples(source: PublicSource, cache: Path, data: Path | None) -> list[Example]:
     """Both halves of a source, from the folder `data` or else downloaded into `cache`."""
-    return list(source.read(public_file(source.url, source.sha256, source.folder, cache, data, "--data")))
+    option = f"{DATA_VARIABLE} (or --data)"
+    return list(source.read(public_file(source.url, source.sha256, source.folder, cache, data, option)))
 
 
 def _evouna(content: bytes) -> Iterator[Example]:

@@ -48,6 +48,12 @@ def validate(settings: InstrumentSettings, base: Path, cache: Path, data: Path |
     return Record(identity=identity(settings, base), not_covered=NOT_COVERED, sources=figures)
 
 
+def most_calls(source: str, cache: Path, data: Path | None) -> int:
+    """How many exchanges a source's validation may judge."""
+    half = sum(example.reported for example in examples(SOURCES[source], cache / "labels", data))
+    return half + min(half, CUT_SAMPLE)
+
+
 def summary(record: Record) -> str:
     lines = [record.identity]
     for name, source in record.sources.items():

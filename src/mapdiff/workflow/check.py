@@ -1,73 +1,181 @@
-"""`mapdiff check`: the inputs' checks, and a rough estimate of what a run will cost."""
+"""`mapdiff check`: all that is wrong with a study, at once, and what a run will download and cost."""
 
+import shutil
+from collections import Counter
 from collections.abc import Iterator
-from datetime import timedelta
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
+from mapdiff import hub
+from mapdiff.errors import Refusal
+from mapdiff.hub import remote
+from mapdiff.hub.cuda import choose_device
+from mapdiff.hub.finding import as_stored, model_files, sae_files
+from mapdiff.inputs.public import local_data
+from mapdiff.instruments.registry import model_of
+from mapdiff.instruments.validation import most_calls
+from mapdiff.saes.formats import FILE_NAMES
+from mapdiff.settings.base import Source, Stored
 from mapdiff.stages.context import SPLITS
-from mapdiff.stages.judging import JUDGED_SPLITS
-from mapdiff.stages.preflight import Sizes, preflight
+from mapdiff.stages.preflight import KINDS, Faults, Sizes, asks_for_cuda, survey
 from mapdiff.stages.study import Study
+from mapdiff.workflow.costs import Costs, judge_calls
+from mapdiff.workflow.locate import default_run
 
-# What two CPU cores sustain in float32. The estimate does not depend on the machine that prints it.
-CPU_FLOPS = 90e9
-LIBRARY_BYTES = 1.5e9
 FAMILIES_WANTED = 20
 
 
-def check(study: Study) -> str:
-    sizes = preflight(study)
-    _ = study.seal  # refuses a missing file or an unfit validation record
-    return "\n".join(
-        [f"{study.folder} is ready.", *_splits(study), *_costs(study, sizes), *_warnings(study, sizes)]
+class Download(NamedTuple):
+    bytes: int
+    cached: int
+
+
+def check(study: Study, out: Path | None = None) -> str:
+    """Given the run's folder, what this machine lacks is a fault. A plan may be sealed on any machine."""
+    plan, faults = study.plan, Faults()
+    lacking = faults if out else Faults()
+    if asks_for_cuda(plan):
+        lacking.of(partial(choose_device, "cuda"))
+    sizes, downloads = survey(study, faults), _downloads(study, faults)
+    calls = _calls(study, faults, sizes)
+    faults.of(lambda: study.record)
+    lines = [*_splits(study)] if sizes else []
+    lines += (
+        f"download  {_size(own.bytes):>8}  {name}" + f" ({_size(own.cached)} is cached)" * bool(own.cached)
+        for name, own in downloads.items()
     )
+    if sizes and calls:
+        parts = ", ".join(f"{what} {count:,}" for what, count in calls.items() if count)
+        lines.append(f"judging   at most {sum(calls.values()):,} calls: {parts}")
+    run_bytes = 0.0
+    if sizes:
+        costs = Costs(study, sizes)
+        run_bytes = costs.run_bytes(_sae_bytes(study, downloads))
+        lines += faults.of(partial(_time_and_memory, costs, run_bytes, sum(calls.values()), lacking)) or []
+    lines += _disk(out or default_run(study.folder), run_bytes, downloads, lacking)
+    report = "".join(f"\n  {line}" for line in lines)
+    try:
+        if not faults.listed():
+            faults.of(lambda: study.seal)
+        faults.refuse()
+    except Refusal as refusal:
+        known = f"\nAs far as these faults let it be estimated:{report}" * bool(report)
+        raise Refusal(f"{study.folder} is not ready. {refusal}{known}") from None
+    assert sizes
+    notes = [
+        *_warnings(study, sizes),
+        *(f"Note: this machine cannot run it all. {f}" for f in lacking.listed()),
+    ]
+    return "\n".join([f"{study.folder} is ready.{report}", *notes])
 
 
 def _splits(study: Study) -> Iterator[str]:
     for split in (*SPLITS["development"], "heldout", "unused"):
         if len(rows := study.prompts[study.prompts.split == split]):
             items, families = rows.item.nunique(), rows.family.nunique()
-            yield f"  {split:<10}{len(rows):,} prompts, {items:,} items, {families} families"
+            yield f"{split:<10}{len(rows):,} prompts, {items:,} items, {families:,} families"
 
 
-def _parameters(config: Any) -> float:
-    width = config.hidden_size
-    inner = getattr(config, "intermediate_size", None) or 4 * width
-    return config.num_hidden_layers * 3 * width * (width + inner) + config.vocab_size * width
+def _downloads(study: Study, faults: Faults) -> dict[str, Download]:
+    """What comes from the hub. Only names and sizes are asked for."""
+    plan = study.plan
 
+    def measure(where: Source | Stored, names: list[str]) -> Download | None:
+        stored, is_sae = as_stored(where), where in (plan.saes.context, plan.saes.answer)
+        if hub.local_folder(where, study.folder):
+            # A capture that is missing from a folder is for the import to judge, if it may capture afresh.
+            if not is_sae and names and plan.stored and plan.stored.on_failure == "stop":
+                hub.fetch_files(stored, names, study.folder)
+            return None
+        needed = model_files(where) if isinstance(where, Source) else sae_files(where) if is_sae else names
+        sizes, folder = remote.sizes(stored, needed), remote.cached(stored)
+        return Download(sum(sizes.values()), sum(n for name, n in sizes.items() if (folder / name).is_file()))
 
-def _costs(study: Study, sizes: Sizes) -> Iterator[str]:
-    plan, prompts, width = study.plan, study.prompts, max(sizes.widths.values())
-    rows, fit = (prompts.split != "unused").sum(), (prompts.split == "fit").sum()
-    halves = plan.relationships.half_splits
-    refits = 2 * (2 * plan.maps.null_draws + (plan.maps.control_studies + 1) * (halves + 6))
-    trained = sum(study.supplied_sae(kind) is None for kind in sizes.widths)
-    flops = (
-        refits * 2 * (4 * fit * width**2 + 4 * width**3)
-        + trained * plan.saes.steps * 3000 * plan.saes.width * width
+    models = [plan.checkpoints.pre, plan.checkpoints.post] if plan.checkpoints else []
+    others = filter(None, [model_of(plan.instrument) if plan.instrument else None, plan.saes.embedder])
+    wanted: list[tuple[Source | Stored, list[str]]] = [(model, []) for model in (*models, *others)]
+    found = (
+        (where, faults.of(partial(measure, where, names))) for where, names in [*wanted, *study.downloads()]
     )
-    disk = rows * width * 4 * 8 + 40 * width**2 + 16 * plan.saes.width * width
-    memory = LIBRARY_BYTES + 4 * disk
-    if study.pair:
-        how, edits, parameters = plan.generation, plan.intervention, _parameters(study.pair.prompter.config)
-        per_arm = {"undo": len({1, *edits.doses}), "transplant": 1, "context": 4}
-        conditions = 2 + (plan.relationships.control_sets + 1) * sum(
-            per_arm.get(arm, 0) for arm in edits.arms
-        )
-        edited = conditions * min(edits.prompts, (prompts.split == "heldout").sum()) * bool(edits.arms)
-        tokens = 2 * sum(sizes.prompt_tokens) + (2 * rows + edited) * how.draws * 2 * how.max_tokens
-        flops += 2 * parameters * tokens
-        settings, config = study.pair.settings, study.pair.prompter.config
-        positions = settings.batch_size * (max(sizes.prompt_tokens) + how.max_tokens)
-        cached = 2 * positions * config.num_hidden_layers * config.hidden_size
-        # Both models with a copy made while loading, and the prompts' caches with their working copies.
-        memory += (3 * parameters + 3 * cached) * (2 if settings.dtype == "bfloat16" else 4)
-        if plan.instrument:
-            judged = (2 * prompts.split.isin(JUDGED_SPLITS).sum() + edited) * how.draws
-            yield f"  judging   at most {judged:,} answers, which the time below leaves out"
-    yield f"  time      about {timedelta(minutes=max(round(flops / CPU_FLOPS / 60), 1))} on 2 CPU cores"
-    yield f"  memory    about {memory / 1e9:.1f} GB"
-    yield f"  disk      about {1 + disk / 1e6:,.0f} MB, besides downloaded models"
+    return {_label(where): download for where, download in found if download}
+
+
+def _label(where: Source | Stored) -> str:
+    return f"{hub.name_of(where)}@{(where.revision or '')[:8]}"
+
+
+def _sae_bytes(study: Study, downloads: dict[str, Download]) -> int:
+    total = 0
+    for kind in KINDS:
+        sae = getattr(study.plan.saes, kind)
+        if isinstance(sae, Stored) and _label(sae) in downloads:
+            total += downloads[_label(sae)].bytes
+        elif folder := Faults().of(
+            partial(hub.local_folder, sae, study.folder)
+            if isinstance(sae, Stored)
+            else partial(study.supplied_sae, kind)
+        ):
+            total += sum(path.stat().st_size for name in FILE_NAMES for path in folder.glob(name))
+    return total
+
+
+def _calls(study: Study, faults: Faults, sizes: Sizes | None) -> dict[str, int]:
+    if not (settings := study.plan.instrument):
+        return {}
+    sources = settings.sources if settings.validate_first else ()
+    counts = [faults.of(partial(most_calls, name, study.folder / ".cache", local_data())) for name in sources]
+    return {"validation": sum(filter(None, counts))} | (judge_calls(study) if sizes else {})
+
+
+def _time_and_memory(costs: Costs, run_bytes: float, judged: int, lacking: Faults) -> list[str]:
+    plan = costs.study.plan
+    asked = plan.checkpoints.device if plan.checkpoints else getattr(plan.instrument, "device", "cpu")
+    present = Faults().of(partial(choose_device, asked)) == "cuda"
+    if not (present or asked == "cuda"):
+        return costs.on_cpu(run_bytes)
+    if present:
+        import torch
+
+        free, weights = torch.cuda.mem_get_info()[0], costs.gpu_weight_bytes()
+        if weights > free:
+            lacking.add(
+                f"The models' weights take {_size(weights)}, and the GPU has {_size(free)} free. End other "
+                'work on it, use a larger one, set dtype = "bfloat16", or name a smaller judge.'
+            )
+    return costs.on_gpu(run_bytes, judged)
+
+
+def _disk(out: Path, run_bytes: float, downloads: dict[str, Download], lacking: Faults) -> Iterator[str]:
+    from huggingface_hub import constants
+
+    # While a stage ends, its shards lie beside its files. A resumed run already holds a part.
+    held = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    needs = [
+        (
+            "downloads",
+            Path(constants.HF_HUB_CACHE),
+            sum(own.bytes - own.cached for own in downloads.values()),
+        ),
+        ("the run", out, max(1.5 * run_bytes - held, 0)),
+    ]
+    taken: Counter[int] = Counter()
+    for what, folder, size in needs:
+        if not size:
+            continue
+        there = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+        free, volume = shutil.disk_usage(there).free, there.stat().st_dev
+        taken[volume] += int(size)
+        yield f"disk      {_size(size):>8}  for {what}, in {folder} ({_size(free)} free)"
+        if taken[volume] > free:
+            lacking.add(
+                f"The disk of {folder} has {_size(free)} free, and needs {_size(taken[volume])}. Free some "
+                "space, or use another volume: VOLUME= for make, or HF_HUB_CACHE and --out."
+            )
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
 def _warnings(study: Study, sizes: Sizes) -> Iterator[str]:

@@ -1,0 +1,144 @@
+"""A small Hugging Face hub on loopback, which the real `huggingface_hub` client talks to."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+API = re.compile(r"/api/(model|dataset)s/([^/]+/[^/]+)(?:/(tree|revision|preupload|commit)/([^/]+)/?(.*))?")
+FILE = re.compile(r"/(?:(dataset)s/)?([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
+
+
+class Repo:
+    def __init__(self, private):
+        self.private, self.commits = private, {}
+        self.commit({".gitattributes": b"\n"})
+
+    def commit(self, files):
+        self.head = hashlib.sha1(repr([len(self.commits), sorted(files)]).encode()).hexdigest()
+        self.files = self.commits[self.head] = files
+        return self.head
+
+
+class Hub(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.listed, self.sent = {}, [], []
+        self.writable, self.mangle = True, lambda files: files
+
+    def add(self, kind, name, files, private=False):
+        """Commit files, or under each path a folder's files, and return the revision."""
+        repo = self.repos.setdefault((kind, name), Repo(private))
+        flat = {path: content for path, content in files.items() if isinstance(content, bytes)}
+        for path, folder in files.items() - flat.items():
+            found = (file for file in folder.rglob("*") if file.is_file())
+            flat |= {f"{path}/{f.relative_to(folder)}".lstrip("/"): f.read_bytes() for f in found}
+        return repo.commit(repo.files | flat)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        url, hub = urlsplit(self.path), self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if url.path == "/api/repos/create":
+            return self.create(json.loads(body))
+        if not (found := API.fullmatch(unquote(url.path)) or FILE.fullmatch(unquote(url.path))):
+            return self.send(200 if url.path == "/api/validate-yaml" else 404, {})
+        kind, name, action, revision, path = found.groups()
+        if (repo := hub.repos.get((kind or "model", name))) is None:
+            return self.send(404, {}, {"X-Error-Code": "RepoNotFound"})
+        revision = repo.head if revision in (None, "main") else revision
+        if (files := repo.commits.get(revision)) is None:
+            return self.send(404, {}, {"X-Error-Code": "RevisionNotFound"})
+        if action == "resolve":
+            return self.resolve(files, path, revision)
+        if action == "tree":
+            return self.tree(files, path, "recursive=true" in url.query.lower())
+        if action == "preupload":
+            regular = {"uploadMode": "regular", "shouldIgnore": False}
+            return self.send(200, {"files": [file | regular for file in json.loads(body)["files"]]})
+        if action == "commit":
+            return self.commit(repo, name, body)
+        siblings = [{"rfilename": path} for path in files]
+        return self.send(200, {"id": name, "sha": revision, "private": repo.private, "siblings": siblings})
+
+    do_HEAD = do_POST = do_GET
+
+    def resolve(self, files, path, revision):
+        if path not in files:
+            return self.send(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision})
+        self.server.sent += [path] * (self.command == "GET")
+        tag = hashlib.sha1(files[path]).hexdigest()
+        return self.send(200, files[path], {"X-Repo-Commit": revision, "ETag": f'"{tag}"'})
+
+    def tree(self, files, folder, recursive):
+        self.server.listed.append(folder + "/**" * recursive)
+        prefix, entries = f"{folder}/".lstrip("/"), {}
+        for path in (path for path in files if path.startswith(prefix)):
+            own = path if recursive else prefix + path.removeprefix(prefix).partition("/")[0]
+            oid, kind = hashlib.sha1(files[path]).hexdigest(), "file" if own == path else "directory"
+            entries[own] = {"type": kind, "path": own, "size": len(files.get(own, b"")), "oid": oid}
+        if not entries:
+            return self.send(404, {}, {"X-Error-Code": "EntryNotFound"})
+        return self.send(200, list(entries.values()))
+
+    def create(self, asked):
+        key = asked["type"], f"{asked['organization']}/{asked['name']}"
+        status = 409 if key in self.server.repos else 200 if self.server.writable else 403
+        if status == 200:
+            self.server.repos[key] = Repo(asked.get("visibility") == "private" or bool(asked.get("private")))
+        self.send(status, {"url": f"{self.server.url}/datasets/{key[1]}"})
+
+    def commit(self, repo, name, body):
+        files = dict(repo.files)
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        head = repo.commit(self.server.mangle(files))
+        self.send(200, {"commitUrl": f"{self.server.url}/datasets/{name}/commit/{head}", "commitOid": head})
+
+    def send(self, status, body, headers=None):
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(content)} | (headers or {})).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(content * (self.command != "HEAD"))
+
+    def log_message(self, *_):
+        """Keep test output clean."""
+
+
+@contextmanager
+def serving(home):
+    """A hub that this process and its children use, with an empty cache in `home` and nobody's login."""
+    from huggingface_hub import constants, hf_api
+
+    with Hub() as hub, pytest.MonkeyPatch.context() as patch:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        caches = {"HF_HUB_CACHE": str(home / "hub"), "HF_ASSETS_CACHE": str(home / "assets")}
+        switches = {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_OFFLINE": False}
+        for name, value in (caches | switches | {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_mock"}).items():
+            patch.setenv(name, str(value))
+        # The library reads those variables once, when it is imported.
+        address = f"{hub.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        for name, value in (
+            caches | switches | {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": address}
+        ).items():
+            patch.setattr(constants, name, value)
+        patch.setattr(hf_api.api, "endpoint", hub.url)
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
