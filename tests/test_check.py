@@ -11,7 +11,8 @@ import torch
 import transformers
 from mock_hub import serving
 from saes.examples import random_sae
-from studies import edit_plan, mapdiff, refusal, tiny_study
+from saes.test_other_formats import write_study_folder
+from studies import bundle_study, edit_plan, mapdiff, refusal, tiny_study
 from tiny import tiny_adapter
 
 from mapdiff.errors import Refusal
@@ -149,6 +150,24 @@ def test_the_bounds_on_conditions_and_judge_calls_hold_for_a_real_run(finished_r
     unused = study.plan.relationships.most - len(run.table("tables/relationships.csv"))
     assert conditions(study.plan) - unused == edited.condition.nunique()
     assert len(edited) <= calls["edits"] == conditions(study.plan) * study.plan.intervention.prompts
+
+
+def test_a_bundles_saes_may_be_in_any_format_but_not_swapped(tmp_path):
+    study, _ = bundle_study(tmp_path)
+    widths, bundle = preflight(Study(study)).widths, tmp_path / "bundle"
+    for kind in widths:
+        shutil.rmtree(bundle / f"{kind}_sae")
+        (bundle / f"{kind}_sae").mkdir()
+        write_study_folder(bundle / f"{kind}_sae", widths[kind])
+    assert "is for context states, and is given as the answer SAE" in refusal("check", study)
+    shutil.rmtree(bundle / "answer_sae")
+    (bundle / "answer_sae").mkdir()
+    shapes = {"W_enc": (widths["answer"], 3), "W_dec": (3, widths["answer"]), "b_dec": widths["answer"]}
+    state = {name: torch.ones(shape) for name, shape in (shapes | {"b_enc": 3, "threshold": 3}).items()}
+    torch.save(state, bundle / "answer_sae/ae.pt")
+    (bundle / "answer_sae/config.json").write_text('{"trainer": {"dict_class": "JumpReluAutoEncoder"}}')
+    assert "is ready" in mapdiff("check", study)
+    assert {"answer/ae.pt", "context/sae_weights.safetensors"} <= Study(study).seal.inputs["saes"].keys()
 
 
 def test_a_volume_takes_both_the_downloads_and_the_run():

@@ -91,7 +91,7 @@ def test_stored_files_are_fetched_by_path_or_glob(server, names, files, listed):
 @pytest.mark.parametrize(
     ("change", "name", "message"),
     [
-        ({}, "a/y.pt", "org/data/top/a/y.pt at revision .* did not serve it"),
+        ({}, "a/y.pt", "org/data/top/a/y.pt at revision .* did not serve it .HTTP 404"),
         ({}, "a/*.csv", r"No file matches org/data/top/a/\*.csv"),
         ({"revision": "0" * 40}, "a/x.pt", "at revision 0000.* did not serve it"),
         ({"revision": None}, "a/x.pt", 'Add revision = "[0-9a-f]{40}"'),

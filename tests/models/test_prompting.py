@@ -108,3 +108,11 @@ def test_a_missing_or_rejecting_chat_template_is_refused(folder, pair_in):
     (folder / "pre" / "chat_template.jinja").unlink()
     with pytest.raises(Refusal, match='no chat template. Set template = "plain"'):
         pair_in(folder).prompter.check_prompts({"p": chat("Hi")}, 6)
+
+
+def test_a_templates_default_system_message_is_used_unless_the_prompt_has_its_own(folder, pair_in):
+    turns = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+    save_template(folder, "{% if messages[0].role != 'system' %}[system]Default{% endif %}" + turns)
+    prompter, own = pair_in(folder).prompter, [{"role": "system", "content": "Own"}, *json.loads(chat("A?"))]
+    assert prompter.text(prompter.encode(chat("A?"))) == "[system]Default[user]A?"
+    assert prompter.text(prompter.encode(json.dumps(own))) == "[system]Own[user]A?"

@@ -162,7 +162,7 @@ def _asking(what: str) -> AbstractContextManager[None]:
 @contextmanager
 def refusing(failure: str, remedy: str) -> Iterator[None]:
     """The hub's errors as refusals."""
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
     from huggingface_hub.utils import httpx
 
     try:
@@ -171,5 +171,11 @@ def refusing(failure: str, remedy: str) -> Iterator[None]:
         disks_fault = getattr(error, "errno", None) and not isinstance(error, ConnectionError)
         if disks_fault or isinstance(error, Refusal):
             raise
-        cause = str(error).strip().partition("\n")[0].partition(" (Request ID")[0]
+        # A failed download blames the connection, whatever the hub answered.
+        root = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+        if isinstance(root, HfHubHTTPError):
+            reply = root.response
+            cause = f"HTTP {reply.status_code}, {reply.headers.get('X-Error-Message', reply.reason_phrase)}"
+        else:
+            cause = str(root).strip().partition("\n")[0]
         raise Refusal(f"{failure} ({cause}). {remedy}") from error

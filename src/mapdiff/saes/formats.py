@@ -17,6 +17,15 @@ def sae_files(sae: Sae) -> dict[str, bytes]:
     return saelens.write(sae)
 
 
+def stated_kind(folder: Path) -> str | None:
+    """Whether it is a context or an answer SAE, which only the Qwen study's format says."""
+    return (
+        read_config(folder / saelens.CONFIG).get("vector_kind")
+        if (folder / saelens.WEIGHTS).is_file()
+        else None
+    )
+
+
 def load_sae(folder: Path) -> Sae:
     """Read a folder in the format of SAELens, of the Qwen study or of dictionary_learning."""
     if (folder / saelens.WEIGHTS).is_file():

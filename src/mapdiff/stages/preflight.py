@@ -14,7 +14,7 @@ from mapdiff.hub.finding import at_hand, require_weights, sae_files
 from mapdiff.inputs.bundle import check_states
 from mapdiff.inputs.judgments import read_judgments
 from mapdiff.instruments import registry
-from mapdiff.saes.formats import load_sae
+from mapdiff.saes.formats import load_sae, stated_kind
 from mapdiff.settings.base import Stored
 from mapdiff.settings.plan import Plan
 from mapdiff.stages.judging import JUDGED_SPLITS, exchanges
@@ -131,10 +131,13 @@ def _sae_at_hand(study: Study, kind: str) -> bool:
 
 
 def _check_sae(study: Study, kind: str, width: int | None) -> None:
-    if (folder := study.supplied_sae(kind)) and width not in (
-        None,
-        reads := load_sae(folder).encoder.shape[1],
-    ):
+    if not (folder := study.supplied_sae(kind)):
+        return
+    if (stated := stated_kind(folder)) in KINDS and stated != kind:
+        raise Refusal(
+            f"The SAE in {folder} is for {stated} states, and is given as the {kind} SAE. Swap them."
+        )
+    if width not in (None, reads := load_sae(folder).encoder.shape[1]):
         raise Refusal(
             f"The SAE in {folder} reads width {reads}, and the {kind} states have width {width}. "
             "Supply the SAE of this model and layer, or none, to have one trained."
