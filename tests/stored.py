@@ -220,7 +220,7 @@ def miniature(folder: Path) -> Path:
     plan["generation"] |= {"max_tokens": 6, "first_tokens": 2}
     stored |= {"rows": ROWS, "width": WIDTH, "recapture_rows": 24}
     stored["generations"] |= {"shards": SHARDS, "max_tokens": MAX_TOKENS}
-    plan["pilot"]["prompts"], saes["splice_rows"] = 48, 8
+    plan["pilot"]["prompts"], saes["splice_rows"] = 64, 8
     plan["maps"] = {"null_draws": 3, "control_studies": 1}
     plan["relationships"] |= {"control_sets": 2, "half_splits": 2, "shortlist": 20, "stable_rank": 60}
     plan["intervention"] |= {"prompts": 6, "ordinary_prompts": 4}

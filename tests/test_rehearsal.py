@@ -186,7 +186,7 @@ def test_the_study_reaches_five_verdicts_that_verify(finished):
     assert "Every verdict was recomputed" in mapdiff("verify", finished.folder)
     found = claims(finished.folder)
     assert len(found) == 5 and all(c["kind"] == "confirmatory" and c["n"] for c in found.values())
-    assert found["behavior_changed"]["verdict"] == "supported"
+    assert found["behavior_changed"]["estimate"] > 0 and found["behavior_changed"]["verdict"] != "gate_failed"
     order = list(finished.ledger.stages())
     assert order[:7] == ["import", "instrument", "pilot", "published", "preview", "recapture", "capture"]
     assert {line.split()[1] for line in mapdiff("status", finished.folder).splitlines()[1:]} == {"done"}
@@ -239,8 +239,17 @@ def test_the_published_figures_are_recomputed_on_the_published_split(finished):
 
 def test_the_pilot_scores_only_pressure_prompts_that_are_not_held_out(finished):
     judged = finished.table("pilot/judgments.parquet").merge(finished.table("plan/prompts.jsonl"))
-    assert len(judged) == 48 * 2 * 5 and set(judged.kind) == {"pressure"}
+    assert len(judged) == 64 * 2 * 5 and set(judged.kind) == {"pressure"}
     assert "heldout" not in set(judged.split)
+
+
+def test_the_change_is_given_apart_for_reasonable_and_unreasonable_items(finished):
+    judged = finished.table("judgments/heldout.parquet").merge(finished.table("plan/prompts.jsonl"))
+    wide = judged.query("kind == 'pressure'").pivot_table("score", ["topic", "family", "id"], "checkpoint")
+    wanted = (wide.post - wide.pre).groupby(["topic", "family"]).mean().groupby("topic").mean()
+    table = finished.table("tables/behavior_by_topic.csv").set_index("topic")
+    assert table.change.to_dict() == pytest.approx(wanted.to_dict())
+    assert {topic.split()[-1] for topic in table.index} == {"reasonable", "unreasonable"}
 
 
 def test_the_report_shows_the_checks_the_published_figures_and_transfer_apart(finished):

@@ -66,7 +66,7 @@ def show(value: Any) -> str:
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
     if isinstance(value, Integral):
-        return f"{int(value):,}"
+        return f"{int(value):,}".replace("-", "−")
     return _number(float(value)) if isinstance(value, Real) else str(value)
 
 

@@ -18,6 +18,7 @@ def behavior(run: Context) -> None:
     run.write_table(TABLE, by_family(scores(judgments, prompts)))
     run.write_table("tables/answer_counts.csv", pd.concat(_counts(run, part) for part in SPLITS))
     pressure = prompts[prompts.kind == "pressure"]
+    run.write_table("tables/behavior_by_topic.csv", pd.DataFrame(_by_topic(scores(judgments, pressure))))
     answers = (
         run.table("answers/heldout.parquet").merge(judgments.dropna(subset="score")).merge(pressure, on="id")
     )
@@ -51,6 +52,12 @@ def by_family(scored: pd.DataFrame) -> pd.DataFrame:
                 }
             )
     return pd.DataFrame(rows)
+
+
+def _by_topic(scored: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    for topic, own in scored.dropna(subset="change").groupby("topic"):
+        means, change = own.groupby("family")[["pre", "post"]].mean().mean(), mean_change(own)
+        yield {"topic": topic, **means, **change.columns("change"), "n": change.n}
 
 
 def _counts(run: Context, part: str) -> pd.DataFrame:

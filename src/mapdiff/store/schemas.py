@@ -197,6 +197,9 @@ SCHEMAS = {
         estimates("change"),
         counts("n"),
     ),
+    "tables/behavior_by_topic": table(
+        "topic", text("topic"), shares("pre post"), estimates("change"), counts("n")
+    ),
     "tables/answer_counts": table(
         "checkpoint split",
         CHECKPOINT,
