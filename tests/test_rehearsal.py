@@ -167,7 +167,7 @@ def test_only_sizes_and_locations_differ_from_the_shipped_plan(pristine):
     }
 
 
-def test_the_shipped_plan_is_unsealed_pinned_and_states_each_rule(tmp_path):
+def test_the_shipped_plan_is_pinned_is_in_the_wheel_and_states_each_rule(tmp_path):
     text = (SHIPPED / "prereg.toml").read_text("utf-8")
     comments = " ".join(line[2:] for line in text.splitlines() if line.startswith("# "))
     for hypothesis in HYPOTHESES:
@@ -276,11 +276,19 @@ def test_real_users_text_is_in_no_file_of_the_run_its_site_or_a_review_packet(fi
         assert not finished.table(name).id.str.startswith("stored-").any(), name
 
 
+def test_a_public_copy_of_the_record_verifies(finished, tmp_path):
+    mapdiff("publish", finished.folder, "--to", tmp_path / "copy", "--no-states", "--public")
+    assert "Every verdict was recomputed" in mapdiff("verify", tmp_path / "copy")
+    assert Run(tmp_path / "copy").table("tables/import_checks.csv").status.eq("pass").any()
+
+
 def test_without_a_gpu_the_stored_files_alone_give_a_preview_and_a_page(study, finished, monkeypatch):
     for weights in study.parent.glob("[pj]*/**/*.safetensors"):
         weights.unlink()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    run = sealed(study, checkpoints={"device": "cuda"}, instrument={"device": "cuda"})
+    edit_plan(study, checkpoints={"layer": 9})
+    assert "Layer 9 is out of range" in refusal("lock", study)
+    run = sealed(study, checkpoints={"device": "cuda", "layer": LAYER}, instrument={"device": "cuda"})
     stop = refusal("run", study, "--out", run)
     assert "CUDA" in stop and not Run(run).ledger.stages()
     printed = mapdiff(*shlex.split(stop.splitlines()[-1])[1:])

@@ -5,7 +5,7 @@ from mapdiff.files import digest
 from mapdiff.ledger import Ledger
 from mapdiff.registry import seals
 from mapdiff.registry.history import add_seal, open_history
-from mapdiff.stages.preflight import preflight
+from mapdiff.stages.preflight import Faults, survey
 from mapdiff.stages.runner import require_sealed
 from mapdiff.stages.stops import await_review
 from mapdiff.stages.study import Study
@@ -52,11 +52,17 @@ def plan_subject(study: Study) -> str:
 
 
 def _ready(study: Study, history: Ledger, reviewed: tuple[str, ...]) -> str:
-    if study.plan.stored:  # its preview needs no model, so neither does its seal
-        preflight(study, needs_models=False)
-        checked = f"{study.folder} is ready to seal. The run checks its models and its GPU when it starts."
-    else:
+    try:
         checked = check(study)
+    except Refusal as refusal:
+        if not study.plan.stored:
+            raise
+        # The stored files give a preview with no model, so only a fault that stops that stops the seal.
+        faults = Faults()
+        survey(study, faults, needs_models=False)
+        if faults.listed():
+            raise
+        checked = f"{refusal}\nThat stops a whole run, but not the seal."
     if "plan" in reviewed:
         await_review(history, "plan", plan_subject(study))
     return checked
