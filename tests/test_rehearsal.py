@@ -3,6 +3,7 @@
 A random judge can read nothing, so a script stands in for its replies. It validates no real instrument.
 """
 
+import gc
 import html
 import json
 import re
@@ -39,6 +40,7 @@ from stored import (
 from studies import claims, copy_of, edit_plan, mapdiff, refusal
 from tomlkit import dumps
 
+from mapdiff.inputs.bank import build_bank
 from mapdiff.instruments.base import Judgment
 from mapdiff.instruments.local import LocalJudge
 from mapdiff.instruments.sources import SOURCES
@@ -96,7 +98,12 @@ def pristine(tmp_path_factory):
                 patch.setitem(SOURCES, name, replace(SOURCES[name], sha256=hash_of(content)))
         patch.setenv("MAPDIFF_PUBLIC_DATA", str(public))
         patch.setattr(LocalJudge, "judge", scripted(lambda text: sum(leaning[c] for c in text) > 0))
+        # For speed: no test changes the bank, and a recapture would search all the libraries for garbage.
+        bank = build_bank(study / "bank.toml")
+        patch.setattr("mapdiff.inputs.prompts.build_bank", lambda _: bank.copy())
+        gc.freeze()
         yield study
+        gc.unfreeze()
 
 
 @pytest.fixture
