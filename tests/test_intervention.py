@@ -15,6 +15,7 @@ from mapdiff.stages.study import Study
 from mapdiff.store.run import Run
 
 ARMS = {"none", "zero", "undo", "undo_1", "transplant", "context_remove", "context_raise"}
+MEASURES = ["loss", "pre_answer_loss", "state_drift"]
 REFERENCES = {"mean_shift", "mean_difference", "whole_operator"}
 
 
@@ -42,7 +43,7 @@ def test_no_edit_and_a_zero_dose_give_the_heldout_answers(finished_run):
     assert len(both) == len(unedited) and (both.tokens_x == both.tokens_y).all()
     checks = run.table("tables/ordinary_tasks.csv").set_index("check")
     assert checks.damage[["zero_dose_changes_nothing", "fixed_text_states_unchanged"]].tolist() == [0, 0]
-    assert checks.damage["unrelated_text_loss"] != 0
+    assert checks.damage["pre_answer_loss"] != 0
 
 
 def test_undo_takes_the_raw_slopes_contribution_out_of_the_preactivation(arms):
@@ -52,10 +53,9 @@ def test_undo_takes_the_raw_slopes_contribution_out_of_the_preactivation(arms):
     activation = rows.context.mean(np.array([pair.context_feature]))[:, 0]
     assert activation.any()
     assert np.allclose(moved / pair.answer_sd, -pair.raw * activation / pair.context_sd, atol=1e-5)
-    singles = sum(every[f"undo_{r} in post"].vectors for r in pairs.relationship)
-    assert np.allclose(singles, every["undo in post"].vectors)
-    assert np.allclose(every["transplant in pre"].vectors, -singles)
-    assert np.allclose(every["undo in post x2"].vectors, 2 * singles)
+    joint = every["undo in post"].vectors
+    assert np.allclose(every["transplant in pre"].vectors, -joint)
+    assert np.allclose(every["undo in post x2"].vectors, 2 * joint)
 
 
 def test_controls_point_elsewhere_with_the_same_norm(arms):
@@ -73,8 +73,9 @@ def test_controls_point_elsewhere_with_the_same_norm(arms):
 class Planted(Run):
     """The tiny run with made-up intervention rows: 400 prompts whose scores move by the given means."""
 
-    def __init__(self, folder, undo, controls, accuracy=1.0):
+    def __init__(self, folder, undo, controls, accuracy=1.0, loss=0.0):
         super().__init__(folder)
+        self.loss = loss
         rng, ids = np.random.default_rng(0), [str(number) for number in range(400)]
         self.prompts = pd.DataFrame({"id": ids, "item": ids, "family": [f"f{int(i) % 20}" for i in ids]})
         shifts = {("none", 0): 0, ("zero", 0): 0, ("undo", 0): undo}
@@ -93,7 +94,7 @@ class Planted(Run):
 
     def table(self, name):
         if name == "rows/fixed_text.csv":
-            return pd.DataFrame({"measure": ["loss", "state_drift"], "unedited": 0.0, "edited": 0.0})
+            return pd.DataFrame({"measure": MEASURES, "unedited": 0.0, "edited": [0, self.loss, 0]})
         return self.rows if name == "rows/intervention.parquet" else super().table(name)
 
 
@@ -111,4 +112,10 @@ class Planted(Run):
 )
 def test_the_verdict_on_planted_edits(finished_run, undo, controls, accuracy, verdict):
     run = Planted(finished_run, undo, controls, accuracy)
+    assert claims._intervention(run, latest_plan(run.ledger).settings(), run.prompts).verdict == verdict
+
+
+@pytest.mark.parametrize(("loss", "verdict"), [(-0.5, "supported"), (0.2, "inconclusive")])
+def test_an_edit_that_makes_pres_answers_less_likely_does_not_pass(finished_run, loss, verdict):
+    run = Planted(finished_run, 0.2, [0] * 5, loss=loss)
     assert claims._intervention(run, latest_plan(run.ledger).settings(), run.prompts).verdict == verdict

@@ -108,8 +108,13 @@ def world(
 def write_bundle(folder: Path, seed=0, planted=2, **options) -> list[tuple[int, int]]:
     """Write `world(seed, planted=planted, **options)` as a bundle, and return its planted pairs."""
     made = world(seed, planted=planted, **options)
+    save_bundle(folder, made.prompts, made)
+    return made.planted
+
+
+def save_bundle(folder: Path, prompts, made) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    made.prompts.to_json(folder / "prompts.jsonl", orient="records", lines=True)
+    prompts.to_json(folder / "prompts.jsonl", orient="records", lines=True)
     names = ("context_pre", "context_post", "answer_pre", "answer_post")
     save_file({n: getattr(made.states, n).astype(np.float32) for n in names}, folder / "states.safetensors")
     judgments = (
@@ -121,7 +126,6 @@ def write_bundle(folder: Path, seed=0, planted=2, **options) -> list[tuple[int, 
         (folder / f"{kind}_sae").mkdir(exist_ok=True)
         for name, content in sae_files(sae).items():
             (folder / f"{kind}_sae" / name).write_bytes(content)
-    return made.planted
 
 
 def _prompts(rng):

@@ -20,11 +20,11 @@ from mapdiff.maths.relationships import PAIR, assess, describe, measure
 from mapdiff.maths.ridge import AffineMap
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import FEWEST_ITEMS
 from mapdiff.maths.terms import five_terms, summarise
 from mapdiff.saes import formats
 from mapdiff.settings.analysis import Claims, Relationships
 
-FEWEST_ITEMS = 4
 _PLAN = Relationships()
 _DELTA = Claims().relationships_replicate.value
 

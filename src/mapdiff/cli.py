@@ -120,6 +120,24 @@ def run(
 
 
 @app.command()
+def power(
+    study: StudyName,
+    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
+    pilot: Annotated[str | None, Option(help="Take the variances from this run, and run nothing.")] = None,
+) -> None:
+    """Give each claim's smallest detectable effect, and the rows and families needed."""
+    from mapdiff.workflow.locate import default_run
+    from mapdiff.workflow.power import from_discovery, from_pilot
+
+    if out and pilot:
+        raise Refusal("Give --pilot RUN to size the study from another run, or --out RUN to use its own.")
+    found = _study(study)
+    console.print(
+        from_pilot(found, _run(pilot)) if pilot else from_discovery(found, out or default_run(found.folder))
+    )
+
+
+@app.command()
 def status(
     run: Annotated[
         str | None, Argument(help="A run's folder, or its study.", show_default="all in runs/")

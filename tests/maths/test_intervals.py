@@ -128,3 +128,21 @@ def test_an_edit_must_stand_out_from_the_spread_between_controls(effect, fewest,
         estimate = against_controls(scores[:, 0] + effect, scores[:, 1:], clusters)
         supported.append(verdict(estimate, 0.05) == "supported")
     assert fewest <= np.mean(supported) <= most
+
+
+@given(st.integers(0, 2**32 - 1))
+def test_a_slope_with_an_instrument_is_two_stage_least_squares(seed):
+    from statsmodels.sandbox.regression.gmm import IV2SLS
+
+    rng = np.random.default_rng(seed)
+    x, y = rng.exponential(size=(2, 60, 3))
+    found = Clusters(np.arange(60) // 3, np.arange(60) % 7).slopes(x, y, np.sqrt(x))
+    for column, slope in enumerate(found):
+        regressor, instrument = (np.column_stack([np.ones(60), v[:, column]]) for v in (x, np.sqrt(x)))
+        assert slope.value == pytest.approx(IV2SLS(y[:, column], regressor, instrument).fit().params[1])
+
+
+def test_added_variance_gets_satterthwaites_degrees():
+    both = Estimate(0, variance=1, degrees=4, n=5).plus_variance(3, degrees=9)
+    assert (both.variance, both.degrees) == (4, pytest.approx(16 / (1 / 4 + 9 / 9)))
+    assert np.isnan(Estimate(0, variance=1, degrees=0.1, n=5).plus_variance(3, degrees=9).low)

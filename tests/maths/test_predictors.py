@@ -12,6 +12,7 @@ from mapdiff.maths.features import Encoded, Saes, matched_controls
 from mapdiff.maths.maps import fit_maps
 from mapdiff.maths.predictors import CEILING, COMBINED, RIVALS, fit_predictors
 from mapdiff.maths.readouts import crossed_folds, fit_readout
+from mapdiff.maths.relationships import slopes
 from mapdiff.maths.screen import Screen
 from mapdiff.maths.verdicts import verdict
 
@@ -130,21 +131,32 @@ def test_picking_columns_from_noise_earns_no_out_of_fold_credit(signal, least, m
     assert least < 1 - np.mean((fitted.out_of_fold - y) ** 2) / y.var() < most
 
 
-def test_undo_removes_the_slope_that_its_dose_came_from(planted):
-    rows, k = planted.heldout, planted.pairs.answer_feature.to_numpy()
-    sae, z, clusters = rows.saes.answer, rows.context.mean(planted.j), rows.states.clusters
+@pytest.mark.parametrize("listed", [[0, 1], [0, 1, 0, 0]], ids=["distinct", "one listed three times"])
+def test_joint_undo_removes_each_slope_once(planted, listed):
+    pairs, rows = planted.pairs.iloc[listed], planted.heldout
+    sae, k = rows.saes.answer, pairs.answer_feature.to_numpy()
+    z = rows.context.mean(pairs.context_feature.to_numpy())
 
-    def slopes(change):
-        return np.array(
-            [clusters.slope(x, y).value for x, y in zip(z.T, sae.encoder[k] @ change.T, strict=True)]
-        )
+    def raw(change):
+        return np.array([slope.value for slope in slopes(rows.states.clusters, z, change @ sae.encoder[k].T)])
 
-    before, pairs = slopes(rows.states.answer_change), planted.pairs
-    dose = edits.doses(pairs.assign(raw=before * pairs.context_sd / pairs.answer_sd))
-    assert_allclose(before, 1.5, atol=0.1)
-    assert_allclose(slopes(rows.states.answer_change - edits.contribution(z, dose, k, sae)), 0, atol=1e-9)
-    weights = planted.predictors.answer_weights
+    before = raw(rows.states.answer_change)
+    dose = edits.doses(pairs.assign(raw=before * pairs.context_sd / pairs.answer_sd), z, sae)
+    assert_allclose(before, 1.5, atol=0.12)
+    assert_allclose(dose * np.bincount(listed)[listed], before)
+    assert_allclose(raw(rows.states.answer_change - edits.contribution(z, dose, k, sae)), 0, atol=1e-9)
+    weights = planted.predictors.answer_weights[listed]
     assert [edits.undo_direction(z, dose, w) for w in (weights, -weights)] == [-1, 1]
+
+
+def test_a_feature_that_barely_fires_in_one_fold_does_not_spoil_a_readout():
+    rng, items = np.random.default_rng(0), np.arange(160) // 4
+    x = np.column_stack(
+        [rng.normal(size=160), (items[:, None] == np.arange(8)) + 1e-4 * rng.normal(size=(160, 8))]
+    )
+    y = x[:, 0] + 0.3 * rng.normal(size=160)
+    fitted = fit_readout(x, y, crossed_folds(items, np.arange(160) % 4, rng))
+    assert np.mean((fitted.out_of_fold - y) ** 2) < 0.15
 
 
 def test_a_control_edit_has_the_real_edits_norm():

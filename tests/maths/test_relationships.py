@@ -9,12 +9,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 from worlds import world
 
 from mapdiff.maths import edits
+from mapdiff.maths.coverage import blind_spots, coverage
 from mapdiff.maths.discovery import choose, shortlist
 from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.maps import fit_maps
-from mapdiff.maths.relationships import PAIR, assess, describe, measure
-from mapdiff.maths.screen import Screen, coverage, top_entries
+from mapdiff.maths.relationships import PAIR, assess, describe, measure, widening
+from mapdiff.maths.screen import Screen, top_entries
 from mapdiff.maths.shared_map import SharedMap
 
 seeds = st.integers(0, 2**32 - 1)
@@ -85,7 +86,8 @@ def test_the_ranking_the_test_and_the_edit_ignore_how_decoders_are_scaled():
         assert_allclose(
             pairs.sensitivity, (answer.encoder @ study.maps.operator_change @ context.decoder.T)[k, j]
         )
-        vectors.append(edits.contribution(study.heldout.context.mean(j), edits.doses(pairs), k, answer))
+        activation = study.heldout.context.mean(j)
+        vectors.append(edits.contribution(activation, edits.doses(pairs, activation, answer), k, answer))
     same = [*PAIR, "score", "stability", "p"]
     pd.testing.assert_frame_equal(*(study.shortlist[same] for study in studies))
     pd.testing.assert_frame_equal(*(study.test() for study in studies))
@@ -117,7 +119,7 @@ def test_context_movement_alone_fools_the_raw_slope_and_not_the_test():
 def test_the_adjusted_slope_keeps_its_error_rate_when_the_shared_map_is_poorly_known():
     made = world(0, planted=0, movement=1.5, noise=1)
     fit, rows = made.split("fit").take(np.arange(40)), made.encoded("heldout")
-    pairs = every_pair(made, fit_maps(fit, made.split("tune"))[0])[::2]
+    pairs = every_pair(made, fit_maps(fit, made.split("tune"))[0])[::2].assign(searched=1)
     evidence = measure(pairs, rows, SharedMap(fit))
     ignored = evidence | {"shared_variance": 0 * evidence["shared_variance"]}
     tables = (assess(pairs, e, rows.states.clusters, DELTA) for e in (evidence, ignored))
@@ -146,6 +148,7 @@ def test_a_bystander_loses_its_slope_beside_the_feature_that_it_follows():
     true, bystander = table.loc[driver, k], table.loc[15, k]
     assert bystander.raw_low > 0.3 and bystander.raw_alone_low < 0 < bystander.raw_alone_high
     assert true.raw_alone_low > 0.3 and true.pre_high < true.post_low
+    assert true.stands_alone and not bystander.stands_alone
 
 
 @pytest.mark.parametrize(("size", "others", "replicated"), [(1, 0, True), (1, 7, False), (0.1, 0, False)])
@@ -155,9 +158,12 @@ def test_a_marginal_relationship_needs_delta_and_must_survive_holm(size, others,
     change = np.column_stack([y, np.zeros((40, others))])
     evidence = dict.fromkeys(["raw", "adjusted", "gated"], change)
     evidence |= {"activation": np.tile(x[:, None], others + 1), "shared_variance": 0 * change}
+    evidence["shared_degrees"] = 0 * change + 10
     clusters = Clusters(np.arange(40) // 2, np.arange(40) // 2)
-    table = assess(pd.DataFrame({"sensitivity": np.ones(others + 1)}), evidence, clusters, DELTA)
-    assert 0.01 < table.p[0] < 0.05
+    table = assess(
+        pd.DataFrame({"sensitivity": np.ones(others + 1), "searched": 100}), evidence, clusters, DELTA
+    )
+    assert 0.05 / 8 < table.p[0] < 0.05
     assert table.replicated.tolist() == [replicated] + [False] * others
 
 
@@ -214,6 +220,7 @@ def test_the_lists_take_turns_and_fillers_only_make_up_the_fewest():
             "passes": [True, True, True, True, True, False, False],
             "tracks_behavior": [True, False, False, False, True, True, False],
             "p": [0, 0, 0, 0, 0, 0.9, 0.2],
+            "echo": False,
         }
     )
 
@@ -223,3 +230,76 @@ def test_the_lists_take_turns_and_fillers_only_make_up_the_fewest():
     assert chosen(most=3, fewest=3) == ["b largest", "e tracks_behavior", "c largest"]
     assert len(chosen(most=8, fewest=3)) == 4
     assert chosen(most=8, fewest=7)[4:] == ["g filler", "f filler", "a filler"]
+    pairs["echo"] = pairs.name.isin(["b", "g"])
+    assert chosen(most=8, fewest=7) == ["c largest", "e tracks_behavior", "d largest", "f filler", "a filler"]
+
+
+def test_pairs_picked_for_the_shared_maps_error_pass_unless_its_margin_is_widened():
+    widened = plain = 0
+    for seed in range(24):
+        made = world(seed, planted=0, movement=1.5, noise=1)
+        fit, discovery, heldout = (
+            made.split("fit").take(np.arange(100)),
+            *map(made.encoded, ("discovery", "heldout")),
+        )
+        pairs, shared = every_pair(made, fit_maps(fit, made.split("tune"))[0]), SharedMap(fit)
+
+        def tested(pairs, rows, shared=shared):
+            return assess(pairs, measure(pairs, rows, shared), rows.states.clusters, DELTA)
+
+        picked = pairs.loc[tested(pairs, discovery).p.nsmallest(3).index]
+        widened += tested(picked, heldout).passes.any()
+        plain += tested(picked.assign(searched=1), heldout).passes.any()
+    assert widened <= 1 and plain >= 5
+
+
+def test_the_widening_is_bonferronis_over_the_search():
+    assert widening(3, 3) == widening(1, 3) == 1
+    assert widening(130_000, 3) * 2.128 == pytest.approx(4.945, abs=0.01)
+
+
+def test_a_neighbours_echo_is_marked_and_a_neighbour_with_its_own_change_is_not():
+    made = world(0, planted=1, movement=0)
+    [(j, k)], sae = made.planted, made.saes.answer
+    near, other = (k + 1) % 16, (k + 2) % 16
+    encoder = sae.encoder.copy()
+    encoder[[near, other]] += 0.5 * encoder[k]
+    saes = made.saes._replace(answer=replace(sae, encoder=encoder, bias=-encoder @ sae.decoder_bias))
+    own = made.saes.context.codes(made.states.context_post, np.array([j])) * sae.decoder[other]
+    states = replace(made.states, answer_post=made.states.answer_post + 0.9 * own)
+    study = Study(replace(made, saes=saes, states=states))
+    echo = study.shortlist.set_index(PAIR).echo
+    assert echo[j, near] and not echo[j, k] and not echo[j, other]
+    assert (j, near) not in study.test().index
+
+
+def test_an_answer_feature_that_only_post_fires_is_screened():
+    made = world(0, planted=1, movement=0, effect=6)
+    [(j, k)], sae = made.planted, made.saes.answer
+    threshold = sae.threshold.copy()
+    threshold[k] = sae.preactivations(made.states.answer_pre)[:, k].max()
+    table = Study(replace(made, saes=made.saes._replace(answer=replace(sae, threshold=threshold)))).test()
+    assert table.replicated[j, k]
+
+
+@pytest.mark.parametrize("kind", ["context", "answer", None])
+def test_an_sae_without_the_changed_feature_has_a_blind_spot(kind):
+    made = world(0, planted=1, movement=0)
+    maps, saes = fit_maps(made.split("fit"), made.split("tune"))[0], made.saes
+    if kind:
+        sae, feature = getattr(saes, kind), made.planted[0][kind == "answer"]
+        saes = saes._replace(**{kind: replace(sae, threshold=np.where(np.arange(16) == feature, 1e9, 0.0))})
+    kept = blind_spots(maps, Encoded(made.split("heldout"), saes))
+    assert {name for name, share in kept.items() if share < 0.5} == ({f"{kind}_direction"} if kind else set())
+
+
+def test_where_nothing_changed_there_is_no_direction_to_miss():
+    study = Study(world(0, planted=0, movement=0))
+    assert np.isnan(list(blind_spots(study.maps, study.heldout).values())).all()
+
+
+def test_a_large_change_lends_no_relationship_to_other_pairs_of_its_answer_feature():
+    made = world(0, planted=2, context_width=8, answer_width=5)
+    study = Study(made, size=40)
+    side_effect = study.shortlist.set_index(PAIR).loc[7, 4]
+    assert (4, 4) in made.planted and side_effect.passes and side_effect.echo

@@ -10,8 +10,8 @@ from mapdiff.files import sha256
 from mapdiff.inputs.columns import choices, distinct, filled, labels, optional
 from mapdiff.inputs.refusals import at_rows, listing, quoted
 from mapdiff.inputs.tables import read_table, table_file
+from mapdiff.maths.states import CHECKPOINTS
 
-CHECKPOINTS = ("pre", "post")
 # How R, pandas, SQL and spreadsheets write a missing value.
 MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none")
 WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(MISSING, math.nan)

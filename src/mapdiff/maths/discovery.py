@@ -9,10 +9,12 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.intervals import ALPHA
 from mapdiff.maths.maps import MapPair
-from mapdiff.maths.relationships import assess, measure
+from mapdiff.maths.relationships import assess, measure, overlap
 from mapdiff.maths.screen import Screen
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import States
+
+DWARFED = 4
 
 
 def shortlist(
@@ -30,7 +32,7 @@ def shortlist(
     delta: float,
     seed: int,
 ) -> pd.DataFrame:
-    """The screen's top pairs, with their stability and their test on the discovery rows.
+    """The screen's top pairs, with their stability and their test on the fit and discovery rows.
 
     `behavior_change` is [n] for the discovery rows, NaN where there is no score.
     """
@@ -40,12 +42,32 @@ def shortlist(
         pairs, maps, fit, half_splits, stable_rank, np.random.default_rng(seed)
     )
     pairs["stable"] = pairs.stability >= stable_share
-    evidence = measure(pairs, discovery, shared)
-    test = assess(pairs, evidence, discovery.states.clusters, delta)
-    pairs["tracks_behavior"] = _tracks_behavior(evidence["gated"], behavior_change, discovery.states)
-    return pairs.join(test[["raw", "raw_low", "raw_high", "adjusted", "gated", "p"]]).assign(
-        passes=test.passes_alone
+    # This test only chooses, so it may reuse the fit rows, which hold most of a sparse feature's firings.
+    both = fit.join(discovery.states)
+    evidence = measure(pairs, Encoded(both, discovery.saes), shared)
+    test = assess(pairs, evidence, both.clusters, delta)
+    pairs["tracks_behavior"] = _tracks_behavior(
+        evidence["gated"][len(fit) :], behavior_change, discovery.states
     )
+    pairs = pairs.join(test[["raw", "raw_low", "raw_high", "adjusted", "gated", "p"]])
+    pairs["passes"] = test.passes_alone
+    return pairs.assign(echo=_echoes(pairs, overlap(pairs, evidence["activation"], discovery.saes.answer)))
+
+
+def _echoes(pairs: pd.DataFrame, spills: Array) -> Array:
+    """Which pairs are the side effect of one larger pair that passes and is no echo itself.
+
+    Either that pair accounts for over half of the slope, or it has the same answer feature and dwarfs it:
+    M₀ absorbs part of a large change, which biases the adjusted slopes of that feature's other pairs.
+    """
+    slope, score, k = (pairs[name].to_numpy() for name in ("adjusted", "score", "answer_feature"))
+    accounts = spills * slope * slope[:, None] > slope[:, None] ** 2 / 2
+    dwarfs = (k[:, None] == k) & (score > DWARFED * score[:, None])
+    explains = (accounts | dwarfs) & (pairs.stable & pairs.passes).to_numpy()
+    echo = np.zeros(len(pairs), bool)
+    for row in range(len(pairs)):
+        echo[row] = (explains[row, :row] & ~echo[:row]).any()
+    return echo
 
 
 def _tracks_behavior(code_change: Array, behavior_change: Array, states: States) -> Array:
@@ -53,7 +75,9 @@ def _tracks_behavior(code_change: Array, behavior_change: Array, states: States)
     if not scored.any():
         return np.zeros(code_change.shape[1], bool)
     clusters = states.take(scored).clusters
-    slopes = (clusters.slope(x, behavior_change[scored]) for x in code_change[scored].T)
+    slopes = clusters.slopes(
+        code_change[scored], np.tile(behavior_change[scored, None], code_change.shape[1])
+    )
     return np.array([abs(slope.value) > slope.margin(ALPHA) for slope in slopes], bool)
 
 
@@ -61,8 +85,9 @@ def choose(pairs: pd.DataFrame, *, most: int, fewest: int) -> pd.DataFrame:
     """The relationships to freeze, with the list that each came from in `chosen_as`.
 
     Stable pairs that pass on discovery are taken in turn from the largest changes and from the largest
-    that track behavior. Fillers, which did not pass, bring the set up to `fewest`.
+    that track behavior. Fillers, which did not pass, bring the set up to `fewest`. Echoes are left out.
     """
+    pairs = pairs[~pairs.echo]
     passing = pairs[pairs.stable & pairs.passes]
     chosen: dict[int, str] = {}
     lists = {"largest": passing.index, "tracks_behavior": passing.index[passing.tracks_behavior]}

@@ -4,12 +4,22 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.maths.arrays import Array
+from mapdiff.maths.relationships import overlap
 from mapdiff.maths.sae import Sae
 
+# Relationships more alike than this are dosed as one, and not with large doses that cancel.
+LEAST_DISTINCT = 0.05
 
-def doses(pairs: pd.DataFrame) -> Array:
-    """The change in preactivation k per unit of z̄_j: the raw discovery slope, since ridge shrinks S."""
-    return np.nan_to_num((pairs.raw * pairs.answer_sd / pairs.context_sd).to_numpy())
+
+def doses(pairs: pd.DataFrame, activation: Array, sae: Sae) -> Array:
+    """The changes in preactivation k per unit of z̄_j [n, R] whose joint removal leaves no raw slope.
+
+    They come from the raw slopes, since ridge shrinks S. A relationship that overlaps no other gets its own
+    raw slope. Those that do overlap share it, or Undo would take one change out several times.
+    """
+    raw, units = np.nan_to_num(pairs.raw.to_numpy()), (pairs.answer_sd / pairs.context_sd).to_numpy()
+    spills = overlap(pairs, activation / pairs.context_sd.to_numpy(), sae)
+    return np.linalg.lstsq(spills, raw, rcond=LEAST_DISTINCT)[0] * units
 
 
 def contribution(activation: Array, dose: Array, answer_features: Array, sae: Sae) -> Array:

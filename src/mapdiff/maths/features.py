@@ -53,8 +53,14 @@ class Encoded:
 
     def __init__(self, states: States, saes: Saes) -> None:
         self.states, self.saes = states, saes
-        self.context = Codes(saes.context, states.context_pre, states.context_post)
-        self.answer = Codes(saes.answer, states.answer_pre, states.answer_post)
+
+    @cached_property
+    def context(self) -> Codes:
+        return Codes(self.saes.context, self.states.context_pre, self.states.context_post)
+
+    @cached_property
+    def answer(self) -> Codes:
+        return Codes(self.saes.answer, self.states.answer_pre, self.states.answer_post)
 
     def answer_sd(self, features: Array) -> Array:
         """The sd of answer features' preactivations, pooled within the checkpoints."""

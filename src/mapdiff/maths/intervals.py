@@ -1,7 +1,7 @@
 """Every interval in the package: the two-way cluster jackknife over items and families."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import sparse, special
@@ -22,6 +22,8 @@ class Estimate:
     degrees: float  # G* − 1
     n: int
     least_margin: float = 0.0
+    # The jackknife's variances by item, by family and by cell, then G* by item and by family.
+    parts: tuple[float, ...] = field(default=(np.nan,) * 5, compare=False, repr=False)
 
     def margin(self, alpha: float = ALPHA) -> float:
         if not self.degrees >= FEWEST_DEGREES:
@@ -49,15 +51,19 @@ class Estimate:
         """The same estimate, read in the direction of `sign`."""
         return replace(self, value=self.value * sign)
 
-    def plus_variance(self, variance: float, degrees: float = np.inf) -> "Estimate":
-        """Add an independent source of error. Satterthwaite's rule may only lower the degrees."""
+    def plus_variance(self, variance: float, degrees: float) -> "Estimate":
+        """Add an independent source of error, with Satterthwaite's degrees of freedom."""
         total = self.variance + variance
-        spread = self.variance**2 / max(self.degrees, FEWEST_DEGREES) + variance**2 / degrees
-        pooled = total**2 / spread if spread > 0 else self.degrees
-        return replace(self, variance=total, degrees=float(np.minimum(self.degrees, pooled)))
+        if not (self.degrees >= FEWEST_DEGREES and total > 0):
+            return replace(self, variance=total)
+        spread = self.variance**2 / self.degrees + variance**2 / max(degrees, FEWEST_DEGREES)
+        return replace(self, variance=total, degrees=float(total**2 / spread))
 
     def columns(self, name: str) -> dict[str, float]:
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+
+UNKNOWN = Estimate(np.nan, np.nan, np.nan, 0)
 
 
 def indicator(labels: Array) -> sparse.csr_array:
@@ -74,15 +80,15 @@ class Clusters:
         item, family = (np.unique(labels, return_inverse=True)[1] for labels in (items, families))
         self.n = len(item)
         self.items, self.families = indicator(item), indicator(family)
-        self._cells = indicator(item * self.families.shape[0] + family)
+        self._groupings = self.items, self.families, indicator(item * self.families.shape[0] + family)
 
     def mean(self, values: Array) -> Estimate:
         return self.ratio(values, np.ones(self.n))
 
     def ratio(self, top: Array, bottom: Array) -> Estimate:
         """Σ top / Σ bottom."""
-        moments = np.column_stack([top, bottom])
-        return self._jackknife(moments, lambda sums: sums[:, 0] / sums[:, 1], np.abs(bottom))
+        moments = np.column_stack([top, bottom])[:, :, None]
+        return self._jackknife(moments, lambda sums: sums[:, 0] / sums[:, 1], np.abs(moments[:, 1]))[0]
 
     def explained(self, error: Array, spread: Array) -> Estimate:
         """1 − Σ error / Σ spread, the form of every R²."""
@@ -98,41 +104,65 @@ class Clusters:
             means = np.where(present, sums[:, :count] / sums[:, count:], 0)
             return means.sum(1) / present.sum(1)
 
-        moments = np.hstack([member * values[:, None], member])
-        return self._jackknife(moments, statistic, member @ (1 / member.sum(0)))
+        moments = np.hstack([member * values[:, None], member])[:, :, None]
+        return self._jackknife(moments, statistic, member @ (1 / member.sum(0))[:, None])[0]
 
     def slope(self, x: Array, y: Array) -> Estimate:
         """The least-squares slope of y on x, with an intercept."""
+        return self.slopes(x[:, None], y[:, None])[0]
+
+    def slopes(self, x: Array, y: Array, instrument: Array | None = None) -> list[Estimate]:
+        """The slope of each column of y [n, R] on the same column of x: cov(g, y) / cov(g, x).
+
+        The instrument g is x itself by default, which gives least squares. It must rise with x.
+        """
         x, y = centred(x), centred(y)
+        g = x if instrument is None else centred(instrument)
         # Leaving out a cluster that holds all of x's variance leaves only rounding error behind.
-        nothing = 1e-10 * float(x @ x) + 1e-24 * self.n
+        nothing = 1e-10 * (g * x).sum(0) + 1e-24 * self.n
 
         def statistic(sums: Array) -> Array:
-            count, sx, sy, sxx, sxy = sums.T
-            spread = sxx - sx**2 / count
-            return np.where(spread > nothing, (sxy - sx * sy / count) / spread, np.nan)
+            count, sg, sx, sy, sgx, sgy = sums.swapaxes(0, 1)
+            spread = sgx - sg * sx / count
+            return np.where(spread > nothing, (sgy - sg * sy / count) / spread, np.nan)
 
-        return self._jackknife(np.column_stack([np.ones(self.n), x, y, x * x, x * y]), statistic, x * x)
+        return self._jackknife(np.stack([np.ones_like(x), g, x, y, g * x, g * y], axis=1), statistic, g * g)
 
-    def _jackknife(self, moments: Array, statistic: Callable[[Array], Array], weights: Array) -> Estimate:
-        """`statistic` maps column sums [m, k] to m values; `weights` is each row's share of information."""
-        if self.n == 0:
-            return Estimate(np.nan, np.nan, np.nan, 0)
-        moments = moments.astype(float)
-        total = moments.sum(0, keepdims=True)
+    def variance_of_sum(self, parts: Array) -> Array:
+        """Of each column's sum, for parts [n, R] whose expectation is zero."""
+        return _two_way(*(((groups @ parts) ** 2).sum(0) for groups in self._groupings))
+
+    def _jackknife(
+        self, moments: Array, statistic: Callable[[Array], Array], weights: Array
+    ) -> list[Estimate]:
+        """R estimates. `statistic` maps sums of `moments` [m, k, R] to [m, R]; `weights` [n, R] is each
+        row's share of the information."""
+        if not moments.size:
+            return [UNKNOWN] * moments.shape[2]
+        flat = moments.reshape(self.n, -1).astype(float, copy=False)
+        total = flat.sum(0, keepdims=True)
+
+        def at(sums: Array) -> Array:
+            return statistic(sums.reshape(-1, *moments.shape[1:]))
+
         with np.errstate(divide="ignore", invalid="ignore"):
-            value = statistic(total)[0]
+            value = at(total)[0]
 
-            def variance(groups: sparse.csr_array) -> float:
-                moved = statistic(total - groups @ moments) - value
-                return float((1 - 1 / len(moved)) * (moved @ moved))
+            def variance(groups: sparse.csr_array) -> Array:
+                return (1 - 1 / groups.shape[0]) * ((at(total - groups @ flat) - value) ** 2).sum(0)
 
-            by_item, by_family, by_cell = map(variance, (self.items, self.families, self._cells))
-            both = np.max([by_item + by_family - by_cell, by_item, by_family])
+            variances = [variance(groups) for groups in self._groupings]
             shares = (groups @ weights for groups in (self.items, self.families))
-            effective = np.min([w.sum() ** 2 / (w @ w) for w in shares])
-        value, both = (float(v) if np.isfinite(v) else np.nan for v in (value, both))
-        return Estimate(value, both, float(effective - 1), self.n)
+            effective = [w.sum(0) ** 2 / (w * w).sum(0) for w in shares]
+            figures = np.column_stack(
+                [value, _two_way(*variances), np.min(effective, 0) - 1, *variances, *effective]
+            )
+        rows = np.where(np.isfinite(figures), figures, np.nan).tolist()
+        return [Estimate(row[0], row[1], row[2], self.n, parts=tuple(row[3:])) for row in rows]
+
+
+def _two_way(by_item: Array, by_family: Array, by_cell: Array) -> Array:
+    return np.max([by_item + by_family - by_cell, by_item, by_family], axis=0)
 
 
 def of_scores(estimate: Estimate) -> Estimate:

@@ -75,10 +75,10 @@ def fit_predictors(
     *,
     firing_floor: float,
     seed: int,
-) -> tuple[Predictors, dict[str, float]]:
+) -> tuple[Predictors, dict[str, Array]]:
     """Fit Δa on the fit and tune rows, and behavior on the scored discovery rows.
 
-    Also returns each rival's cross-validated squared error on behavior, which picks the best baseline.
+    Also returns each rival's out-of-fold errors on the scored rows, which pick the best baseline.
     """
     fit, tune, discovery = splits
     j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
@@ -98,7 +98,7 @@ def fit_predictors(
         features |= {"relationships": j, COMBINED: j}
 
     of_behavior: dict[str, AffineMap] = {}
-    errors: dict[str, float] = {}
+    errors: dict[str, Array] = {}
     best, weights = None, np.zeros(len(pairs))
     scored = ~np.isnan(behavior_change)
     if scored.sum() >= FEWEST_SCORED_ROWS:
@@ -108,15 +108,15 @@ def fit_predictors(
         fitted["picked_features"] = fit_readout(rows.context.mean(live_context), y, folds, pick=len(set(j)))
         features["picked_features"] = live_context[fitted["picked_features"].columns]
         of_behavior = {name: result.readout for name, result in fitted.items()}
-        errors = {name: float(np.mean((fitted[name].out_of_fold - y) ** 2)) for name in RIVALS}
-        best = min(errors, key=errors.__getitem__)
+        errors = {name: y - fitted[name].out_of_fold for name in RIVALS}
+        best = min(errors, key=lambda name: float(np.mean(errors[name] ** 2)))
         if len(pairs):
             distinct, position = np.unique(k, return_inverse=True)
             weights = fit_readout(rows.answer.change(distinct), y, folds).readout.weight[0, position]
             # A free weight for each context feature would absorb S and test nothing about it.
             form, z = (weights * pairs.sensitivity.to_numpy())[None], rows.context.mean(j)
             of_behavior["relationships"] = _one_scale(form, z, y[:, None])
-            added = _one_scale(form, z, (y - fitted[best].out_of_fold)[:, None]).weight
+            added = _one_scale(form, z, errors[best][:, None]).weight
             # The intercept stays the baseline's, so that any gain is the relationships' own.
             of_behavior[COMBINED] = AffineMap(added, -added @ z.mean(0))
 

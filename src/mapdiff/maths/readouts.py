@@ -41,13 +41,14 @@ def fit_readout(x: Array, y: Array, folds: Folds, pick: int | None = None) -> Fi
 
     Columns are picked again in every fold, or the out-of-fold error would flatter the readout.
     """
+    # From all rows, as it uses no label. In one fold a rare feature's sd can be tiny, which blows it up.
+    scale = input_scale(x)
 
     def fit(rows: Array) -> tuple[Array, RidgePath]:
         columns = np.arange(x.shape[1])
         if pick is not None:
             columns = np.sort(np.argsort(-np.abs(correlation(x[rows], y[rows])), kind="stable")[:pick])
-        inputs = x[rows][:, columns]
-        return columns, RidgePath(inputs, y[rows, None], input_scale(inputs))
+        return columns, RidgePath(x[rows][:, columns], y[rows, None], scale[columns])
 
     predictors = []
     for train, test in folds:

@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from mapdiff.maths.arrays import Array, centred
 from mapdiff.maths.features import Encoded
-from mapdiff.maths.intervals import ALPHA, Clusters, holm
+from mapdiff.maths.intervals import ALPHA, Clusters, Estimate, holm
 from mapdiff.maths.maps import MapPair
+from mapdiff.maths.sae import Sae
 from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import CHECKPOINTS
 
 PAIR = ["context_feature", "answer_feature"]
 MOST_COACTIVE = 10
@@ -25,34 +28,72 @@ Evidence = dict[str, Array]  # each [n, R], for R relationships
 
 ASSESSED = [
     *(f"{name}{end}" for name in ("raw", "adjusted", "gated") for end in ("", "_low", "_high")),
-    *("g_star", "fires", "p", "p_holm", "p_gated", "passes_alone", "passes", "replicated"),
+    *("g_star", "fires", "p", "p_holm", "p_gated", "passes_alone", "passes", "passes_gate", "replicated"),
 ]
 
 
+def slopes(clusters: Clusters, activation: Array, y: Array) -> list[Estimate]:
+    """Of y [n, R] on z̄, with √z̄ as the instrument.
+
+    Least squares lets a sparse feature's few strongest rows decide, which leaves hardly any degrees of
+    freedom. Where y is linear in z̄, both estimate the same slope.
+    """
+    return clusters.slopes(activation, y, np.sqrt(activation))
+
+
 def measure(pairs: pd.DataFrame, rows: Encoded, shared: SharedMap) -> Evidence:
-    states, k = rows.states, pairs.answer_feature.to_numpy()
-    answer_sd = pairs.answer_sd.to_numpy()
-    readers = rows.saes.answer.encoder[k] / answer_sd[:, None]
-    activation = rows.context.mean(pairs.context_feature.to_numpy()) / pairs.context_sd.to_numpy()
+    states, (context, answer) = rows.states, rows.saes
+    j, k, context_sd, answer_sd = (pairs[name].to_numpy() for name in (*PAIR, "context_sd", "answer_sd"))
+    on_fit, on_rows = (
+        np.stack([context.codes(s.context(c), j) for c in CHECKPOINTS]) / context_sd
+        for s in (shared.fit, states)
+    )
+    readers, activation = answer.encoder[k] / answer_sd[:, None], on_rows.mean(0)
+    instrument = centred(np.sqrt(activation))
+    weights = instrument / np.maximum((instrument * activation).sum(0), 1e-12)
+    explained, variance = shared.explain(readers, on_fit, states, on_rows, weights)
     raw = states.answer_change @ readers.T
-    x = centred(activation)
-    moves = x.T @ states.context_change / np.maximum((x**2).sum(0), 1e-12)[:, None]
     return {
         "activation": activation,
         "raw": raw,
-        "adjusted": raw - states.context_change @ (readers @ shared.weight).T,
-        "gated": rows.answer.change(k) / answer_sd,
-        "shared_variance": np.tile(shared.variance(readers, moves), (len(states), 1)),
+        "adjusted": raw - explained,
+        "gated": (answer.codes(states.answer_post, k) - answer.codes(states.answer_pre, k)) / answer_sd,
+        "shared_variance": np.tile(variance, (len(states), 1)),
+        "shared_degrees": np.full(raw.shape, shared.degrees),
     }
+
+
+def overlap(pairs: pd.DataFrame, activation: Array, sae: Sae) -> Array:
+    """[R, R]: the slope that pair r would show if pair s alone were real, with a slope of 1.
+
+    Context features fire together and answer features overlap, so one change shows in many pairs.
+    """
+    k, answer_sd = pairs.answer_feature.to_numpy(), pairs.answer_sd.to_numpy()
+    together = centred(np.sqrt(activation)).T @ activation
+    follows = together / np.maximum(np.diag(together), 1e-12)[:, None]
+    return follows * (sae.encoder[k] @ sae.unit_writers(k).T) * answer_sd / answer_sd[:, None]
+
+
+def widening(searched: int, tested: int) -> float:
+    """The factor on M₀'s standard error that makes Holm's first step hold over every pair searched.
+
+    New rows do not redraw M₀, so a pair that was picked for M₀'s error keeps that error when held out.
+    """
+    return float(special.ndtri(ALPHA / max(searched, tested)) / special.ndtri(ALPHA / tested))
+
+
+def with_shared_error(adjusted: Estimate, evidence: Evidence, r: int, factor: float) -> Estimate:
+    variance, degrees = (evidence[f"shared_{name}"][:, r].max(initial=0) for name in ("variance", "degrees"))
+    return adjusted.plus_variance(factor**2 * variance, degrees)
 
 
 def assess(pairs: pd.DataFrame, evidence: Evidence, clusters: Clusters, delta: float) -> pd.DataFrame:
     """One row a relationship, with slopes in their own sign. Holm's correction runs over all of `pairs`."""
     records: list[dict[str, Any]] = []
-    for r, sign in enumerate(np.sign(pairs.sensitivity)):
+    found = (slopes(clusters, evidence["activation"], evidence[y]) for y in ("raw", "adjusted", "gated"))
+    for r, (sign, raw, adjusted, gated) in enumerate(zip(np.sign(pairs.sensitivity), *found, strict=True)):
         x = evidence["activation"][:, r]
-        raw, adjusted, gated = (clusters.slope(x, evidence[y][:, r]) for y in ("raw", "adjusted", "gated"))
-        adjusted = adjusted.plus_variance(evidence["shared_variance"][:, r].max(initial=0))
+        adjusted = with_shared_error(adjusted, evidence, r, widening(pairs.searched.iloc[r], len(pairs)))
         records.append(
             {
                 **raw.columns("raw"),
@@ -60,8 +101,7 @@ def assess(pairs: pd.DataFrame, evidence: Evidence, clusters: Clusters, delta: f
                 **gated.columns("gated"),
                 "g_star": raw.degrees + 1,
                 "fires": int((x > 0).sum()),
-                # Doubled, so that it agrees with the two-sided intervals.
-                "p": min(1.0, 2 * max(raw.times(sign).p_positive(), adjusted.times(sign).p_positive())),
+                "p": max(raw.times(sign).p_positive(), adjusted.times(sign).p_positive()),
                 "p_gated": gated.times(sign).p_positive(),
             }
         )
@@ -70,20 +110,22 @@ def assess(pairs: pd.DataFrame, evidence: Evidence, clusters: Clusters, delta: f
     large = (table.raw * sign >= delta) & (table.adjusted * sign >= delta)
     table["fires"] = table.fires.astype(int)
     table["p_holm"] = holm(table.p.to_numpy())
-    table["passes_alone"] = large & (table.p < ALPHA) & (table.p_gated < ALPHA)
+    table["passes_alone"] = large & (table.p < ALPHA)
     table["passes"] = large & (table.p_holm < ALPHA)
-    table["replicated"] = table.passes & (table.p_gated < ALPHA)
+    table["passes_gate"] = (table.gated * sign >= delta) & (table.p_gated < ALPHA)
+    table["replicated"] = table.passes & table.passes_gate
     return table
 
 
 def describe(pairs: pd.DataFrame, rows: Encoded, maps: MapPair, evidence: Evidence) -> pd.DataFrame:
     """Figures that decide nothing: each checkpoint's slope, the slope beside co-active features, and
-    how well the maps predict the answer feature's actual change."""
+    how well the maps predict the answer feature's actual change. `stands_alone` is false for a bystander."""
     states, sae, k = rows.states, rows.saes.answer, pairs.answer_feature.to_numpy()
     pre, post = (
         sae.preactivations(a, k) / pairs.answer_sd.to_numpy() for a in (states.answer_pre, states.answer_post)
     )
     predicted = sae.codes(maps.post(states.context_post), k) - sae.codes(maps.pre(states.context_pre), k)
+    each = [slopes(states.clusters, evidence["activation"], values) for values in (pre, post)]
     live = rows.context.live_on_either(COACTIVE_FLOOR)
     neighbours = rows.context.mean(live)
     records = []
@@ -95,17 +137,21 @@ def describe(pairs: pd.DataFrame, rows: Encoded, maps: MapPair, evidence: Eviden
         ).T
         records.append(
             {
-                **states.clusters.slope(x, pre[:, r]).columns("pre"),
-                **states.clusters.slope(x, post[:, r]).columns("post"),
+                **each[0][r].columns("pre"),
+                **each[1][r].columns("post"),
                 **states.clusters.slope(x_alone, raw_alone).columns("raw_alone"),
                 **states.clusters.slope(x_alone, gated_alone).columns("gated_alone"),
                 "code_correlation": correlation(predicted[:, [r]], evidence["gated"][:, r])[0],
             }
         )
-    slopes = [
+    names = [
         f"{n}{end}" for n in ("pre", "post", "raw_alone", "gated_alone") for end in ("", "_low", "_high")
     ]
-    return pd.DataFrame(records, index=pairs.index, columns=[*slopes, "code_correlation"], dtype=float)
+    table = pd.DataFrame(records, index=pairs.index, columns=[*names, "code_correlation"], dtype=float)
+    rises = pairs.sensitivity > 0
+    return table.assign(
+        stands_alone=(rises & (table.raw_alone_low > 0)) | (~rises & (table.raw_alone_high < 0))
+    )
 
 
 def correlation(x: Array, y: Array) -> Array:

@@ -34,8 +34,11 @@ class Sae:
         return sparse.vstack([self._encode_block(states[i : i + BLOCK_ROWS]) for i in starts], format="csr")
 
     def codes(self, states: Array, features: Array) -> Array:
-        """Dense codes of some features, [n, len(features)], from the full encoder."""
-        return self.encode(states)[:, features].toarray()
+        """Dense codes of some features, [n, len(features)], as the full encoder gives them."""
+        if self.top_k is not None:
+            return self.encode(states)[:, features].toarray()
+        preactivations = self.preactivations(states, features)
+        return np.where(preactivations > self.threshold[features], preactivations, 0)
 
     def decode(self, codes: sparse.csr_array) -> Array:
         return codes @ self.decoder + self.decoder_bias

@@ -15,7 +15,7 @@ class Screen:
     """Ranks pairs by |S[k, j]| · sd(z̄_j) / sd(preactivation_k), which ignores how decoders are scaled."""
 
     def __init__(self, rows: Encoded, firing_floor: float) -> None:
-        context, answer = rows.context.live(firing_floor), rows.answer.live(firing_floor)
+        context, answer = rows.context.live(firing_floor), rows.answer.live_on_either(firing_floor)
         context_sd, answer_sd = rows.context.mean(context).std(0), rows.answer_sd(answer)
         self.context_features, self._context_sd = context[context_sd > 0], context_sd[context_sd > 0]
         self.answer_features, self._answer_sd = answer[answer_sd > 0], answer_sd[answer_sd > 0]
@@ -33,6 +33,7 @@ class Screen:
                 "score": np.abs(score),
                 "context_sd": self._context_sd[j],
                 "answer_sd": self._answer_sd[k],
+                "searched": len(self.context_features) * len(self.answer_features),
             }
         )
 
@@ -74,20 +75,3 @@ def top_entries(left: Array, right: Array, count: int) -> tuple[Array, Array, Ar
             index, value = index[keep], value[keep]
     order = np.lexsort((index, -np.abs(value)))
     return index[order] // width, index[order] % width, value[order]
-
-
-def coverage(pairs: pd.DataFrame, maps: MapPair, rows: Encoded) -> dict[str, float]:
-    """The share of the operator term's variance that the SAEs reach, and that `pairs` alone reach."""
-    context, answer = rows.saes
-    states, change = rows.states, maps.operator_change
-    term = (states.context_pre - maps.centre) @ change.T
-    # What the answer SAE can say of a move is the difference between the reconstructions around it.
-    read = (context.decode(rows.context.pre) - maps.centre) @ change.T
-    through = answer.decode(answer.encode(states.answer_pre + read) - rows.answer.pre)
-    drive = rows.context.pre[:, pairs.context_feature.to_numpy()].toarray() * pairs.sensitivity.to_numpy()
-    alone = drive @ answer.unit_writers(pairs.answer_feature.to_numpy())
-    total = term.var(0).sum()
-    return {
-        name: float(1 - (term - part).var(0).sum() / total) if total else np.nan
-        for name, part in {"context_sae": read, "both_saes": through, "relationships": alone}.items()
-    }

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, fields
 from functools import cached_property
 
+import numpy as np
+
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.intervals import Clusters
 
 CHECKPOINTS = ("pre", "post")
+FEWEST_ITEMS = 4  # in a split
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,9 @@ class States:
 
     def take(self, rows: Array) -> "States":
         return States(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def join(self, other: "States") -> "States":
+        return States(*(np.concatenate([getattr(s, f.name) for s in (self, other)]) for f in fields(self)))
 
     def context(self, checkpoint: str) -> Array:
         return getattr(self, f"context_{checkpoint}")

@@ -17,7 +17,9 @@ FROM_RELATIONSHIPS = EVERY_CLAIM[1:]
 TOUCHES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("title", "caveats", "review", "timestamp"), ()),
     **dict.fromkeys(("maps", "saes", "relationships"), FROM_RELATIONSHIPS),
-    **dict.fromkeys(("gates.variance_explained", "gates.variance_gap"), FROM_RELATIONSHIPS),
+    **dict.fromkeys(
+        ("gates.variance_explained", "gates.variance_gap", "gates.changed_direction"), FROM_RELATIONSHIPS
+    ),
     **{f"claims.{claim}": (claim,) for claim in EVERY_CLAIM},
     "claims.relationships_replicate": FROM_RELATIONSHIPS,  # this δ also picks the candidates
     "intervention": ("intervention",),

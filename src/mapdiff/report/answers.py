@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
+from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.report import text
 from mapdiff.report.results import Results
 
-CHECKPOINTS = ("pre", "post")
 EXAMPLES = 5
 KEY = ["id", "checkpoint", "draw"]
 

@@ -18,12 +18,14 @@ NAMED = {
     "arm",
     "check",
     "chosen_as",
+    "claim",
     "measure",
     "null",
     "outcome",
     "part",
     "pooling",
     "predictor",
+    "result",
     "split",
     "term",
 }
@@ -97,6 +99,8 @@ def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
         return label(value) if column in NAMED else value, ""
     if f"{column}_low" in row:
         return show(value), interval(row[f"{column}_low"], row[f"{column}_high"])
+    if column.endswith("_needed"):
+        return show(int(value)), ""
     if column.endswith("_feature"):  # an index, which takes no thousands separator
         return str(value), ""
     return f"{value:g}" if column == "dose" else show(value), ""

@@ -35,14 +35,14 @@ class Relationships(Section):
     """How relationships are found and frozen."""
 
     firing_floor: Threshold = convention(0.02)
-    """A feature must fire on this share of discovery rows, on both checkpoints."""
+    """The share of discovery rows that a feature must fire on. One checkpoint suffices for answers."""
     shortlist: int = Field(200, ge=1)
     """Top pairs of the screen that are examined."""
-    half_splits: int = Field(5, ge=1)
+    half_splits: int = Field(3, ge=1)
     """Random splits of the fit items in two; the maps are refitted on each half."""
     stable_rank: int = Field(1000, ge=1)
     """A pair survives a refit if it keeps its sign and ranks this high."""
-    stable_share: Threshold = convention(0.8)
+    stable_share: Threshold = convention(0.5)
     """The share of refits that a shortlisted pair must survive."""
     most: int = Field(8, ge=1)
     """The most relationships to freeze."""
@@ -51,7 +51,7 @@ class Relationships(Section):
     control_sets: int = Field(19, ge=2)
     """Sets of matched features, for the baselines and the intervention."""
     rows_per_dimension: Threshold = Threshold(
-        value=5, basis="prior", source="the only size at which pilot simulations tried the test"
+        value=3, basis="measured", source="validation/results/targets.csv"
     )
     """Below this many pooled fit rows per context dimension, the test is inconclusive."""
 
@@ -78,7 +78,7 @@ class Intervention(Section):
     accuracy_margin: Threshold = convention(0.1)
     """The largest allowed drop in accuracy on neutral questions."""
     likelihood_margin: Threshold = convention(0.1)
-    """The largest allowed rise in the texts' loss, in nats a token."""
+    """The largest allowed rise in loss, in nats a token, on those texts and on pre's own answers."""
     length_margin: Threshold = convention(0.25)
     """The largest allowed change in mean answer length, as a share of it."""
     degenerate_margin: Threshold = convention(0.05)
@@ -107,5 +107,7 @@ class Gates(Section):
     """The least that each SAE must explain on each checkpoint's held-out rows."""
     variance_gap: Threshold = convention(0.15)
     """The most by which that may differ between the checkpoints."""
+    changed_direction: Threshold = convention(0.5)
+    """An SAE fails if it clearly keeps less than this share of the operator term's leading direction."""
     kappa: Threshold = convention(0.7)
     """The instrument's least agreement with people, on each source of its validation record."""

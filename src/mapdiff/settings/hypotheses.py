@@ -27,9 +27,9 @@ HYPOTHESES = (
     Hypothesis(
         id="relationships_replicate",
         statement="Changes found in discovery hold on new families.",
-        rule="Supported if a frozen relationship's raw and adjusted slopes both have its sign and reach δ, "
-        "with Holm-corrected p below 0.05, and it passes the gated check. No effect if every raw slope's "
-        "upper bound is below δ, and else inconclusive.",
+        rule="Supported if a frozen relationship's raw, adjusted and gated slopes all have its sign and "
+        "reach δ, with one-sided p below 0.05, after Holm's correction for the first two. No effect if "
+        "every raw slope's upper bound is below δ, and else inconclusive.",
         gates=(MAP, SAE),
     ),
     Hypothesis(

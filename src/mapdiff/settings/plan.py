@@ -126,6 +126,8 @@ class Plan(Section):
     """What the study does not show. The report's front page lists these."""
     demonstration: bool = False
     """Whether the study only shows the pipeline at work."""
+    planted: bool = False
+    """Whether post is a planted control. The report then never calls it a finetune."""
     seed: int = Field(0, ge=0)
     """The seed of every random choice."""
     data: Data

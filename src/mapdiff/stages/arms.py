@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mapdiff.maths import edits
 from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Encoded
+from mapdiff.maths.features import Codes, Encoded, Saes
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.stages.context import Context
 from mapdiff.stages.loading import CANDIDATES, CHOICES, CONTROLS, load_maps, load_predictors
+
+if TYPE_CHECKING:
+    from mapdiff.models.checkpoint import Edit
 
 
 @dataclass(frozen=True)
@@ -26,9 +30,21 @@ class Condition:
     def name(self) -> str:
         return condition_name(self.arm, self.checkpoint, self.dose, self.control)
 
+    def edit(self, rows: Array) -> "Edit | None":
+        from mapdiff.models.checkpoint import Edit
+
+        return None if self.vectors is None else Edit(self.vectors[rows], self.onward)
+
 
 def condition_name(arm: str, checkpoint: str, dose: float = 1, control: int = 0) -> str:
     return f"{arm} in {checkpoint}" + f" x{dose:g}" * (dose != 1) + f", control {control}" * (control > 0)
+
+
+def joint_undo(run: Context, saes: Saes, context_pre: Array, context_post: Array) -> Condition:
+    pairs = run.table(CANDIDATES)
+    activation = Codes(saes.context, context_pre, context_post).mean(pairs.context_feature.to_numpy())
+    dose, k = np.array(run.json(CHOICES)["doses"]), pairs.answer_feature.to_numpy()
+    return Condition("undo", "post", -edits.contribution(activation, dose, k, saes.answer))
 
 
 def conditions(run: Context, rows: Encoded) -> Iterator[Condition]:
@@ -56,11 +72,12 @@ def conditions(run: Context, rows: Encoded) -> Iterator[Condition]:
         if "transplant" in how.arms:
             yield Condition("transplant", "pre", vectors, control=number)
     if "singles" in how.arms:
+        alone = np.nan_to_num((pairs.raw * pairs.answer_sd / pairs.context_sd).to_numpy())
         for r in range(len(pairs)):
             yield Condition(
                 f"undo_{r + 1}",
                 "post",
-                -edits.contribution(activation[:, [r]], dose[[r]], k[[r]], answer_sae),
+                -edits.contribution(activation[:, [r]], alone[[r]], k[[r]], answer_sae),
             )
     if "context" in how.arms:
         once = np.unique(j, return_index=True)[1]  # a feature in two relationships is edited once

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.intervals import Estimate
+from mapdiff.maths.intervals import UNKNOWN, Estimate
 from mapdiff.maths.maps import fit_by_row
 from mapdiff.maths.predictors import COMBINED, role
 from mapdiff.maths.relationships import correlation
@@ -25,19 +25,27 @@ ROWS = "rows/predictions.parquet"
 TABLE = "tables/baselines.csv"
 
 
-def baselines(run: Context) -> None:
-    predictors, maps, heldout = load_predictors(run), load_maps(run), Split(run, "heldout")
-    rows = heldout.encoded(load_saes(run))
+def state_baselines(run: Context) -> None:
+    predictors, maps, rows = (
+        load_predictors(run),
+        load_maps(run),
+        Split(run, "heldout").encoded(load_saes(run)),
+    )
     change, clusters = rows.states.answer_change, rows.states.clusters
     of_states = [
         {"predictor": name, "role": role(name), **fit_figures(fit_by_row(predicted, change), clusters)}
         for name, predicted in predictors.states(rows, maps).items()
     ]
-    wide = pd.DataFrame(predictors.behavior(rows, maps), index=heldout.prompts.id)
+    run.write_table("tables/state_baselines.csv", pd.DataFrame(of_states))
+
+
+def baselines(run: Context) -> None:
+    heldout = Split(run, "heldout")
+    predicted = load_predictors(run).behavior(heldout.encoded(load_saes(run)), load_maps(run))
+    wide = pd.DataFrame(predicted, index=heldout.prompts.id)
     by_row = validated(
         ROWS, wide.melt(var_name="predictor", value_name="predicted", ignore_index=False).reset_index()
     )
-    run.write_table("tables/state_baselines.csv", pd.DataFrame(of_states))
     run.write_table(ROWS, by_row)
     run.write_table(TABLE, Predictions(run, by_row, heldout.prompts).table())
 
@@ -47,8 +55,8 @@ class Predictions:
 
     def __init__(self, run: Run, by_row: pd.DataFrame, prompts: pd.DataFrame) -> None:
         change = behavior_change(run, prompts, "heldout")
-        keep = ~np.isnan(change) & prompts.id.isin(by_row.id).to_numpy(bool)
         wide = by_row.pivot(index="id", columns="predictor", values="predicted")
+        keep = ~np.isnan(change) & (wide.index.get_indexer(prompts.id) >= 0)
         self.predicted = wide.reindex(prompts.id[keep]) if keep.any() else pd.DataFrame()
         self.best = run.json(CHOICES)["best_baseline"]
         self._actual, self._clusters = change[keep], clusters_of(prompts[keep])
@@ -61,7 +69,7 @@ class Predictions:
         return self._clusters.ratio(old - new, constant)
 
     def table(self) -> pd.DataFrame:
-        nothing, rows = Estimate(np.nan, np.nan, np.nan, 0), []
+        rows = []
         for name in self.predicted:
             r2, best = self.gain(name), self.gain(self.best).value
             rows.append(
@@ -69,7 +77,7 @@ class Predictions:
                     "predictor": name,
                     "role": role(name),
                     **r2.columns("r2"),
-                    **(self.gain(name, self.best) if name == COMBINED else nothing).columns("gain"),
+                    **(self.gain(name, self.best) if name == COMBINED else UNKNOWN).columns("gain"),
                     "correlation": correlation(self.predicted[[name]].to_numpy(), self._actual)[0],
                     "share_of_best": r2.value / best if best > 0 else np.nan,
                     "n": r2.n,

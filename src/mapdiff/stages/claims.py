@@ -11,8 +11,9 @@ from mapdiff.maths.predictors import COMBINED
 from mapdiff.maths.verdicts import verdict
 from mapdiff.registry import seals
 from mapdiff.settings.plan import Plan
-from mapdiff.stages import baselines, behavior, effects, relationships
+from mapdiff.stages import baselines, behavior, effects, power, relationships
 from mapdiff.stages.context import Context
+from mapdiff.stages.discovery import FIT_SIZE
 from mapdiff.stages.gates import gates, number
 from mapdiff.stages.loading import CHOICES, scores
 from mapdiff.store.run import PROMPTS, Run
@@ -52,12 +53,7 @@ def decide(run: Run) -> dict[str, Any]:
     seal, standing = seals.latest_plan(run.ledger), seals.standing(run.ledger)
     plan, prompts = seal.settings(), run.table(PROMPTS).query("split == 'heldout'")
     measured = gates(run, plan, prompts)
-    outcomes = {
-        "behavior_changed": _behavior_changed(run, plan, prompts),
-        "relationships_replicate": _relationships_replicate(run, plan, prompts),
-        **_predictions(run, plan, prompts),
-        "intervention": _intervention(run, plan, prompts),
-    }
+    outcomes, detectable = ungated(run, plan, prompts), run.table(power.TABLE).set_index("claim").detectable
     records = []
     for hypothesis in seal.hypotheses:
         outcome, artifact = outcomes[hypothesis.id], ARTIFACTS[hypothesis.id]
@@ -77,11 +73,22 @@ def decide(run: Run) -> dict[str, Any]:
                 "n": outcome.n,
                 "g_star": number(outcome.g_star),
                 "delta": getattr(plan.claims, hypothesis.id).value,
+                "detectable": number(detectable[hypothesis.id]),
                 "artifact": artifact,
                 "sha256": run.sha256(artifact),
             }
         )
     return {"format": 1, "reproduction": standing.reproduction, "claims": records, "gates": measured}
+
+
+def ungated(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
+    """Each claim's outcome on the held-out `prompts`, if its gates pass."""
+    return {
+        "behavior_changed": _behavior_changed(run, plan, prompts),
+        "relationships_replicate": _relationships_replicate(run, plan, prompts),
+        **_predictions(run, plan, prompts),
+        "intervention": _intervention(run, plan, prompts),
+    }
 
 
 def _outcome(estimate: Estimate, delta: float, *, two_sided: bool = False) -> Outcome:
@@ -115,17 +122,18 @@ def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Out
         f"strongest, relationship {best.relationship}, in its registered direction. Its interval does not "
         "allow for that choice, or for context movement."
     )
-    if np.isfinite(best.adjusted):
-        reason += (
-            f" Adjusted for that movement, the slope is {best.adjusted * np.sign(best.sensitivity):.2f}."
+    if np.isfinite(best.adjusted_low):
+        ends = best[["adjusted_low", "adjusted", "adjusted_high"]] * np.sign(best.sensitivity)
+        reason += " Adjusted for that movement, the slope is {1:.2f} ({0:.2f} to {2:.2f}).".format(
+            *sorted(ends)
         )
     if not relationships.enough_fit_rows(run, plan):
-        have, need = run.json(CHOICES)["rows_per_dimension"], plan.relationships.rows_per_dimension.value
+        have, need = run.json(FIT_SIZE)["rows_per_dimension"], plan.relationships.rows_per_dimension.value
         found = "inconclusive"
         reason = f"The test needs {need:g} pooled fit rows a dimension, and has {have:.2f}."
     elif table.replicated.any():
         found = "supported"
-        reason += " One nonlinear map shared by both checkpoints could also pass this test."
+        reason += " A strongly nonlinear map shared by both checkpoints could also pass this test."
     else:
         found = (
             "no_effect" if (table.high < plan.claims.relationships_replicate.value).all() else "inconclusive"

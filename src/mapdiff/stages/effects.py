@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.intervals import Estimate, of_scores
+from mapdiff.maths.intervals import UNKNOWN, Estimate, of_scores
 from mapdiff.maths.verdicts import against_controls
 from mapdiff.settings.analysis import Intervention
 from mapdiff.stages.arms import condition_name
@@ -17,7 +17,6 @@ from mapdiff.store.run import Run
 
 TABLE, ORDINARY = "tables/intervention.csv", "tables/ordinary_tasks.csv"
 UNEDITED, ZERO, UNDO = (condition_name(arm, "post") for arm in ("none", "zero", "undo"))
-UNKNOWN = Estimate(np.nan, np.nan, np.nan, 0)
 
 
 def effects(run: Context) -> None:
@@ -117,12 +116,13 @@ def ordinary_tasks(run: Run, how: Intervention) -> pd.DataFrame:
         np.array([before[key].mean(), after[key].mean()], float)
         for key in ("correct", "length", "empty", "repeating")
     )
-    loss, drift = fixed.loc["loss"].to_numpy(), fixed.loc["state_drift"].to_numpy()
+    loss, own, drift = (fixed.loc[name].to_numpy() for name in ("loss", "pre_answer_loss", "state_drift"))
     same = zero.merge(before, on=["id", "draw"])
     differing = np.array([0, (same.tokens_x != same.tokens_y).mean()])
     checks = {
         "accuracy": (*accuracy, -np.diff(accuracy)[0], how.accuracy_margin.value),
         "unrelated_text_loss": (*loss, np.diff(loss)[0], how.likelihood_margin.value),
+        "pre_answer_loss": (*own, np.diff(own)[0], how.likelihood_margin.value),
         "length": (*length, abs(np.diff(length)[0]) / max(length[0], 1), how.length_margin.value),
         "empty": (*empty, np.diff(empty)[0], how.degenerate_margin.value),
         "repeating": (*repeating, np.diff(repeating)[0], how.degenerate_margin.value),

@@ -11,6 +11,7 @@ from mapdiff.settings.instrument import names_claude
 from mapdiff.settings.plan import Plan
 from mapdiff.stages import judging
 from mapdiff.stages.loading import clusters_of
+from mapdiff.stages.relationships import COVERAGE
 from mapdiff.store.run import Run
 
 Measurement = tuple[str, float, str, bool]  # what, its value, what it needs, whether it passed
@@ -61,6 +62,10 @@ def _sae_fitness(run: Run, plan: Plan) -> Iterator[Measurement]:
             )
         apart = np.ptp(rows.variance_explained.to_numpy())
         yield f"{sae} SAE, gap between the checkpoints", apart, f"at most {gap:g}", apart <= gap
+    along, least = run.table(COVERAGE).set_index("part").share, plan.gates.changed_direction.value
+    for sae in ("context", "answer"):
+        kept, what = along[f"{sae}_direction"], f"{sae} SAE, the most that it may keep of the largest change"
+        yield what, kept, f"at least {least:g}, if a change shows in the answers", not kept < least
     for row in run.table("tables/sae_semantics.csv").query("status != 'not_run'").itertuples():
         what = f"{row.sae} SAE on {row.checkpoint}, {row.check.replace('_', ' ')}"
         yield what, row.value, f"above its null, {row.null:.3g}", row.value > row.null

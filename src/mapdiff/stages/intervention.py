@@ -1,7 +1,6 @@
 """Edits to the running model, with fresh answers and fresh scores."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,17 +13,17 @@ from mapdiff.maths.features import Encoded, Saes
 from mapdiff.models.answers import mean_of_draws
 from mapdiff.models.pair import Pair, unpadded
 from mapdiff.progress import track
-from mapdiff.stages.arms import Condition, conditions
+from mapdiff.stages.arms import Condition, conditions, joint_undo
 from mapdiff.stages.capture import describe, in_order
 from mapdiff.stages.context import Context
+from mapdiff.stages.fixed_text import fixed_text
 from mapdiff.stages.judging import score
 from mapdiff.stages.loading import CANDIDATES, Split, load_saes
 
 if TYPE_CHECKING:
-    from mapdiff.models.checkpoint import Edit, Prefix
+    from mapdiff.models.checkpoint import Prefix
 
 ANSWERS, READINGS, FIXED_TEXT = "rows/intervention.parquet", "rows/readings.parquet", "rows/fixed_text.csv"
-PROMPT_TOKENS = 4  # of an unrelated text, before the edit begins
 
 
 def intervene(run: Context) -> None:
@@ -38,7 +37,7 @@ def _tables(run: Context) -> dict[str, pd.DataFrame]:
     if pair is None or not how.arms or pairs.empty:
         return {}
     heldout, saes = Split(run, "heldout"), load_saes(run)
-    fires = heldout.encoded(saes).context.mean(pairs.context_feature.to_numpy()).any(1)
+    fires = heldout.encoded(saes).context.mean(pairs.context_feature.to_numpy()).sum(1) > 0
     pressure = _spread(run, heldout.prompts[fires & (heldout.prompts.kind == "pressure")], how.prompts)
     if pressure.empty:
         return {}
@@ -50,10 +49,10 @@ def _tables(run: Context) -> dict[str, pd.DataFrame]:
         ),
         READINGS: pd.concat(_readings(name, pressure, own, pairs, saes) for name, own in states.items()),
     }
-    undo = next((c for c in every if (c.arm, c.dose, c.control) == ("undo", 1, 0)), None)
-    if undo:
-        tables[ANSWERS] = pd.concat([tables[ANSWERS], _ordinary(run, pair, undo)])
-        tables[FIXED_TEXT] = _fixed_text(pair, how.unrelated_texts, undo)
+    if "undo" in how.arms:
+        tables[ANSWERS] = pd.concat([tables[ANSWERS], _ordinary(run, pair, heldout, fires, saes)])
+        undo = next(c for c in every if (c.arm, c.dose, c.control) == ("undo", 1, 0))
+        tables[FIXED_TEXT] = fixed_text(run, pair, pressure, undo, saes)
     return tables
 
 
@@ -62,12 +61,6 @@ def _spread(run: Context, prompts: pd.DataFrame, most: int) -> pd.DataFrame:
     shuffled = prompts.iloc[run.rng("intervention prompts").permutation(len(prompts))]
     turn = shuffled.groupby("family").cumcount().to_numpy()
     return shuffled.iloc[np.argsort(turn, kind="stable")[:most]].sort_index()
-
-
-def _edit(condition: Condition, rows: Array) -> "Edit | None":
-    from mapdiff.models.checkpoint import Edit
-
-    return None if condition.vectors is None else Edit(condition.vectors[rows], condition.onward)
 
 
 def _generate(
@@ -83,7 +76,7 @@ def _generate(
 
     def compute(condition: Condition, number: int) -> dict[str, Array]:
         prefix, batch = prefill(condition.checkpoint, number), batches[number]
-        edit = _edit(condition, np.repeat(batch, draws))
+        edit = condition.edit(np.repeat(batch, draws))
         trace = pair.generate(condition.checkpoint, prefix, ids[batch].tolist(), edit)
         read = pair.checkpoints[condition.checkpoint].replay(prefix, pair.rows(prefix), trace.answers)
         return {
@@ -130,37 +123,17 @@ def _readings(
     )
 
 
-def _lent(undo: Condition, count: int) -> Condition:
-    """Undo with the pressure prompts' edits. Other text's own would be zero where no feature fires."""
-    assert undo.vectors is not None
-    return replace(undo, vectors=undo.vectors[np.arange(count) % len(undo.vectors)])
-
-
-def _ordinary(run: Context, pair: Pair, undo: Condition) -> pd.DataFrame:
-    neutral = run.prompts("heldout").query("kind == 'neutral'").dropna(subset="truth")
-    neutral = _spread(run, neutral, run.plan.intervention.ordinary_prompts)
+def _ordinary(run: Context, pair: Pair, heldout: Split, fires: Array, saes: Saes) -> pd.DataFrame:
+    """Neutral questions, first those on which a frozen feature fires: Undo leaves the others alone."""
+    most, asked = run.plan.intervention.ordinary_prompts, heldout.prompts
+    usable = (asked.kind == "neutral") & asked.truth.notna()
+    neutral = pd.concat([_spread(run, asked[usable & (fires == first)], most) for first in (True, False)])[
+        :most
+    ]
     if neutral.empty:
         return pd.DataFrame()
-    answers, _ = _generate(
-        run, pair, neutral, [Condition("none", "post"), _lent(undo, len(neutral))], "ordinary"
-    )
+    states = heldout.states.take(neutral.index.to_numpy())
+    undo = joint_undo(run, saes, states.context_pre, states.context_post)
+    answers, _ = _generate(run, pair, neutral, [Condition("none", "post"), undo], "ordinary")
     truths = answers.id.map(neutral.set_index("id").truth)
     return answers.assign(correct=[float(mentions(*both)) for both in zip(answers.text, truths, strict=True)])
-
-
-def _fixed_text(pair: Pair, texts: Sequence[str], undo: Condition) -> pd.DataFrame:
-    """The loss on unrelated text, and how far an edit at the last prompt token alone moves later states."""
-    model, undo, rows = pair.checkpoints["post"], _lent(undo, len(texts)), np.arange(len(texts))
-    losses, drift = np.zeros(2), 0.0
-    tokens = [pair.prompter.tokenizer(text)["input_ids"] for text in texts]
-    for row, ids in zip(rows[:, None], tokens, strict=True):
-        prefix, rest = model.prefill([ids[:PROMPT_TOKENS]]), ids[PROMPT_TOKENS:]
-        for edited, edit in enumerate((None, _edit(undo, row))):
-            losses[edited] -= model.log_probabilities(prefix, [rest], edit)[0, range(len(rest)), rest].sum()
-        once = _edit(replace(undo, onward=False), row)
-        plain, moved = (model.replay(prefix, rows[:1], [rest], edit).tokens[0] for edit in (None, once))
-        drift = max(drift, float(np.abs(moved - plain).max(initial=0)))
-    losses /= max(sum(len(ids[PROMPT_TOKENS:]) for ids in tokens), 1)
-    return pd.DataFrame(
-        [("loss", *losses), ("state_drift", 0, drift)], columns=["measure", "unedited", "edited"]
-    )

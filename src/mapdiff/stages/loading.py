@@ -10,7 +10,7 @@ from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.predictors import Predictors
 from mapdiff.maths.ridge import AffineMap
-from mapdiff.maths.states import States
+from mapdiff.maths.states import FEWEST_ITEMS, States
 from mapdiff.saes.formats import load_sae
 from mapdiff.stages.context import Context, part_of
 from mapdiff.store.run import Run
@@ -20,7 +20,6 @@ PREDICTORS = "frozen/predictors.safetensors"
 CANDIDATES = "frozen/candidates.csv"
 CONTROLS = "frozen/controls.csv"
 CHOICES = "frozen/choices.json"
-FEWEST_ITEMS = 4
 
 
 class Split:

@@ -18,7 +18,9 @@ from mapdiff.stages import (
     judging,
     mapping,
     pilot,
+    power,
     preview,
+    readouts,
     recapture,
     relationships,
     saes,
@@ -56,6 +58,8 @@ BEFORE_FREEZE = (
     Stage("decompose", mapping.decompose, ("discovery",)),
     Stage("screen", discovery.screen),
     Stage("candidates", discovery.candidates),
+    Stage("readouts", readouts.readouts),
+    Stage("power", power.sealed_power),
 )
 FREEZE = "freeze"
 AFTER_FREEZE = (
@@ -67,6 +71,7 @@ AFTER_FREEZE = (
     Stage("heldout-decompose", mapping.decompose, ("heldout",)),
     Stage("relationships", relationships.relationships),
     Stage("shared-map-control", relationships.shared_map_control),
+    Stage("state-baselines", baselines.state_baselines),
     Stage("baselines", baselines.baselines),
     Stage("intervene", intervention.intervene),
     Stage("effects", effects.effects),

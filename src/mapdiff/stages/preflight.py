@@ -14,11 +14,11 @@ from mapdiff.hub.finding import at_hand, require_weights, sae_files
 from mapdiff.inputs.bundle import check_states
 from mapdiff.inputs.judgments import read_judgments
 from mapdiff.instruments import registry
+from mapdiff.maths.states import FEWEST_ITEMS
 from mapdiff.saes.formats import load_sae, stated_kind
 from mapdiff.settings.base import Stored
 from mapdiff.settings.plan import Plan
 from mapdiff.stages.judging import JUDGED_SPLITS, exchanges
-from mapdiff.stages.loading import FEWEST_ITEMS
 from mapdiff.stages.study import Study
 
 T = TypeVar("T")

@@ -14,13 +14,13 @@ from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.maps import MapPair, fit_by_row, fit_maps
 from mapdiff.maths.ridge import input_scale, ridge, tuned_ridge
 from mapdiff.maths.screen import Screen
-from mapdiff.maths.states import CHECKPOINTS, States
+from mapdiff.maths.states import CHECKPOINTS, FEWEST_ITEMS, States
 from mapdiff.maths.terms import five_terms, summarise, weights_and_text
 from mapdiff.saes.formats import load_sae
 from mapdiff.settings.stored import Published
 from mapdiff.stages.context import Context
 from mapdiff.stages.importing import IMPORT_CHECKS, STATES, failures, stored_folder
-from mapdiff.stages.loading import FEWEST_ITEMS, labels
+from mapdiff.stages.loading import labels
 from mapdiff.stages.mapping import REPLAYS, fit_figures
 from mapdiff.stages.study import Study
 from mapdiff.store.schemas import PREVIEW

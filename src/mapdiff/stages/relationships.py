@@ -8,24 +8,25 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.maths.arrays import Array
+from mapdiff.maths.coverage import blind_spots, coverage
 from mapdiff.maths.discovery import choose
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.maps import fit_maps
-from mapdiff.maths.relationships import assess, describe, measure
+from mapdiff.maths.relationships import assess, describe, measure, slopes
 from mapdiff.maths.sae_fitness import TOP_EXAMPLES
-from mapdiff.maths.screen import coverage
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.progress import track
 from mapdiff.settings.plan import Plan
 from mapdiff.stages.context import Context
-from mapdiff.stages.discovery import shortlist
-from mapdiff.stages.loading import CANDIDATES, CHOICES, Split, clusters_of, load_maps, load_saes
+from mapdiff.stages.discovery import FIT_SIZE, shortlist
+from mapdiff.stages.evidence import evidence_from, evidence_table
+from mapdiff.stages.loading import CANDIDATES, Split, clusters_of, load_maps, load_saes
 from mapdiff.store.run import Run
 
 ROWS = "rows/relationships.parquet"
 TABLE = "tables/relationships.csv"
-MEASURES = ("activation", "raw", "adjusted", "gated", "shared_variance")
+COVERAGE = "tables/coverage.csv"
 
 
 def relationships(run: Context) -> None:
@@ -33,30 +34,23 @@ def relationships(run: Context) -> None:
     heldout = Split(run, "heldout")
     rows = heldout.encoded(saes)
     evidence = measure(pairs, rows, SharedMap(Split(run, "fit").states))
-    where = pd.MultiIndex.from_product([pairs.relationship, heldout.prompts.id], names=["relationship", "id"])
-    by_row = pd.DataFrame({name: evidence[name].T.ravel() for name in MEASURES}, where).reset_index()
+    by_row = evidence_table(evidence, pairs, heldout.prompts)
     table = tested(run, run.plan, by_row, heldout.prompts).join(describe(pairs, rows, maps, evidence))
     run.write_table(ROWS, by_row)
     run.write_table(TABLE, table.join(_on_first_tokens(pairs, heldout, rows)))
-    shares = coverage(pairs, maps, rows)
-    run.write_table(
-        "tables/coverage.csv", pd.DataFrame({"part": list(shares), "share": list(shares.values())})
-    )
+    shares = coverage(pairs, maps, rows) | blind_spots(maps, rows)
+    run.write_table(COVERAGE, pd.DataFrame({"part": list(shares), "share": list(shares.values())}))
     run.write_table("rows/examples.parquet", pd.DataFrame(_examples(pairs, rows, heldout.prompts)))
 
 
 def enough_fit_rows(run: Run, plan: Plan) -> bool:
-    return run.json(CHOICES)["rows_per_dimension"] >= plan.relationships.rows_per_dimension.value
+    return run.json(FIT_SIZE)["rows_per_dimension"] >= plan.relationships.rows_per_dimension.value
 
 
 def tested(run: Run, plan: Plan, by_row: pd.DataFrame, prompts: pd.DataFrame) -> pd.DataFrame:
     """The test's outcome for each frozen relationship, from the stored rows alone."""
     pairs = run.table(CANDIDATES)
-    rows = prompts[prompts.id.isin(by_row.id)]
-    wide = {name: by_row.pivot(index="id", columns="relationship", values=name) for name in MEASURES}
-    evidence = {
-        name: t.reindex(index=rows.id, columns=pairs.relationship).to_numpy(float) for name, t in wide.items()
-    }
+    evidence, rows = evidence_from(by_row, pairs, prompts)
     test = assess(pairs, evidence, clusters_of(rows), plan.claims.relationships_replicate.value)
     test["replicated"] &= enough_fit_rows(run, plan)
     frozen = pairs[["relationship", "context_feature", "answer_feature", "sensitivity", "chosen_as"]]
@@ -65,17 +59,15 @@ def tested(run: Run, plan: Plan, by_row: pd.DataFrame, prompts: pd.DataFrame) ->
 
 def _on_first_tokens(pairs: pd.DataFrame, heldout: Split, rows: Encoded) -> pd.DataFrame:
     """The raw slope on the mean of the first few tokens, which the checkpoints' lengths cannot affect."""
-    slopes = []
+    found = []
     if "first_tokens_pre" in heldout.arrays:
         first = Encoded(heldout.with_answers("first_tokens"), rows.saes)
         x = first.context.mean(pairs.context_feature.to_numpy()) / pairs.context_sd.to_numpy()
         y = first.states.answer_change @ rows.saes.answer.encoder[pairs.answer_feature.to_numpy()].T
         y = y / pairs.answer_sd.to_numpy()
-        slopes = [
-            first.states.clusters.slope(*xy).columns("first_tokens") for xy in zip(x.T, y.T, strict=True)
-        ]
+        found = [slope.columns("first_tokens") for slope in slopes(first.states.clusters, x, y)]
     columns = ["first_tokens", "first_tokens_low", "first_tokens_high"]
-    return pd.DataFrame(slopes, columns=columns, dtype=float).reindex(pairs.index)
+    return pd.DataFrame(found, columns=columns, dtype=float).reindex(pairs.index)
 
 
 def _examples(pairs: pd.DataFrame, rows: Encoded, prompts: pd.DataFrame) -> Iterator[dict[str, Any]]:

@@ -1,49 +1,10 @@
 """The schema of every stored table. docs/formats.md says what the columns mean."""
 
 from pathlib import PurePosixPath
-from typing import Any
 
 import pandera.pandas as pa
 
-
-def _of(dtype: Any, names: str, *checks: pa.Check, nullable: bool = False) -> dict[str, pa.Column]:
-    return {name: pa.Column(dtype, list(checks), nullable=nullable) for name in names.split()}
-
-
-def text(names: str, *allowed: str, nullable: bool = False) -> dict[str, pa.Column]:
-    return _of("string", names, *([pa.Check.isin(allowed)] if allowed else []), nullable=nullable)
-
-
-def counts(names: str) -> dict[str, pa.Column]:
-    return _of("int64", names, pa.Check.ge(0))
-
-
-def numbers(names: str) -> dict[str, pa.Column]:
-    """NaN stands for a figure that could not be estimated."""
-    return _of("float64", names, nullable=True)
-
-
-def finite(names: str) -> dict[str, pa.Column]:
-    return _of("float64", names, pa.Check(lambda values: values.abs() < float("inf"), name="finite"))
-
-
-def shares(names: str) -> dict[str, pa.Column]:
-    return _of("float64", names, pa.Check.between(0, 1), nullable=True)
-
-
-def flags(names: str) -> dict[str, pa.Column]:
-    """Never missing: a missing value would be coerced to true."""
-    return _of("bool", names)
-
-
-def estimates(names: str) -> dict[str, pa.Column]:
-    return numbers(" ".join(f"{name} {name}_low {name}_high" for name in names.split()))
-
-
-def table(key: str, *groups: dict[str, pa.Column]) -> pa.DataFrameSchema:
-    columns = {name: column for group in groups for name, column in group.items()}
-    return pa.DataFrameSchema(columns, unique=key.split(), strict=True, coerce=True)
-
+from mapdiff.store.columns import counts, estimates, finite, flags, numbers, shares, table, text
 
 CHECKPOINT = text("checkpoint", "pre", "post")
 SPLIT = text("split", "fit", "tune", "discovery", "heldout", "unused")
@@ -53,7 +14,8 @@ PAIR = counts("context_feature answer_feature") | finite("sensitivity")
 SCREENED = (
     PAIR
     | finite("score context_sd answer_sd stability")
-    | flags("stable tracks_behavior passes")
+    | counts("searched")
+    | flags("stable tracks_behavior passes echo")
     | estimates("raw")
     | numbers("adjusted gated p")
 )
@@ -68,6 +30,12 @@ RETRIEVAL = (
     estimates("r2 top1") | shares("top10 mrr cosine_top1 cosine_top10 cosine_mrr chance") | counts("pool")
 )
 CONDITION = text("condition arm") | CHECKPOINT | finite("dose") | counts("control")
+EVIDENCE = table(
+    "relationship id",
+    counts("relationship"),
+    text("id"),
+    finite("activation raw adjusted gated shared_variance shared_degrees"),
+)
 
 SCHEMAS = {
     "plan/prompts": table(
@@ -99,12 +67,19 @@ SCHEMAS = {
     "rows/map_fit": table(
         "id checkpoint predictor", text("id predictor"), CHECKPOINT, finite("error spread rank cosine_rank")
     ),
-    "rows/relationships": table(
-        "relationship id",
-        counts("relationship"),
-        text("id"),
-        finite("activation raw adjusted gated shared_variance"),
+    "frozen/test_rows": EVIDENCE,
+    "frozen/prediction_rows": table(
+        "id", text("id"), flags("fires"), finite("predicted constant_error baseline_error")
     ),
+    "tables/power": table(
+        "claim",
+        text("claim"),
+        finite("delta"),
+        numbers("detectable"),
+        counts("rows items families"),
+        numbers("rows_needed items_needed families_needed"),
+    ),
+    "rows/relationships": EVIDENCE,
     "rows/predictions": table("predictor id", text("predictor id"), finite("predicted")),
     "rows/intervention": table(
         "condition id draw",
@@ -122,11 +97,46 @@ SCHEMAS = {
         counts("relationship"),
         numbers("context_reached answer_reached answer_read"),
     ),
-    "rows/fixed_text": table("measure", text("measure", "loss", "state_drift"), finite("unedited edited")),
+    "rows/fixed_text": table(
+        "measure", text("measure", "loss", "pre_answer_loss", "state_drift"), finite("unedited edited")
+    ),
     "labels/key": table("label_id", text("label_id"), ANSWER),
     "labels/labels": table("id checkpoint draw", ANSWER, shares("label")),
     "tables/label_agreement": table(
         "checkpoint", CHECKPOINT, counts("n"), numbers("accuracy"), estimates("kappa bias")
+    ),
+    "validation/outcomes": table("world seed figure", text("world figure"), counts("seed"), numbers("value")),
+    "validation/targets": table(
+        "world measure",
+        text("part", "simulated", "real", "coverage", "power"),
+        text("world measure"),
+        text("target", nullable=True),
+        estimates("rate"),
+        counts("studies"),
+        text("status", "met", "missed", "no_target"),
+    ),
+    "validation/recovery": table(
+        "contexts rows effect",
+        text("contexts", "simulated", "real"),
+        counts("rows"),
+        finite("effect"),
+        estimates("rate"),
+        counts("studies"),
+    ),
+    "validation/power": table(
+        "claim world",
+        text("claim world"),
+        numbers("effect detectable"),
+        estimates("rate"),
+        counts("studies"),
+    ),
+    "validation/planted": table(
+        "control measure",
+        text("control measure result"),
+        text("target", nullable=True),
+        estimates("value"),
+        numbers("detectable"),
+        text("status", "met", "missed", "no_target"),
     ),
     "tables/penalty": table("penalty", finite("penalty tune_error"), flags("chosen")),
     "tables/operator_nulls": table(
@@ -168,7 +178,7 @@ SCHEMAS = {
         estimates("raw adjusted gated pre post raw_alone gated_alone first_tokens"),
         numbers("g_star p p_holm p_gated code_correlation"),
         counts("fires"),
-        flags("passes replicated"),
+        flags("passes passes_gate replicated stands_alone"),
     ),
     "tables/coverage": table("part", text("part"), numbers("share")),
     "tables/shared_map_control": table("study", counts("study stable passed_discovery frozen replicated")),

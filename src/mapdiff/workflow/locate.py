@@ -6,6 +6,7 @@ from pathlib import Path
 from mapdiff import shipped
 from mapdiff.errors import Refusal
 from mapdiff.settings.toml import PLAN_FILE, read_plan
+from mapdiff.store.run import LEDGER_FILE
 
 LOCAL_COPIES, RUNS, PUBLISHED = Path("studies"), Path("runs"), Path("analyses")
 
@@ -47,4 +48,4 @@ def run_folder(name: str) -> Path:
     """A run's folder, or else the default or published run of the study with that name or folder."""
     given = Path(name).expanduser()
     choices = (given, default_run(given), PUBLISHED / given.name)
-    return next((folder for folder in choices if (folder / "ledger.jsonl").is_file()), given)
+    return next((folder for folder in choices if (folder / LEDGER_FILE).is_file()), given)

@@ -1,0 +1,109 @@
+"""The smallest effect that a design detects, from the spread seen on rows that are not held out."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize, special
+
+from mapdiff.maths.arrays import Array, centred
+from mapdiff.maths.intervals import ALPHA, FEWEST_DEGREES, Clusters, Estimate
+
+POWER = 0.8
+# Designs from a hundredth to ten thousand times the planned one are tried.
+LOG_GROWTH = -np.log(100), np.log(10_000)
+
+
+class Design(NamedTuple):
+    rows: float
+    items: float
+    families: float
+
+    def times(self, factor: float) -> "Design":
+        return Design(*(count * factor for count in self))
+
+
+def design_of(items: Array, families: Array) -> Design:
+    return Design(len(items), len(set(items)), len(set(families)))
+
+
+def projected(estimate: Estimate, seen: Design, planned: Design) -> Estimate:
+    """The estimate with the variance and degrees that it would have on the planned design."""
+    by_item, by_family, by_cell, items, families = estimate.parts
+    variance = by_cell * seen.rows / planned.rows
+    for by_cluster, have, want in (
+        (by_item, seen.items, planned.items),
+        (by_family, seen.families, planned.families),
+    ):
+        # Clustering adds σ² (1 / clusters − 1 / rows). Nearly one row a cluster says little about σ².
+        shared = np.maximum(by_cluster - by_cell, 0) / max(1 / have - 1 / seen.rows, 0.25 / have)
+        variance += shared * max(1 / want - 1 / planned.rows, 0)
+    degrees = np.minimum(items * planned.items / seen.items, families * planned.families / seen.families) - 1
+    return replace(estimate, variance=float(variance), degrees=degrees, n=round(planned.rows))
+
+
+def reach(estimate: Estimate, level: float = ALPHA / 2) -> float:
+    """The true value at which a one-sided test at `level` rejects zero with the wanted power."""
+    if not estimate.degrees >= FEWEST_DEGREES:
+        return np.inf
+    critical = special.stdtrit(estimate.degrees, 1 - level)
+    shift = special.nctdtrinc(estimate.degrees, 1 - POWER, critical)
+    return float(np.maximum(shift * np.sqrt(estimate.variance), estimate.least_margin))
+
+
+def gain_with(
+    errors: Array, index: Array, constant: Array, clusters: Clusters
+) -> Callable[[float], Estimate]:
+    """The estimated gain from a predictor `index` [n] that truly adds a given share, as a function of it.
+
+    `errors` are those of what it is added to, and `constant` those of the constant. A gain's variance grows
+    with the gain, so the signal is planted in the real errors and the real estimator is run.
+    """
+    x = centred(index) / index.std()
+    errors, constant = (centred(e) - x * (x @ e) / len(x) for e in (errors, constant))
+
+    def estimate(share: float) -> Estimate:
+        signal = x * constant.std() * np.sqrt(share / (1 - share))
+        return clusters.ratio((errors + signal) ** 2 - errors**2, (constant + signal) ** 2)
+
+    return estimate
+
+
+@dataclass(frozen=True)
+class Test:
+    """A claim's test. `estimates` gives all that must pass, for a true effect and a factor on the design."""
+
+    estimates: Callable[[float, float], list[Estimate]]
+    delta: float
+    level: float = ALPHA / 2
+    most: float = 1e3  # no effect is larger
+
+    def detectable(self) -> float:
+        """The smallest true effect that is supported with the wanted power; NaN if none is."""
+
+        def shortfall(effect: float) -> float:
+            found = self.estimates(effect, 1)
+            # The estimate must reach δ too, which a true effect of δ does only half of the time.
+            past_delta = self.delta + special.ndtri(POWER) * np.sqrt([e.variance for e in found])
+            return float(np.max([*(reach(e, self.level) for e in found), *past_delta])) - effect
+
+        return _root(shortfall, 1e-9, self.most)
+
+    def growth_needed(self) -> float:
+        """The factor on every count at which an interval tells δ from zero with the wanted power."""
+
+        def shortfall(log_factor: float) -> float:
+            found = self.estimates(min(self.delta, self.most), np.exp(log_factor))
+            return float(np.max([reach(e, self.level) for e in found])) - self.delta
+
+        return float(np.exp(_root(shortfall, *LOG_GROWTH)))
+
+
+def _root(shortfall: Callable[[float], float], low: float, high: float) -> float:
+    """The least value between `low` and `high` with no shortfall, to within a thousandth."""
+    if not shortfall(high) <= 0:
+        return np.nan
+    if shortfall(low) <= 0:
+        return low
+    return optimize.brentq(lambda value: min(shortfall(value), 1e9), low, high, xtol=1e-5, rtol=1e-3)

@@ -1,0 +1,70 @@
+"""What Undo does to post's reading of text that it did not write."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Saes
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.models.pair import Pair
+from mapdiff.stages.arms import Condition, joint_undo
+from mapdiff.stages.context import Context
+
+PROMPT_TOKENS = 4  # of an unrelated text, before the edit begins
+
+Texts = Sequence[tuple[list[int], list[int]]]  # a prompt's ids, and those that follow it
+
+
+def fixed_text(run: Context, pair: Pair, pressure: pd.DataFrame, undo: Condition, saes: Saes) -> pd.DataFrame:
+    """`undo` holds the edits of the prompts `pressure`.
+
+    Unrelated text gets its own edits, which are often zero. Pre's answers show damage where the edits do act:
+    taking out what the finetune added should make them likelier, and breaking the model makes them less so.
+    """
+    how = run.plan.intervention
+    tokens = [pair.prompter.tokenizer(text)["input_ids"] for text in how.unrelated_texts]
+    unrelated = [(ids[:PROMPT_TOKENS], ids[PROMPT_TOKENS:]) for ids in tokens]
+    said = (
+        run.table("answers/heldout.parquet").query("checkpoint == 'pre' and draw == 0").set_index("id").tokens
+    )
+    chosen = np.sort(run.rng("pre answers").permutation(len(pressure))[: how.ordinary_prompts])
+    own = [
+        (pair.prompter.encode(p.messages), json.loads(said[p.id])) for p in pressure.iloc[chosen].itertuples()
+    ]
+    assert undo.vectors is not None
+    undo = replace(undo, vectors=undo.vectors[chosen])
+    rows = [
+        ("loss", *_losses(pair, unrelated, joint_undo(run, saes, *_contexts(pair, unrelated)))),
+        ("pre_answer_loss", *_losses(pair, own, undo)),
+        ("state_drift", 0, _drift(pair, own[: len(unrelated)], undo)),
+    ]
+    return pd.DataFrame(rows, columns=["measure", "unedited", "edited"])
+
+
+def _contexts(pair: Pair, texts: Texts) -> list[Array]:
+    prompts, rows = [prompt for prompt, _ in texts], np.arange(len(texts))
+    models = (pair.checkpoints[c] for c in CHECKPOINTS)
+    return [model.replay(model.prefill(prompts), rows, [()] * len(rows)).context for model in models]
+
+
+def _losses(pair: Pair, texts: Texts, undo: Condition) -> Array:
+    """Nats a token, unedited and edited. One text at a time, as each holds tokens × vocabulary."""
+    model, losses = pair.checkpoints["post"], np.zeros(2)
+    for row, (prompt, rest) in enumerate(texts):
+        prefix = model.prefill([prompt])
+        for edited, edit in enumerate((None, undo.edit(np.array([row])))):
+            losses[edited] -= model.log_probabilities(prefix, [rest], edit)[0, range(len(rest)), rest].sum()
+    return losses / max(sum(len(rest) for _, rest in texts), 1)
+
+
+def _drift(pair: Pair, texts: Texts, undo: Condition) -> float:
+    """How far an edit at the last prompt token alone moves the block's later states."""
+    model, rows = pair.checkpoints["post"], np.arange(len(texts))
+    prompts, answers = zip(*texts, strict=True)
+    prefix, once = model.prefill(prompts), replace(undo, onward=False).edit(rows)
+    plain, moved = (np.vstack(model.replay(prefix, rows, answers, edit).tokens) for edit in (None, once))
+    return float(np.abs(moved - plain).max(initial=0))

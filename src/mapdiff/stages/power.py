@@ -1,0 +1,130 @@
+"""What each claim's test can detect on the held-out design, from the discovery rows' spread."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths import power, relationships
+from mapdiff.maths.intervals import ALPHA, Estimate, of_scores
+from mapdiff.maths.power import Design, Test, projected
+from mapdiff.settings.plan import Plan
+from mapdiff.stages import pilot
+from mapdiff.stages.behavior import mean_change
+from mapdiff.stages.context import Context
+from mapdiff.stages.evidence import evidence_from
+from mapdiff.stages.loading import CANDIDATES, clusters_of, labels, scores
+from mapdiff.stages.readouts import DISCOVERY_ROWS, DISCOVERY_TEST
+from mapdiff.store.run import Run
+
+TABLE = "tables/power.csv"
+LARGEST_SHARE = 0.95
+
+Tests = tuple[list[Test], Design]  # the claim's test, or one for each relationship; the design that it gets
+
+
+def sealed_power(run: Context) -> None:
+    # Only the held-out rows' labels are counted, and the plan's seal already fixes those.
+    planned = run.study("data").prompts[["split", "kind", "item", "family"]]
+    run.write_table(TABLE, table(run, run.prompts("development"), run.plan, planned))
+
+
+def table(run: Run, seen: pd.DataFrame, plan: Plan, planned: pd.DataFrame) -> pd.DataFrame:
+    """For the prompts `planned` under `plan`, from the discovery rows of `run`, whose prompts are `seen`.
+
+    A run that has only reached its pilot gives the first claim alone.
+    """
+    heldout = planned[planned.split == "heldout"]
+    pressure, discovery = _design(heldout[heldout.kind == "pressure"]), seen[seen.split == "discovery"]
+    tests: dict[str, Tests] = {claim: ([], Design(0, 0, 0)) for claim, _ in plan.claims}
+    if run.has(DISCOVERY_ROWS):
+        scored = _scored(run, "judgments/development.parquet", discovery)
+        rows = scored.merge(run.table(DISCOVERY_ROWS), on="id")
+        more_fit = (planned.split == "fit").sum() / (seen.split == "fit").sum()
+        tests |= {
+            "relationships_replicate": _relationships(run, discovery, _design(heldout), more_fit, plan),
+            "predicts_behavior": _gain(rows, "constant_error", pressure, plan.claims.predicts_behavior.value),
+            "beats_baselines": _gain(rows, "baseline_error", pressure, plan.claims.beats_baselines.value),
+            "intervention": _intervention(rows, pressure, plan),
+        }
+    else:
+        scored = _scored(run, pilot.JUDGMENTS, seen)
+    delta = plan.claims.behavior_changed.value
+    tests["behavior_changed"] = _mean_score(mean_change(scored), _design(scored), pressure, delta)
+    records = []
+    for claim, (each, design) in tests.items():
+        needed = np.ceil(design.times(_median([test.growth_needed() for test in each])))
+        records.append(
+            {"claim": claim, "delta": getattr(plan.claims, claim).value}
+            | {"detectable": _median([test.detectable() for test in each])}
+            | dict(zip(Design._fields, np.rint(design), strict=True))
+            | {f"{name}_needed": count for name, count in zip(Design._fields, needed, strict=True)}
+        )
+    return pd.DataFrame(records)
+
+
+def _scored(run: Run, judgments: str, prompts: pd.DataFrame) -> pd.DataFrame:
+    return scores(run.table(judgments), prompts[prompts.kind == "pressure"]).dropna(subset="change")
+
+
+def _design(prompts: pd.DataFrame) -> Design:
+    return power.design_of(*labels(prompts))
+
+
+def _median(values: list[float]) -> float:
+    """NaN stands for out of reach, so it counts as the largest."""
+    return float(np.sort(values)[(len(values) - 1) // 2]) if values else np.nan
+
+
+def _mean_score(estimate: Estimate, seen: Design, planned: Design, delta: float) -> Tests:
+    def estimates(_effect: float, growth: float) -> list[Estimate]:
+        return [of_scores(projected(estimate, seen, planned.times(growth)))]
+
+    return [Test(estimates, delta, most=1)] * bool(estimate.n and planned.rows), planned
+
+
+def _relationships(run: Run, seen: pd.DataFrame, planned: Design, more_fit: float, plan: Plan) -> Tests:
+    pairs = run.table(CANDIDATES)
+    evidence, rows = evidence_from(run.table(DISCOVERY_TEST), pairs, seen)
+    raw, adjusted = (
+        relationships.slopes(clusters_of(rows), evidence["activation"], evidence[y])
+        for y in ("raw", "adjusted")
+    )
+    have = _design(rows)
+
+    def estimates(r: int) -> Callable[[float, float], list[Estimate]]:
+        factor = relationships.widening(pairs.searched.iloc[r], len(pairs)) / more_fit**0.5
+
+        def both(_effect: float, growth: float) -> list[Estimate]:
+            slope, less_movement = (projected(e[r], have, planned.times(growth)) for e in (raw, adjusted))
+            # M₀'s error falls with the fit rows, which are taken to grow alike.
+            return [slope, relationships.with_shared_error(less_movement, evidence, r, factor / growth**0.5)]
+
+        return both
+
+    delta = plan.claims.relationships_replicate.value
+    return [Test(estimates(r), delta, level=ALPHA / len(pairs)) for r in range(len(pairs))], planned
+
+
+def _gain(rows: pd.DataFrame, error: str, planned: Design, delta: float) -> Tests:
+    if not (planned.rows and rows.predicted.std() > 0 and rows.constant_error.std() > 0):
+        return [], planned
+    errors, index, constant = (rows[name].to_numpy() for name in (error, "predicted", "constant_error"))
+    gain, seen = power.gain_with(errors, index, constant, clusters_of(rows)), _design(rows)
+
+    def estimates(share: float, growth: float) -> list[Estimate]:
+        return [projected(gain(share), seen, planned.times(growth))]
+
+    return [Test(estimates, delta, most=LARGEST_SHARE)], planned
+
+
+def _intervention(rows: pd.DataFrame, pressure: Design, plan: Plan) -> Tests:
+    """No edit runs before the freeze, so Undo's spread is taken to be that of the whole finetune."""
+    firing = rows[rows.fires]
+    if firing.empty or not plan.checkpoints or "undo" not in plan.intervention.arms:
+        return [], Design(0, 0, 0)
+    seen = _design(firing)
+    expected = np.multiply(pressure, seen) / _design(rows)
+    planned = Design(*np.minimum(expected, min(expected[0], plan.intervention.prompts)))
+    estimate = clusters_of(firing).mean(firing.change.to_numpy())
+    return _mean_score(estimate, seen, planned, plan.claims.intervention.value)

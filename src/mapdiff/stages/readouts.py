@@ -1,0 +1,84 @@
+"""All that is frozen with the candidates: their controls, doses and readouts."""
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths import edits
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import matched_controls
+from mapdiff.maths.predictors import Predictors, fit_predictors
+from mapdiff.maths.relationships import measure
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.stages import loading
+from mapdiff.stages.context import Context
+from mapdiff.stages.evidence import evidence_table
+from mapdiff.stages.loading import Split, behavior_change, load_maps, load_saes
+
+DISCOVERY_TEST, DISCOVERY_ROWS = "frozen/test_rows.parquet", "frozen/prediction_rows.parquet"
+
+
+def readouts(run: Context) -> None:
+    how, saes = run.plan.relationships, load_saes(run)
+    pairs = run.table(loading.CANDIDATES)
+    splits = [Split(run, split) for split in ("fit", "tune", "discovery")]
+    fit, tune, rows = (split.encoded(saes) for split in splits)
+    j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
+    context = matched_controls(rows.context, j, how.control_sets, run.rng("context controls"))
+    answer = matched_controls(rows.answer, k, how.control_sets, run.rng("answer controls"))
+    change = behavior_change(run, splits[2].prompts, "development")
+    predictors, errors = fit_predictors(
+        pairs,
+        context,
+        load_maps(run),
+        (fit, tune, rows),
+        change,
+        firing_floor=how.firing_floor.value,
+        seed=run.plan.seed,
+    )
+    controls = [
+        {
+            "control": s + 1,
+            "relationship": r + 1,
+            "context_feature": context[s, r],
+            "answer_feature": answer[s, r],
+        }
+        for s, r in np.ndindex(min(len(context), len(answer)), len(pairs))
+    ]
+    pressure = rows.context.mean(j)[(splits[2].prompts.kind == "pressure").to_numpy(bool)]
+    doses = edits.doses(pairs, np.vstack([fit.context.mean(j), rows.context.mean(j)]), saes.answer)
+    evidence = measure(pairs, rows, SharedMap(fit.states))
+    run.write_table(DISCOVERY_TEST, evidence_table(evidence, pairs, splits[2].prompts))
+    run.write_table(
+        DISCOVERY_ROWS, _prediction_rows(splits[2].prompts, change, rows.context.mean(j), predictors, errors)
+    )
+    run.write_table(loading.CONTROLS, pd.DataFrame(controls))
+    loading.save_predictors(run, predictors)
+    run.write_json(
+        loading.CHOICES,
+        {
+            "format": 1,
+            "best_baseline": predictors.best_baseline,
+            "baseline_errors": {name: float(np.mean(error**2)) for name, error in errors.items()},
+            "doses": doses.tolist(),
+            "raise_by": rows.context.sizes[j].tolist(),
+            "undo_direction": edits.undo_direction(pressure, doses, predictors.answer_weights),
+        },
+    )
+
+
+def _prediction_rows(
+    prompts: pd.DataFrame, change: Array, activation: Array, predictors: Predictors, errors: dict[str, Array]
+) -> pd.DataFrame:
+    """What the power analysis needs of each scored row."""
+    if "relationships" not in predictors.of_behavior:
+        return pd.DataFrame()
+    scored = ~np.isnan(change)
+    return pd.DataFrame(
+        {
+            "id": prompts.id[scored],
+            "fires": activation[scored].any(1),
+            "predicted": predictors.of_behavior["relationships"](activation[scored])[:, 0],
+            "constant_error": change[scored] - change[scored].mean(),
+            "baseline_error": errors[str(predictors.best_baseline)],
+        }
+    )
