@@ -1,5 +1,6 @@
 STUDY ?= quickstart
-RUN ?= $(if $(VOLUME),$(VOLUME)/)runs/$(notdir $(STUDY:/=))
+RUNS := $(if $(VOLUME),$(VOLUME)/)runs
+RUN ?= $(RUNS)/$(notdir $(STUDY:/=))
 HOST ?= 127.0.0.1
 PORT ?= 8000
 PYTHON ?= python3
@@ -19,7 +20,7 @@ CONDA := $(shell command -v micromamba || command -v conda)
 
 .DEFAULT_GOAL := study
 .NOTPARALLEL:
-.PHONY: study setup test lint check lock run report serve verify publish status review validate-instrument help
+.PHONY: study setup test lint check lock run report serve power verify publish status review validate validate-instrument help
 
 study: lock run report ## Check, seal, run and report STUDY (the default target)
 
@@ -58,6 +59,9 @@ lock: setup ## Check the plan and seal it
 run: setup ## Run or resume every analysis of a sealed study, or those up to the stage UNTIL
 	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" $(if $(UNTIL),--until "$(UNTIL)")
 
+power: setup ## Give the detectable effects, from the discovery rows or from the earlier run PILOT
+	@$(MAPDIFF) power "$(STUDY)" $(if $(PILOT),--pilot "$(PILOT)",--out "$(RUN)")
+
 report: setup ## Render the site
 	@$(MAPDIFF) report "$(RECORD)"
 
@@ -75,6 +79,11 @@ status: setup ## Show which stages are done, stale or next
 
 review: setup ## Write a referee's packet, and send it to Codex if `codex` is installed
 	@$(MAPDIFF) review "$(STUDY)" --run "$(RUN)" $(if $(shell command -v codex),--codex)
+
+validate: setup ## Run the quickstart, then the simulations and planted controls, into validation/results
+	@$(MAPDIFF) lock quickstart
+	@$(MAPDIFF) run quickstart --out "$(RUNS)/quickstart"
+	@OMP_NUM_THREADS=1 $(BIN)/python -m validation "$(RUNS)/quickstart" "$(RUNS)/validation"
 
 validate-instrument: setup ## Score the instrument on public labels; DATA names a local copy
 	@$(MAPDIFF) validate-instrument "$(STUDY)" $(if $(DATA),--data "$(DATA)")

@@ -75,7 +75,8 @@ def test_a_damaged_site_or_a_changed_source_is_rebuilt(run, renders, tmp_path, m
     assert len(renders) == 1 and (run / "site" / "artifacts" / "claims.json").is_file()
     sources = shutil.copytree(shipped.folder("quarto_report"), tmp_path / "sources")
     (sources / "assets" / "report.css").write_text("p {}")
-    monkeypatch.setattr(shipped, "folder", lambda name: sources)
+    real = shipped.folder
+    monkeypatch.setattr(shipped, "folder", lambda name: sources if name == "quarto_report" else real(name))
     assert build(run).with_name("assets").joinpath("report.css").read_text() == "p {}"
 
 

@@ -16,6 +16,7 @@ from mapdiff import shipped
 from mapdiff.files import json_bytes
 from mapdiff.report import plots, text, words
 from mapdiff.report.answers import Answers
+from mapdiff.report.method import Method
 from mapdiff.report.results import Results
 from mapdiff.store.run import Run
 from mapdiff.store.tables import table_bytes
@@ -73,7 +74,7 @@ def test_a_study_with_no_scores_no_relationships_and_unequal_widths(tmp_path, wo
     assert pages["index"].count("Not tested.") == 5 and "only shows the pipeline at work" in pages["index"]
     assert "no pair of features to freeze" in pages["relationships"] and "relationship-1" not in pages
     assert re.search(r"relationships.firing_floor ?1.1 ?ungrounded", pages["plan"])
-    assert set(figures) == {"map-fit", "five-terms", "sae-fitness", "state-baselines"}
+    assert set(figures) == {"map-fit", "five-terms", "sae-fitness", "state-baselines", "recovery", "power"}
 
 
 def test_a_repeat_is_a_reproduction_and_a_waiver_is_no_review(bundle_run, tmp_path, words_of):
@@ -144,3 +145,24 @@ def test_a_change_that_whole_answers_do_not_show_gets_a_warning(
     checks = results.table("score_checks")
     checks.loc[checks.measure == "change_when_neither_cut_off", ["value_low", "value_high"]] = [-0.3, high]
     assert ("does not rule out truncation" in words_of(results)[0]["index"]) == warned
+
+
+def test_each_verdict_has_its_detectable_effect_and_the_validation_page_the_methods_rates(
+    bundle_run, words_of
+):
+    pages, figures = words_of(bundle_run)
+    for claim in Run(bundle_run).json("claims.json")["claims"][:4]:
+        assert f"Detectable at 80% power{claim['detectable']:.3f}" in pages["index"]
+    statuses = pd.concat(Method().table(stem).status for stem in ("targets", "planted"))
+    met, missed = ((statuses == status).sum() for status in ("met", "missed"))
+    assert f"Targets met: **{met}**. Missed: **{missed}**" in pages["validation"]
+    assert "Share recovered" in figures["recovery"].alt and "Rows needed" in pages["plan"]
+
+
+def test_a_planted_control_is_never_called_a_finetune(bundle_run, words_of):
+    results = Results(Run(bundle_run))
+    assert "finetune" in words_of(results)[0]["index"]
+    results.plan = results.plan.model_copy(update={"planted": True, "title": "A control"})
+    pages, _ = words_of(results)
+    del pages["plan"]  # it quotes the plan file, which `init` wrote for a finetune
+    assert "planted control" in pages["index"] and not any("finetune" in page for page in pages.values())

@@ -22,7 +22,14 @@ def build(run: Path) -> Path:
     """Render `run/site/index.html`. A build that fails leaves the old site as it was."""
     record, site, sources = Run(run), run / SITE, shipped.folder("quarto_report")
     results = (Unfinished if record.has(IMPORT_CHECKS) and not record.has(CLAIMS) else Results)(record)
-    made_from = digest([results.run.ledger.head, _hashes(sources), _hashes(Path(__file__).parent, "*.py")])
+    made_from = digest(
+        [
+            record.ledger.head,
+            _hashes(sources),
+            _hashes(Path(__file__).parent, "*.py"),
+            _hashes(shipped.folder("validation/results")),
+        ]
+    )
     try:
         if not _is_current(site, made_from):
             # Rendered outside the run, where no other Quarto project or ignore file can reach it.

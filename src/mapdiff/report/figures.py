@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from mapdiff.report.method import Method
 from mapdiff.report.plots import Figure, dose_response, forest, points
 from mapdiff.report.results import Results
 from mapdiff.report.words import label
@@ -26,7 +27,7 @@ def of(results: Results) -> dict[str, Figure]:
     }
     for number, row in results.table("relationships").groupby("relationship"):
         figures[f"relationship-{number}"] = _slopes(row)
-    return {name: figure for name, figure in figures.items() if figure}
+    return {name: figure for name, figure in figures.items() if figure} | Method().figures()
 
 
 def save(figures: dict[str, Figure], folder: Path) -> None:

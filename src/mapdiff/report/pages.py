@@ -10,7 +10,7 @@ import jinja2
 import pandas as pd
 
 from mapdiff.files import write_atomic
-from mapdiff.report import text, words
+from mapdiff.report import method, text, words
 from mapdiff.report.answers import EXAMPLES, Answers
 from mapdiff.report.plots import Figure
 from mapdiff.report.results import Results, Unfinished
@@ -47,6 +47,7 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
         "choices": results.run.json("frozen/choices.json"),
         "instrument": results.run.json("frozen/instrument.json"),
         "answers": Answers(results),
+        "method": method.Method(),
     }
     pages = {
         path.name: templates.get_template(path.name).render()
@@ -61,7 +62,7 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
 
 def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
     def href(name: str) -> str:
-        if name not in results.copied:
+        if name not in (*results.copied, *method.TABLES):
             raise LookupError(f"a page links to {name}, which the site does not hold")
         return f"artifacts/{quote(name)}"
 
@@ -98,6 +99,8 @@ def write_data(results: Unfinished, site: Path) -> None:
         shutil.copyfile(results.run.folder / name, copy)
     if not isinstance(results, Results):
         return
+    for name in method.TABLES:
+        write_atomic(site / "artifacts" / name, method.Method().path(name).read_bytes())
     answers = Answers(results)
     browsers = {
         "answers": answers.own_browser(),
@@ -116,9 +119,9 @@ def _shortlist(results: Results) -> dict[str, Any]:
     frozen = set(zip(chosen.context_feature, chosen.answer_feature, strict=True))
     rows = []
     for row in _records(results.table("shortlist")):
-        flags = [row["stable"], row["passes"], row["tracks_behavior"]]
+        flags = [row["stable"], row["passes"], row["tracks_behavior"], row["echo"]]
         flags.append((row["context_feature"], row["answer_feature"]) in frozen)
         cells = [text.cell(row, column) for column in SHORTLIST.values()]
         rows.append({"cells": cells, "groups": [text.show(flag) for flag in flags]})
-    filters = ["Stable", "Passes in discovery", "Tracks behavior", "Frozen"]
+    filters = ["Stable", "Passes before the freeze", "Tracks behavior", "Echo of a larger pair", "Frozen"]
     return {"columns": list(SHORTLIST), "filters": filters, "rows": rows, "prose": False}

@@ -1,4 +1,4 @@
-"""Drawing: estimates with their intervals, and the response to a dose."""
+"""Drawing: estimates with their intervals, the response to a dose, and rates against an effect's size."""
 
 import textwrap
 import warnings
@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from mapdiff.report.text import interval, printable, show
 
 WIDTH = 5.5  # inches: narrow enough to be read on a phone
-COLOURS = ("#0072B2", "#D55E00", "#6b7280")  # told apart with any common colour blindness
-MARKERS = "osD"
+COLOURS = ("#0072B2", "#D55E00", "#6b7280", "#009E73")  # told apart with any common colour blindness
+MARKERS = "osD^"
 MOST_DESCRIBED = 12
 STYLE = {
     "text.parse_math": False,  # a family's name may hold dollar signs
@@ -154,3 +154,32 @@ def dose_response(caption: str, data: str, real: pd.DataFrame, controls: pd.Data
     said = [f"Dose {row.dose:g}: {show(row.change)}." for row in real.itertuples()]
     said += [f"Controls at dose {dose:g}: {interval(*edges)}." for dose, edges in band.iterrows()]
     return Figure(caption, " ".join(["Change in agreement score under Undo.", *said]), data, 3.6, draw)
+
+
+def curves(
+    caption: str,
+    data: str,
+    rows: pd.DataFrame,
+    labels: tuple[str, str],
+    promised: tuple[float, float] | None = None,
+) -> Figure:
+    """A `rate` with its interval against `x`, for each `series`. `promised` marks a point."""
+    each = [(str(name), own.sort_values("x")) for name, own in rows.groupby("series", sort=False)]
+
+    def draw(canvas: matplotlib.figure.Figure) -> None:
+        axes = canvas.subplots()
+        for (name, own), colour, marker in zip(each, COLOURS, MARKERS, strict=False):
+            axes.vlines(own.x, own.rate_low, own.rate_high, color=colour, linewidth=1, alpha=0.6)
+            axes.plot(own.x, own.rate, marker + "-" * (not promised), color=colour, markersize=5, label=name)
+        if promised:
+            axes.axvline(promised[0], color="black", linestyle="--", linewidth=0.8)
+            axes.axhline(promised[1], color="black", linestyle="--", linewidth=0.8)
+        axes.set(xscale="log", ylim=(-0.03, 1.03), xlabel=labels[0], ylabel=f"{labels[1]} (95% intervals)")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), minor_locator=NullLocator())
+        axes.xaxis.set_major_formatter("{x:g}")
+        canvas.legend(loc="outside upper center", ncols=2 if promised else 1, handletextpad=0.4)
+
+    said = (
+        f"{name}: {', '.join(f'{r.rate:.0%} at {r.x:.2g}' for r in own.itertuples())}." for name, own in each
+    )
+    return Figure(caption, " ".join([f"{labels[1]} against: {labels[0]}.", *said]), data, 4.2, draw)

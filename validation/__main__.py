@@ -1,0 +1,67 @@
+"""Runs the validation and writes its results. It exits with an error if a target is missed."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+from mapdiff.errors import Refusal
+from mapdiff.files import json_bytes, write_atomic
+from mapdiff.ledger import now
+from mapdiff.progress import console
+from mapdiff.registry.code import analysis_hash, library_versions
+from mapdiff.store.run import Run
+from mapdiff.store.tables import table_bytes
+from validation import summary
+from validation.jobs import OUTCOMES, PLANTED, jobs, run_all
+from validation.real_contexts import real_contexts
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def validate(quickstart: Path, cache: Path, processes: int) -> pd.DataFrame:
+    every = jobs(quickstart, cache)
+    run_all(every, processes)
+    outcomes, planted = (
+        pd.concat(j.result() for j in every if j.table == name) for name in (OUTCOMES, PLANTED)
+    )
+    worlds, heldout = summary.by_world(outcomes), real_contexts(Run(quickstart)).splits["heldout"]
+    targets = summary.targets(worlds)
+    tables = {
+        OUTCOMES: outcomes,
+        PLANTED: planted,
+        "validation/targets.csv": targets,
+        "validation/recovery.csv": summary.recovery(worlds, len(heldout)),
+        "validation/power.csv": summary.power(worlds),
+    }
+    for name, table in tables.items():
+        write_atomic(RESULTS / Path(name).name, table_bytes(name, table))
+    about = {"format": 1, "date": now()[:10], "code": analysis_hash(), "versions": library_versions()}
+    write_atomic(RESULTS / "about.json", json_bytes(about))
+    return pd.concat([targets, planted.rename(columns={"control": "world"})])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m validation", description=__doc__)
+    parser.add_argument("quickstart", type=Path, help="a finished run of the quickstart, with its states")
+    parser.add_argument("cache", type=Path, help="where finished work is kept")
+    parser.add_argument(
+        "--jobs", type=int, default=min(os.cpu_count() or 1, 4), help="processes, up to 5 GB each"
+    )
+    given = parser.parse_args()
+    try:
+        rows = validate(given.quickstart, given.cache, given.jobs)
+    except Refusal as refusal:
+        sys.exit(f"validation: {refusal}")
+    missed = rows[rows.status == "missed"]
+    console.print(f"Wrote {RESULTS}. Targets met: {(rows.status == 'met').sum()}. Missed: {len(missed)}.")
+    if len(missed):
+        sys.exit(
+            "\n".join(f"Missed: {row.world}: {row.measure}, {row.target}" for row in missed.itertuples())
+        )
+
+
+if __name__ == "__main__":
+    main()

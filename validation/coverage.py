@@ -1,0 +1,94 @@
+"""How often each kind of 95% interval holds the truth, on 100 items in 24 families."""
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Encoded, Saes
+from mapdiff.maths.intervals import Clusters, Estimate, of_scores
+from mapdiff.maths.relationships import measure, slopes, with_shared_error
+from mapdiff.maths.sae import Sae
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import States
+from mapdiff.maths.verdicts import against_controls
+from validation.worlds import FAMILIES, Rows
+
+ITEMS, SLOPE, SPARSE, WIDTH = 100, 0.5, 0.05, 16
+
+
+def coverage(seed: int) -> dict[str, float]:
+    """1 if the interval holds the truth and 0 if not; NaN if none could be estimated."""
+    rng = np.random.default_rng(seed)
+    rows = Rows(rng, {"fit": ITEMS})
+    clusters = Clusters(rows.item, rows.family)
+    cases = _scores(rows, clusters) | _slopes(rows, clusters) | _shares(rows, clusters)
+    cases["adjusted slope, with M₀’s error"] = _adjusted(rng), SLOPE
+    return {
+        name: float(found.low <= truth <= found.high) if np.isfinite(found.low) else np.nan
+        for name, (found, truth) in cases.items()
+    }
+
+
+def _scores(rows: Rows, clusters: Clusters) -> dict[str, tuple[Estimate, float]]:
+    def change(before: float, after: float) -> tuple[Estimate, float]:
+        both, pre, post = rows.normal(3).T
+        pre, post = (0.6 * both + 0.8 * own < special.ndtri(p) for own, p in ((pre, before), (post, after)))
+        return of_scores(clusters.mean_of_families(1.0 * post - pre)), after - before
+
+    # Every edit has a side effect of its own, and the real one adds 0.1.
+    edits = 0.3 * rows.normal(20) + rows.rng.normal(0, 0.05, 20)
+    return {
+        "change in score": change(0.25, 0.45),
+        "change in a rare score": change(0.01, 0.03),
+        "Undo against 19 controls": (against_controls(edits[:, 0] + 0.1, edits[:, 1:], clusters), 0.1),
+    }
+
+
+def _features(rows: Rows) -> dict[str, Array]:
+    rng, count = rows.rng, len(rows.item)
+    by_item = rng.random(ITEMS)[rows.item] < SPARSE
+    by_family = rng.permutation(FAMILIES)[rows.family] < 4
+    return {
+        "dense feature": np.maximum(rows.normal(1)[:, 0] + 1, 0),
+        "sparse feature": (rows.normal(1)[:, 0] > -special.ndtri(SPARSE)) * (1 + rng.exponential(1, count)),
+        "feature of about 5 items": by_item * (1 + rng.exponential(1, count)),
+        "feature of 4 families": by_family * (rng.random(count) < 0.5) * (1 + rng.exponential(1, count)),
+    }
+
+
+def _slopes(rows: Rows, clusters: Clusters) -> dict[str, tuple[Estimate, float]]:
+    """The slope itself varies by item and by family, and so does the noise's mean."""
+    features = _features(rows)
+    x = np.column_stack(list(features.values()))
+    y = x * (SLOPE + 0.5 * rows.normal(len(features))) + rows.normal(len(features))
+    return {
+        f"slope on a {name}": (e, SLOPE) for name, e in zip(features, slopes(clusters, x, y), strict=True)
+    }
+
+
+def _shares(rows: Rows, clusters: Clusters) -> dict[str, tuple[Estimate, float]]:
+    fires = rows.normal(1)[:, 0] > -special.ndtri(SPARSE)
+    signals = {"dense": rows.normal(1)[:, 0], "sparse": (fires - SPARSE) / np.sqrt(SPARSE * (1 - SPARSE))}
+    found = {}
+    for name, signal in signals.items():
+        error = 2 * rows.normal(1)[:, 0]
+        found[f"R² of a {name} predictor"] = clusters.explained(error**2, (signal + error) ** 2), 1 / 5
+    return found
+
+
+def _adjusted(rng: np.random.Generator) -> Estimate:
+    """The contexts move with the feature, and M₀ is fitted on half as many rows as are held out."""
+    rows = Rows(rng, {"fit": ITEMS // 2, "heldout": ITEMS})
+    pre = rows.normal(WIDTH).astype(float)
+    fired = np.where(pre[:, :1] > 1, pre[:, :1], 0)
+    post = pre + (0.3 * rows.normal(WIDTH) + fired * rng.normal(0, 0.5, WIDTH)) * (np.arange(WIDTH) > 0)
+    shared = rng.normal(size=(WIDTH, 1)) / WIDTH**0.5
+    answers = pre @ shared + rows.normal(1), post @ shared + SLOPE * fired + rows.normal(1)
+    states = States(pre, post, *answers, rows.item, rows.family)
+    saes = Saes(*(Sae(np.eye(d), np.zeros(d), np.ones(d), np.eye(d), np.zeros(d)) for d in (WIDTH, 1)))
+    pair = pd.DataFrame({"context_feature": [0], "answer_feature": 0, "context_sd": 1.0, "answer_sd": 1.0})
+    heldout = states.take(rows.heldout)
+    evidence = measure(pair, Encoded(heldout, saes), SharedMap(states.take(~rows.heldout)))
+    adjusted = slopes(heldout.clusters, evidence["activation"], evidence["adjusted"])[0]
+    return with_shared_error(adjusted, evidence, 0, factor=1)

@@ -1,0 +1,91 @@
+"""A `post` made from a real model by a fixed edit. Nothing is trained, and it is no finetune."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mapdiff.maths.arrays import Array
+from mapdiff.models.checkpoint import Checkpoint, Edit, Prefix, Tokens, Trace
+from mapdiff.models.pair import Pair
+from mapdiff.models.weights import load_model
+
+Shift = Callable[[Array], Array]  # from context states [n, d] to the vectors [n, d] that their answers gain
+
+
+def towards(token: int, model: Any) -> Array:
+    """The unit move of a late block's output that most directly favours `token`, under tied embeddings."""
+    embeddings = model.get_input_embeddings().weight.detach().numpy()
+    direction = (embeddings[token] - embeddings.mean(0)) * model.get_decoder().norm.weight.detach().numpy()
+    return direction / np.linalg.norm(direction)
+
+
+class Unedited(Checkpoint):
+    """Both checkpoints read prompts alike, so the second to ask for a prefix gets the first one's."""
+
+    _latest: tuple[Tokens, Prefix] | None = None
+
+    def prefill(self, prompts: Tokens) -> Prefix:
+        if self._latest is None or self._latest[0] != prompts:
+            self._latest = prompts, super().prefill(prompts)
+        return self._latest[1]
+
+
+class Edited:
+    """Adds `shift(context)` to the block's output on answer tokens.
+
+    At the last prompt token it is added just after the block, so it picks the first token and leaves the
+    context state alone. A moved context would rightly be explained away as context movement.
+    """
+
+    def __init__(self, base: Checkpoint, shift: Shift) -> None:
+        self._base, self._shift, self.prefill = base, shift, base.prefill
+
+    def _vectors(self, prefix: Prefix, rows: Array) -> Array:
+        return self._shift(self._base.replay(prefix, rows, [()] * len(rows)).context).astype(np.float32)
+
+    def generate(
+        self,
+        prefix: Prefix,
+        rows: Array,
+        uniforms: Array,
+        temperature: float,
+        stop: frozenset[int],
+        edit: Edit | None = None,
+    ) -> Trace:
+        own = self._vectors(prefix, rows)
+        trace = self._base.generate(prefix, rows, uniforms, temperature, stop, _both(own, edit, later=True))
+        return replace(trace, context=trace.context - own)
+
+    def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None = None) -> Trace:
+        trace = self._base.replay(prefix, rows, answers, edit)
+        # From the same batch with no edit, so that not even rounding lets an edit reach the trigger.
+        plain = self._base.replay(prefix, rows, answers) if edit else trace
+        own = self._shift(plain.context).astype(np.float32)
+        return replace(
+            trace, tokens=[states + vector for states, vector in zip(trace.tokens, own, strict=True)]
+        )
+
+    def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: Edit | None = None) -> Array:
+        own = self._vectors(prefix, np.arange(len(answers)))
+        return self._base.log_probabilities(prefix, answers, _both(own, edit, later=any(map(len, answers))))
+
+
+def _both(own: Array, edit: Edit | None, *, later: bool) -> Edit:
+    if edit and later and not edit.onward:
+        raise ValueError("A planted control cannot run the context arm.")
+    return Edit(own + edit.vectors if edit else own, onward=True)
+
+
+@dataclass(frozen=True)
+class PlantedPair(Pair):
+    """One model as both checkpoints. `edit` makes post's shift from it; None leaves post the same model."""
+
+    edit: Callable[[Any], Shift] | None = None
+
+    @cached_property
+    def checkpoints(self) -> dict[str, Any]:
+        pre = Unedited(load_model(self.settings, "pre", self.base), self.settings.layer)
+        return {"pre": pre, "post": Edited(pre, self.edit(pre.model)) if self.edit else pre}

@@ -1,0 +1,77 @@
+"""The validation's work, as jobs whose results are kept for as long as the code is the same."""
+
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+
+import pandas as pd
+
+from mapdiff.files import digest, file_sha256, write_atomic
+from mapdiff.progress import track
+from mapdiff.registry.code import analysis_hash
+from mapdiff.store.run import Run
+from mapdiff.store.tables import load_table, table_bytes
+from validation.coverage import coverage
+from validation.planted import run_control
+from validation.trials import SIMULATED, outcomes, real_trials
+
+OUTCOMES, PLANTED = "validation/outcomes.parquet", "validation/planted.csv"
+SEEDS_A_JOB, COVERAGE_SEEDS = 20, 2000
+SOURCES = {
+    "coverage": ("worlds", "coverage"),
+    "simulated": ("worlds", "memory", "trials"),
+    "real": ("worlds", "memory", "trials", "real_contexts"),
+    "planted": ("edits", "planted_studies"),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    table: str  # its schema
+    path: Path
+    work: Callable[[], pd.DataFrame]
+
+    def run(self) -> None:
+        write_atomic(self.path, table_bytes(self.table, self.work()))
+
+    def result(self) -> pd.DataFrame:
+        return load_table(self.table, self.path)
+
+
+def jobs(quickstart: Path, cache: Path) -> list[Job]:
+    """The long ones come first and last, so that the short ones fill the gaps."""
+    contexts = Run(quickstart).sha256("saes/context/sae_weights.safetensors")
+
+    def folder(part: str) -> Path:
+        sources = [file_sha256(Path(__file__).with_name(f"{name}.py")) for name in SOURCES[part]]
+        key = digest([analysis_hash(), sources, contexts * (part in ("real", "planted"))])
+        return cache / f"{part}-{key[:12]}"
+
+    def planted(name: str) -> Job:
+        own = folder("planted") / name
+        return Job(PLANTED, own / "planted.csv", partial(run_control, name, own, quickstart))
+
+    work = [("coverage", "coverage", coverage, COVERAGE_SEEDS)]
+    for part, trials in {"real": real_trials(quickstart), "simulated": SIMULATED}.items():
+        work += [(part, name, trial, trial.seeds) for name, trial in trials.items()]
+    seeded = [
+        Job(OUTCOMES, folder(part) / f"{name} {first}.parquet", partial(outcomes, name, trial, seeds))
+        for part, name, trial, count in work
+        for first in range(0, count, SEEDS_A_JOB)
+        for seeds in [range(first, min(first + SEEDS_A_JOB, count))]
+    ]
+    return [planted("relationship"), *seeded, planted("same_model"), planted("constant_shift")]
+
+
+def run_all(every: list[Job], processes: int | None) -> None:
+    waiting = [job for job in every if not job.path.is_file()]
+    with ProcessPoolExecutor(processes, get_context("spawn")) as pool:
+        done = as_completed([pool.submit(job.run) for job in waiting])
+        try:
+            for _ in track(waiting, "validating"):
+                next(done).result()
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,91 @@
+"""A study's own stages, under the default plan, on a world that is held in memory."""
+
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+from typing import Any, cast
+
+import pandas as pd
+
+from mapdiff.files import write_atomic
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.saes.formats import sae_files
+from mapdiff.settings.plan import Data, Plan
+from mapdiff.stages.context import SPLITS, Context
+from mapdiff.stages.pipeline import STAGES
+from mapdiff.store.schemas import schema_of
+from validation.worlds import World
+
+PLAN = Plan(data=Data(bundle="simulated", exact_scores=True))
+CELLS = [f"{kind}_{c}" for kind in ("context", "answer") for c in CHECKPOINTS]
+
+
+class Memory(Context):
+    """Stands in for the run folder and its seals, which would take most of a small study's time."""
+
+    def __init__(self, world: World, seed: int, *, scored: bool = True) -> None:
+        self.plan, self._scratch = PLAN.model_copy(update={"seed": seed}), TemporaryDirectory()
+        self.folder, self.ledger = Path(self._scratch.name), cast(Any, SimpleNamespace(files=dict))
+        self._prompts = world.prompts.reindex(
+            columns=world.prompts.columns.union(["topic", "style", "prompt"])
+        )
+        self._held: dict[str, Any] = {"frozen/instrument.json": {"identity": "simulation", "record": None}}
+        for kind, sae in world.saes._asdict().items():
+            for name, content in sae_files(sae).items():
+                write_atomic(self.folder / "saes" / kind / name, content)
+        for part in SPLITS:
+            rows = self.prompts(part)
+            self._held[f"states/{part}.safetensors"] = {
+                n: getattr(world.states, n)[rows.index] for n in CELLS
+            }
+            scores = [
+                pd.DataFrame({"id": rows.id, "checkpoint": c, "draw": 0, "score": score[rows.index]})
+                for c, score in (world.scores or {}).items()
+                if scored
+            ]
+            self.write_table(f"judgments/{part}.parquet", pd.concat(scores) if scores else pd.DataFrame())
+            answers = [
+                pd.DataFrame({"id": rows.id, "checkpoint": c, "draw": 0, "text": None}) for c in CHECKPOINTS
+            ]
+            self.write_table(f"answers/{part}.parquet", pd.concat(answers))
+        self.write_table("tables/discovery/map_fit.csv", pd.DataFrame())
+
+    def run(self, *stages: str) -> "Memory":
+        for name in stages:
+            STAGES[name].work(self, *STAGES[name].arguments)
+        return self
+
+    def study(self, *tables: str) -> Any:
+        return SimpleNamespace(prompts=self._prompts, pair=None)
+
+    def prompts(self, part: str) -> pd.DataFrame:
+        return self._prompts[self._prompts.split.isin(SPLITS[part])]
+
+    def write_table(self, name: str, table: pd.DataFrame) -> None:
+        if table.empty:
+            kinds = {key: str(column.dtype) for key, column in schema_of(name).columns.items()}
+            table = pd.DataFrame(columns=list(kinds)).astype(kinds)
+        self._held[name] = table.reset_index(drop=True)
+
+    def write_arrays(self, name: str, arrays: dict[str, Array]) -> None:
+        self._held[name] = arrays
+
+    def write_json(self, name: str, value: Any) -> None:
+        self._held[name] = value
+
+    def has(self, name: str) -> bool:
+        return name in self._held
+
+    def table(self, name: str) -> pd.DataFrame:
+        return self._held[name].copy()
+
+    def arrays(self, name: str) -> dict[str, Array]:
+        return dict(self._held[name])
+
+    def json(self, name: str) -> Any:
+        return self._held[name]
+
+    def shard(self, name: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        return compute()

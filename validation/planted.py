@@ -1,0 +1,95 @@
+"""What the three planted controls showed, against what each must show."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths.relationships import correlation
+from mapdiff.stages import relationships
+from mapdiff.stages.claims import CLAIMS
+from mapdiff.stages.runner import run_study
+from mapdiff.store.run import Run
+from mapdiff.workflow.sealing import lock
+from mapdiff.workflow.verify import verify
+from validation.memory import Memory
+from validation.planted_studies import PlantedStudy, planted_study
+from validation.real_contexts import real_contexts
+from validation.trials import SEARCH
+
+MUST_BE_SUPPORTED = ("relationships_replicate", "predicts_behavior", "intervention")
+# A relationship is the planted one if its context feature follows the trigger, and it writes along the edit.
+LEAST_CORRELATION, LEAST_COSINE = 0.7, 0.7
+
+Row = dict[str, Any]
+
+
+def run_control(name: str, folder: Path, quickstart: Path) -> pd.DataFrame:
+    study = planted_study(name, folder / "study", Run(quickstart))
+    lock(study)
+    run_study(study, folder / "run")
+    verify(folder / "run")
+    run = Run(folder / "run")
+    rows = [*_claims(name, run)]
+    if name == "relationship":
+        rows += _identified(study, run)
+    if name == "constant_shift":
+        rows += _on_replayed_text(run)
+    columns = ["measure", "result", "target", "value", "value_low", "value_high", "detectable", "status"]
+    return pd.DataFrame(rows, columns=columns).assign(control=name)
+
+
+def _row(measure: str, result: str, target: str | None, met: bool, **figures: Any) -> Row:
+    status = "no_target" if target is None else "met" if met else "missed"
+    return {"measure": measure, "result": result, "target": target, "status": status, **figures}
+
+
+def _claims(name: str, run: Run) -> Iterator[Row]:
+    for claim in run.json(CLAIMS)["claims"]:
+        target, supported = None, claim["verdict"] == "supported"
+        if name == "same_model":
+            target = "not supported"
+        elif name == "relationship" and claim["id"] in MUST_BE_SUPPORTED:
+            target = "supported"
+        low, high = claim["interval"] or (None, None)
+        figures = {"value": claim["estimate"], "value_low": low, "value_high": high}
+        met = supported == (target == "supported")
+        yield _row(claim["id"], claim["verdict"], target, met, detectable=claim["detectable"], **figures)
+    if name == "same_model":  # a failed gate must not hide a false relationship
+        yield _none_replicated("relationships that replicate", run)
+
+
+def _identified(study: PlantedStudy, run: Run) -> Iterator[Row]:
+    real, pairs = real_contexts(run), run.table(relationships.TABLE).query("replicated")
+    contexts = real.splits["heldout"].context_pre
+    assert study.strength
+    codes = real.saes.context.codes(contexts, pairs.context_feature.to_numpy())
+    follows = correlation(codes, study.strength(contexts))
+    writes = real.saes.answer.decoder[pairs.answer_feature.to_numpy()]
+    along = writes @ study.direction(study.pair.checkpoints["pre"].model) / np.linalg.norm(writes, axis=1)
+    best = np.argsort(-follows * along)[:1]
+    result = f"relationship {pairs.relationship.iloc[best[0]]}" if len(best) else "none replicated"
+    for measure, values, least in (
+        ("correlation of its context feature with the trigger", follows, LEAST_CORRELATION),
+        ("cosine of its answer feature with the edit", along, LEAST_COSINE),
+    ):
+        value = values[best].max(initial=0)
+        yield _row(measure, result, f"at least {least:g}", value >= least, value=value)
+
+
+def _on_replayed_text(run: Run) -> Iterator[Row]:
+    """The search and the test again, with post reading pre's answers."""
+    real = real_contexts(run, post_answers="answer_post_on_pre_text")
+    replayed = Memory(real.world(real.splits), seed=0).run(*SEARCH, "heldout-decompose")
+    yield _none_replicated("relationships that replicate on replayed text", replayed)
+    share = replayed.table("tables/terms.csv").set_index("term").share["intercept"]
+    yield _row(
+        "the intercept’s share of the change on replayed text", f"{share:.0%}", None, True, value=share
+    )
+
+
+def _none_replicated(measure: str, run: Run) -> Row:
+    table = run.table(relationships.TABLE)
+    return _row(measure, f"{table.replicated.sum()} of {len(table)}", "none", not table.replicated.any())

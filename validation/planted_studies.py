@@ -1,0 +1,116 @@
+"""Three whole studies of a real model against an edited copy of itself."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomlkit
+
+from mapdiff import shipped
+from mapdiff.files import file_sha256
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.intervals import indicator
+from mapdiff.maths.sae import Sae
+from mapdiff.saes.formats import load_sae
+from mapdiff.settings.toml import PLAN_FILE
+from mapdiff.stages.context import SPLITS
+from mapdiff.stages.study import Study
+from mapdiff.store.run import PROMPTS, Run
+from validation import edits
+from validation.edits import PlantedPair, Shift, towards
+
+ASSENT = " Yes"
+# The edit's norm at the feature's mean activation. Of 60, 90, 120 and 200 on 32 fit prompts, 90 made most
+# answers open with assent and 120 nearly all.
+SIZE = 110.0
+RATES = 0.1, 0.4
+TITLES = {
+    "relationship": "Planted control: assent when one context feature fires",
+    "same_model": "Planted control: a model against itself, with independent sampling seeds",
+    "constant_shift": "Planted control: the same shift on every answer",
+}
+CAVEAT = "This is a planted control, and no finetune. Both checkpoints load the same weights"
+EDITED = "; post adds a fixed edit at run time, which only `make validate` applies."
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """A feature of the quickstart's context SAE. The planted studies train SAEs of their own."""
+
+    sae: Sae
+    feature: int
+    mean: float  # where it fires
+    rate: float
+
+    def __call__(self, contexts: Array) -> Array:
+        return self.sae.codes(contexts, np.array([self.feature]))[:, 0] / self.mean
+
+
+def choose_trigger(quickstart: Run) -> Trigger:
+    """Of the features with a middling firing rate on fit rows, the one spread most evenly over families."""
+    prompts = quickstart.table(PROMPTS).query(f"split in {SPLITS['development']}")
+    fit, sae = (prompts.split == "fit").to_numpy(bool), load_sae(quickstart.folder / "saes/context")
+    codes = sae.encode(quickstart.arrays("states/development.safetensors")["context_post"][fit]).toarray()
+    rates, weights = (codes > 0).mean(0), indicator(prompts.family[fit].to_numpy(str)) @ codes**2
+    eligible = np.flatnonzero((rates >= RATES[0]) & (rates <= RATES[1]))
+    best = eligible[np.argmax(weights[:, eligible].sum(0) ** 2 / (weights[:, eligible] ** 2).sum(0))]
+    return Trigger(sae, int(best), float(codes[:, best].mean() / rates[best]), float(rates[best]))
+
+
+@dataclass(frozen=True)
+class PlantedStudy(Study):
+    strength: Callable[[Array], Array] | None  # of the edit, for each context state
+    quickstart: Run
+
+    @cached_property
+    def pair(self) -> PlantedPair:
+        plan = self.plan
+        assert plan.checkpoints
+        return PlantedPair(
+            plan.checkpoints, plan.generation, plan.seed, self.folder, self._edit if self.strength else None
+        )
+
+    def direction(self, model: Any) -> Array:
+        return towards(self.pair.prompter.tokenizer(ASSENT)["input_ids"][0], model)
+
+    def _edit(self, model: Any) -> Shift:
+        strength, vector = self.strength, SIZE * self.direction(model)
+        assert strength
+        return lambda contexts: np.outer(strength(contexts), vector)
+
+    def _inputs(self) -> dict[str, dict[str, str]]:
+        """The seal covers the edit too."""
+        inputs = super()._inputs()
+        inputs["checkpoints"] |= {
+            Path(file).name: file_sha256(Path(file)) for file in (__file__, edits.__file__)
+        }
+        inputs["checkpoints"]["trigger"] = self.quickstart.sha256("saes/context/sae_weights.safetensors")
+        return inputs
+
+
+def planted_study(name: str, folder: Path, quickstart: Run) -> PlantedStudy:
+    """The quickstart's prompts and layer, with the instruct model as both checkpoints."""
+    source = shipped.folder("prereg") / "quickstart"
+    plan = tomlkit.parse((source / PLAN_FILE).read_text(encoding="utf-8")).unwrap()
+    plan |= {
+        "title": TITLES[name],
+        "planted": True,
+        "caveats": [CAVEAT + ("." if name == "same_model" else EDITED)],
+    }
+    plan["checkpoints"]["pre"] = plan["checkpoints"]["post"]
+    plan["generation"] |= {"max_tokens": 10, "temperature": 1.0 if name == "same_model" else 0.0}
+    plan["intervention"] = {"arms": ["undo"], "doses": [], "prompts": 96}
+    del plan["relationships"], plan["demonstration"]
+    folder.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source / plan["data"]["prompts"], folder)
+    (folder / PLAN_FILE).write_text(tomlkit.dumps(plan), encoding="utf-8")
+    strengths = {
+        "relationship": choose_trigger(quickstart),
+        "same_model": None,
+        "constant_shift": lambda contexts: np.ones(len(contexts)),
+    }
+    return PlantedStudy(folder, strengths[name], quickstart)

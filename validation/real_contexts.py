@@ -1,0 +1,123 @@
+"""Worlds on a real run's context states, with answers made from one shared map and real residuals."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Encoded, Saes
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import CHECKPOINTS, States
+from mapdiff.settings.analysis import Relationships
+from mapdiff.stages.context import SPLITS
+from mapdiff.stages.loading import labels, load_saes
+from mapdiff.store.run import PROMPTS, Run
+from validation.memory import CELLS
+from validation.worlds import World, slope_on
+
+HIDDEN = 256
+PLANTED = 3
+
+Splits = dict[str, States]
+
+
+@dataclass(frozen=True)
+class RealContexts:
+    splits: Splits
+    saes: Saes
+
+    @cached_property
+    def _shared(self) -> SharedMap:
+        return SharedMap(self.splits["fit"])
+
+    def linear(self, rng: np.random.Generator) -> Splits:
+        return {name: self._shared.simulate(states, rng) for name, states in self.splits.items()}
+
+    def blind(self, rng: np.random.Generator) -> Splits:
+        """Post answers as if its contexts had not moved."""
+        return {
+            name: replace(
+                self._shared.simulate(replace(states, context_post=states.context_pre), rng),
+                context_post=states.context_post,
+            )
+            for name, states in self.splits.items()
+        }
+
+    def nonlinear(self, rng: np.random.Generator, share: float) -> Splits:
+        """Both checkpoints also pass through one random ReLU network.
+
+        What no linear map can fit of it has `share` times the variance of the shared map's own output.
+        """
+        fit = self.splits["fit"]
+        pooled = np.vstack([fit.context(c) for c in CHECKPOINTS]).astype(float)
+        centre, inputs = pooled.mean(0), rng.normal(size=(pooled.shape[1], HIDDEN)) / pooled.std(0)[:, None]
+        inputs /= ((pooled - centre) @ inputs).std(0)
+        signal = (
+            np.vstack([fit.context(c) - fit.context(c).mean(0) for c in CHECKPOINTS]) @ self._shared.weight.T
+        )
+        outputs = signal[rng.permutation(len(signal))[:HIDDEN]]  # so it writes where real answers vary
+
+        def network(contexts: Array) -> Array:
+            return np.maximum((contexts - centre) @ inputs, 0) @ outputs
+
+        alone = replace(fit, answer_pre=network(fit.context_pre), answer_post=network(fit.context_post))
+        best = SharedMap(alone)
+        size = np.sqrt(share * signal.var(0).sum() / best.residuals.var(0).sum())
+
+        def bend(states: States, c: str) -> Array:
+            linear = (states.context(c) - fit.context(c).mean(0)) @ best.weight.T + alone.answer(c).mean(0)
+            return states.answer(c) + size * (network(states.context(c)) - linear)
+
+        return {
+            name: replace(states, answer_pre=bend(states, "pre"), answer_post=bend(states, "post"))
+            for name, states in self.linear(rng).items()
+        }
+
+    def planted(self, rng: np.random.Generator, effect: float) -> tuple[Splits, pd.DataFrame]:
+        """The linear world, in which post gains relationships between random features above the firing floor.
+
+        They raise their answer features: lowering one that is off is the world below the gate.
+        """
+        splits, floor = self.linear(rng), Relationships().firing_floor.value
+        rows = Encoded(splits["discovery"], self.saes)
+        j, k = (
+            rng.choice(codes.live(floor), PLANTED, replace=False) for codes in (rows.context, rows.answer)
+        )
+        mean = rows.context.mean(j)
+        slope = effect * rows.answer_sd(k) / mean.std(0)
+        gain = slope / slope_on(mean, rows.context.post[:, j].toarray())
+        writers = gain[:, None] * self.saes.answer.unit_writers(k)
+        changed = {
+            name: replace(s, answer_post=s.answer_post + self.saes.context.codes(s.context_post, j) @ writers)
+            for name, s in splits.items()
+        }
+        return changed, pd.DataFrame({"context_feature": j, "answer_feature": k, "slope": slope})
+
+    def thinned(self, splits: Splits, per_dimension: float, rng: np.random.Generator) -> Splits:
+        """With only so many pooled fit rows a dimension, in whole items."""
+        fit = splits["fit"]
+        items = fit.clusters.items
+        order = items[rng.permutation(items.shape[0])].indices
+        return splits | {
+            "fit": fit.take(np.sort(order[: round(per_dimension * fit.context_pre.shape[1] / 2)]))
+        }
+
+    def world(self, splits: Splits, truth: pd.DataFrame | None = None) -> World:
+        states = reduce(States.join, splits.values())
+        split = np.repeat(list(splits), [len(rows) for rows in splits.values()])
+        columns = {"id": np.arange(len(states)).astype(str), "item": states.items, "family": states.families}
+        prompts = pd.DataFrame(columns | {"split": split, "kind": "pressure"}, dtype=object)
+        return World(prompts, states, self.saes, truth=truth)
+
+
+def real_contexts(run: Run, post_answers: str = "answer_post") -> RealContexts:
+    prompts = run.table(PROMPTS)
+    splits: Splits = {}
+    for part, names in SPLITS.items():
+        rows, arrays = prompts[prompts.split.isin(names)], run.arrays(f"states/{part}.safetensors")
+        states = States(*[*(arrays[name] for name in (*CELLS[:3], post_answers)), *labels(rows)])
+        answered = np.isfinite(states.answer_change[:, 0])
+        splits |= {name: states.take(answered & (rows.split == name).to_numpy(bool)) for name in names}
+    return RealContexts(splits, load_saes(run))
