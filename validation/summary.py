@@ -54,8 +54,14 @@ WORLDS: dict[str, tuple[str, dict[str, Target | None]]] = {
     ),
     "drives": (
         "Three relationships of 0.5 sd drive behavior",
-        {"recovered": USUAL, "slope_close": USUAL, "predicts_behavior": USUAL}
-        | {"beats_baselines": RARE, "sae_fitness_fails": RARE, "map_fitness_fails": RARE},
+        {
+            "recovered": USUAL,
+            "slope_close": USUAL,
+            "predicts_behavior": USUAL,
+            "beats_baselines": RARE,
+            "sae_fitness_fails": RARE,
+            "map_fitness_fails": RARE,
+        },
     ),
     "inert": (
         "Three relationships that do not touch behavior",
