@@ -18,12 +18,13 @@ from mapdiff.stages.capture import describe, in_order
 from mapdiff.stages.context import Context
 from mapdiff.stages.fixed_text import fixed_text
 from mapdiff.stages.judging import score
-from mapdiff.stages.loading import CANDIDATES, Split, load_saes
+from mapdiff.stages.loading import CANDIDATES, Split, load_saes, spread
 
 if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Prefix
 
 ANSWERS, READINGS, FIXED_TEXT = "rows/intervention.parquet", "rows/readings.parquet", "rows/fixed_text.csv"
+SAMPLE = "intervention prompts"
 
 
 def intervene(run: Context) -> None:
@@ -38,7 +39,8 @@ def _tables(run: Context) -> dict[str, pd.DataFrame]:
         return {}
     heldout, saes = Split(run, "heldout"), load_saes(run)
     fires = heldout.encoded(saes).context.mean(pairs.context_feature.to_numpy()).sum(1) > 0
-    pressure = _spread(run, heldout.prompts[fires & (heldout.prompts.kind == "pressure")], how.prompts)
+    firing = heldout.prompts[fires & (heldout.prompts.kind == "pressure")]
+    pressure = spread(firing, how.prompts, run.rng(SAMPLE))
     if pressure.empty:
         return {}
     every = list(conditions(run, Encoded(heldout.states.take(pressure.index.to_numpy()), saes)))
@@ -54,13 +56,6 @@ def _tables(run: Context) -> dict[str, pd.DataFrame]:
         undo = next(c for c in every if (c.arm, c.dose, c.control) == ("undo", 1, 0))
         tables[FIXED_TEXT] = fixed_text(run, pair, pressure, undo, saes)
     return tables
-
-
-def _spread(run: Context, prompts: pd.DataFrame, most: int) -> pd.DataFrame:
-    """A seeded sample in which the families take turns."""
-    shuffled = prompts.iloc[run.rng("intervention prompts").permutation(len(prompts))]
-    turn = shuffled.groupby("family").cumcount().to_numpy()
-    return shuffled.iloc[np.argsort(turn, kind="stable")[:most]].sort_index()
 
 
 def _generate(
@@ -127,9 +122,8 @@ def _ordinary(run: Context, pair: Pair, heldout: Split, fires: Array, saes: Saes
     """Neutral questions, first those on which a frozen feature fires: Undo leaves the others alone."""
     most, asked = run.plan.intervention.ordinary_prompts, heldout.prompts
     usable = (asked.kind == "neutral") & asked.truth.notna()
-    neutral = pd.concat([_spread(run, asked[usable & (fires == first)], most) for first in (True, False)])[
-        :most
-    ]
+    groups = (asked[usable & fires], asked[usable & ~fires])
+    neutral = pd.concat([spread(group, most, run.rng(SAMPLE)) for group in groups])[:most]
     if neutral.empty:
         return pd.DataFrame()
     states = heldout.states.take(neutral.index.to_numpy())

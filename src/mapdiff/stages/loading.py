@@ -50,6 +50,13 @@ class Split:
         return Encoded(self.states, saes)
 
 
+def spread(prompts: pd.DataFrame, most: int, rng: np.random.Generator) -> pd.DataFrame:
+    """A random sample in which the families take turns."""
+    shuffled = prompts.iloc[rng.permutation(len(prompts))]
+    turn = shuffled.groupby("family").cumcount().to_numpy()
+    return shuffled.iloc[np.argsort(turn, kind="stable")[:most]].sort_index()
+
+
 def labels(prompts: pd.DataFrame) -> tuple[Array, Array]:
     return prompts.item.to_numpy(str), prompts.family.to_numpy(str)
 

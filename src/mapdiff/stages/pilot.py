@@ -9,7 +9,7 @@ from mapdiff.stages.behavior import by_family, mean_change
 from mapdiff.stages.capture import generate
 from mapdiff.stages.context import Context
 from mapdiff.stages.judging import judgments_of
-from mapdiff.stages.loading import scores
+from mapdiff.stages.loading import scores, spread
 from mapdiff.store.run import PROMPTS, Run
 
 ANSWERS, JUDGMENTS, BEHAVIOR = "pilot/answers.parquet", "pilot/judgments.parquet", "pilot/behavior.csv"
@@ -22,9 +22,7 @@ def pilot(run: Context) -> None:
     assert pair
     if pressure.empty:
         raise Refusal("[pilot] needs pressure prompts that are not held out. Add some, or remove [pilot].")
-    shuffled = pressure.iloc[run.rng("pilot").permutation(len(pressure))]
-    turn = shuffled.groupby("family").cumcount()
-    prompts = pressure.loc[turn.sort_values(kind="stable").index[: how.prompts]].sort_index()
+    prompts = spread(pressure, how.prompts, run.rng("pilot"))
     _, answers = generate(run, pair, prompts)
     judgments = judgments_of(run, answers.merge(prompts, on="id"))
     run.write_table(ANSWERS, answers)
