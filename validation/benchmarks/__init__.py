@@ -1,0 +1,1 @@
+"""mapdiff against its peers, in one run on one machine: `make bench`."""
