@@ -12,12 +12,12 @@ from mapdiff.maths.features import Codes, Saes
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.embedding import embed
-from mapdiff.models.pair import Pair
 from mapdiff.saes.formats import load_sae, sae_files
 from mapdiff.saes.train import train_sae
 from mapdiff.stages.context import Context
-from mapdiff.stages.loading import Split, clusters_of, load_saes, scores
+from mapdiff.stages.loading import Split, load_saes, scores
 from mapdiff.stages.mapping import table_name
+from mapdiff.stages.splice import splice
 
 FEWEST_IN_CLASS = 8
 # A probe that beats its null on the states by luck alone would then fail on the codes, and fail the gate.
@@ -131,31 +131,7 @@ def _examples(run: Context, prompts: pd.DataFrame, kind: str, codes: Codes) -> I
 
 
 def _splice(run: Context, rows: Split, sae: Sae, checkpoint: str) -> Finding:
-    """The share of the next-token KL from putting in the mean context that the reconstruction avoids."""
-    pair = run.pair()
-    if pair is None:
-        return _not_run(checkpoint, "splice", "It needs the model.")
-    chosen = np.sort(run.rng("splice").permutation(len(rows.prompts))[: run.plan.saes.splice_rows])
-    every = rows.states.context(checkpoint)
-    context, prompts = every[chosen], rows.prompts.iloc[chosen]
-    stand_ins = (sae.decode(sae.encode(context)), every.mean(0))
-    rebuilt, mean = (_divergence(pair, checkpoint, prompts, stand_in - context) for stand_in in stand_ins)
-    kept = clusters_of(prompts).explained(rebuilt, mean)
-    if np.isnan(kept.value):
-        return _not_run(checkpoint, "splice", "The next token does not depend on this state.")
-    note = f"KL {rebuilt.mean():.3g} nats, against {mean.mean():.3g} for the mean context."
-    return _measured(checkpoint, "splice", sae_fitness.Check(kept.value, kept.margin()), note=note)
-
-
-def _divergence(pair: Pair, checkpoint: str, prompts: pd.DataFrame, shift: Array) -> Array:
-    from mapdiff.models.checkpoint import Edit
-
-    model, encoded = pair.checkpoints[checkpoint], [pair.prompter.encode(m) for m in prompts.messages]
-    divergence = np.empty(len(encoded))
-    for batch in pair.batches(encoded):
-        prefix, nothing = model.prefill([encoded[i] for i in batch]), [()] * len(batch)
-        true, edited = (
-            model.log_probabilities(prefix, nothing, e)[:, 0] for e in (None, Edit(shift[batch], False))
-        )
-        divergence[batch] = (np.exp(true) * (true - edited)).sum(1)
-    return divergence
+    check, note = splice(run, rows, sae, checkpoint)
+    if check is None:
+        return _not_run(checkpoint, "splice", note)
+    return _measured(checkpoint, "splice", check, note=note)
