@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from mapdiff.maths.arrays import Array
-from mapdiff.models.checkpoint import Checkpoint, Edit, Prefix, Tokens, Trace
+from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
+from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
 from mapdiff.models.weights import load_model
 

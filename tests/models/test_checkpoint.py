@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import BLOCKS, SLIDING_WINDOW, WIDTH
 
 from mapdiff.errors import Refusal
-from mapdiff.models.checkpoint import Checkpoint, Edit
+from mapdiff.models.checkpoint import Checkpoint
+from mapdiff.models.edit import Edit
 
 # Id 0 is the EOS and the pad, and here also a real token.
 PROMPTS = [[1, 40], [1, 50, 0, 60, 0], [1, *range(70, 70 + 3 * SLIDING_WINDOW)], [1, 90, 91, 92, 93, 94, 95]]

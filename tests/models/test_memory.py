@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from tiny import WIDTH, ration
 
 from mapdiff.errors import Refusal
-from mapdiff.models.checkpoint import Edit
+from mapdiff.models.edit import Edit
 
 PROMPTS = [[1, *range(40, 40 + length)] for length in (11, 2, 7, 1, 9)]
 IDS = list("abcde")

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import WIDTH
 
 from mapdiff.models.answers import mean_of_draws, pool, repeats
+from mapdiff.models.edit import Edit
 from mapdiff.models.embedding import embed
 from mapdiff.models.pair import unpadded
 from mapdiff.settings.base import Source
@@ -125,3 +126,16 @@ def test_embeddings_are_unit_vectors_that_ignore_padding(saved):
     assert vectors.shape == (len(texts), WIDTH)
     assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
     assert_allclose(vectors[[0, 5]], embed(Source(model="pre"), saved("llama"), TEXTS[:1])[[0, 0]], atol=1e-5)
+
+
+def test_each_edit_is_reached_with_it_on_and_read_with_it_off(saved, pair_in):
+    pair = pair_in(saved("llama"), generation=SAMPLED)
+    vectors = np.random.default_rng(0).normal(size=(len(TEXTS), WIDTH))
+    edits = [None, Edit(vectors, onward=True), Edit(vectors, onward=False)]
+    (none, onward, once), plain = pair.edited("post", TEXTS, encoded(pair), edits), capture(pair)
+    assert_array_equal(none["tokens"], plain["tokens_post"])
+    assert_allclose(none["read"], plain["answer_post"], atol=1e-4)
+    assert (onward["tokens"] != none["tokens"]).any()
+    for found, later in ((onward, vectors), (once, 0)):
+        assert_allclose(found["context"], plain["context_post"] + vectors, atol=1e-4)
+        assert_allclose(found["reached"], found["read"] + later, atol=1e-4)

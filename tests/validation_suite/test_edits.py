@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from tiny import WIDTH, tiny_pair
 
-from mapdiff.models.checkpoint import Edit
+from mapdiff.models.edit import Edit
 from mapdiff.settings.plan import Checkpoints, Generation
 from validation.edits import Edited, PlantedPair
 

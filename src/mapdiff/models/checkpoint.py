@@ -18,17 +18,10 @@ from torch import Tensor
 from mapdiff.errors import Refusal
 from mapdiff.hub.devices import BackOff
 from mapdiff.maths.arrays import Array
+from mapdiff.models.edit import Edit, of_rows
 
 Tokens = Sequence[Sequence[int]]
 REPLAY_ROWS = 32  # answers of like length run together, so that little is spent on padding
-
-
-@dataclass(frozen=True)
-class Edit:
-    """Vectors [n, d] added to the block's output at the last prompt token, and after it if `onward`."""
-
-    vectors: Array
-    onward: bool
 
 
 @dataclass(frozen=True)
@@ -120,7 +113,7 @@ class Checkpoint:
         """
         parts = self._generating.run(
             lambda part: self._generate(
-                prefix, rows[part], uniforms[part], temperature, stop, _of(edit, part)
+                prefix, rows[part], uniforms[part], temperature, stop, of_rows(edit, part)
             ),
             len(rows),
             prefix.mask.shape[1] + 1 + uniforms.shape[1],
@@ -173,7 +166,7 @@ class Checkpoint:
         states: dict[int, Array] = {}
         for chunk in np.array_split(order, -(-len(order) // REPLAY_ROWS)):
             own = [answers[i] for i in chunk]
-            block = self._force_in_parts(prefix, rows[chunk], own, _of(edit, chunk), logits=False)
+            block = self._force_in_parts(prefix, rows[chunk], own, of_rows(edit, chunk), logits=False)
             states |= {i: row[: len(answers[i]) + 1] for i, row in zip(chunk, block, strict=True)}
         ordered = [states[i] for i in range(len(answers))]
         return Trace([list(a) for a in answers], np.stack([s[0] for s in ordered]), [s[1:] for s in ordered])
@@ -190,7 +183,7 @@ class Checkpoint:
         length = 1 + max(map(len, answers))
 
         def work(part: slice) -> Array:
-            block, scores = self._force(prefix, rows[part], answers[part], _of(edit, part), logits=logits)
+            block, scores = self._force(prefix, rows[part], answers[part], of_rows(edit, part), logits=logits)
             found = block if scores is None else scores.log_softmax(2).cpu().numpy()
             return np.pad(found, [(0, 0), (0, length - found.shape[1]), (0, 0)])
 
@@ -262,10 +255,6 @@ class Checkpoint:
         ids = torch.tensor([[*s, *[0] * (longest - len(s))] for s in sequences], device=self.device)
         lengths = torch.tensor([len(s) for s in sequences], device=self.device)
         return ids, (torch.arange(longest, device=self.device) < lengths[:, None]).long()
-
-
-def _of(edit: Edit | None, rows: slice | Array) -> Edit | None:
-    return replace(edit, vectors=edit.vectors[rows]) if edit else None
 
 
 def _positions(mask: Tensor) -> Tensor:

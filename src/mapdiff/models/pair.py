@@ -12,11 +12,12 @@ from mapdiff.hub.devices import release
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.answers import mean_of_draws, pool, uniforms
+from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.prompting import Prompter
 from mapdiff.settings.plan import Checkpoints, Generation
 
 if TYPE_CHECKING:
-    from mapdiff.models.checkpoint import Checkpoint, Edit, Prefix, Tokens, Trace
+    from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
 
 NO_TOKEN = -1
 
@@ -52,7 +53,7 @@ class Pair:
         return np.repeat(np.arange(len(prefix.last)), self.generation.draws)
 
     def generate(
-        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: "Edit | None" = None
+        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: Edit | None = None
     ) -> "Trace":
         """Every draw for the prompts named `ids`. An edit changes no random number."""
         how = self.generation
@@ -95,6 +96,28 @@ class Pair:
                 f"sinks_{c}": sinks.reshape(count, draws),
             }
         return arrays
+
+    def edited(
+        self, checkpoint: str, ids: Sequence[str], prompts: "Tokens", edits: Sequence[Edit | None]
+    ) -> list[dict[str, Array]]:
+        """Each edit's answers, and their states with it on (`reached`) and switched off (`read`).
+
+        An edit has a vector a prompt, and every array has a row a prompt.
+        """
+        model, draws = self.checkpoints[checkpoint], self.generation.draws
+        prefix, found = model.prefill(prompts), []
+        for edit in edits:
+            trace = self.generate(checkpoint, prefix, ids, of_rows(edit, self.rows(prefix)))
+            read = model.replay(prefix, self.rows(prefix), trace.answers)
+            found.append(
+                {
+                    "tokens": self.padded(trace.answers).reshape(len(ids), draws, -1),
+                    "context": trace.context[::draws],
+                    "reached": mean_of_draws(self.pool(trace, prefix)[0], draws),
+                    "read": mean_of_draws(self.pool(read, prefix)[0], draws),
+                }
+            )
+        return found
 
     def recapture(
         self, prompt_ids: "Tokens", answers_by_checkpoint: Mapping[str, "Tokens"]
