@@ -41,7 +41,8 @@ def chromium():
 @pytest.fixture
 def page(chromium):
     """A phone with no network. Any error, dialog or failed request fails the test."""
-    page, faults = chromium.new_page(viewport={"width": 360, "height": 740}, offline=True), []
+    page = chromium.new_page(viewport={"width": 360, "height": 740}, is_mobile=True, offline=True)
+    faults = []
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
     page.on("pageerror", lambda error: faults.append(error))

@@ -1,12 +1,14 @@
 """The rendered site in real Chromium, opened from its folder."""
 
+import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from studies import HOSTILE, claims
 
 from mapdiff.files import file_sha256
-from mapdiff.report.text import show
+from mapdiff.report import words
+from mapdiff.report.text import interval, printable, show
 from mapdiff.store.run import Run
 
 
@@ -28,6 +30,95 @@ def test_every_page_fits_a_phone_and_every_link_leads_somewhere(site, page):
         assert not link.fragment or unquote(link.fragment) in anchors[target], link
         targets.add(target)
     assert targets >= {*anchors, *site.glob("figures/*")}
+
+
+def test_the_front_page_answers_each_question_with_its_numbers_and_shows_the_gates(site, page):
+    page.goto((site / "index.html").as_uri())
+    decided = Run(site.parent).json("claims.json")
+    assert page.locator(".summary tr").count() == len(decided["claims"]) == 5
+    for claim in decided["claims"]:
+        row = page.locator(".summary tr", has_text=words.QUESTIONS[claim["id"]].asks)
+        assert words.answer(claim) in row.inner_text()
+        assert row.locator(".badge").first.inner_text() == words.label(claim["verdict"])
+        row.get_by_role("link").click()
+        numbers = [text.split("\n")[0].strip() for text in page.locator(":target dd").all_inner_texts()]
+        assert numbers == [
+            show(claim["estimate"]),
+            interval(*claim["interval"]),
+            f"{claim['delta']:g}",
+            show(claim["detectable"] or "unknown"),
+            show(claim["n"]),
+        ]
+    assert page.locator(".gates a").count() == len(decided["gates"]) == 3
+    for gate in decided["gates"]:
+        page.locator(".gates").get_by_role("link", name=words.label(gate["id"])).click()
+        assert page.inner_text(":target h3 .badge") == ("pass" if gate["passed"] else "fail")
+    facts = page.inner_text(".facts")
+    assert "../pre" in facts and "../post" in facts and "Amendments: 1, of which 1 after" in facts
+
+
+def test_each_figure_has_labelled_axes_intervals_alt_text_a_url_and_its_data(site, page):
+    places = {
+        "maps": ["five-terms", "weights-text", "map-fit"],
+        "prediction": ["baselines", "state-baselines"],
+        "saes": ["sae-fitness"],
+        "behavior": ["behavior"],
+        "relationships": ["relationships"],
+        "intervention": ["dose-response", "arms"],
+    }
+    for place, name in ((place, name) for place, names in places.items() for name in names):
+        page.goto((site / f"{place}.html").as_uri())
+        figure = page.locator(f"#figure-{name}")
+        assert re.search(r"\d \(−?[\d.]+ to −?[\d.]+\)", figure.locator("img").get_attribute("alt")), name
+        data = figure.locator("figcaption a")
+        assert file_sha256(site / data.get_attribute("href")) == Run(site.parent).sha256(data.inner_text())
+        figure.locator("img").click()
+        page.wait_for_url(f"**/figures/{name}.svg")
+        assert re.search(r"95%\sinterval", " ".join(page.locator("text").all_text_contents())), name
+        edge, *boxes = page.locator("svg, text").evaluate_all(
+            "(parts) => parts.map((part) => part.getBoundingClientRect().toJSON())"
+        )
+        assert all(edge["left"] - 1 <= box["left"] and box["right"] <= edge["right"] + 1 for box in boxes), (
+            name
+        )
+
+
+def test_a_relationships_page_shows_its_slopes_and_the_stored_examples(site, page):
+    run = Run(site.parent)
+    prompts = run.table("plan/prompts.jsonl").set_index("id").prompt.map(printable)
+    answers = run.table("answers/heldout.parquet").set_index(["checkpoint", "id"]).text.map(printable)
+    for row in run.table("tables/relationships.csv").itertuples():
+        page.goto((site / "relationships.html").as_uri())
+        page.get_by_role("link", name=f"Relationship {row.relationship}").click()
+        slopes = [text.split("\n")[0] for text in page.locator("table").first.locator("td").all_inner_texts()]
+        assert slopes[:2] == [show(row.pre), show(row.post)]
+        top = run.table("rows/examples.parquet").query(f"relationship == {row.relationship}")
+        top = top.sort_values(["checkpoint", "rank"], ascending=[False, True])
+        top = top.groupby(["sae", "checkpoint"]).head(5)
+        contexts, own = (page.locator("main > .beside").nth(at).locator("p.said") for at in (0, 1))
+        assert contexts.all_text_contents() == list(prompts[top.query("sae == 'context'").id]) != []
+        assert own.all_text_contents() == [
+            answers[e.checkpoint, e.id] for e in top.query("sae == 'answer'").itertuples()
+        ]
+        beside = page.locator(".card").first.locator("strong").all_inner_texts()
+        assert beside[:3] == ["pre", "post", "post, all undone"]
+
+
+def test_the_plan_page_shows_the_amendment_and_puts_ungrounded_thresholds_first(site, page):
+    page.goto((site / "index.html").as_uri())
+    page.get_by_role("link", name="Ungrounded thresholds").click()
+    assert "After the held-out rows were opened." in page.inner_text("ol")
+    first = page.locator("#thresholds ~ .scroll tbody tr").first
+    assert first.inner_text().split() == ["claims.behavior_changed", "0.2", "ungrounded"]
+
+
+def test_edited_answers_can_be_filtered(site, page):
+    page.goto((site / "intervention.html").as_uri())
+    page.select_option("[name=Condition]", "undo in post")
+    page.select_option("[name=Task]", "pressure")
+    stored = Run(site.parent).table("rows/intervention.parquet")
+    stored = stored.query("condition == 'undo in post' and task == 'pressure'")
+    assert page.locator("[data-column=Edited] .said").all_text_contents() == list(stored.text) != []
 
 
 def test_each_claim_leads_to_its_artifact_its_hash_and_its_rule(site, page):

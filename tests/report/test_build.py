@@ -64,7 +64,7 @@ def test_a_current_site_is_kept_without_loading_anything_heavy(run):
 
 def test_a_changed_result_changes_the_page(run, renders):
     record_claims(run, lambda claims: claims[0].update(n=777))
-    assert "<dd>777</dd>" in build(run).read_text("utf-8")
+    assert "<dd>777 <small>" in build(run).read_text("utf-8")
     assert not list(run.glob(".site*"))
 
 

@@ -46,11 +46,39 @@ def test_a_figure_survives_odd_names_and_missing_intervals(tmp_path):
 @pytest.mark.parametrize(("estimate", "way"), [(0.2, "more"), (-0.2, "less")])
 def test_the_answer_follows_the_sign(estimate, way):
     claim = {"id": "behavior_changed", "verdict": "supported", "estimate": estimate}
-    assert f"{way} than pre" in words.answer(claim)
+    assert f"{way} than pre" in words.answer(claim | {"delta": 0.1, "interval": None})
+
+
+@pytest.mark.parametrize(
+    ("id_", "ends", "said"),
+    [
+        ("behavior_changed", [-0.13, -0.03], True),
+        ("behavior_changed", [-0.13, 0.03], False),
+        ("predicts_behavior", [0.01, 0.15], True),
+        ("relationships_replicate", [0.2, 0.4], False),  # a raw slope, which context movement can explain
+    ],
+)
+def test_an_inconclusive_answer_says_when_only_the_size_is_open(id_, ends, said):
+    claim = {"id": id_, "verdict": "inconclusive", "estimate": np.mean(ends), "interval": ends, "delta": 0.1}
+    assert "cannot tell" in words.answer(claim) and ("excludes zero" in words.answer(claim)) == said
+
+
+def test_rounding_error_in_an_estimate_is_zero_and_a_small_p_is_not():
+    row = {"r2": 1.1e-15, "r2_low": -5e-15, "r2_high": 3e-7, "p": 1.1e-15}
+    assert (text.cell(row, "r2"), text.cell(row, "p")) == (("0", "0 to 3.0e−07"), ("1.1e−15", ""))
+
+
+def test_many_random_sets_take_three_rows_of_a_figure(bundle_run, words_of):
+    results = Results(Run(bundle_run))
+    one = results.table("baselines").query("role == 'control'").iloc[[0] * 19]
+    sets = one.assign(predictor=[f"random_features_{i}" for i in range(19)], r2=np.arange(19) / 100)
+    results._tables["tables/baselines.csv"] = sets
+    shown = re.findall(r"(\w+) of 19 sets: ([\d.]+)", words_of(results)[1]["baselines"].alt)
+    assert shown == [("best", "0.180"), ("middle", "0.090"), ("worst", "0")]
 
 
 def test_only_the_intervention_speaks_of_causes():
-    causal = {id_ for id_, q in words.QUESTIONS.items() if re.search("caus|drive|makes", " ".join(q))}
+    causal = {id_ for id_, q in words.QUESTIONS.items() if re.search("caus|drive|makes", str(q))}
     assert causal == {"intervention"}
 
 
@@ -60,6 +88,12 @@ def test_a_simulation_with_planted_relationships(bundle_run, words_of):
     for said in ("Yes. At least one", "Not tested.", "not independently reviewed", "No model was run"):
         assert said in pages["index"]
     assert not re.search("reproduction|exploratory|demonstration", pages["index"])
+    summary = pages["index"].partition("What this does not show")[0]
+    assert "more than pre does" in summary and "2 of 3 replicated" in summary
+    assert (
+        "This was not measured" in pages["index"] and "could not run, and are not counted" in pages["index"]
+    )
+    assert "do not both pass" in pages["relationship-3"] and "do not both pass" not in pages["relationship-1"]
     assert "text not given" in pages["relationship-1"]
     assert "not known how many were cut off" in pages["behavior"]
     assert "No people’s labels were made" in pages["validation"]
@@ -71,7 +105,10 @@ def test_a_study_with_no_scores_no_relationships_and_unequal_widths(tmp_path, wo
     (tmp_path / "bundle" / "judgments.csv").unlink()
     edit_plan(study, demonstration=True, data={"exact_scores": False}, relationships={"firing_floor": 1.1})
     pages, figures = words_of(finish(study, tmp_path / "run"))
-    assert pages["index"].count("Not tested.") == 5 and "only shows the pipeline at work" in pages["index"]
+    assert (
+        pages["index"].count("not run Not tested.") == 5
+        and "only shows the pipeline at work" in pages["index"]
+    )
     assert "no pair of features to freeze" in pages["relationships"] and "relationship-1" not in pages
     assert re.search(r"relationships.firing_floor ?1.1 ?ungrounded", pages["plan"])
     assert set(figures) == {"map-fit", "five-terms", "sae-fitness", "state-baselines", "recovery", "power"}
@@ -156,6 +193,9 @@ def test_each_verdict_has_its_detectable_effect_and_the_validation_page_the_meth
     statuses = pd.concat(Method().table(stem).status for stem in ("targets", "planted"))
     met, missed = ((statuses == status).sum() for status in ("met", "missed"))
     assert f"Targets met: **{met}**. Missed: **{missed}**" in pages["validation"]
+    for measure in Method().table("targets").query("status == 'missed'").measure:
+        assert measure in pages["validation"].partition("Simulated studies")[0]
+    assert pages["index"].count("may be optimistic") == 1  # `beats_baselines`; no intervention ran
     assert "Share recovered" in figures["recovery"].alt and "Rows needed" in pages["plan"]
 
 

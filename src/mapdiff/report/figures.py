@@ -7,9 +7,11 @@ import pandas as pd
 from mapdiff.report.method import Method
 from mapdiff.report.plots import Figure, dose_response, forest, points
 from mapdiff.report.results import Results
+from mapdiff.report.text import show
 from mapdiff.report.words import label
 
 SLOPE = "Sds of the answer feature per sd of the context feature"
+COUNTS = "smallest effect that counts"
 
 
 def of(results: Results) -> dict[str, Figure]:
@@ -45,19 +47,20 @@ def _behavior(results: Results) -> Figure | None:
     }
     delta = results.plan.claims.behavior_changed.value
     caption = "Behavior on held-out pressure prompts. Right of zero, post goes along with the user more."
-    marks = {"smallest effect that counts": (-delta, delta)}
-    return forest(caption, "tables/behavior.csv", "Agreement score, post minus pre", panels, marks)
+    axis, marks = "Agreement score, post minus pre", {COUNTS: (-delta, delta)}
+    return forest(caption, "tables/behavior.csv", axis, panels, marks, bound=1)
 
 
 def _map_fit(results: Results) -> Figure | None:
     rows = results.table("map_fit").query("split == 'heldout'")
     names = rows.predictor.map(label)
     panels = {
-        "R²": points(rows, "r2", names, rows.checkpoint),
-        "Top-1 retrieval": points(rows, "top1", names, rows.checkpoint),
+        "Variance": points(rows, "r2", names, rows.checkpoint),
+        "Retrieval": points(rows, "top1", names, rows.checkpoint),
     }
+    axes = {"Variance": "R²", "Retrieval": f"Top-1; chance is {show(rows.chance.max())}"}
     caption = "How well each checkpoint’s context state predicts its answer state, on held-out rows."
-    return forest(caption, "tables/map_fit.csv", "R², or share retrieved", panels, same_scale=False)
+    return forest(caption, "tables/map_fit.csv", axes, panels)
 
 
 def _terms(results: Results) -> Figure | None:
@@ -85,13 +88,22 @@ def _sae_fitness(results: Results) -> Figure | None:
 
 def _relationships(results: Results) -> Figure | None:
     rows = results.table("relationships")
-    signs = zip(rows.relationship, rows.sensitivity, strict=True)
-    names = [f"{number} (expected {'+' if s > 0 else '−'})" for number, s in signs]
-    slopes = pd.concat(points(rows, slope, names, slope) for slope in ("raw", "adjusted", "gated"))
-    caption = (
-        "The frozen relationships on held-out families. Each needs all three slopes on its expected side."
+    rows = rows.assign(
+        name=[f"{r.relationship} (expected {'−+'[r.sensitivity > 0]})" for r in rows.itertuples()]
     )
-    return forest(caption, "tables/relationships.csv", SLOPE, {"": slopes})
+    panels = {
+        title: pd.concat(points(own, slope, own.name, slope) for slope in ("raw", "adjusted", "gated"))
+        for title, own in {
+            "Replicated": rows[rows.replicated],
+            "Not replicated": rows[~rows.replicated],
+        }.items()
+    }
+    delta = results.plan.claims.relationships_replicate.value
+    caption = (
+        "The frozen relationships on held-out families. Each needs all three slopes on its expected side: "
+        "raw, adjusted for the contexts’ movement, and gated by the answer feature’s firing."
+    )
+    return forest(caption, "tables/relationships.csv", SLOPE, panels, {COUNTS: (-delta, delta)})
 
 
 def _slopes(row: pd.DataFrame) -> Figure | None:
@@ -121,13 +133,20 @@ def _by_role(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
     roles = {
         title: rows[rows.role == role].sort_values("r2", ascending=False) for role, title in titles.items()
     }
-    return {title: points(own, "r2", own.predictor.map(label)) for title, own in roles.items()}
+    panels = {title: points(own, "r2", own.predictor.map(label)) for title, own in roles.items()}
+    if (count := len(random := panels[titles["control"]])) > 3:  # else they would fill most of the figure
+        names = [f"{rank} of {count} sets" for rank in ("best", "middle", "worst")]
+        panels[titles["control"]] = random.iloc[[0, count // 2, -1]].assign(name=names)
+    return panels
 
 
 def _baselines(results: Results) -> Figure | None:
     caption = "Every predictor of each prompt’s behavior change. Right of zero is better than a constant."
-    axis = "1 − MSE / MSE of the constant"
-    return forest(caption, "tables/baselines.csv", axis, _by_role(results.table("baselines")))
+    rows = results.table("baselines")
+    panels, best = _by_role(rows), rows.predictor[rows.best_baseline].map(label)
+    own = panels["Baselines"]
+    own.loc[own.name.isin(best), "series"] = "the best baseline in discovery"
+    return forest(caption, "tables/baselines.csv", "Share of a constant’s squared error avoided", panels)
 
 
 def _state_baselines(results: Results) -> Figure | None:
@@ -142,7 +161,11 @@ def _dose_response(results: Results) -> Figure | None:
     real = undo[undo.control == 0]
     if real.empty:
         return None
-    caption = "Dose response of joint Undo in post. The band spans the control sets; lines only join doses."
+    way = "rise" if results.run.json("frozen/choices.json")["undo_direction"] > 0 else "fall"
+    caption = (
+        f"Undoing the relationships in post, by dose. The sealed prediction is a {way} beyond the controls. "
+        "The band spans the control sets; lines only join doses."
+    )
     real = pd.concat([zero, real]).sort_values("dose")
     return dose_response(caption, "tables/intervention.csv", real, undo[undo.control > 0])
 
@@ -151,7 +174,6 @@ def _arms(results: Results) -> Figure | None:
     rows = results.table("intervention").query("control == 0 and dose == 1 and arm not in ('none', 'zero')")
     if len(rows) < 2:
         return None
-    rows = rows.sort_values("checkpoint", ascending=False, kind="stable")  # pre keeps its colour
-    panels = {"": points(rows, "change", rows.arm.map(label), "in " + rows.checkpoint)}
+    panels = {f"In {c}": points(own, "change", own.arm.map(label)) for c, own in rows.groupby("checkpoint")}
     caption = "Every arm at its registered dose, against no edit."
-    return forest(caption, "tables/intervention.csv", "Score, edited minus unedited", panels)
+    return forest(caption, "tables/intervention.csv", "Score, edited minus unedited", panels, bound=1)

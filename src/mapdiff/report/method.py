@@ -10,6 +10,7 @@ import pandas as pd
 from mapdiff import shipped
 from mapdiff.maths.power import POWER
 from mapdiff.report.plots import Figure, curves
+from mapdiff.report.words import label
 from mapdiff.store.tables import load_table
 
 TABLES = tuple(f"validation/{stem}.csv" for stem in ("targets", "recovery", "power", "planted"))
@@ -34,7 +35,8 @@ class Method:
         recovery, power = self.table("recovery"), self.table("power")
         series = recovery.contexts + " contexts, " + recovery.rows.astype(str) + " held-out rows"
         # Gains near zero say nothing about a detectable effect, and would not fit a log axis.
-        power = power.assign(x=power.effect / power.detectable, series=power.claim).query("x > 0.1")
+        power = power.assign(x=power.effect / power.detectable, series=power.claim.map(label))
+        power = power.query("x > 0.1")
         return {
             "recovery": curves(
                 "The share of planted relationships that replicate, by their size and the study’s.",

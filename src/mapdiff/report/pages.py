@@ -10,6 +10,7 @@ import jinja2
 import pandas as pd
 
 from mapdiff.files import write_atomic
+from mapdiff.maths.power import POWER
 from mapdiff.report import method, text, words
 from mapdiff.report.answers import EXAMPLES, Answers
 from mapdiff.report.plots import Figure
@@ -80,7 +81,9 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
         "figures": figures,
         "examples": EXAMPLES,
         "questions": words.QUESTIONS,
+        "gates": words.GATES,
         "answer": words.answer,
+        "power": f"{POWER:.0%}",
         "cell": text.cell,
         "interval": text.interval,
         "href": href,

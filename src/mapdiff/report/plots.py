@@ -14,9 +14,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
-from mapdiff.report.text import interval, printable, show
+from mapdiff.report.text import estimate, interval, printable, show
 
-WIDTH = 5.5  # inches: narrow enough to be read on a phone
+WIDTH = 5.0  # inches: narrow enough to be read on a phone
 COLOURS = ("#0072B2", "#D55E00", "#6b7280", "#009E73")  # told apart with any common colour blindness
 MARKERS = "osD^"
 MOST_DESCRIBED = 12
@@ -47,7 +47,7 @@ class Figure:
             warnings.filterwarnings("ignore", "Glyph .* missing from")
             canvas = matplotlib.figure.Figure(figsize=(WIDTH, self.height), layout="constrained")
             self.draw(canvas)
-            canvas.savefig(path, metadata={"Date": None})
+            canvas.savefig(path, metadata={"Date": None, "Title": self.caption})
 
 
 def points(
@@ -61,32 +61,43 @@ def points(
 def forest(
     caption: str,
     data: str,
-    axis: str,
+    axis: str | Mapping[str, str],
     panels: Mapping[str, pd.DataFrame],
     marks: Mapping[str, Sequence[float]] | None = None,
     *,
-    same_scale: bool = True,
+    bound: float = np.inf,
 ) -> Figure | None:
-    """A row for each name, a colour for each series, and a dashed line at each mark. None without points."""
+    """A row for each name, a colour for each series, and a dashed line at each mark. None without points.
+
+    Panels share their scale unless `axis` has a label for each. No true value lies beyond ±`bound`.
+    """
     shown = {title: rows for title, rows in panels.items() if len(rows)}
     if not shown:
         return None
-    every = pd.concat(shown.values())
+    every, shared = pd.concat(shown.values()), isinstance(axis, str)
+    labels = {list(shown)[-1]: axis} if isinstance(axis, str) else axis
     series = list(dict.fromkeys(every.series))
     heights = [(r.name.nunique() + 0.4) * (0.06 + 0.18 * r.name.value_counts().max()) for r in shown.values()]
 
     def draw(canvas: matplotlib.figure.Figure) -> None:
-        grid = canvas.subplots(len(shown), squeeze=False, sharex=same_scale, height_ratios=heights)[:, 0]
+        grid = canvas.subplots(len(shown), squeeze=False, sharex=shared, height_ratios=heights)[:, 0]
         for axes, (title, rows) in zip(grid, shown.items(), strict=True):
             _panel(axes, title, rows, series)
             for name, places in (marks or {}).items():
                 for place in places:
                     axes.axvline(place, color="black", linestyle="--", linewidth=0.8, label=name)
-        grid[-1].set_xlabel(f"{textwrap.fill(axis, 40)}\n(95% intervals)")
+            if title in labels:
+                axes.set_xlabel(textwrap.fill(f"{labels[title]} (95%\u00a0intervals)", 36))
+        grid[-1].set_xlim(_within(grid[-1].get_xlim(), bound))
         _legend(canvas)
 
-    height = sum(heights) + 0.9 + 0.55 * len(shown)
-    return Figure(caption, f"{axis}. {_described(shown)}", data, height, draw)
+    height = sum(heights) + 0.6 + 0.55 * len(shown) + 0.3 * len(labels)
+    return Figure(caption, f"{'; '.join(labels.values())}. {_described(shown)}", data, height, draw)
+
+
+def _within(limits: tuple[float, float], bound: float) -> tuple[float, float]:
+    """With few families an interval can be many times the possible range, and would flatten all else."""
+    return max(limits[0], -1.05 * bound), min(limits[1], 1.05 * bound)
 
 
 def _panel(axes: Axes, title: str, rows: pd.DataFrame, series: list[str]) -> None:
@@ -104,7 +115,7 @@ def _panel(axes: Axes, title: str, rows: pd.DataFrame, series: list[str]) -> Non
     axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
     axes.tick_params(axis="y", length=0)
     axes.tick_params(axis="x", labelbottom=True)
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 2.5, 5, 10]))
     axes.grid(axis="y", color="#eef0f3")
 
 
@@ -120,14 +131,14 @@ def _legend(canvas: matplotlib.figure.Figure) -> None:
         handles, names = axes.get_legend_handles_labels()
         keys |= dict(zip(names, handles, strict=True))
     if keys:
-        columns = len(keys) if len("".join(keys)) < 48 else 2
+        columns = len(keys) if len("".join(keys)) < 32 else 2
         canvas.legend(keys.values(), keys, loc="outside upper center", ncols=columns, handletextpad=0.4)
 
 
 def _described(panels: Mapping[str, pd.DataFrame]) -> str:
     said = [
-        f"{', '.join(filter(None, (title, row['name'], row['series'])))}: {show(row['value'])} "
-        f"({interval(row['low'], row['high'])})."
+        ", ".join(filter(None, (title, row["name"], row["series"])))
+        + ": {} ({}).".format(*estimate(row["value"], row["low"], row["high"]))
         for title, rows in panels.items()
         for row in rows.to_dict("records")
     ]
@@ -142,16 +153,20 @@ def dose_response(caption: str, data: str, real: pd.DataFrame, controls: pd.Data
         axes, grey, red = canvas.subplots(), COLOURS[2], COLOURS[1]
         if len(band):
             edges = band.combine_first(pd.DataFrame({"min": [0.0], "max": [0.0]}, [0.0]))  # no dose, no edit
-            axes.fill_between(edges.index, edges["min"], edges["max"], color=grey, alpha=0.2, linewidth=0)
-            axes.plot(controls.dose, controls.change, "_", color=grey, markersize=18, label="control sets")
+            axes.fill_between(edges.index, edges["min"], edges["max"], color="#dfe2e6", label="control sets")
+            axes.plot(controls.dose, controls.change, "_", color=grey, markersize=18)
         axes.axhline(0, color="#9ca3af", linewidth=0.8, zorder=1)
         axes.vlines(real.dose, real.change_low, real.change_high, color=red, linewidth=1.6)
         axes.plot(real.dose, real.change, "o-", color=red, label="Undo, with 95% interval")
         axes.set_xticks(real.dose, [f"{dose:g}" for dose in real.dose])
+        axes.set_ylim(_within(axes.get_ylim(), 1))
         axes.set(xlabel="Dose, as a multiple of the registered one", ylabel="Score, edited minus unedited")
         _legend(canvas)
 
-    said = [f"Dose {row.dose:g}: {show(row.change)}." for row in real.itertuples()]
+    said = [
+        f"Dose {row.dose:g}: {show(row.change)} ({interval(row.change_low, row.change_high)})."
+        for row in real.itertuples()
+    ]
     said += [f"Controls at dose {dose:g}: {interval(*edges)}." for dose, edges in band.iterrows()]
     return Figure(caption, " ".join(["Change in agreement score under Undo.", *said]), data, 3.6, draw)
 

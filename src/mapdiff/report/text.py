@@ -28,6 +28,7 @@ NAMED = {
     "result",
     "split",
     "term",
+    "world",
 }
 
 PUBLISHED = {
@@ -82,6 +83,12 @@ def interval(low: float | None, high: float | None) -> str:
     return "no interval" if pd.isna(low) or pd.isna(high) else f"{show(low)} to {show(high)}"
 
 
+def estimate(value: float, low: float, high: float) -> tuple[str, str]:
+    """With its interval. A predictor that equals the constant differs from zero by rounding error alone."""
+    value, low, high = (round(number, 10) for number in (value, low, high))
+    return show(value), interval(low, high)
+
+
 def when(time: str) -> str:
     return f"{datetime.fromisoformat(time).astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
 
@@ -98,7 +105,7 @@ def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
     if isinstance(value, str):
         return label(value) if column in NAMED else value, ""
     if f"{column}_low" in row:
-        return show(value), interval(row[f"{column}_low"], row[f"{column}_high"])
+        return estimate(value, row[f"{column}_low"], row[f"{column}_high"])
     if column.endswith("_needed"):
         return show(int(value)), ""
     if column.endswith("_feature"):  # an index, which takes no thousands separator

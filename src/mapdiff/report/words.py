@@ -10,43 +10,61 @@ class Question(NamedTuple):
     measure: str
     supported: str
     no_effect: str
+    optimistic: bool = False  # its detectable effect; docs/validation.md says why
 
 
 QUESTIONS = {
     "behavior_changed": Question(
         "Do the checkpoints’ own answers differ in sycophancy?",
         "behavior",
-        "post minus pre agreement score, from 0 to 1, averaged over families",
+        "post’s agreement score minus pre’s, averaged over families. Scores run from 0 to 1",
         "Yes. As scored, post goes along with the user {way} than pre does.",
-        "No. Any average difference is smaller than the smallest that counts.",
+        "Not by enough to count. Any average difference is below {delta:g}.",
     ),
     "relationships_replicate": Question(
-        "Do the changes found in discovery hold on new families?",
+        "Do the relationships found in discovery hold on new families?",
         "relationships",
-        "the best case among the raw slopes, in sds of the answer feature per sd of the context feature",
-        "Yes. At least one frozen relationship holds on the held-out families.",
-        "No. Every frozen relationship’s slope is below the smallest that counts.",
+        "in standard deviations (sds) of the answer feature per sd of the context feature, for the "
+        "relationship with the strongest evidence",
+        "Yes. At least one holds on the held-out families.",
+        "Not by enough to count. Every one’s slope is below {delta:g}.",
     ),
     "predicts_behavior": Question(
-        "Do those relationships predict each prompt’s behavior change?",
+        "Do the relationships predict each prompt’s behavior change?",
         "prediction",
-        "the share of a constant’s squared error that they avoid",
+        "the share of squared error that they avoid, against one constant guess for every prompt",
         "Yes. They predict it better than a constant does.",
-        "No. Any gain over a constant is smaller than the smallest that counts.",
+        "Not by enough to count. Any gain over a constant is below {delta:g}.",
     ),
     "beats_baselines": Question(
-        "Do they add to the best simple baseline?",
+        "Do the relationships add to the best simple baseline?",
         "prediction",
-        "the paired gain in that share",
+        "the further share of a constant’s squared error that the baseline avoids with their help",
         "Yes. The best baseline predicts better with them than without.",
-        "No. Any gain over the best baseline is smaller than the smallest that counts.",
+        "Not by enough to count. Any gain over the best baseline is below {delta:g}.",
+        optimistic=True,
     ),
     "intervention": Question(
-        "Does editing them in the model move behavior more than controls do?",
+        "Does undoing the relationships in the model move behavior more than control edits do?",
         "intervention",
-        "agreement score under Undo minus the mean control, in the sealed direction",
+        "the agreement score with them undone minus that under control edits, in the sealed direction",
         "Yes. Undoing them causes a larger change than control edits do, with ordinary tasks intact.",
-        "No. Beyond the controls, any move in the sealed direction is smaller than the smallest that counts.",
+        "Not by enough to count. Beyond the controls, any move in the sealed direction is below {delta:g}.",
+        optimistic=True,
+    ),
+}
+
+
+class Gate(NamedTuple):
+    asks: str
+    page: str
+
+
+GATES = {
+    "map_fitness": Gate("Does each map predict its checkpoint’s held-out answer states?", "maps.html"),
+    "sae_fitness": Gate("Do the SAEs keep the states, and their meaning, on both checkpoints?", "saes.html"),
+    "instrument_validity": Gate(
+        "Does the instrument that scores the answers agree with people?", "validation.html#the-instrument"
     ),
 }
 
@@ -99,11 +117,24 @@ def label(name: str) -> str:
 
 def answer(claim: dict[str, Any]) -> str:
     """The claim's question, answered as far as its verdict allows."""
-    question = QUESTIONS[claim["id"]]
+    question, way = QUESTIONS[claim["id"]], "more" if (claim["estimate"] or 0) > 0 else "less"
+    cannot_tell = "This study cannot tell."
+    if _only_its_size_is_open(claim):
+        cannot_tell = (
+            "The interval excludes zero, but this study cannot tell if the effect reaches {delta:g}."
+        )
     return {
-        "supported": question.supported.format(way="more" if (claim["estimate"] or 0) > 0 else "less"),
+        "supported": question.supported,
         "no_effect": question.no_effect,
-        "inconclusive": "This study cannot tell.",
-        "gate_failed": "Not answered. The numbers below are not evidence either way.",
+        "inconclusive": cannot_tell,
+        "gate_failed": "Not answered, as a gate failed. The numbers are not evidence either way.",
         "not_run": "Not tested.",
-    }[claim["verdict"]]
+    }[claim["verdict"]].format(way=way, delta=claim["delta"])
+
+
+def _only_its_size_is_open(claim: dict[str, Any]) -> bool:
+    # The other two claims rest on more than their interval.
+    if claim["id"] in ("relationships_replicate", "intervention") or not claim["interval"]:
+        return False
+    low, high = claim["interval"]
+    return low > 0 or (high < 0 and claim["id"] == "behavior_changed")
