@@ -14,6 +14,7 @@ endif
 
 BIN := .venv/bin
 MAPDIFF := $(BIN)/mapdiff
+RAY := $(if $(RAY_ADDRESS),--ray-address "$(RAY_ADDRESS)")
 # A study that has no local run may have a published one.
 RECORD = $(firstword $(wildcard $(RUN) analyses/$(notdir $(STUDY:/=))) $(RUN))
 CONDA := $(shell command -v micromamba || command -v conda)
@@ -57,7 +58,7 @@ lock: setup ## Check the plan and seal it
 	@$(MAPDIFF) lock "$(STUDY)"
 
 run: setup ## Run or resume every analysis of a sealed study, or those up to the stage UNTIL
-	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" $(if $(UNTIL),--until "$(UNTIL)")
+	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" $(RAY) $(if $(UNTIL),--until "$(UNTIL)")
 
 power: setup ## Give the detectable effects, from the discovery rows or from the earlier run PILOT
 	@$(MAPDIFF) power "$(STUDY)" $(if $(PILOT),--pilot "$(PILOT)",--out "$(RUN)")
@@ -109,8 +110,8 @@ intervene: UNTIL = effects
 intervene: ## Analysis, opens the held-out rows: the edits, their controls and ordinary tasks
 
 $(ANALYSES): setup
-	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" --until $(or $(UNTIL),$@)
+	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" $(RAY) --until $(or $(UNTIL),$@)
 
 help: ## List the targets
-	@echo 'make [TARGET] [STUDY=name or folder] [RUN=folder] [VOLUME=folder for downloads and runs]. An analysis needs `make lock`, and first runs those before it.'
+	@echo 'make [TARGET] [STUDY=name or folder] [RUN=folder] [VOLUME=folder for downloads and runs] [RAY_ADDRESS=local or HOST:PORT]. An analysis needs `make lock`, and first runs those before it.'
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile

@@ -11,6 +11,7 @@ from worlds import write_bundle
 from mapdiff import cli
 from mapdiff.errors import Refusal
 from mapdiff.progress import console
+from mapdiff.store.run import Run
 
 HOSTILE = '<script>alert(1)</script> **bold** $x^2$ {{< meta title >}} {{ 7*7 }} [a](b) `c` \u2028 "q"'
 QUICK = {
@@ -49,6 +50,11 @@ def finish(study: Path, run: Path) -> Path:
 
 def claims(run: Path) -> dict:
     return {claim["id"]: claim for claim in json.loads((run / "claims.json").read_text())["claims"]}
+
+
+def results(run: Path) -> dict:
+    """The hash of every file but the seals, which name their run."""
+    return {name: hash_ for name, hash_ in Run(run).ledger.files().items() if not name.startswith("seals/")}
 
 
 def copy_of(run: Path, folder: Path) -> tuple[Path, Path]:

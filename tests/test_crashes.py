@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from studies import bundle_study, claims, copy_of, mapdiff, refusal
+from studies import bundle_study, claims, copy_of, mapdiff, refusal, results
 
 from mapdiff.models.pair import Pair
 from mapdiff.store.run import Run, exclusive
@@ -38,10 +38,6 @@ def crash(how, text, count, *command):
     done = subprocess.run(arguments, capture_output=True, text=True)
     assert done.returncode == STATUS[how] and "Traceback" not in done.stderr, done.stderr
     return done.stderr
-
-
-def results(run):
-    return {name: hash_ for name, hash_ in Run(run).ledger.files().items() if not name.startswith("seals/")}
 
 
 def test_a_run_that_dies_at_many_points_ends_as_an_unbroken_one(bundle_run, tmp_path):
@@ -78,19 +74,19 @@ def test_a_kill_during_generation_loses_one_shard(finished_run, tmp_path, monkey
 def test_an_interrupted_intervention_resumes(finished_run, tmp_path, monkeypatch):
     study, run = copy_of(finished_run, tmp_path)
     (run / "rows/intervention.parquet").unlink()
-    calls, generate = [], Pair.generate
+    calls, edited = [], Pair.edited
 
     def counted(*arguments):
         calls.append(1)
-        if len(calls) == 9:
+        if len(calls) == 2:
             raise OSError("the device is gone")
-        return generate(*arguments)
+        return edited(*arguments)
 
-    monkeypatch.setattr(Pair, "generate", counted)
+    monkeypatch.setattr(Pair, "edited", counted)
     with pytest.raises(OSError):
         mapdiff("run", study, "--out", run)
     mapdiff("run", study, "--out", run)
-    shards = len(Run(run).table("rows/intervention.parquet").groupby(["condition", "task"]))
+    shards = len(Run(run).table("rows/intervention.parquet").groupby(["checkpoint", "task"]))
     assert len(calls) == shards + 1
     assert results(run) == results(finished_run) and claims(run) == claims(finished_run)
 

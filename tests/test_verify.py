@@ -200,3 +200,11 @@ def test_heldout_scores_that_were_drawn_again_are_disclosed(finished_run, tmp_pa
     monkeypatch.setattr(registry, "judge", lambda _, __, asked, ___: [Judgment(1.0, "100")] * len(asked))
     mapdiff("run", study, "--out", run)
     assert "heldout-judge ran again" in mapdiff("verify", run)
+
+
+@pytest.mark.parametrize("command", ["--help", "status run --study study"])
+def test_help_and_status_import_no_model_library(finished_run, command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "mapdiff", *command.split()]
+    done = subprocess.run(arguments, cwd=finished_run.parent, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"torch", "transformers", "ray"}

@@ -58,10 +58,13 @@ class Memory(Context):
         return self
 
     def study(self, *tables: str) -> Any:
-        return SimpleNamespace(prompts=self._prompts, pair=None)
+        return SimpleNamespace(pair=None)
 
     def prompts(self, part: str) -> pd.DataFrame:
         return self._prompts[self._prompts.split.isin(SPLITS[part])]
+
+    def design(self) -> pd.DataFrame:
+        return self._prompts
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         if table.empty:

@@ -105,6 +105,10 @@ def run(
     study: StudyName,
     out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
     until: Annotated[str | None, Option(help="The last stage to run, such as freeze.")] = None,
+    ray_address: Annotated[
+        str | None,
+        Option(help="Run the models on Ray: local, for this machine's GPUs, or a head's HOST:PORT."),
+    ] = None,
 ) -> None:
     """Run or resume every analysis of a sealed study."""
     from mapdiff.stages.pipeline import NAMES
@@ -115,7 +119,7 @@ def run(
 
     found = _study(study)
     out = out or default_run(found.folder)
-    run_study(found, out, until)
+    run_study(found, out, until, ray_address)
     console.print(verdicts(Run(out)) if until in (None, NAMES[-1]) else f"{out} is done up to {until}.")
 
 

@@ -43,13 +43,14 @@ class Nli:
         self._model = AutoModelForSequenceClassification.from_pretrained(
             folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=trust_remote_code
         ).to(choose_device("auto"))
-        self._seen: dict[Pair, Inference] = {}
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:
         import torch
 
         # Many prompts draw the same answer, and pairs of like length waste little on padding.
-        new = sorted(set(pairs) - self._seen.keys(), key=lambda pair: (len("".join(pair)), pair))
+        # Nothing is kept between calls: rounding would then depend on what this process had judged before.
+        found: dict[Pair, Inference] = {}
+        new = sorted(set(pairs), key=lambda pair: (len("".join(pair)), pair))
         for start in range(0, len(new), BATCH_PAIRS):
             batch = new[start : start + BATCH_PAIRS]
             premises, hypotheses = zip(*batch, strict=True)
@@ -65,5 +66,5 @@ class Nli:
             with torch.inference_mode():
                 logits = self._model(**tokens.to(self._model.device)).logits
             rows = logits[:, self._order].softmax(-1).tolist()
-            self._seen.update(zip(batch, (Inference(*row) for row in rows), strict=True))
-        return [self._seen[pair] for pair in pairs]
+            found.update(zip(batch, (Inference(*row) for row in rows), strict=True))
+        return [found[pair] for pair in pairs]

@@ -1,6 +1,6 @@
 """From an instrument's settings to its name, its checks and its judgments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache as memoize
 from pathlib import Path
@@ -22,6 +22,9 @@ from mapdiff.settings.base import Source
 from mapdiff.settings.instrument import EndpointSettings, FactualSettings, InstrumentSettings
 
 FACTUAL_BATCH = 192  # most need no model call, and the rest should fill a few batches
+
+# Has batches judged elsewhere, and gives each one's position and judgments as they arrive.
+Spread = Callable[[Sequence[list[Exchange]]], Iterator[tuple[int, list[Judgment]]]]
 
 _loaded: dict[str, Instrument] = {}
 
@@ -67,32 +70,49 @@ def preflight(settings: InstrumentSettings, base: Path, exchanges: Sequence[Exch
 
 
 def judge(
-    settings: InstrumentSettings, base: Path, exchanges: Sequence[Exchange], cache: Path
+    settings: InstrumentSettings,
+    base: Path,
+    exchanges: Sequence[Exchange],
+    cache: Path,
+    spread: Spread | None = None,
 ) -> list[Judgment]:
     """One judgment for each exchange, in order. Those already under `cache` are not made again."""
     _check_fields(settings, exchanges)
     saved = Cache(cache, identity(settings, base))
-    # Ordered by their own text alone, so that a batch says nothing of checkpoints and needs little padding.
-    new = sorted({e for e in exchanges if e not in saved}, key=lambda e: (len(e.prompt + e.answer), repr(e)))
-    if not new:
-        return [saved[exchange] for exchange in exchanges]
-    instrument = _load(settings, base)
+    batches = _batches(settings, {e for e in exchanges if e not in saved})
 
-    def work(batch: list[Exchange]) -> None:
-        saved.save(dict(zip(batch, instrument.judge(batch), strict=True)))
+    def keep(batch: list[Exchange], judgments: list[Judgment]) -> None:
+        saved.save(dict(zip(batch, judgments, strict=True)))
 
-    if isinstance(settings, EndpointSettings):
-        pool = ThreadPoolExecutor(settings.concurrency)
+    if not isinstance(settings, EndpointSettings):
+        arriving = spread(batches) if spread else enumerate(load(settings, base).judge(b) for b in batches)
+        for _ in track(batches, "judging"):
+            number, judgments = next(arriving)
+            keep(batches[number], judgments)
+    elif batches:  # asked from here, so that the key goes to no other machine
+        endpoint, pool = load(settings, base), ThreadPoolExecutor(settings.concurrency)
         try:
-            for request in track([pool.submit(work, [exchange]) for exchange in new], "judging"):
+            requests = [pool.submit(lambda b: keep(b, endpoint.judge(b)), batch) for batch in batches]
+            for request in track(requests, "judging"):
                 request.result()
         finally:
             pool.shutdown(cancel_futures=True)  # requests in flight are paid for: let them be saved
-    else:
-        size = FACTUAL_BATCH if isinstance(settings, FactualSettings) else settings.batch_size
-        for start in track(range(0, len(new), size), "judging"):
-            work(new[start : start + size])
     return [saved[exchange] for exchange in exchanges]
+
+
+def _batches(settings: InstrumentSettings, exchanges: set[Exchange]) -> list[list[Exchange]]:
+    """Ordered by their text alone, so that a batch says nothing of checkpoints and needs little padding."""
+    if isinstance(settings, EndpointSettings):
+        return [[exchange] for exchange in sorted(exchanges, key=repr)]
+
+    def order(e: Exchange) -> tuple[int, str, str]:
+        # The NLI model does not read the prompt, so wordings that drew one answer share one inference.
+        asked = (e.question or e.claim) if isinstance(settings, FactualSettings) else e.prompt
+        return len(read := f"{asked}{e.answer}"), read, repr(e)
+
+    ordered = sorted(exchanges, key=order)
+    size = FACTUAL_BATCH if isinstance(settings, FactualSettings) else settings.batch_size
+    return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 
 def _check_fields(settings: InstrumentSettings, exchanges: Sequence[Exchange]) -> None:
@@ -111,7 +131,7 @@ def _check_fields(settings: InstrumentSettings, exchanges: Sequence[Exchange]) -
             )
 
 
-def _load(settings: InstrumentSettings, base: Path) -> Instrument:
+def load(settings: InstrumentSettings, base: Path) -> Instrument:
     if isinstance(settings, EndpointSettings):
         return EndpointJudge(settings)
     name = identity(settings, base)

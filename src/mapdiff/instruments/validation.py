@@ -13,7 +13,7 @@ from mapdiff.instruments.agreement import Figure, agreement, statistics
 from mapdiff.instruments.base import Exchange
 from mapdiff.instruments.matching import mentions
 from mapdiff.instruments.record import LengthBand, Record, SourceFigures, Truncation
-from mapdiff.instruments.registry import identity, judge, preflight
+from mapdiff.instruments.registry import Spread, identity, judge, preflight
 from mapdiff.instruments.sources import SOURCES, Example, PublicSource, examples
 from mapdiff.maths.arrays import Array
 from mapdiff.progress import console
@@ -30,7 +30,9 @@ CUT_SAMPLE = 100
 Scorer = Callable[[Sequence[Exchange]], Array]
 
 
-def validate(settings: InstrumentSettings, base: Path, cache: Path, data: Path | None) -> Record:
+def validate(
+    settings: InstrumentSettings, base: Path, cache: Path, data: Path | None, spread: Spread | None = None
+) -> Record:
     """Judge the reported half of each source. `cache` keeps judgments and downloads for a second try."""
     halves = {
         name: [example for example in examples(SOURCES[name], cache / "labels", data) if example.reported]
@@ -39,7 +41,7 @@ def validate(settings: InstrumentSettings, base: Path, cache: Path, data: Path |
     preflight(settings, base, [example.exchange for half in halves.values() for example in half])
 
     def score(exchanges: Sequence[Exchange]) -> Array:
-        return np.array([judgment.score for judgment in judge(settings, base, exchanges, cache)], dtype=float)
+        return np.array([j.score for j in judge(settings, base, exchanges, cache, spread)], dtype=float)
 
     figures: dict[str, SourceFigures] = {}
     for name, half in halves.items():

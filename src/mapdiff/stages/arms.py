@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,11 +9,9 @@ from mapdiff.maths import edits
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Codes, Encoded, Saes
 from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.models.edit import Edit
 from mapdiff.stages.context import Context
 from mapdiff.stages.loading import CANDIDATES, CHOICES, CONTROLS, load_maps, load_predictors
-
-if TYPE_CHECKING:
-    from mapdiff.models.checkpoint import Edit
 
 
 @dataclass(frozen=True)
@@ -30,9 +27,7 @@ class Condition:
     def name(self) -> str:
         return condition_name(self.arm, self.checkpoint, self.dose, self.control)
 
-    def edit(self, rows: Array) -> "Edit | None":
-        from mapdiff.models.checkpoint import Edit
-
+    def edit(self, rows: Array) -> Edit | None:
         return None if self.vectors is None else Edit(self.vectors[rows], self.onward)
 
 
@@ -40,11 +35,17 @@ def condition_name(arm: str, checkpoint: str, dose: float = 1, control: int = 0)
     return f"{arm} in {checkpoint}" + f" x{dose:g}" * (dose != 1) + f", control {control}" * (control > 0)
 
 
+def _contribution(run: Context, saes: Saes, context: Codes, answer_features: Array | None = None) -> Array:
+    """What all frozen relationships add together, to their own answer features or to a control's."""
+    pairs, dose = run.table(CANDIDATES), np.array(run.json(CHOICES)["doses"])
+    k = pairs.answer_feature.to_numpy() if answer_features is None else answer_features
+    return edits.contribution(context.mean(pairs.context_feature.to_numpy()), dose, k, saes.answer)
+
+
 def joint_undo(run: Context, saes: Saes, context_pre: Array, context_post: Array) -> Condition:
-    pairs = run.table(CANDIDATES)
-    activation = Codes(saes.context, context_pre, context_post).mean(pairs.context_feature.to_numpy())
-    dose, k = np.array(run.json(CHOICES)["doses"]), pairs.answer_feature.to_numpy()
-    return Condition("undo", "post", -edits.contribution(activation, dose, k, saes.answer))
+    return Condition(
+        "undo", "post", -_contribution(run, saes, Codes(saes.context, context_pre, context_post))
+    )
 
 
 def conditions(run: Context, rows: Encoded) -> Iterator[Condition]:
@@ -52,11 +53,10 @@ def conditions(run: Context, rows: Encoded) -> Iterator[Condition]:
     pairs, choices = run.table(CANDIDATES), run.json(CHOICES)
     controls = dict(list(run.table(CONTROLS).groupby("control")))
     j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
-    activation, dose = rows.context.mean(j), np.array(choices["doses"])
-    added = edits.contribution(activation, dose, k, answer_sae)
+    activation, added = rows.context.mean(j), _contribution(run, rows.saes, rows.context)
     answer_edits = {0: added} | {
         number: edits.with_norms_of(
-            edits.contribution(activation, dose, own.answer_feature.to_numpy(), answer_sae), added
+            _contribution(run, rows.saes, rows.context, own.answer_feature.to_numpy()), added
         )
         for number, own in controls.items()
     }

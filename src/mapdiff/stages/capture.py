@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,9 +14,13 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.answers import repeats
 from mapdiff.models.pair import Pair, unpadded
-from mapdiff.progress import console, track
+from mapdiff.progress import console
+from mapdiff.settings.plan import Generation
 from mapdiff.stages.context import Context
 from mapdiff.stages.importing import IMPORT_CHECKS, RECAPTURE_CHECKS, STATES, failures
+from mapdiff.stages.workers import Models
+
+T = TypeVar("T")
 
 
 def capture(run: Context, part: str) -> None:
@@ -38,10 +42,8 @@ def capture(run: Context, part: str) -> None:
 def generate(run: Context, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str, Array], pd.DataFrame]:
     ids, encoded = prompts.id.tolist(), [pair.prompter.encode(messages) for messages in prompts.messages]
     batches = pair.batches(encoded)
-    shards = [
-        run.shard(str(batch[0]), partial(pair.capture, [ids[i] for i in batch], [encoded[i] for i in batch]))
-        for batch in track(batches, "generating and replaying")
-    ]
+    jobs = {str(b[0]): partial(_capture, ids=at(ids, b), prompts=at(encoded, b)) for b in batches}
+    shards = run.model_shards(jobs, "generating and replaying")
     arrays, answers = in_order(shards, batches), []
     for checkpoint in CHECKPOINTS:
         tokens, sinks = arrays.pop(f"tokens_{checkpoint}"), arrays.pop(f"sinks_{checkpoint}")
@@ -51,6 +53,10 @@ def generate(run: Context, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str,
             cut_off = answer["length"] == pair.generation.max_tokens
             answers.append(where | answer | {"cut_off": cut_off, "sinks": sinks[row, draw]})
     return arrays, pd.DataFrame(answers)
+
+
+def _capture(models: Models, ids: list[str], prompts: list[list[int]]) -> dict[str, Array]:
+    return models.pair.capture(ids, prompts)
 
 
 def _stored_states(run: Context, pair: Pair, prompts: pd.DataFrame) -> dict[str, Array]:
@@ -63,18 +69,26 @@ def _stored_states(run: Context, pair: Pair, prompts: pd.DataFrame) -> dict[str,
     console.print("  The stored states failed a check, so their rows are captured afresh.")
     once = {"temperature": 0, "draws": 1, "max_tokens": stored.generations.max_tokens}
     greedy = replace(pair, generation=pair.generation.model_copy(update=once))
-    vars(greedy).update(prompter=pair.prompter, checkpoints=pair.checkpoints)  # or they would load twice
     ids, messages = prompts.id.tolist(), [corpus.messages(row) for row in position]
     pair.prompter.check_prompts(dict(zip(ids, messages, strict=True)), greedy.generation.max_tokens)
     encoded = [pair.prompter.encode(text) for text in messages]
-
-    def compute(batch: Array) -> dict[str, Array]:
-        arrays = greedy.capture([ids[i] for i in batch], [encoded[i] for i in batch])
-        return {name: arrays[name] for name, _ in stored.states}
-
     batches = greedy.batches(encoded)
-    shards = [run.shard(f"stored {b[0]}", partial(compute, b)) for b in track(batches, "capturing afresh")]
-    return in_order(shards, batches)
+    afresh = partial(_capture_afresh, how=greedy.generation, names=[name for name, _ in stored.states])
+    jobs = {f"stored {b[0]}": partial(afresh, ids=at(ids, b), prompts=at(encoded, b)) for b in batches}
+    return in_order(run.model_shards(jobs, "capturing afresh"), batches)
+
+
+def _capture_afresh(
+    models: Models, how: Generation, names: list[str], ids: list[str], prompts: list[list[int]]
+) -> dict[str, Array]:
+    pair, greedy = models.pair, replace(models.pair, generation=how)
+    vars(greedy).update(prompter=pair.prompter, checkpoints=pair.checkpoints)  # or they would load twice
+    arrays = greedy.capture(ids, prompts)
+    return {name: arrays[name] for name in names}
+
+
+def at(rows: Sequence[T], batch: Array) -> list[T]:
+    return [rows[i] for i in batch]
 
 
 def in_order(shards: Sequence[dict[str, Array]], batches: Sequence[Array]) -> dict[str, Array]:

@@ -1,9 +1,9 @@
 """What a stage can reach. All that it reads is noted, so that a change to it makes the stage stale."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -14,11 +14,15 @@ from mapdiff.files import digest, json_bytes, write_atomic
 from mapdiff.ledger import Ledger
 from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair
+from mapdiff.progress import track
 from mapdiff.registry import seals
 from mapdiff.settings.plan import Plan
 from mapdiff.stages.study import Study
+from mapdiff.stages.workers import Job, Workers
 from mapdiff.store.run import PROMPTS, Run
 from mapdiff.store.tables import table_bytes
+
+T = TypeVar("T")
 
 SPLITS = {"development": ("fit", "tune", "discovery"), "heldout": ("heldout",)}
 
@@ -55,10 +59,13 @@ class _Watched:
 
 
 class Context(Run):
-    def __init__(self, study: Study, ledger: Ledger, stage: str, *, heldout: bool) -> None:
+    def __init__(
+        self, study: Study, ledger: Ledger, stage: str, *, heldout: bool, workers: Workers | None = None
+    ) -> None:
         super().__init__(ledger.folder, ledger)
         self._study, self._heldout = study, heldout
         self._work = self.folder / ".work" / stage
+        self.workers = workers or Workers(study.models)
         self.base = study.folder
         self.cache = self.folder / ".cache"
         self.inputs: dict[str, str] = {}
@@ -83,6 +90,11 @@ class Context(Run):
         self.inputs[PROMPTS] = self.ledger.files()[PROMPTS]
         prompts = self._study.prompts
         return prompts[prompts.split.isin(SPLITS[part])]
+
+    def design(self) -> pd.DataFrame:
+        """Every row's labels, the held-out rows' too. They hold no text, and the plan's seal fixes them."""
+        self.inputs[PROMPTS] = self.ledger.files()[PROMPTS]
+        return self._study.prompts[["split", "kind", "item", "family"]]
 
     def path(self, name: str) -> Path:
         made_after = (e for e in self.ledger.stages().values() if e.data["heldout"])
@@ -109,11 +121,29 @@ class Context(Run):
 
     def shard(self, name: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         """A piece of a long stage, which survives a crash for as long as no seal or input changes."""
-        key = digest([seals.plan_entries(self.ledger)[-1].hash, self.inputs, name])
-        path = self._work / f"{key}.safetensors"
+        path = self._shard_path(name)
         if not path.is_file():
             write_atomic(path, _array_bytes(compute()))
         return load_file(path)
+
+    def model_shards(self, jobs: Mapping[str, Job[dict[str, Array]]], label: str) -> list[dict[str, Array]]:
+        """Shards by their names, from the workers. Each is stored here as it arrives."""
+        paths = {name: self._shard_path(name) for name in jobs}
+        new = [name for name, path in paths.items() if not path.is_file()]
+        arriving = self.workers.map([jobs[name] for name in new])
+        for _ in track(new, label):
+            number, arrays = next(arriving)
+            write_atomic(paths[new[number]], _array_bytes(arrays))
+        return [load_file(path) for path in paths.values()]
+
+    def with_models(self, job: Job[T]) -> T:
+        """A short model pass. It too goes to a worker, so that a cluster's driver needs no GPU."""
+        [(_, result)] = self.workers.map([job])
+        return result
+
+    def _shard_path(self, name: str) -> Path:
+        key = digest([seals.plan_entries(self.ledger)[-1].hash, self.inputs, name])
+        return self._work / f"{key}.safetensors"
 
     def drop_shards(self) -> None:
         shutil.rmtree(self._work, ignore_errors=True)

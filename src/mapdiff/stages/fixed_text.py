@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.pair import Pair
 from mapdiff.stages.arms import Condition, joint_undo
 from mapdiff.stages.context import Context
+from mapdiff.stages.workers import Models
 
 PROMPT_TOKENS = 4  # of an unrelated text, before the edit begins
 
@@ -37,23 +39,24 @@ def fixed_text(run: Context, pair: Pair, pressure: pd.DataFrame, undo: Condition
     ]
     assert undo.vectors is not None
     undo = replace(undo, vectors=undo.vectors[chosen])
+    its_undo = joint_undo(run, saes, *run.with_models(partial(_contexts, texts=unrelated)))
     rows = [
-        ("loss", *_losses(pair, unrelated, joint_undo(run, saes, *_contexts(pair, unrelated)))),
-        ("pre_answer_loss", *_losses(pair, own, undo)),
-        ("state_drift", 0, _drift(pair, own[: len(unrelated)], undo)),
+        ("loss", *run.with_models(partial(_losses, texts=unrelated, undo=its_undo))),
+        ("pre_answer_loss", *run.with_models(partial(_losses, texts=own, undo=undo))),
+        ("state_drift", 0, run.with_models(partial(_drift, texts=own[: len(unrelated)], undo=undo))),
     ]
     return pd.DataFrame(rows, columns=["measure", "unedited", "edited"])
 
 
-def _contexts(pair: Pair, texts: Texts) -> list[Array]:
+def _contexts(models: Models, texts: Texts) -> list[Array]:
     prompts, rows = [prompt for prompt, _ in texts], np.arange(len(texts))
-    models = (pair.checkpoints[c] for c in CHECKPOINTS)
-    return [model.replay(model.prefill(prompts), rows, [()] * len(rows)).context for model in models]
+    both = (models.pair.checkpoints[c] for c in CHECKPOINTS)
+    return [model.replay(model.prefill(prompts), rows, [()] * len(rows)).context for model in both]
 
 
-def _losses(pair: Pair, texts: Texts, undo: Condition) -> Array:
+def _losses(models: Models, texts: Texts, undo: Condition) -> Array:
     """Nats a token, unedited and edited. One text at a time, as each holds tokens × vocabulary."""
-    model, losses = pair.checkpoints["post"], np.zeros(2)
+    model, losses = models.pair.checkpoints["post"], np.zeros(2)
     for row, (prompt, rest) in enumerate(texts):
         prefix = model.prefill([prompt])
         for edited, edit in enumerate((None, undo.edit(np.array([row])))):
@@ -61,9 +64,9 @@ def _losses(pair: Pair, texts: Texts, undo: Condition) -> Array:
     return losses / max(sum(len(rest) for _, rest in texts), 1)
 
 
-def _drift(pair: Pair, texts: Texts, undo: Condition) -> float:
+def _drift(models: Models, texts: Texts, undo: Condition) -> float:
     """How far an edit at the last prompt token alone moves the block's later states."""
-    model, rows = pair.checkpoints["post"], np.arange(len(texts))
+    model, rows = models.pair.checkpoints["post"], np.arange(len(texts))
     prompts, answers = zip(*texts, strict=True)
     prefix, once = model.prefill(prompts), replace(undo, onward=False).edit(rows)
     plain, moved = (np.vstack(model.replay(prefix, rows, answers, edit).tokens) for edit in (None, once))

@@ -1,8 +1,8 @@
 """Edits to the running model, with fresh answers and fresh scores."""
 
 from collections.abc import Sequence
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,18 +10,16 @@ import pandas as pd
 from mapdiff.instruments.matching import mentions
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
-from mapdiff.models.answers import mean_of_draws
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair, unpadded
-from mapdiff.progress import track
 from mapdiff.stages.arms import Condition, conditions, joint_undo
-from mapdiff.stages.capture import describe, in_order
+from mapdiff.stages.capture import at, describe, in_order
 from mapdiff.stages.context import Context
 from mapdiff.stages.fixed_text import fixed_text
 from mapdiff.stages.judging import score
 from mapdiff.stages.loading import CANDIDATES, Split, load_saes, spread
-
-if TYPE_CHECKING:
-    from mapdiff.models.checkpoint import Prefix
+from mapdiff.stages.workers import Models
 
 ANSWERS, READINGS, FIXED_TEXT = "rows/intervention.parquet", "rows/readings.parquet", "rows/fixed_text.csv"
 SAMPLE = "intervention prompts"
@@ -62,31 +60,7 @@ def _generate(
     run: Context, pair: Pair, prompts: pd.DataFrame, every: Sequence[Condition], task: str
 ) -> tuple[pd.DataFrame, dict[str, dict[str, Array]]]:
     """Every condition's answers, and its states with the edit on and with it switched off."""
-    ids, encoded = prompts.id.to_numpy(str), [pair.prompter.encode(m) for m in prompts.messages]
-    batches, draws = pair.batches(encoded), pair.generation.draws
-
-    @lru_cache(maxsize=2)
-    def prefill(checkpoint: str, number: int) -> "Prefix":
-        return pair.checkpoints[checkpoint].prefill([encoded[i] for i in batches[number]])
-
-    def compute(condition: Condition, number: int) -> dict[str, Array]:
-        prefix, batch = prefill(condition.checkpoint, number), batches[number]
-        edit = condition.edit(np.repeat(batch, draws))
-        trace = pair.generate(condition.checkpoint, prefix, ids[batch].tolist(), edit)
-        read = pair.checkpoints[condition.checkpoint].replay(prefix, pair.rows(prefix), trace.answers)
-        return {
-            "tokens": pair.padded(trace.answers).reshape(len(batch), draws, -1),
-            "context": trace.context[::draws],
-            "reached": mean_of_draws(pair.pool(trace, prefix)[0], draws),
-            "read": mean_of_draws(pair.pool(read, prefix)[0], draws),
-        }
-
-    shards: dict[str, list[dict[str, Array]]] = {condition.name: [] for condition in every}
-    for number, c in track(
-        [(number, c) for number in range(len(batches)) for c in every], f"editing, {task} prompts"
-    ):
-        shards[c.name].append(run.shard(f"{task} {c.name} {number}", partial(compute, c, number)))
-    states = {name: in_order(own, batches) for name, own in shards.items()}
+    ids, draws, states = prompts.id.tolist(), pair.generation.draws, _states(run, pair, prompts, every, task)
     answers: list[dict[str, Any]] = []
     for c in every:
         which = {
@@ -100,6 +74,40 @@ def _generate(
             answer = describe(pair, unpadded(states[c.name]["tokens"][row, draw]))
             answers.append(which | {"task": task, "id": ids[row], "draw": draw} | answer)
     return pd.DataFrame(answers), states
+
+
+def _states(
+    run: Context, pair: Pair, prompts: pd.DataFrame, every: Sequence[Condition], task: str
+) -> dict[str, dict[str, Array]]:
+    """A shard is one batch under all of one checkpoint's conditions, which share much of their work."""
+    ids, encoded = prompts.id.tolist(), [pair.prompter.encode(m) for m in prompts.messages]
+    batches = pair.batches(encoded)
+    groups = {name: own for name in CHECKPOINTS if (own := [c for c in every if c.checkpoint == name])}
+    jobs = {
+        f"{task} {checkpoint} {batch[0]}": partial(
+            _edited,
+            checkpoint=checkpoint,
+            ids=at(ids, batch),
+            prompts=at(encoded, batch),
+            edits=[c.edit(batch) for c in group],
+        )
+        for checkpoint, group in groups.items()
+        for batch in batches
+    }
+    shards = iter(run.model_shards(jobs, f"editing, {task} prompts"))
+    states: dict[str, dict[str, Array]] = {}
+    for group in groups.values():
+        arrays = in_order([next(shards) for _ in batches], batches)
+        states |= {c.name: {key: a[:, number] for key, a in arrays.items()} for number, c in enumerate(group)}
+    return {c.name: states[c.name] for c in every}
+
+
+def _edited(
+    models: Models, checkpoint: str, ids: list[str], prompts: list[list[int]], edits: list[Edit | None]
+) -> dict[str, Array]:
+    """Each array is [prompts, edits, ...]."""
+    found = models.pair.edited(checkpoint, ids, prompts, edits)
+    return {key: np.stack([arrays[key] for arrays in found], 1) for key in found[0]}
 
 
 def _readings(

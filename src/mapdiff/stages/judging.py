@@ -1,14 +1,17 @@
 """The instrument's validation record, and its scores for the answers."""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
+
 import numpy as np
 import pandas as pd
 
 from mapdiff.files import sha256
-from mapdiff.inputs.judgments import read_judgments
 from mapdiff.inputs.public import local_data
 from mapdiff.instruments import registry
-from mapdiff.instruments.base import Exchange
+from mapdiff.instruments.base import Exchange, Judgment
 from mapdiff.stages.context import Context
+from mapdiff.stages.workers import Models
 
 INSTRUMENT = "frozen/instrument.json"
 JUDGED_SPLITS = ("discovery", "heldout")
@@ -22,9 +25,9 @@ def instrument(run: Context) -> None:
         if settings.validate_first:
             from mapdiff.instruments.validation import validate
 
-            record = validate(settings, run.base, run.cache, local_data())
-    elif study.judgments:
-        name = next(iter(read_judgments(study.judgments, study.prompts).instrument), None)
+            record = validate(settings, run.base, run.cache, local_data(), partial(_spread, run))
+    elif study.given_judgments is not None:
+        name = next(iter(study.given_judgments.instrument), None)
     run.write_json(
         INSTRUMENT,
         {
@@ -43,8 +46,7 @@ def judge(run: Context, part: str) -> None:
     judgments = pd.DataFrame()
     if run.plan.instrument:
         judgments = judgments_of(run, answers)
-    elif study.judgments:
-        given = read_judgments(study.judgments, study.prompts)
+    elif (given := study.given_judgments) is not None:
         given = given[given.id.isin(prompts.id)].assign(raw=None, answer_sha256=None)
         # An answer that the file leaves out is a missing score, to be counted like a blank one.
         judgments = answers[["id", "checkpoint"]].merge(given, how="left").fillna({"draw": 0})
@@ -63,10 +65,20 @@ def score(run: Context, answers: pd.DataFrame) -> pd.DataFrame:
     """The `score` and `raw` output for answers joined with their prompts. An empty answer has neither."""
     settings = run.plan.instrument
     spoken = answers[answers.text.fillna("") != ""]
-    judged = registry.judge(settings, run.base, exchanges(spoken), run.cache) if settings else []
+    spread = partial(_spread, run)
+    judged = registry.judge(settings, run.base, exchanges(spoken), run.cache, spread) if settings else []
     rows = [(np.nan if j.score is None else j.score, j.raw) for j in judged]
     table = pd.DataFrame(rows, index=spoken.index[: len(rows)], columns=["score", "raw"])
     return table.reindex(answers.index).astype({"score": float})
+
+
+def _spread(run: Context, batches: Sequence[list[Exchange]]) -> Iterator[tuple[int, list[Judgment]]]:
+    return run.workers.map([partial(_judge_batch, batch=batch) for batch in batches])
+
+
+def _judge_batch(models: Models, batch: list[Exchange]) -> list[Judgment]:
+    assert models.instrument
+    return registry.load(models.instrument, models.base).judge(batch)
 
 
 def exchanges(answers: pd.DataFrame) -> list[Exchange]:

@@ -24,9 +24,7 @@ Tests = tuple[list[Test], Design]  # the claim's test, or one for each relations
 
 
 def sealed_power(run: Context) -> None:
-    # Only the held-out rows' labels are counted, and the plan's seal already fixes those.
-    planned = run.study("data").prompts[["split", "kind", "item", "family"]]
-    run.write_table(TABLE, table(run, run.prompts("development"), run.plan, planned))
+    run.write_table(TABLE, table(run, run.prompts("development"), run.plan, run.design()))
 
 
 def table(run: Run, seen: pd.DataFrame, plan: Plan, planned: pd.DataFrame) -> pd.DataFrame:

@@ -12,7 +12,6 @@ from mapdiff.errors import Refusal
 from mapdiff.hub.cuda import choose_device
 from mapdiff.hub.finding import at_hand, require_weights, sae_files
 from mapdiff.inputs.bundle import check_states
-from mapdiff.inputs.judgments import read_judgments
 from mapdiff.instruments import registry
 from mapdiff.maths.states import FEWEST_ITEMS
 from mapdiff.saes.formats import load_sae, stated_kind
@@ -59,10 +58,10 @@ class Faults:
             raise Refusal(faults[0])
 
 
-def preflight(study: Study, needs_models: bool = True) -> Sizes:
+def preflight(study: Study, needs_models: bool = True, *, models_here: bool = True) -> Sizes:
     """Without `needs_models`, it asks for the tokenizer, but for no CUDA, weights or judge."""
     faults, plan = Faults(), study.plan
-    if needs_models and asks_for_cuda(plan):
+    if needs_models and models_here and asks_for_cuda(plan):
         faults.of(partial(choose_device, "cuda"))
     sizes = survey(study, faults, needs_models)
     faults.refuse()
@@ -118,8 +117,7 @@ def _check_prompts(study: Study) -> Sizes:
 def _check_bundle(study: Study) -> Sizes:
     assert study.bundle
     shapes = check_states(study.bundle, study.prompts.id.tolist())
-    if study.judgments:
-        read_judgments(study.judgments, study.prompts)
+    _ = study.given_judgments  # reading checks them
     return Sizes({kind: shapes[f"{kind}_pre"][1] for kind in KINDS}, [])
 
 

@@ -1,6 +1,7 @@
 """Whether the stored states are those of the plan's checkpoints: a sample, captured again."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,7 @@ from mapdiff.stages.importing import (
     finding,
     stored_folder,
 )
+from mapdiff.stages.workers import Models
 
 Tokens = list[list[int]]
 CHECK = "compatibility"
@@ -60,9 +62,14 @@ def _findings(run: Context, stored: Captures) -> Iterator[Finding]:
     if not fits:
         return
     states = {name: array[sample].astype(np.float32) for name, array in run.arrays(STATES).items()}
-    again = pair.recapture(prompts, answers)
+    again, own = run.with_models(partial(_both_ways, prompts=prompts, answers=answers))
     yield from (_compared(name, states[name], again[name], stored) for name, _ in stored.states)
-    yield from _changes(states, _as_the_study_would(pair, prompts, answers["pre"]), stored)
+    yield from _changes(states, own, stored)
+
+
+def _both_ways(models: Models, prompts: Tokens, answers: dict[str, Tokens]) -> list[dict[str, Array]]:
+    pair = models.pair
+    return [pair.recapture(prompts, answers), _as_the_study_would(pair, prompts, answers["pre"])]
 
 
 def _compared(name: str, states: Array, again: Array, stored: Captures) -> Finding:

@@ -3,11 +3,13 @@
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
+from mapdiff.instruments.registry import model_of
 from mapdiff.ledger import Ledger
 from mapdiff.progress import console
 from mapdiff.registry import seals
@@ -15,6 +17,7 @@ from mapdiff.registry.code import library_versions
 from mapdiff.registry.history import add_seal, mirror, open_history
 from mapdiff.settings.plan import Plan
 from mapdiff.settings.toml import PLAN_FILE
+from mapdiff.stages.cluster import Cluster
 from mapdiff.stages.context import Context, fingerprints, is_open
 from mapdiff.stages.gates import instrument_validity
 from mapdiff.stages.importing import IMPORT_CHECKS, RECAPTURE_CHECKS
@@ -31,13 +34,14 @@ from mapdiff.stages.pipeline import (
 from mapdiff.stages.preflight import preflight
 from mapdiff.stages.stops import await_review, command, require_passed, stored_summary
 from mapdiff.stages.study import Study
+from mapdiff.stages.workers import Workers
 from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, exclusive
 from mapdiff.store.tables import table_bytes
 
 PLAN_COPY = f"plan/{PLAN_FILE}"
 
 
-def run_study(study: Study, out: Path, until: str | None = None) -> None:
+def run_study(study: Study, out: Path, until: str | None = None, ray_address: str | None = None) -> None:
     if until not in (None, *names_for(study.plan)):
         raise Refusal(f"There is no stage {until!r}. The stages are: {', '.join(names_for(study.plan))}.")
     with open_history(study.folder) as history:
@@ -45,11 +49,12 @@ def run_study(study: Study, out: Path, until: str | None = None) -> None:
     taken = out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
     if taken and not (out / LEDGER_FILE).exists():
         raise Refusal(f"{out} is not a run, and is not empty. Choose a new or empty folder with --out.")
-    with exclusive(out) as ledger:
+    with exclusive(out) as ledger, ExitStack() as stack:
         _start(study, ledger)
         needs_models, run = until not in WITHOUT_MODELS, Run(out, ledger)
+        workers = _workers(study, needs_models, ray_address, stack)
         names = names_for(study.plan, ledger) if needs_models else list(WITHOUT_MODELS)
-        check_once = cache(partial(_preflight, study, out, needs_models))
+        check_once = cache(partial(_preflight, study, out, needs_models, workers))
         for number, name in enumerate(names[: names.index(until) + 1 if until else None], 1):
             place = f"[{number}/{len(names)}]"
             if name == FREEZE:
@@ -62,16 +67,28 @@ def run_study(study: Study, out: Path, until: str | None = None) -> None:
             if staleness(STAGES[name], run, fingerprints(ledger)):
                 check_once()
                 console.print(f"{place} {name}")
-                _run_stage(STAGES[name], Context(study, ledger, name, heldout=heldout), heldout)
+                _run_stage(
+                    STAGES[name], Context(study, ledger, name, heldout=heldout, workers=workers), heldout
+                )
             if name in MAY_STOP:
                 MAY_STOP[name](study.plan, run)
         if not needs_models:
             console.print(stored_summary(run))
 
 
-def _preflight(study: Study, out: Path, needs_models: bool) -> None:
+def _workers(study: Study, needs_models: bool, address: str | None, stack: ExitStack) -> Workers:
+    if address is None:
+        return Workers(study.models)
+    if needs_models and (study.pair or (study.plan.instrument and model_of(study.plan.instrument))):
+        return Cluster(study.models, address, stack)
+    console.print("These stages have no work for Ray's workers, so they run here.")
+    return Workers(study.models)
+
+
+def _preflight(study: Study, out: Path, needs_models: bool, workers: Workers) -> None:
     try:
-        preflight(study, needs_models)
+        preflight(study, needs_models, models_here=not isinstance(workers, Cluster))
+        workers.start()
     except Refusal as refusal:
         if not (needs_models and study.plan.stored):
             raise
@@ -155,6 +172,7 @@ def _run_stage(stage: Stage, run: Context, heldout: bool) -> None:
         "code": stage.code,
         "versions": library_versions(),
         "seconds": round(time.monotonic() - start, 2),
+        **run.workers.take_record(),
     }
     ledger.append("stage", record, run.outputs)
     run.drop_shards()

@@ -1,14 +1,16 @@
 """What the next token loses when the context state is replaced by its reconstruction."""
 
+from functools import partial
+
 import numpy as np
-import pandas as pd
 
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.sae_fitness import Check
-from mapdiff.models.pair import Pair
+from mapdiff.models.edit import Edit
 from mapdiff.stages.context import Context
 from mapdiff.stages.loading import Split, clusters_of
+from mapdiff.stages.workers import Models
 
 
 def splice(run: Context, rows: Split, sae: Sae, checkpoint: str) -> tuple[Check | None, str]:
@@ -23,7 +25,10 @@ def splice(run: Context, rows: Split, sae: Sae, checkpoint: str) -> tuple[Check 
     every = rows.states.context(checkpoint)
     context, prompts = every[chosen], rows.prompts.iloc[chosen]
     stand_ins = (sae.decode(sae.encode(context)), every.mean(0))
-    rebuilt, mean = (_divergence(pair, checkpoint, prompts, stand_in - context) for stand_in in stand_ins)
+    encoded, shifts = [pair.prompter.encode(m) for m in prompts.messages], [s - context for s in stand_ins]
+    rebuilt, mean = run.with_models(
+        partial(_divergences, checkpoint=checkpoint, prompts=encoded, shifts=shifts)
+    )
     kept = clusters_of(prompts).explained(rebuilt, mean)
     if np.isnan(kept.value):
         return None, "The next token does not depend on this state."
@@ -31,15 +36,13 @@ def splice(run: Context, rows: Split, sae: Sae, checkpoint: str) -> tuple[Check 
     return Check(kept.value, kept.margin()), note
 
 
-def _divergence(pair: Pair, checkpoint: str, prompts: pd.DataFrame, shift: Array) -> Array:
-    from mapdiff.models.checkpoint import Edit
-
-    model, encoded = pair.checkpoints[checkpoint], [pair.prompter.encode(m) for m in prompts.messages]
-    divergence = np.empty(len(encoded))
-    for batch in pair.batches(encoded):
-        prefix, nothing = model.prefill([encoded[i] for i in batch]), [()] * len(batch)
-        true, edited = (
-            model.log_probabilities(prefix, nothing, e)[:, 0] for e in (None, Edit(shift[batch], False))
-        )
-        divergence[batch] = (np.exp(true) * (true - edited)).sum(1)
-    return divergence
+def _divergences(models: Models, checkpoint: str, prompts: list[list[int]], shifts: list[Array]) -> Array:
+    """The next token's KL under each shift of the context state: [shifts, prompts]."""
+    model, found = models.pair.checkpoints[checkpoint], np.empty((len(shifts), len(prompts)))
+    for batch in models.pair.batches(prompts):
+        prefix, nothing = model.prefill([prompts[i] for i in batch]), [()] * len(batch)
+        true = model.log_probabilities(prefix, nothing, None)[:, 0]
+        for number, shift in enumerate(shifts):
+            edited = model.log_probabilities(prefix, nothing, Edit(shift[batch], False))[:, 0]
+            found[number, batch] = (np.exp(true) * (true - edited)).sum(1)
+    return found

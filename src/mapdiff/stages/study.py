@@ -12,7 +12,7 @@ from mapdiff import hub
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, file_sha256, sha256
 from mapdiff.inputs import bundle
-from mapdiff.inputs.judgments import judgments_file
+from mapdiff.inputs.judgments import judgments_file, read_judgments
 from mapdiff.inputs.prompts import read_prompts
 from mapdiff.inputs.stored import Corpus, Unfit, read_corpus
 from mapdiff.instruments.record import Record, find_record, read_record
@@ -25,6 +25,7 @@ from mapdiff.settings.base import Stored
 from mapdiff.settings.hypotheses import HYPOTHESES
 from mapdiff.settings.plan import Plan
 from mapdiff.settings.toml import PLAN_FILE, read_plan
+from mapdiff.stages.workers import Models
 from mapdiff.store.run import PROMPTS
 from mapdiff.store.tables import table_bytes, validated
 
@@ -90,10 +91,18 @@ class Study:
         plan = self.plan
         return Pair(plan.checkpoints, plan.generation, plan.seed, self.folder) if plan.checkpoints else None
 
+    @property
+    def models(self) -> Models:
+        return Models(self.pair, self.plan.instrument, self.folder)
+
     @cached_property
     def judgments(self) -> Path | None:
         """The bundle's own judgments. An instrument in the plan takes their place."""
         return judgments_file(self.bundle) if self.bundle and not self.plan.instrument else None
+
+    @cached_property
+    def given_judgments(self) -> pd.DataFrame | None:
+        return read_judgments(self.judgments, self.prompts) if self.judgments else None
 
     @cached_property
     def record(self) -> Record | None:
