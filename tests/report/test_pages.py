@@ -206,3 +206,12 @@ def test_a_planted_control_is_never_called_a_finetune(bundle_run, words_of):
     pages, _ = words_of(results)
     del pages["plan"]  # it quotes the plan file, which `init` wrote for a finetune
     assert "planted control" in pages["index"] and not any("finetune" in page for page in pages.values())
+
+
+def test_an_inconclusive_summary_gives_what_was_detectable_and_not_the_strongest_slope(bundle_run, words_of):
+    results = Results(Run(bundle_run))
+    results.claims["relationships_replicate"] |= {"verdict": "inconclusive", "estimate": 7.654}
+    results.claims["predicts_behavior"] |= {"verdict": "inconclusive", "interval": None, "detectable": 0.987}
+    summary, _, rest = words_of(results)[0]["index"].partition("What this does not show")
+    assert "7.654" not in summary and "7.654" in rest
+    assert "(no interval), on 400 prompts. Detectable: 0.987." in summary
