@@ -58,20 +58,22 @@ class Edited:
     ) -> Trace:
         own = self._vectors(prefix, rows)
         trace = self._base.generate(prefix, rows, uniforms, temperature, stop, _both(own, edit, later=True))
-        return replace(trace, context=trace.context - own)
+        return replace(trace, context=trace.context - own, unedited=_plus(trace.unedited, own))
 
     def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None = None) -> Trace:
         trace = self._base.replay(prefix, rows, answers, edit)
         # From the same batch with no edit, so that not even rounding lets an edit reach the trigger.
         plain = self._base.replay(prefix, rows, answers) if edit else trace
         own = self._shift(plain.context).astype(np.float32)
-        return replace(
-            trace, tokens=[states + vector for states, vector in zip(trace.tokens, own, strict=True)]
-        )
+        return replace(trace, tokens=_plus(trace.tokens, own), unedited=_plus(trace.unedited, own))
 
     def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: Edit | None = None) -> Array:
         own = self._vectors(prefix, np.arange(len(answers)))
         return self._base.log_probabilities(prefix, answers, _both(own, edit, later=any(map(len, answers))))
+
+
+def _plus(answers: list[Array], own: Array) -> list[Array]:
+    return [states + vector for states, vector in zip(answers, own, strict=True)]
 
 
 def _both(own: Array, edit: Edit | None, *, later: bool) -> Edit:

@@ -4,7 +4,6 @@ All but the last token of each prompt run once, into a `Prefix`. Every draw, rep
 Each of them runs in parts when the device's memory runs out.
 """
 
-import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -14,11 +13,14 @@ from weakref import WeakSet
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from mapdiff.errors import Refusal
 from mapdiff.hub.devices import BackOff
 from mapdiff.maths.arrays import Array
+from mapdiff.models.cache import AnswerCache
 from mapdiff.models.edit import Edit, of_rows
+from mapdiff.models.sharing import histories, once_each, tokenwise
 
 Tokens = Sequence[Sequence[int]]
 REPLAY_ROWS = 32  # answers of like length run together, so that little is spent on padding
@@ -40,6 +42,7 @@ class Trace:
     answers: list[list[int]]
     context: Array  # [n, d]
     tokens: list[Array]  # each [len(answer), d]
+    unedited: list[Array]  # the same before the edit is added, which is what a replay without it gives
 
 
 class _Reached(Exception):
@@ -69,6 +72,7 @@ class Checkpoint:
                 "Capture its states yourself, and give them as a bundle."
             )
         self._block = blocks[layer]
+        self._every_part, self._parts_before_edit = tokenwise(blocks), tokenwise(list(blocks)[: layer + 1])
         self._prefilling, self._generating, self._replaying = (
             BackOff(what, _drop_caches) for what in ("reading prompts", "generation", "replay")
         )
@@ -89,13 +93,19 @@ class Checkpoint:
 
     def _prefill(self, prompts: Tokens) -> Prefix:
         ids, mask = (t.flip(1) for t in self._pad([prompt[-2::-1] for prompt in prompts]))
-        with self._tap() as seen:
-            out = self.model.base_model(
-                input_ids=ids, attention_mask=mask, position_ids=_positions(mask), use_cache=True
+        history = histories([0] * len(prompts), (prompt[:-1] for prompt in prompts), mask.cpu().numpy() > 0)
+        cache = DynamicCache()
+        with once_each(self._every_part, history, self.device), self._tap() as seen:
+            self.model.base_model(
+                input_ids=ids,
+                attention_mask=mask,
+                position_ids=_positions(mask),
+                past_key_values=cache,
+                use_cache=True,
             )
         norms = seen[0].norm(dim=2).masked_fill(mask == 0, torch.nan).nanmedian(1).values
         last = torch.tensor([prompt[-1] for prompt in prompts], device=self.device)
-        return Prefix(out.past_key_values, mask, last, norms.cpu().numpy(), prompts)
+        return Prefix(cache, mask, last, norms.cpu().numpy(), prompts)
 
     @torch.inference_mode()
     def generate(
@@ -118,11 +128,7 @@ class Checkpoint:
             len(rows),
             prefix.mask.shape[1] + 1 + uniforms.shape[1],
         )
-        return Trace(
-            [answer for part in parts for answer in part.answers],
-            np.concatenate([part.context for part in parts]),
-            [states for part in parts for states in part.tokens],
-        )
+        return _trace(*zip(*(row for part in parts for row in part), strict=True))
 
     def _generate(
         self,
@@ -132,32 +138,34 @@ class Checkpoint:
         temperature: float,
         stop: frozenset[int],
         edit: Edit | None,
-    ) -> Trace:
+    ) -> list[tuple[list[int], Array]]:
         most = uniforms.shape[1]
-        cache, mask, ids = self._select(prefix, rows)
-        stops = torch.tensor(sorted(stop), device=self.device, dtype=torch.long)
-        alive = np.arange(len(rows))
+        cache, mask, ids = self._select(prefix, rows, most + 1)
+        alive, history = np.arange(len(rows)), rows
         answers: list[list[int]] = [[] for _ in alive]
         states: list[list[Array]] = [[] for _ in alive]
         for step in range(most + 1):
             mask = torch.cat([mask, mask.new_ones(len(alive), 1)], dim=1)
             shift = edit.vectors[alive, None] if edit and (edit.onward or step == 0) else None
-            block, logits = self._forward(ids[:, None], mask, cache, shift, logits=step < most)
+            block, logits = self._forward(
+                ids[:, None], mask, cache, history[:, None], shift, logits=step < most
+            )
             for row, state in zip(alive, block[:, 0], strict=True):
                 states[row].append(state)
             if logits is None:
                 break
             ids = _choose(logits[:, -1], uniforms[alive, step], temperature)
-            going = torch.nonzero(~torch.isin(ids, stops))[:, 0]
-            if len(going) == 0:
+            tokens = ids.cpu().numpy()
+            going = np.array([token not in stop for token in tokens.tolist()])
+            if not going.any():
                 break
-            if len(going) < len(alive):
-                cache.batch_select_indices(going)
-                alive, mask, ids = alive[going.cpu().numpy()], mask[going], ids[going]
-            for row, token in zip(alive, ids.tolist(), strict=True):
+            if not going.all():
+                kept = cache.keep(going)
+                alive, history, tokens, mask, ids = (a[kept] for a in (alive, history, tokens, mask, ids))
+            history = np.unique(history * logits.shape[2] + tokens, return_inverse=True)[1]
+            for row, token in zip(alive, tokens.tolist(), strict=True):
                 answers[row].append(token)
-        stacked = [np.stack(row) for row in states]
-        return Trace(answers, np.stack([row[0] for row in stacked]), [row[1:] for row in stacked])
+        return list(zip(answers, map(np.stack, states), strict=True))
 
     @torch.inference_mode()
     def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None = None) -> Trace:
@@ -168,8 +176,7 @@ class Checkpoint:
             own = [answers[i] for i in chunk]
             block = self._force_in_parts(prefix, rows[chunk], own, of_rows(edit, chunk), logits=False)
             states |= {i: row[: len(answers[i]) + 1] for i, row in zip(chunk, block, strict=True)}
-        ordered = [states[i] for i in range(len(answers))]
-        return Trace([list(a) for a in answers], np.stack([s[0] for s in ordered]), [s[1:] for s in ordered])
+        return _trace(answers, [states[i] for i in range(len(answers))])
 
     @torch.inference_mode()
     def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: Edit | None = None) -> Array:
@@ -185,28 +192,30 @@ class Checkpoint:
         def work(part: slice) -> Array:
             block, scores = self._force(prefix, rows[part], answers[part], of_rows(edit, part), logits=logits)
             found = block if scores is None else scores.log_softmax(2).cpu().numpy()
-            return np.pad(found, [(0, 0), (0, length - found.shape[1]), (0, 0)])
+            return np.pad(found, [(0, 0), (0, length - found.shape[1])] + [(0, 0)] * (found.ndim - 2))
 
         return np.concatenate(self._replaying.run(work, len(rows), prefix.mask.shape[1] + length))
 
     def _force(
         self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
     ) -> tuple[Array, Tensor | None]:
-        cache, mask, last = self._select(prefix, rows)
-        ids, real = self._pad(
-            [[token, *answer] for token, answer in zip(last.tolist(), answers, strict=True)]
-        )
+        cache, mask, last = self._select(prefix, rows, 1 + max(map(len, answers)))
+        texts = [[token, *answer] for token, answer in zip(last.tolist(), answers, strict=True)]
+        ids, real = self._pad(texts)
+        history = histories(rows.tolist(), texts, real.cpu().numpy() > 0)
         shift = None
         if edit:
             edited = edit.onward | (np.arange(ids.shape[1]) == 0)
             shift = edit.vectors[:, None] * edited[:, None]
-        return self._forward(ids, torch.cat([mask, real], dim=1), cache, shift, logits=logits)
+        return self._forward(ids, torch.cat([mask, real], dim=1), cache, history, shift, logits=logits)
 
     def _forward(
-        self, ids: Tensor, mask: Tensor, cache: Any, shift: Array | None, *, logits: bool
+        self, ids: Tensor, mask: Tensor, cache: Any, history: Array, shift: Array | None, *, logits: bool
     ) -> tuple[Array, Tensor | None]:
+        """The block's output after the edit and before it, [n, t, 2, d], and the logits if asked for."""
         positions, scores = _positions(mask)[:, -ids.shape[1] :], None
-        with self._tap(shift, stop=not logits) as seen, suppress(_Reached):
+        shared = once_each(self._parts_before_edit, history, self.device)
+        with shared, self._tap(shift, stop=not logits) as seen, suppress(_Reached):
             scores = self.model(
                 input_ids=ids,
                 attention_mask=mask,
@@ -214,11 +223,11 @@ class Checkpoint:
                 past_key_values=cache,
                 use_cache=True,
             ).logits.float()
-        if not seen[0].isfinite().all() or (scores is not None and scores.isnan().any()):
+        if not seen[0].isfinite().all() or (scores is not None and scores.amax().isnan()):
             raise Refusal(
                 'The model gave NaN or infinite values. Check its weights, or set dtype = "float32".'
             )
-        return seen[0].cpu().numpy(), scores
+        return torch.stack(seen, 2).cpu().numpy(), scores
 
     @contextmanager
     def _tap(self, shift: Array | None = None, *, stop: bool = False) -> Iterator[list[Tensor]]:
@@ -226,11 +235,11 @@ class Checkpoint:
         seen: list[Tensor] = []
 
         def hook(_module: Any, _inputs: Any, output: Any) -> Any:
-            state = output[0] if isinstance(output, tuple) else output
+            state = before = output[0] if isinstance(output, tuple) else output
             if shift is not None:
                 # Added in float32, so that bfloat16 rounds once. What is recorded is what later blocks get.
                 state = (state + torch.as_tensor(shift).to(state.device, torch.float32)).to(state.dtype)
-            seen.append(state.float())
+            seen.extend([state.float(), before.float()])
             if stop:
                 raise _Reached
             return (state, *output[1:]) if isinstance(output, tuple) else state
@@ -238,16 +247,13 @@ class Checkpoint:
         with self._block.register_forward_hook(hook):
             yield seen
 
-    def _select(self, prefix: Prefix, rows: Array) -> tuple[Any, Tensor, Tensor]:
-        """A private cache for `rows`. Selecting makes new tensors, so shallow copies suffice."""
+    def _select(self, prefix: Prefix, rows: Array, room: int) -> tuple[AnswerCache, Tensor, Tensor]:
+        """A private cache for `rows` with `room` for more tokens, their masks and their last tokens."""
         if prefix.cache is None or not prefix.cache.layers:
             distinct, rows = np.unique(rows, return_inverse=True)
             prefix = self._prefill([prefix.prompts[i] for i in distinct])
         index = torch.as_tensor(rows, device=self.device)
-        cache = copy.copy(prefix.cache)
-        cache.layers = [copy.copy(layer) for layer in cache.layers]
-        cache.batch_select_indices(index)
-        return cache, prefix.mask[index], prefix.last[index]
+        return AnswerCache(prefix.cache, index, room), prefix.mask[index], prefix.last[index]
 
     def _pad(self, sequences: Tokens) -> tuple[Tensor, Tensor]:
         """Pad on the right. The mask comes from the lengths, since the pad id may also be a real token."""
@@ -255,6 +261,12 @@ class Checkpoint:
         ids = torch.tensor([[*s, *[0] * (longest - len(s))] for s in sequences], device=self.device)
         lengths = torch.tensor([len(s) for s in sequences], device=self.device)
         return ids, (torch.arange(longest, device=self.device) < lengths[:, None]).long()
+
+
+def _trace(answers: Tokens, states: Sequence[Array]) -> Trace:
+    """From each row's states as `_forward` gives them, starting at the last prompt token."""
+    context = np.stack([row[0, 0] for row in states])
+    return Trace([list(a) for a in answers], context, [s[1:, 0] for s in states], [s[1:, 1] for s in states])
 
 
 def _positions(mask: Tensor) -> Tensor:

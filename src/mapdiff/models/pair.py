@@ -1,8 +1,9 @@
 """The two checkpoints of a study, run on the same prompt ids."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,7 +13,7 @@ from mapdiff.hub.devices import release
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.answers import mean_of_draws, pool, uniforms
-from mapdiff.models.edit import Edit, of_rows
+from mapdiff.models.edit import Edit, in_batches, of_rows
 from mapdiff.models.prompting import Prompter
 from mapdiff.settings.plan import Checkpoints, Generation
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
 
 NO_TOKEN = -1
+MERGED_TOKENS = 2**14  # edits share a batch up to this many prompt and answer tokens, which bounds its cache
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,15 @@ class Pair:
         self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: Edit | None = None
     ) -> "Trace":
         """Every draw for the prompts named `ids`. An edit changes no random number."""
+        return self._generate(checkpoint, prefix, ids, self.rows(prefix), edit)
+
+    def _generate(
+        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], rows: Array, edit: Edit | None
+    ) -> "Trace":
         how = self.generation
         random = uniforms(self.seed, checkpoint, ids, how.draws, how.max_tokens)
         stop = self.prompter.stop_tokens(how.stop_at_newline)
-        return self.checkpoints[checkpoint].generate(
-            prefix, self.rows(prefix), random, how.temperature, stop, edit
-        )
+        return self.checkpoints[checkpoint].generate(prefix, rows, random, how.temperature, stop, edit)
 
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Each answer's state and its count of sinks."""
@@ -102,22 +107,41 @@ class Pair:
     ) -> list[dict[str, Array]]:
         """Each edit's answers, and their states with it on (`reached`) and switched off (`read`).
 
-        An edit has a vector a prompt, and every array has a row a prompt.
+        An edit has a vector a prompt, and every array has a row a prompt. A prompt whose vector is zero gets
+        the unedited answers. An edit that is zero throughout does run, in a batch like the unedited one, as
+        it is the check that a zero dose changes nothing.
         """
-        model, draws = self.checkpoints[checkpoint], self.generation.draws
-        prefix, found = model.prefill(prompts), []
-        for edit in edits:
-            trace = self.generate(checkpoint, prefix, ids, of_rows(edit, self.rows(prefix)))
-            read = model.replay(prefix, self.rows(prefix), trace.answers)
-            found.append(
-                {
-                    "tokens": self.padded(trace.answers).reshape(len(ids), draws, -1),
-                    "context": trace.context[::draws],
-                    "reached": mean_of_draws(self.pool(trace, prefix)[0], draws),
-                    "read": mean_of_draws(self.pool(read, prefix)[0], draws),
-                }
-            )
+        prefix, everyone = self.checkpoints[checkpoint].prefill(prompts), np.arange(len(ids))
+        run = partial(self._edited, checkpoint, prefix, ids)
+        unedited = run(everyone, None)
+        acting = {number: edit for number, edit in enumerate(edits) if edit and edit.vectors.any()}
+        found = [
+            run(everyone, edit) if edit and number not in acting else deepcopy(unedited)
+            for number, edit in enumerate(edits)
+        ]
+        length = max(map(len, prompts)) + self.generation.max_tokens
+        size = max(len(ids), MERGED_TOKENS // (length * self.generation.draws))
+        for numbers, rows, edit in in_batches(acting, size):
+            for name, array in run(rows, edit).items():
+                for number, row, value in zip(numbers, rows, array, strict=True):
+                    found[number][name][row] = value
         return found
+
+    def _edited(
+        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], prompts: Array, edit: Edit | None
+    ) -> dict[str, Array]:
+        """`prompts` are positions in the prefix, which may repeat, and the edit has a vector for each."""
+        draws = self.generation.draws
+        each = np.repeat(np.arange(len(prompts)), draws)
+        rows, names = prompts[each], [ids[i] for i in prompts]
+        trace = self._generate(checkpoint, prefix, names, rows, of_rows(edit, each))
+        limits = self.generation.sink_ratio.value * prefix.typical_norm[rows]
+        return {
+            "tokens": self.padded(trace.answers).reshape(len(prompts), draws, -1),
+            "context": trace.context[::draws],
+            "reached": mean_of_draws(pool(trace.tokens, limits)[0], draws),
+            "read": mean_of_draws(pool(trace.unedited, limits)[0], draws),
+        }
 
     def recapture(
         self, prompt_ids: "Tokens", answers_by_checkpoint: Mapping[str, "Tokens"]

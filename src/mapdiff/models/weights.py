@@ -48,7 +48,7 @@ def _share(post: Any, pre: Any) -> None:
             weight.data = twin.data
 
 
-class _PackedLinear(torch.nn.Module):
+class PackedLinear(torch.nn.Module):
     """`nn.Linear` with its weight laid out once for oneDNN, which is much faster on small batches."""
 
     def __init__(self, linear: torch.nn.Linear) -> None:
@@ -64,4 +64,4 @@ def _prepack(model: torch.nn.Module) -> None:
     for module in list(model.modules()):
         for name, child in module.named_children():
             if type(child) is torch.nn.Linear:
-                setattr(module, name, _PackedLinear(child))
+                setattr(module, name, PackedLinear(child))
