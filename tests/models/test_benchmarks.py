@@ -1,0 +1,43 @@
+"""The generation benchmarks' comparisons, on a tiny pair. Their speeds are not tested."""
+
+import numpy as np
+import pytest
+
+from validation.benchmarks.generation import Work, compare_capture, compare_intervention
+
+PROMPTS = [[1, 9, *range(40 + n, 42 + n + n % 4)] for n in range(10)]
+
+
+@pytest.fixture
+def work(saved, pair_in):
+    return Work(pair_in(saved("llama"), batch_size=4, generation={"max_tokens": 3}), PROMPTS)
+
+
+def missed(figures):
+    return [
+        name
+        for name, value, least, most in figures
+        if "fast" not in name and not (least or -np.inf) <= value <= (most or np.inf)
+    ]
+
+
+def spoil(work, factor):
+    work.pair.checkpoints["post"].model.base_model.layers[0].register_forward_hook(lambda *s: s[2] * factor)
+
+
+def test_capture_agrees_with_the_peer_until_it_is_spoilt(work):
+    assert missed(compare_capture(work)) == []
+    spoil(work, 1.001)
+    assert missed(compare_capture(work)) == ["largest relative error of a state"]
+    spoil(work, -1)
+    assert "share of prompts with the same two answers" in missed(compare_capture(work))
+
+
+def test_twenty_conditions_agree_with_the_peer_until_they_are_spoilt(work):
+    figures = compare_intervention(work, 20)
+    values = {figure.name: figure.value for figure in figures}
+    assert missed(figures) == []
+    assert values["share of answers that the edits change"] > 0.2
+    assert values["conditions that the peer ran, with its time scaled to 20"] == 20
+    spoil(work, -1)
+    assert missed(compare_intervention(work, 2)) == ["share of answers with the same tokens"]

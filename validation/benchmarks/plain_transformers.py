@@ -1,0 +1,95 @@
+"""The peer for generation: what a researcher would write with transformers alone, at its best batch size."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+import torch
+
+from mapdiff import hub
+from mapdiff.hub.loading import language_model
+from mapdiff.maths.arrays import Array
+from mapdiff.models.checkpoint import Tokens
+from mapdiff.models.edit import Edit, of_rows
+from mapdiff.models.pair import Pair
+from validation.benchmarks.figures import timed
+
+GENERATING_SIZES, FORWARD_SIZES = (16, 32, 64, 128, 256), (4, 8, 16, 32, 64)
+PROBE_ROWS = 128
+
+
+def by_length(texts: Tokens, size: int) -> list[Array]:
+    return np.split(np.argsort([len(text) for text in texts], kind="stable"), range(size, len(texts), size))
+
+
+def best_size(work: Callable[[Array, int], object], texts: Tokens, sizes: Sequence[int]) -> int:
+    """The size at which `work(rows, size)` is fastest a row, on texts of middling length."""
+    [order] = by_length(texts, len(texts))
+    work(order[:2], 2)  # the first call pages the weights in
+
+    def seconds_a_row(size: int) -> float:
+        count = max(size, min(PROBE_ROWS, len(order)))
+        rows = order[(len(order) - count) // 2 :][:count]
+        return timed(lambda: work(rows, size))[1] / count
+
+    return min(sorted({min(size, len(order)) for size in sizes}), key=seconds_a_row)
+
+
+class Plain:
+    """One of the pair's checkpoints, with the same weights, device, dtype and stop tokens."""
+
+    def __init__(self, pair: Pair, checkpoint: str) -> None:
+        source, self._device = getattr(pair.settings, checkpoint), pair.checkpoints[checkpoint].device
+        self._model = language_model(hub.fetch(source, pair.base), source, pair.settings.dtype)
+        self._model.to(self._device).eval()
+        self._layer, self._how = pair.settings.layer, pair.generation
+        self._stop = pair.prompter.stop_tokens(self._how.stop_at_newline)
+
+    @torch.inference_mode()
+    def generate(self, prompts: Tokens, size: int, edit: Edit | None = None) -> list[list[int]]:
+        answers = {}
+        for batch in by_length(prompts, size):
+            inputs = self._padded([prompts[i] for i in batch], "left")
+            with self._hooked(of_rows(edit, batch)):
+                ids = self._model.generate(
+                    **inputs,
+                    max_new_tokens=self._how.max_tokens,
+                    do_sample=False,
+                    eos_token_id=sorted(self._stop),
+                    pad_token_id=min(self._stop),
+                )
+            for row, new in zip(batch, ids[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+                answers[row] = list(takewhile(lambda token: token not in self._stop, new))
+        return [answers[row] for row in range(len(prompts))]
+
+    def _hooked(self, edit: Edit | None) -> Any:
+        if edit is None:
+            return nullcontext()
+        vectors = torch.as_tensor(edit.vectors, device=self._device)
+
+        def hook(_block: Any, _inputs: Any, output: torch.Tensor) -> None:
+            if edit.onward or output.shape[1] > 1:
+                output[:, -1] += vectors
+
+        return self._model.base_model.layers[self._layer].register_forward_hook(hook)
+
+    @torch.inference_mode()
+    def states(self, prompts: Tokens, answers: Tokens, size: int) -> tuple[Array, Array]:
+        """The context states and the answer states, from a forward pass that computes no logits."""
+        texts = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
+        contexts, means = torch.empty(2, len(texts), self._model.config.hidden_size)
+        for batch in by_length(texts, size):
+            inputs = self._padded([texts[i] for i in batch], "right")
+            output = self._model.base_model(**inputs, output_hidden_states=True, use_cache=False)
+            for row, states in zip(batch, output.hidden_states[self._layer + 1].float().cpu(), strict=True):
+                start, end, norms = len(prompts[row]), len(texts[row]), states.norm(dim=1)
+                usual = norms[start:end] <= self._how.sink_ratio.value * norms[: start - 1].median()
+                contexts[row], means[row] = states[start - 1], states[start:end][usual].mean(0)
+        return contexts.numpy(), means.numpy()
+
+    def _padded(self, texts: Sequence[Sequence[int]], side: str) -> dict[str, torch.Tensor]:
+        ids = [torch.tensor(text, device=self._device) for text in texts]
+        padded = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True, padding_value=-1, padding_side=side)
+        return {"input_ids": padded.clamp(min=0), "attention_mask": (padded >= 0).long()}
