@@ -11,8 +11,13 @@ from mapdiff.errors import Refusal
 from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.models.edit import Edit
 
-# Id 0 is the EOS and the pad, and here also a real token.
-PROMPTS = [[1, 40], [1, 50, 0, 60, 0], [1, *range(70, 70 + 3 * SLIDING_WINDOW)], [1, 90, 91, 92, 93, 94, 95]]
+# Id 0 is the EOS and the pad, and here also a real token. The last two prompts open alike.
+PROMPTS = [
+    [1, 40],
+    [1, 50, 0, 60, 0],
+    [1, 90, 91, *range(72, 70 + 3 * SLIDING_WINDOW)],
+    [1, 90, 91, 92, 93, 94, 95],
+]
 ANSWERS = [[7, 0, 8, 9, 10], [], [11], list(range(20, 22 + SLIDING_WINDOW))]
 ROWS = np.arange(len(PROMPTS))
 VECTORS = 2 * np.random.default_rng(0).normal(size=(len(PROMPTS), WIDTH))
@@ -67,6 +72,7 @@ def test_generation_matches_greedy_decoding_of_each_prompt_alone(models, edit):
         length = next((i for i, token in enumerate(answer) if token in stop), GREEDY.shape[1])
         assert trace.answers[row] == answer[:length]
         assert_same_states(trace, row, states[: length + 1])
+        assert_allclose(trace.unedited[row], plain.run(row, answer)[0][1 : length + 1], **CLOSE)
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
@@ -82,6 +88,26 @@ def test_replay_matches_each_answer_alone(models, edit, monkeypatch):
         states, log_probabilities = plain.run(row, answer, edit)
         assert_same_states(trace, row, states)
         assert_allclose(scores[row, : len(answer) + 1], log_probabilities, **CLOSE)
+
+
+def test_rows_of_one_prompt_with_different_edits_match_each_alone(models):
+    runner, plain = models
+    sizes, prefix = [0, 0.01, 0.1, 0.2, 1], runner.prefill(PROMPTS)
+    rows, edit = np.tile(ROWS, len(sizes)), Edit(np.vstack([size * VECTORS for size in sizes]), onward=True)
+    random = GREEDY[rows]
+    stop = frozenset([runner.generate(prefix, ROWS, GREEDY, 0, frozenset()).answers[0][2]])
+    trace = runner.generate(prefix, rows, random, 0, stop, edit)
+    # Some answers stay together, and some part after a common opening.
+    assert len({(row, *answer[:1]) for row, answer in zip(rows, trace.answers, strict=True)}) < (
+        distinct := len({(row, *answer) for row, answer in zip(rows, trace.answers, strict=True)})
+    )
+    assert distinct < len(rows)
+    replayed = runner.replay(prefix, rows, trace.answers, edit)
+    for i, (row, size) in enumerate(zip(rows, np.repeat(sizes, len(ROWS)), strict=True)):
+        states, log_probabilities = plain.run(row, trace.answers[i], Edit(size * VECTORS, onward=True))
+        assert trace.answers[i] == log_probabilities[:-1].argmax(1).tolist()
+        assert_same_states(trace, i, states)
+        assert_same_states(replayed, i, states)
 
 
 def test_a_state_is_its_blocks_own_output_even_in_the_last_block(models):
@@ -151,6 +177,13 @@ def test_nan_in_the_model_is_refused(saved, block):
     runner = Checkpoint(plain.model, 1)
     with pytest.raises(Refusal, match="NaN"):
         runner.generate(runner.prefill(PROMPTS), ROWS, GREEDY, 0, frozenset())
+
+
+def test_blocks_with_several_states_a_token_are_refused(saved):
+    plain = Plain(saved("llama"))
+    plain.blocks[-1].register_forward_hook(lambda _block, _inputs, output: torch.stack([output, output]))
+    with pytest.raises(Refusal, match="more than one state a token"):
+        Checkpoint(plain.model, BLOCKS - 1).prefill(PROMPTS)
 
 
 def test_blocks_are_taken_from_the_decoder_and_not_from_another_list_as_long(saved):

@@ -23,7 +23,9 @@ def edited(pair):
     trace = pair.generate("post", prefix, IDS, edit)
     answers = [[7] * row for row in range(5)]
     scores = model.log_probabilities(prefix, answers, Edit(vectors[:5], onward=False))
+    edits = [Edit(own, onward=True) for own in np.split(vectors, 3)]
     return {
+        "together": np.stack([found["read"] for found in pair.edited("post", IDS, PROMPTS, edits)]),
         "tokens": pair.padded(trace.answers),
         "norms": prefix.typical_norm,
         "reached": np.vstack([trace.context, *trace.tokens]),

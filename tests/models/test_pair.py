@@ -1,4 +1,5 @@
 import json
+from itertools import count
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import WIDTH
 
 from mapdiff.models.answers import mean_of_draws, pool, repeats
-from mapdiff.models.edit import Edit
+from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.embedding import embed
 from mapdiff.models.pair import unpadded
 from mapdiff.settings.base import Source
@@ -139,3 +140,37 @@ def test_each_edit_is_reached_with_it_on_and_read_with_it_off(saved, pair_in):
     for found, later in ((onward, vectors), (once, 0)):
         assert_allclose(found["context"], plain["context_post"] + vectors, atol=1e-4)
         assert_allclose(found["reached"], found["read"] + later, atol=1e-4)
+
+
+@pytest.mark.parametrize("rows_at_once", [4, 7, 100])
+def test_edits_run_together_give_what_each_gives_alone(saved, pair_in, monkeypatch, rows_at_once):
+    pair, batches = pair_in(saved("gemma2"), generation=SAMPLED, batch_size=4), []
+    prompts, model = encoded(pair), pair.checkpoints["post"]
+    monkeypatch.setattr("mapdiff.models.pair.MERGED_TOKENS", rows_at_once * 2 * (max(map(len, prompts)) + 6))
+    a, b, c = 3 * np.random.default_rng(0).normal(size=(3, len(TEXTS), WIDTH))
+    b[[0, 2]] = 0
+    edits = [Edit(a, True), Edit(c, False), None, Edit(b, True), Edit(0 * a, True), Edit(c, True)]
+    with model.model.base_model.register_forward_hook(lambda *seen: batches.append(len(seen[2][0]))):
+        together = pair.edited("post", TEXTS, prompts, edits)
+    assert max(batches) == 2 * min(rows_at_once, 8)
+    prefix = model.prefill(prompts)
+    for edit, found in zip(edits, together, strict=True):
+        trace = pair.generate("post", prefix, TEXTS, of_rows(edit, pair.rows(prefix)))
+        assert_array_equal(found["tokens"].reshape(-1, 6), pair.padded(trace.answers))
+        assert_allclose(found["context"], trace.context[::2], atol=1e-4)
+        for name, states in (
+            ("reached", trace),
+            ("read", model.replay(prefix, pair.rows(prefix), trace.answers)),
+        ):
+            assert_allclose(found[name], mean_of_draws(pair.pool(states, prefix)[0], 2), atol=1e-4)
+
+
+def test_a_zero_dose_really_runs_and_changes_no_bit(saved, pair_in):
+    pair, zero = pair_in(saved("llama"), dtype="bfloat16"), Edit(np.zeros((len(TEXTS), WIDTH)), onward=True)
+    none, same = pair.edited("post", TEXTS, encoded(pair), [None, zero])
+    for name in none:
+        assert_array_equal(same[name], none[name])
+    drift = count()  # a model that never does the same twice
+    pair.checkpoints["post"].model.base_model.layers[0].register_forward_hook(lambda *s: s[2] + next(drift))
+    none, drifted = pair.edited("post", TEXTS, encoded(pair), [None, zero])
+    assert (drifted["tokens"] != none["tokens"]).any()

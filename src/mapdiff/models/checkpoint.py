@@ -103,6 +103,11 @@ class Checkpoint:
                 past_key_values=cache,
                 use_cache=True,
             )
+        if seen[0].shape[:-1] != ids.shape:
+            raise Refusal(
+                f"The blocks of {type(self.model).__name__} give more than one state a token. "
+                "Capture the states you want yourself, and give them as a bundle."
+            )
         norms = seen[0].norm(dim=2).masked_fill(mask == 0, torch.nan).nanmedian(1).values
         last = torch.tensor([prompt[-1] for prompt in prompts], device=self.device)
         return Prefix(cache, mask, last, norms.cpu().numpy(), prompts)

@@ -1,4 +1,4 @@
-"""An edit to the block's output."""
+"""Edits to the block's output, and batches of them."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

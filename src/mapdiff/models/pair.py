@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
 
 NO_TOKEN = -1
-MERGED_TOKENS = 2**14  # edits share a batch up to this many prompt and answer tokens, which bounds its cache
+# Edits run together in a larger batch, of at most this many usual ones and this many cached tokens.
+MERGED_BATCHES, MERGED_TOKENS = 4, 2**14
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,8 @@ class Pair:
             for number, edit in enumerate(edits)
         ]
         length = max(map(len, prompts)) + self.generation.max_tokens
-        size = max(len(ids), MERGED_TOKENS // (length * self.generation.draws))
+        answers = min(MERGED_BATCHES * self.settings.batch_size, MERGED_TOKENS // length)
+        size = max(len(ids), answers // self.generation.draws)
         for numbers, rows, edit in in_batches(acting, size):
             for name, array in run(rows, edit).items():
                 for number, row, value in zip(numbers, rows, array, strict=True):

@@ -41,7 +41,7 @@ class Checkpoints(Section):
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The precision of both models."""
     batch_size: int = Field(64, ge=1)
-    """Answers generated at once. A batch is also the most work that a crash can lose."""
+    """Answers generated at once, or up to 4 times as many when several edits run on short prompts."""
 
 
 class Generation(Section):
