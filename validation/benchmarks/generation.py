@@ -76,6 +76,7 @@ def intervention(prompts: int = 512, peer_conditions: int = 20) -> list[Figure]:
 
 def _quickstart(prompts: int) -> Work:
     plan = read_plan(QUICKSTART / "prereg.toml")
+    assert plan.checkpoints
     generation = plan.generation.model_copy(update={"max_tokens": NEW_TOKENS})
     pair = Pair(plan.checkpoints, generation, plan.seed, QUICKSTART)
     table = read_prompts(QUICKSTART / "prompts.csv", seed=plan.seed, heldout_families=0)

@@ -166,7 +166,8 @@ class Checkpoint:
                 break
             if not going.all():
                 kept = cache.keep(going)
-                alive, history, tokens, mask, ids = (a[kept] for a in (alive, history, tokens, mask, ids))
+                alive, history, tokens = alive[kept], history[kept], tokens[kept]
+                mask, ids = mask[kept], ids[kept]
             history = np.unique(history * logits.shape[2] + tokens, return_inverse=True)[1]
             for row, token in zip(alive, tokens.tolist(), strict=True):
                 answers[row].append(token)
