@@ -21,7 +21,7 @@ CONDA := $(shell command -v micromamba || command -v conda)
 
 .DEFAULT_GOAL := study
 .NOTPARALLEL:
-.PHONY: study setup test lint check lock run report serve power verify publish status review validate validate-instrument help
+.PHONY: study setup test lint check lock run report serve power verify publish status review validate bench validate-instrument help
 
 study: lock run report ## Check, seal, run and report STUDY (the default target)
 
@@ -85,6 +85,9 @@ validate: setup ## Run the quickstart, then the simulations and planted controls
 	@$(MAPDIFF) lock quickstart
 	@$(MAPDIFF) run quickstart --out "$(RUNS)/quickstart"
 	@OMP_NUM_THREADS=1 $(BIN)/python -m validation "$(RUNS)/quickstart" "$(RUNS)/validation"
+
+bench: setup ## Time mapdiff and its peers, in all benchmarks or in those that ONLY names
+	@$(BIN)/python -m validation.benchmarks "$(RUNS)/bench" $(ONLY)
 
 validate-instrument: setup ## Score the instrument on public labels; DATA names a local copy
 	@$(MAPDIFF) validate-instrument "$(STUDY)" $(if $(DATA),--data "$(DATA)")

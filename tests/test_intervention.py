@@ -10,7 +10,7 @@ from mapdiff.registry.seals import latest_plan
 from mapdiff.stages import claims
 from mapdiff.stages.arms import condition_name, conditions
 from mapdiff.stages.context import Context
-from mapdiff.stages.loading import Split, load_saes
+from mapdiff.stages.loading import load_saes, load_split
 from mapdiff.stages.study import Study
 from mapdiff.store.run import Run
 
@@ -24,7 +24,7 @@ def arms(finished_run):
     run = Context(
         Study(finished_run.parent / "study"), Ledger(finished_run / "ledger.jsonl"), "", heldout=True
     )
-    rows = Encoded(Split(run, "heldout").states, load_saes(run))
+    rows = Encoded(load_split(run, "heldout").states, load_saes(run))
     return {c.name: c for c in conditions(run, rows)}, rows, run.table("frozen/candidates.csv")
 
 

@@ -148,3 +148,17 @@ def _exact_sae(rng, width, *, threshold):
     """One feature for each direction of an orthonormal basis, far from the origin."""
     directions, offset = _orthogonal(rng, width), 3 * rng.normal(size=width)
     return Sae(directions, -directions @ offset, np.full(width, threshold), directions, offset)
+
+
+def one_map(rng, weight, items, within_item=0.0):
+    """Four rows an item, with moved contexts and an intercept for each checkpoint."""
+    item = rng.permutation(np.repeat(np.arange(items), 4))
+
+    def noise(width):
+        shared, own = rng.normal(size=(2, len(item), width))
+        return np.sqrt(within_item) * shared[item] + np.sqrt(1 - within_item) * own
+
+    pre = 100 + noise(weight.shape[1])
+    post = pre + 3 + 0.3 * noise(weight.shape[1])
+    answers = (c @ weight.T + b + noise(len(weight)) for c, b in ((pre, 0), (post, 7)))
+    return States(pre, post, *answers, item, np.arange(len(item)) % 10)

@@ -89,6 +89,7 @@ def _adjusted(rng: np.random.Generator) -> Estimate:
     saes = Saes(*(Sae(np.eye(d), np.zeros(d), np.ones(d), np.eye(d), np.zeros(d)) for d in (WIDTH, 1)))
     pair = pd.DataFrame({"context_feature": [0], "answer_feature": 0, "context_sd": 1.0, "answer_sd": 1.0})
     heldout = states.take(rows.heldout)
-    evidence = measure(pair, Encoded(heldout, saes), SharedMap(states.take(~rows.heldout)))
+    fit = Encoded(states.take(~rows.heldout), saes)
+    evidence = measure(pair, SharedMap(fit.states), fit, Encoded(heldout, saes))
     adjusted = slopes(heldout.clusters, evidence["activation"], evidence["adjusted"])[0]
     return with_shared_error(adjusted, evidence, 0, factor=1)

@@ -28,6 +28,7 @@ class Memory(Context):
     def __init__(self, world: World, seed: int, *, scored: bool = True) -> None:
         self.plan, self._scratch = PLAN.model_copy(update={"seed": seed}), TemporaryDirectory()
         self.folder, self.ledger = Path(self._scratch.name), cast(Any, SimpleNamespace(files=dict))
+        self.memory = {}
         self._prompts = world.prompts.reindex(
             columns=world.prompts.columns.union(["topic", "style", "prompt"])
         )
@@ -77,6 +78,9 @@ class Memory(Context):
 
     def write_json(self, name: str, value: Any) -> None:
         self._held[name] = value
+
+    def _recorded(self, name: str) -> str:
+        return name
 
     def has(self, name: str) -> bool:
         return name in self._held

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.relationships import correlation
+from mapdiff.maths.arrays import correlation
 from mapdiff.stages import relationships
 from mapdiff.stages.claims import CLAIMS
 from mapdiff.stages.runner import run_study

@@ -13,7 +13,7 @@ from mapdiff.maths.terms import five_terms
 from mapdiff.settings.hypotheses import MAP, SAE
 from mapdiff.stages import claims, discovery, power, relationships
 from mapdiff.stages.gates import gates
-from mapdiff.stages.loading import CANDIDATES, Split, load_maps
+from mapdiff.stages.loading import CANDIDATES, load_maps, load_split
 from mapdiff.store.run import Run
 from validation.memory import Memory
 from validation.real_contexts import RealContexts, real_contexts
@@ -70,7 +70,7 @@ def verdicts(run: Memory, _world: World) -> Figures:
 
 def terms(run: Memory, _world: World) -> Figures:
     share = run.run("heldout-decompose").table("tables/terms.csv").set_index("term").share.drop("residual")
-    each = five_terms(load_maps(run), Split(run, "heldout").states)
+    each = five_terms(load_maps(run), load_split(run, "heldout").states)
     del each["residual"]
     left = np.linalg.norm(sum(each.values()))
     taken = {

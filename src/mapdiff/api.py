@@ -108,7 +108,7 @@ class Candidates:
     _pairs: pd.DataFrame
     _maps: Maps
     _discovery: States
-    _saes: Saes
+    _fit: Encoded
     _shared: SharedMap
     _delta: float
 
@@ -165,10 +165,10 @@ def screen(
         _checked_sae("answer_sae", answer_sae, discovery.answer_pre.shape[1]),
     )
     change = _behavior_change(behavior_change, len(discovery))
-    shared = SharedMap(maps._fit)
+    shared, fit = SharedMap(maps._fit), Encoded(maps._fit, saes)
     shortlist = search.shortlist(
         maps._pair,
-        maps._fit,
+        fit,
         Encoded(discovery, saes),
         shared,
         change,
@@ -181,7 +181,7 @@ def screen(
         seed=seed,
     )
     pairs = search.choose(shortlist, most=most, fewest=min(_PLAN.fewest, most))
-    return Candidates(pairs, maps, discovery, saes, shared, delta)
+    return Candidates(pairs, maps, discovery, fit, shared, delta)
 
 
 def test_relationships(candidates: Candidates, heldout: States) -> pd.DataFrame:
@@ -191,8 +191,8 @@ def test_relationships(candidates: Candidates, heldout: States) -> pd.DataFrame:
     _check_split("heldout", heldout, **used)
     for name, states in used.items():
         _check_apart("families", "heldout", heldout, name, states)
-    rows = Encoded(heldout, candidates._saes)
-    evidence = measure(pairs, rows, candidates._shared)
+    rows = Encoded(heldout, candidates._fit.saes)
+    evidence = measure(pairs, candidates._shared, candidates._fit, rows)
     table = assess(pairs, evidence, heldout.clusters, candidates._delta).drop(columns="passes_alone")
     have, need = 2 * len(maps._fit) / maps._fit.context_pre.shape[1], _PLAN.rows_per_dimension.value
     if have < need:

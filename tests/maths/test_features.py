@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.linear_model import Ridge
+from sklearn.metrics import balanced_accuracy_score
 
 from mapdiff.maths import sae_fitness
 from mapdiff.maths.features import Codes, matched_controls
@@ -36,6 +38,7 @@ def test_a_code_follows_its_gate_and_ignores_other_rows(seed, top_k):
         values = sae.encoder @ state + sae.bias
         assert_allclose(code, values * (values > sae.threshold) * (values >= np.sort(values)[-(top_k or 9)]))
     assert_allclose(sae.codes(states, np.array([5, 2])), codes[:, [5, 2]])
+    assert_allclose(Codes(sae, states, -states).only(np.array([5, 2])).pre.toarray(), codes[:, [5, 2]])
     assert sae.encode(states[:0]).shape == (0, 9)
 
 
@@ -71,7 +74,7 @@ def test_an_offset_in_the_reconstruction_counts_as_error():
     pre, post = 1000 + np.random.default_rng(0).normal(size=(2, 200, 4))
 
     def figures(sae):
-        return sae_fitness.reconstruction(sae, pre, post, CLUSTERS)[0]
+        return sae_fitness.reconstruction(Codes(sae, pre, post), CLUSTERS)[0]
 
     exact, shifted = figures(relu(4)), figures(replace(relu(4), decoder_bias=np.ones(4)))
     assert (exact["variance_explained"], exact["l0"], exact["dense"]) == (1, 4, 4)
@@ -91,6 +94,29 @@ def test_a_probe_passes_only_on_a_label_that_the_features_carry(owner, signal, f
         x = rng.normal(size=(30, 6))[items] + 0.3 * rng.normal(size=(120, 6)) + signal * labels[:, None]
         passed += sae_fitness.probe(x, labels, items, rng).passes
     assert fewest <= passed <= most
+
+
+@given(seeds, st.sampled_from([np.asarray, sparse.csr_array]))
+def test_a_probe_is_scikit_learns_ridge_on_unseen_items(seed, form):
+    rng, items = np.random.default_rng(seed), np.arange(60) // 2
+    labels = rng.permutation(60) % 3
+    x = np.maximum(rng.normal(size=(60, 8)) + labels[:, None] * rng.normal(size=8), 0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mapdiff.maths.sae_fitness.fold_of", lambda items, _: items % 4)
+        found = sae_fitness.probe(form(x), labels, items, rng).value
+    guess, targets = np.empty(60, int), np.eye(3)[labels]
+    for test in np.eye(4, dtype=bool)[:, items % 4]:
+        predicted = Ridge(x.var(0).sum()).fit(x[~test], targets[~test]).predict(x[test])
+        guess[test] = (predicted - targets[~test].mean(0)).argmax(1)
+    assert found == pytest.approx(balanced_accuracy_score(labels, guess))
+
+
+@pytest.mark.parametrize("signal", [0, 3])
+def test_a_probe_on_many_rows_takes_a_sample_of_them(signal, monkeypatch):
+    monkeypatch.setattr("mapdiff.maths.sae_fitness.PROBED_ROWS", 100)
+    rng, labels = np.random.default_rng(0), np.arange(50_000) // 25_000
+    x = rng.normal(size=(50_000, 3)) + signal * labels[:, None]
+    assert sae_fitness.probe(x, labels, np.arange(50_000), rng).passes == bool(signal)
 
 
 @pytest.mark.parametrize("width", [0, 3])

@@ -5,17 +5,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from pandas.testing import assert_frame_equal
+from scipy import sparse
 from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 from worlds import world
 
+from mapdiff.maths.goodness import fit_by_row, retrieval_ranks
 from mapdiff.maths.intervals import Clusters
-from mapdiff.maths.maps import fit_by_row, fit_maps, retrieval_ranks
-from mapdiff.maths.ridge import RidgePath, input_scale, ridge, tune_penalty
+from mapdiff.maths.maps import fit_maps
+from mapdiff.maths.ridge import Inputs, RidgePath, input_scale, ridge, tune_penalty
 from mapdiff.maths.states import States
 from mapdiff.maths.terms import five_terms, summarise, weights_and_text
+from mapdiff.stages.mapping import fit_figures
 
 seeds, widths = st.integers(0, 2**32 - 1), st.integers(1, 12)
 
@@ -34,12 +38,24 @@ def test_both_ridge_solvers_agree_with_scikit_learn(seed, rows, context_width, a
     x, y = states.context_pre, states.answer_pre
     scale, new = input_scale(x), states.context_post
     reference = Ridge(penalty, solver="svd").fit(x / scale, y)
-    expected, path = reference.predict(new / scale).reshape(y.shape), RidgePath(x, y, scale)
+    expected, path = reference.predict(new / scale).reshape(y.shape), RidgePath(Inputs(x, scale), y)
     for fitted in (ridge(x, y, scale, penalty), path.at(penalty)):
         assert fitted.weight.shape == (answer_width, context_width)
         assert_allclose(fitted.weight, np.atleast_2d(reference.coef_) / scale, atol=1e-6)
         assert_allclose(fitted(new), expected, atol=1e-6)
     assert_allclose(path.predictor(new)(penalty), expected, atol=1e-6)
+    assert path.error(new, y)(penalty) == pytest.approx(((expected - y) ** 2).sum(1).mean())
+
+
+@given(seeds, st.integers(3, 30), widths)
+def test_sparse_inputs_in_blocks_give_the_dense_ridge(seed, rows, width):
+    rng = np.random.default_rng(seed)
+    x, y = np.maximum(rng.normal(size=(rows, width)) - 0.5, 0), rng.normal(size=(rows, 2))
+    expected = RidgePath(Inputs(x, input_scale(x)), y).at(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mapdiff.maths.arrays.BLOCK_ENTRIES", 20)
+        codes = sparse.csr_array(x)
+        assert_allclose(RidgePath(Inputs(codes, input_scale(codes)), y).at(1)(codes), expected(x), atol=1e-9)
 
 
 def test_a_constant_input_gets_no_weight():
@@ -61,7 +77,6 @@ def test_on_identical_contexts_the_operator_change_is_the_ridge_of_the_differenc
     maps, _ = fit_maps(fit, made.split("tune"))
     direct = ridge(fit.context_pre, fit.answer_change, maps.scale, maps.penalty)
     assert_allclose(maps.operator_change, direct.weight, atol=1e-10)
-    assert_allclose(maps.refit(fit).operator_change, maps.operator_change, atol=1e-10)
 
 
 @given(seeds, widths, widths)
@@ -133,10 +148,29 @@ def test_retrieval_gives_mid_ranks_to_repeated_states(seed, cosine):
     actual = (5 + rng.normal(size=(8, 3)))[rng.integers(8, size=20)]
     predicted = actual + rng.normal(size=actual.shape)
     distances = cdist(predicted, actual, "cosine" if cosine else "euclidean")
+    assert_array_equal(
+        retrieval_ranks(predicted, actual, cosine=cosine), rankdata(distances, axis=1).diagonal()
+    )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mapdiff.maths.maps.BLOCK_ROWS", 7)
+        patch.setattr("mapdiff.maths.goodness.LARGEST_POOL", 7)
         ranks = retrieval_ranks(predicted, actual, cosine=cosine)
-    assert_array_equal(ranks, rankdata(distances, axis=1).diagonal())
+    assert_array_equal(ranks[1::3], rankdata(distances[1::3, 1::3], axis=1).diagonal())
+
+
+def test_the_chance_level_is_that_of_the_pools():
+    actual = np.random.default_rng(0).normal(size=(2500, 3))
+    clusters = Clusters(np.arange(2500), np.arange(2500) % 20)
+    blind, exact = (fit_figures(fit_by_row(p, actual), clusters) for p in (np.ones((2500, 3)), actual))
+    assert (blind["pool"], exact["top1"]) == (834, 1)
+    assert blind["top1"] == pytest.approx(blind["chance"]) == 3 / 2500
+
+
+@given(seeds)
+def test_sparse_terms_are_summarised_as_dense_ones_are(seed):
+    cells = np.maximum(np.random.default_rng(seed).normal(size=(4, 30, 6)), 0)
+    clusters = Clusters(np.arange(30) // 2, np.arange(30) % 5)
+    expected = summarise(weights_and_text(*cells), clusters)
+    assert_frame_equal(summarise(weights_and_text(*map(sparse.csr_array, cells)), clusters), expected)
 
 
 @pytest.mark.parametrize("cosine", [False, True])

@@ -77,13 +77,13 @@ def test_only_the_ceiling_sees_the_answers(planted):
     states = planted.heldout.states
     blind = Encoded(replace(states, answer_post=states.answer_pre), planted.made.saes)
     for predict in (planted.predictors.behavior, planted.predictors.states):
-        seen, unseen = (predict(rows, planted.maps) for rows in (planted.heldout, blind))
+        seen, unseen = (dict(predict(rows, planted.maps)) for rows in (planted.heldout, blind))
         assert [name for name in seen if not np.array_equal(seen[name], unseen[name])] == [CEILING]
 
 
 def test_the_relationships_predict_the_change_in_the_answer_states(planted):
     actual = planted.heldout.states.answer_change
-    predicted = planted.predictors.states(planted.heldout, planted.maps)
+    predicted = dict(planted.predictors.states(planted.heldout, planted.maps))
     error = {name: np.mean((guess - actual) ** 2) for name, guess in predicted.items()}
     assert error["relationships"] == pytest.approx(error["two_maps"], rel=0.1)
     assert error["relationships"] < 0.6 * min(error["constant"], error["random_features_1"])
@@ -93,7 +93,7 @@ def test_without_scores_only_the_states_are_predicted():
     made = world(0, planted=2)
     frozen = Frozen(replace(made, scores={c: s * np.nan for c, s in made.scores.items()}))
     assert (frozen.predicted, frozen.errors, frozen.predictors.best_baseline) == ({}, {}, None)
-    assert np.isfinite(frozen.predictors.states(frozen.heldout, frozen.maps)["relationships"]).all()
+    assert np.isfinite(dict(frozen.predictors.states(frozen.heldout, frozen.maps))["relationships"]).all()
 
 
 @pytest.mark.filterwarnings("error")

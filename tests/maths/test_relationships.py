@@ -29,9 +29,10 @@ class Study:
         fit = made.split("fit")
         self.maps, _ = fit_maps(fit, made.split("tune"))
         self.shared, self.heldout = SharedMap(fit), made.encoded("heldout")
+        self.fit = made.encoded("fit")
         self.shortlist = shortlist(
             self.maps,
-            fit,
+            self.fit,
             made.encoded("discovery"),
             self.shared,
             made.behavior_change("discovery"),
@@ -47,7 +48,7 @@ class Study:
 
     def test(self, pairs=None, rows=None):
         pairs, rows = self.pairs if pairs is None else pairs, rows or self.heldout
-        evidence = measure(pairs, rows, self.shared)
+        evidence = measure(pairs, self.shared, self.fit, rows)
         tested = assess(pairs, evidence, rows.states.clusters, DELTA)
         return pairs[PAIR].join(tested).join(describe(pairs, rows, self.maps, evidence)).set_index(PAIR)
 
@@ -61,7 +62,8 @@ def test_the_blocked_screen_equals_the_dense_one(seed, count, block):
     rng = np.random.default_rng(seed)
     left, right = rng.normal(size=(7, 3)), rng.normal(size=(6, 3))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mapdiff.maths.screen.BLOCK_ENTRIES", block)
+        patch.setattr("mapdiff.maths.arrays.BLOCK_ENTRIES", block // 8)
+        patch.setattr("mapdiff.maths.screen.SCANNED_ROWS", 2)
         rows, columns, values = top_entries(left, right, count)
     dense = left @ right.T
     assert_array_equal(rows * 6 + columns, np.argsort(-np.abs(dense), axis=None)[:count])
@@ -120,7 +122,7 @@ def test_the_adjusted_slope_keeps_its_error_rate_when_the_shared_map_is_poorly_k
     made = world(0, planted=0, movement=1.5, noise=1)
     fit, rows = made.split("fit").take(np.arange(40)), made.encoded("heldout")
     pairs = every_pair(made, fit_maps(fit, made.split("tune"))[0])[::2].assign(searched=1)
-    evidence = measure(pairs, rows, SharedMap(fit))
+    evidence = measure(pairs, SharedMap(fit), Encoded(fit, rows.saes), rows)
     ignored = evidence | {"shared_variance": 0 * evidence["shared_variance"]}
     tables = (assess(pairs, e, rows.states.clusters, DELTA) for e in (evidence, ignored))
     counted, uncounted = ((t.adjusted_low * t.adjusted_high > 0).mean() for t in tables)
@@ -245,7 +247,12 @@ def test_pairs_picked_for_the_shared_maps_error_pass_unless_its_margin_is_widene
         pairs, shared = every_pair(made, fit_maps(fit, made.split("tune"))[0]), SharedMap(fit)
 
         def tested(pairs, rows, shared=shared):
-            return assess(pairs, measure(pairs, rows, shared), rows.states.clusters, DELTA)
+            return assess(
+                pairs,
+                measure(pairs, shared, Encoded(shared.fit, rows.saes), rows),
+                rows.states.clusters,
+                DELTA,
+            )
 
         picked = pairs.loc[tested(pairs, discovery).p.nsmallest(3).index]
         widened += tested(picked, heldout).passes.any()

@@ -7,27 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg
+from worlds import one_map
 
-from mapdiff.maths.arrays import centred
-from mapdiff.maths.maps import fit_maps
-from mapdiff.maths.shared_map import SharedMap, context_covariance, size_and_spectrum, swap_within_items
-from mapdiff.maths.states import States
+from mapdiff.maths.shared_map import SharedMap
 
 seeds = st.integers(0, 2**32 - 1)
-
-
-def one_map(rng, weight, items, within_item=0.0):
-    """Four rows an item, with moved contexts and an intercept for each checkpoint."""
-    item = rng.permutation(np.repeat(np.arange(items), 4))
-
-    def noise(width):
-        shared, own = rng.normal(size=(2, len(item), width))
-        return np.sqrt(within_item) * shared[item] + np.sqrt(1 - within_item) * own
-
-    pre = 100 + noise(weight.shape[1])
-    post = pre + 3 + 0.3 * noise(weight.shape[1])
-    answers = (c @ weight.T + b + noise(len(weight)) for c, b in ((pre, 0), (post, 7)))
-    return States(pre, post, *answers, item, np.arange(len(item)) % 10)
 
 
 def design(states):
@@ -44,10 +28,9 @@ def test_the_shared_map_is_least_squares_with_two_intercepts(seed):
 
 def variance(shared, readers, moves):
     """Of readers[r] · M₀ · moves[r], with no feature of its own in the fit."""
-    count, nothing = len(readers), np.zeros(len(readers))
-    rows = States(0 * moves, moves, readers, readers, nothing, nothing)
+    count = len(readers)
     silent = np.zeros((2, len(shared.fit), count)), np.zeros((2, count, count))
-    return shared.explain(readers, silent[0], rows, silent[1], np.eye(count))[1]
+    return shared.explain(readers, silent[0], moves, silent[1], np.eye(count))[1]
 
 
 def gated(states):
@@ -66,7 +49,9 @@ def test_the_adjustment_is_least_squares_with_the_features_code_on_each_checkpoi
     reader = rng.normal(size=3)
     fitted = sm.OLS(np.vstack([fit.answer_pre, fit.answer_post]) @ reader, with_feature(fit)).fit().params
     expected = rows.context_change @ fitted[:5] + np.diff(gated(rows), axis=0)[0, :, 0] * fitted[7]
-    explained, _ = SharedMap(fit).explain(reader[None], gated(fit), rows, gated(rows), np.ones((48, 1)))
+    explained, _ = SharedMap(fit).explain(
+        reader[None], gated(fit), rows.context_change, gated(rows), np.ones((48, 1))
+    )
     assert_allclose(explained[:, 0], expected, atol=1e-5)
 
 
@@ -77,7 +62,7 @@ def test_with_many_items_its_variance_is_the_usual_clustered_one():
     model = sm.OLS(np.vstack([fit.answer_pre, fit.answer_post]) @ reader, with_feature(fit))
     covariance = model.fit(cov_type="cluster", cov_kwds={"groups": np.tile(fit.items, 2)}).cov_params()
     move = np.r_[weights[:, 0] @ rows.context_change, 0, 0, np.vdot(weights, np.diff(gated(rows), axis=0)), 0]
-    _, found = SharedMap(fit).explain(reader[None], gated(fit), rows, gated(rows), weights)
+    _, found = SharedMap(fit).explain(reader[None], gated(fit), rows.context_change, gated(rows), weights)
     assert found[0] == pytest.approx(move @ covariance @ move, rel=0.02)
 
 
@@ -111,22 +96,6 @@ def test_repeated_and_constant_dimensions_change_no_prediction():
     assert_allclose((post - pre) @ padded.weight.T, fit.context_change @ SharedMap(fit).weight.T, atol=1e-8)
 
 
-@pytest.mark.parametrize("null", ["swap", "shared_map"])
-@pytest.mark.parametrize(("change", "fewest", "most"), [(0, 0, 3), (0.5, 19, 20)])
-def test_the_operator_change_beats_its_nulls_only_when_the_map_changed(null, change, fewest, most):
-    beaten = 0
-    for seed in range(20):
-        rng = np.random.default_rng(seed)
-        fit = one_map(rng, rng.normal(size=(6, 8)), 60, within_item=0.6)
-        added = change * (fit.context_post - 103) @ rng.normal(size=(8, 6))
-        fit = replace(fit, answer_post=fit.answer_post + added)
-        (maps, _), covariance = fit_maps(fit, fit), context_covariance(fit)
-        draw = swap_within_items if null == "swap" else SharedMap(fit).simulate
-        sizes = [size_and_spectrum(maps.refit(draw(fit, rng)), covariance)[0] for _ in range(19)]
-        beaten += size_and_spectrum(maps, covariance)[0] > max(sizes)
-    assert fewest <= beaten <= most
-
-
 @pytest.mark.parametrize("items", [3, 50])
 def test_simulated_answers_keep_the_real_contexts_whatever_their_number(items):
     rng = np.random.default_rng(0)
@@ -135,26 +104,3 @@ def test_simulated_answers_keep_the_real_contexts_whatever_their_number(items):
     simulated = shared.simulate(replace(real, answer_post=real.answer_post * 0), rng)
     assert_array_equal(simulated.context_post, real.context_post)
     assert 0.5 < np.sqrt(np.mean((simulated.answer_post - real.answer_post) ** 2)) < 2
-
-
-def test_a_swap_moves_whole_items_with_their_contexts():
-    rng = np.random.default_rng(0)
-    states = one_map(rng, rng.normal(size=(3, 5)), 20)
-    swapped = swap_within_items(states, rng)
-    sign = np.rint(centred(states.answer_change) / (swapped.answer_change - states.answer_change.mean(0)))[
-        :, :1
-    ]
-    assert_allclose(
-        swapped.context_change, states.context_change + (sign - 1) * centred(states.context_change)
-    )
-    assert set(states.clusters.items @ sign[:, 0]) == {-4, 4}
-
-
-@given(seeds)
-def test_size_and_spectrum_are_those_of_the_change_on_real_contexts(seed):
-    rng = np.random.default_rng(seed)
-    fit = one_map(rng, rng.normal(size=(3, 5)), 10)
-    maps, _ = fit_maps(fit, fit)
-    moved = np.vstack([c - c.mean(0) for c in (fit.context_pre, fit.context_post)]) @ maps.operator_change.T
-    expected = np.array([np.linalg.norm(moved), *linalg.svdvals(moved)]) / np.sqrt(len(moved))
-    assert_allclose(size_and_spectrum(maps, context_covariance(fit)), expected, atol=1e-7)

@@ -1,16 +1,55 @@
-"""Array names shared by the package.
+"""Array names shared by the package, and passes over rows that hold only a block of them dense.
 
 Shapes use fixed letters: n rows, c context width, a answer width, d either width,
 J context features, K answer features, F either number of features.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
 Array = NDArray[Any]
+Matrix = Any  # an Array, or a sparse array of codes
+
+BLOCK_ENTRIES = 2**24
 
 
-def centred(x: Array) -> Array:
-    """`x` less the mean of its rows, in float64. It may have no rows."""
-    return x - x.sum(0, dtype=float) / max(len(x), 1)
+def dense(x: Matrix) -> Array:
+    return x.toarray() if sparse.issparse(x) else x
+
+
+def blocks(rows: int, width: int) -> Iterator[slice]:
+    """At least one, even of no rows."""
+    step = max(BLOCK_ENTRIES // max(width, 1), 1)
+    return (slice(start, start + step) for start in range(0, max(rows, 1), step))
+
+
+def column_means(x: Matrix) -> Array:
+    """In float64. `x` may have no rows."""
+    return (x.astype(float) if sparse.issparse(x) else x).sum(0, dtype=float) / max(x.shape[0], 1)
+
+
+def column_variances(x: Matrix) -> Array:
+    mean = column_means(x)
+    spreads = (dense(x[rows]) - mean for rows in blocks(*x.shape))
+    return sum(np.einsum("nd,nd->d", spread, spread) for spread in spreads) / max(x.shape[0], 1)
+
+
+def less(x: Array, mean: Array, dtype: Any) -> Array:
+    """`x − mean`, rounded to `dtype` only afterwards: states lie far from the origin."""
+    return np.subtract(x, mean, out=np.empty(x.shape, dtype), casting="same_kind")
+
+
+def centred(x: Array, dtype: Any = float) -> Array:
+    return less(x, column_means(x), dtype)
+
+
+def correlation(x: Matrix, y: Array) -> Array:
+    """Of each column of x [n, m] with y [n]; 0 where either is constant."""
+    y = centred(y)
+    norms = np.sqrt(column_variances(x) * len(y)) * np.linalg.norm(y)
+    together = y @ x - y.sum() * column_means(x)
+    return np.divide(together, norms, out=np.zeros(x.shape[1]), where=norms > 1e-12)

@@ -1,5 +1,7 @@
 """How much of the maps' difference the SAEs can express."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
@@ -14,12 +16,12 @@ def coverage(pairs: pd.DataFrame, maps: MapPair, rows: Encoded) -> dict[str, flo
     """The share of the operator term's variance that the SAEs reach, and that `pairs` alone reach."""
     context, answer = rows.saes
     # What the answer SAE can say of a move is the difference between the reconstructions around it.
-    read = (context.decode(rows.context.pre) - maps.centre) @ maps.operator_change.T
+    read = maps.operator_term(replace(rows.states, context_pre=context.decode(rows.context.pre)))
     through = answer.decode(answer.encode(rows.states.answer_pre + read) - rows.answer.pre)
     drive = rows.context.pre[:, pairs.context_feature.to_numpy()].toarray() * pairs.sensitivity.to_numpy()
     alone = drive @ answer.unit_writers(pairs.answer_feature.to_numpy())
     term, parts = (
-        _operator_term(maps, rows),
+        maps.operator_term(rows.states),
         {"context_sae": read, "both_saes": through, "relationships": alone},
     )
     return {name: _kept(term, part) for name, part in parts.items()}
@@ -32,7 +34,7 @@ def blind_spots(maps: MapPair, rows: Encoded) -> dict[str, float]:
     part of the term that shows in the answers counts. If none does, there is nothing to miss, and it is NaN.
     """
     (context, answer), states = rows.saes, rows.states
-    term = centred(_operator_term(maps, rows))
+    term = centred(maps.operator_term(rows.states))
     writes = _leading(term.T)
     drive, change = term @ writes, centred(states.answer_change @ writes)
     if not states.clusters.slope(drive, change).low > 0:
@@ -47,10 +49,6 @@ def blind_spots(maps: MapPair, rows: Encoded) -> dict[str, float]:
     lost = drive @ (states.answer_change - written)
     known = _kept(states.answer_post @ lost, answer.decode(rows.answer.post) @ lost)
     return {"context_direction": kept_in, "answer_direction": float(np.fmax(kept_out, known))}
-
-
-def _operator_term(maps: MapPair, rows: Encoded) -> Array:
-    return (rows.states.context_pre - maps.centre) @ maps.operator_change.T
 
 
 def _leading(matrix: Array) -> Array:

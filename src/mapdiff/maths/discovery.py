@@ -7,7 +7,7 @@ import pandas as pd
 
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded
-from mapdiff.maths.intervals import ALPHA
+from mapdiff.maths.intervals import ALPHA, Clusters
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.relationships import assess, measure, overlap
 from mapdiff.maths.screen import Screen
@@ -19,7 +19,7 @@ DWARFED = 4
 
 def shortlist(
     maps: MapPair,
-    fit: States,
+    fit: Encoded,
     discovery: Encoded,
     shared: SharedMap,
     behavior_change: Array,
@@ -31,23 +31,26 @@ def shortlist(
     stable_share: float,
     delta: float,
     seed: int,
+    gated: bool = True,
 ) -> pd.DataFrame:
     """The screen's top pairs, with their stability and their test on the fit and discovery rows.
 
-    `behavior_change` is [n] for the discovery rows, NaN where there is no score.
+    `behavior_change` is [n] for the discovery rows, NaN where there is no score. Without scores
+    the gated slopes are only shown, and `gated` can leave them out.
     """
     screen = Screen(discovery, firing_floor)
     pairs = screen.top(maps.operator_change, size)
     pairs["stability"] = screen.stability(
-        pairs, maps, fit, half_splits, stable_rank, np.random.default_rng(seed)
+        pairs, shared, maps.penalty, half_splits, stable_rank, np.random.default_rng(seed)
     )
     pairs["stable"] = pairs.stability >= stable_share
     # This test only chooses, so it may reuse the fit rows, which hold most of a sparse feature's firings.
-    both = fit.join(discovery.states)
-    evidence = measure(pairs, Encoded(both, discovery.saes), shared)
-    test = assess(pairs, evidence, both.clusters, delta)
+    evidence = measure(pairs, shared, fit, fit, discovery, gated=gated)
+    both = fit.states, discovery.states
+    clusters = Clusters(np.hstack([s.items for s in both]), np.hstack([s.families for s in both]))
+    test = assess(pairs, evidence, clusters, delta)
     pairs["tracks_behavior"] = _tracks_behavior(
-        evidence["gated"][len(fit) :], behavior_change, discovery.states
+        evidence["gated"][len(fit.states) :], behavior_change, discovery.states
     )
     pairs = pairs.join(test[["raw", "raw_low", "raw_high", "adjusted", "gated", "p"]])
     pairs["passes"] = test.passes_alone
@@ -74,7 +77,7 @@ def _tracks_behavior(code_change: Array, behavior_change: Array, states: States)
     scored = ~np.isnan(behavior_change)
     if not scored.any():
         return np.zeros(code_change.shape[1], bool)
-    clusters = states.take(scored).clusters
+    clusters = Clusters(states.items[scored], states.families[scored])
     slopes = clusters.slopes(
         code_change[scored], np.tile(behavior_change[scored, None], code_change.shape[1])
     )

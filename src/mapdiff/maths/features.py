@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.algebra import precision, product
+from mapdiff.maths.arrays import Array, blocks, centred
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.states import CHECKPOINTS, States
 
@@ -16,18 +17,52 @@ class Saes(NamedTuple):
     answer: Sae
 
 
+class Columns(NamedTuple):
+    """Some features' sparse codes on each checkpoint."""
+
+    pre: sparse.csr_array
+    post: sparse.csr_array
+
+    @property
+    def mean(self) -> sparse.csr_array:
+        """z̄, the gated activation averaged over the checkpoints."""
+        return (self.pre + self.post).astype(float) / 2
+
+    @property
+    def change(self) -> sparse.csr_array:
+        return (self.post - self.pre).astype(float)
+
+    def stacked(self) -> Array:
+        """[2, n, features]."""
+        return np.stack([self.pre.toarray(), self.post.toarray()])
+
+
 class Codes:
     """One SAE's sparse codes [n, F] on both checkpoints. States are encoded; their difference never is."""
 
     def __init__(self, sae: Sae, pre: Array, post: Array) -> None:
-        self.pre, self.post = sae.encode(pre), sae.encode(post)
+        self.sae, self.states = sae, (pre, post)
+
+    @cached_property
+    def pre(self) -> sparse.csr_array:
+        return self.sae.encode(self.states[0])
+
+    @cached_property
+    def post(self) -> sparse.csr_array:
+        return self.sae.encode(self.states[1])
+
+    def only(self, features: Array) -> Columns:
+        """Without a top k, a feature's code needs no other feature, which saves most of the encoding."""
+        if self.sae.top_k is None:
+            return Columns(*map(self.sae.only(features).encode, self.states))
+        return Columns(self.pre[:, features], self.post[:, features])
 
     def mean(self, features: Array) -> Array:
-        """z̄, the gated activation averaged over the checkpoints, [n, len(features)]."""
-        return (self.pre[:, features] + self.post[:, features]).toarray().astype(float) / 2
+        """z̄ of a few features, dense."""
+        return self.only(features).mean.toarray()
 
     def change(self, features: Array) -> Array:
-        return (self.post[:, features] - self.pre[:, features]).toarray().astype(float)
+        return self.only(features).change.toarray()
 
     @cached_property
     def rates(self) -> Array:
@@ -53,19 +88,24 @@ class Encoded:
 
     def __init__(self, states: States, saes: Saes) -> None:
         self.states, self.saes = states, saes
+        self.context = Codes(saes.context, states.context_pre, states.context_post)
+        self.answer = Codes(saes.answer, states.answer_pre, states.answer_post)
 
-    @cached_property
-    def context(self) -> Codes:
-        return Codes(self.saes.context, self.states.context_pre, self.states.context_post)
-
-    @cached_property
-    def answer(self) -> Codes:
-        return Codes(self.saes.answer, self.states.answer_pre, self.states.answer_post)
+    def with_answers(self, states: States) -> "Encoded":
+        """Other answers to the same contexts, whose codes are shared."""
+        other = Encoded(states, self.saes)
+        other.context = self.context
+        return other
 
     def answer_sd(self, features: Array) -> Array:
         """The sd of answer features' preactivations, pooled within the checkpoints."""
-        values = [self.saes.answer.preactivations(self.states.answer(c), features) for c in CHECKPOINTS]
-        return np.sqrt(np.mean([v.var(0, dtype=float) for v in values], axis=0))
+        readers, total = self.saes.answer.encoder[features], np.zeros(len(features))
+        for c in CHECKPOINTS:
+            answers = centred(self.states.answer(c), precision(readers.shape[1]))
+            for rows in blocks(len(answers), len(features)):
+                values = product(answers[rows], readers.T)
+                total += np.einsum("nk,nk->k", values, values, dtype=float)
+        return np.sqrt(total / (2 * len(self.states)))
 
 
 def firing_rate(codes: sparse.csr_array) -> Array:

@@ -96,16 +96,25 @@ class Clusters:
 
     def mean_of_families(self, values: Array) -> Estimate:
         """The mean of the family means."""
-        member = self.families.T.toarray()
-        count = member.shape[1]
+        if not self.n:
+            return UNKNOWN
+        sums, counts = self.families @ values, self.families.sum(1)
+        means, family = sums / counts, self.families.T.tocsr().indices
 
-        def statistic(sums: Array) -> Array:
-            present = sums[:, count:] > 0.5
-            means = np.where(present, sums[:, :count] / sums[:, count:], 0)
-            return means.sum(1) / present.sum(1)
+        def without(groups: sparse.csr_array) -> Array:
+            """Only the families that a group touches change, so no table of groups × families is needed."""
+            cells, cell = np.unique(
+                groups.T.tocsr().indices.astype(int) * len(means) + family, return_inverse=True
+            )
+            group, own = np.divmod(cells, len(means))
+            left = counts[own] - np.bincount(cell)
+            moved = np.where(left > 0, (sums[own] - np.bincount(cell, values)) / left, 0) - means[own]
+            remaining = len(means) - np.bincount(group, left == 0)
+            return np.where(remaining > 0, (means.sum() + np.bincount(group, moved)) / remaining, np.nan)[
+                :, None
+            ]
 
-        moments = np.hstack([member * values[:, None], member])[:, :, None]
-        return self._jackknife(moments, statistic, member @ (1 / member.sum(0))[:, None])[0]
+        return self._estimates(means.mean(keepdims=True), without, 1 / counts[family, None])[0]
 
     def slope(self, x: Array, y: Array) -> Estimate:
         """The least-squares slope of y on x, with an intercept."""
@@ -146,12 +155,17 @@ class Clusters:
             return statistic(sums.reshape(-1, *moments.shape[1:]))
 
         with np.errstate(divide="ignore", invalid="ignore"):
-            value = at(total)[0]
+            return self._estimates(at(total)[0], lambda groups: at(total - groups @ flat), weights)
 
-            def variance(groups: sparse.csr_array) -> Array:
-                return (1 - 1 / groups.shape[0]) * ((at(total - groups @ flat) - value) ** 2).sum(0)
-
-            variances = [variance(groups) for groups in self._groupings]
+    def _estimates(
+        self, value: Array, without: Callable[[sparse.csr_array], Array], weights: Array
+    ) -> list[Estimate]:
+        """`value` is [R], and `without` gives it again with each of some groups left out, [groups, R]."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            variances = [
+                (1 - 1 / groups.shape[0]) * ((without(groups) - value) ** 2).sum(0)
+                for groups in self._groupings
+            ]
             shares = (groups @ weights for groups in (self.items, self.families))
             effective = [w.sum(0) ** 2 / (w * w).sum(0) for w in shares]
             figures = np.column_stack(

@@ -1,11 +1,12 @@
 """The frozen relationships and their rivals, as linear readouts of what each may see."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.arrays import Array, Matrix, centred, column_means
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.readouts import crossed_folds, fit_readout
@@ -23,21 +24,21 @@ def role(predictor: str) -> str:
     return "baseline" if predictor in RIVALS else "ceiling" if predictor == CEILING else "relationships"
 
 
-def view(name: str, features: Array, rows: Encoded, maps: MapPair) -> Array:
+def view(name: str, features: Array, rows: Encoded, maps: MapPair) -> Matrix:
     """What the predictor `name` sees, [n, inputs]. Only the ceiling sees the answers."""
     match name:
         case "constant":
             return np.empty((len(rows.states), 0))
         case "sae_difference":
-            return rows.context.change(features)
+            return rows.context.only(features).change
         case "mean_difference":
-            return maps.predict_change(rows.states) @ rows.saes.answer.encoder[features].T
+            return maps.along(rows.saes.answer.encoder[features]).predict_change(rows.states)
         case "direct":
             return np.hstack([rows.states.context_pre, rows.states.context_post])
         case "two_maps":
             return maps.predict_change(rows.states)
         case "actual_answers":
-            return rows.answer.change(features)
+            return rows.answer.only(features).change
         case _:
             return rows.context.mean(features)
 
@@ -50,11 +51,11 @@ class Predictors:
     best_baseline: str | None
     answer_weights: Array  # w_k for each relationship, [R]
 
-    def states(self, rows: Encoded, maps: MapPair) -> dict[str, Array]:
-        predicted = {
-            n: readout(view(n, self.features[n], rows, maps)) for n, readout in self.of_states.items()
-        }
-        return predicted | {"two_maps": maps.predict_change(rows.states)}
+    def states(self, rows: Encoded, maps: MapPair) -> Iterator[tuple[str, Array]]:
+        """One at a time, since each is as large as the states."""
+        for name, readout in self.of_states.items():
+            yield name, readout(view(name, self.features[name], rows, maps))
+        yield "two_maps", maps.predict_change(rows.states)
 
     def behavior(self, rows: Encoded, maps: MapPair) -> dict[str, Array]:
         predicted = {
@@ -85,7 +86,7 @@ def fit_predictors(
     live_context, live_answer = (
         c.live_on_either(firing_floor) for c in (discovery.context, discovery.answer)
     )
-    shift = np.abs(discovery.answer.change(live_answer).mean(0)) / discovery.answer_sd(live_answer)
+    shift = np.abs(column_means(discovery.answer.only(live_answer).change)) / discovery.answer_sd(live_answer)
     features = {
         **dict.fromkeys(("constant", "direct", "two_maps"), np.empty(0, int)),
         "sae_difference": live_context,
@@ -102,43 +103,49 @@ def fit_predictors(
     best, weights = None, np.zeros(len(pairs))
     scored = ~np.isnan(behavior_change)
     if scored.sum() >= FEWEST_SCORED_ROWS:
-        rows, y = Encoded(discovery.states.take(scored), discovery.saes), behavior_change[scored]
-        folds = crossed_folds(rows.states.items, rows.states.families, np.random.default_rng(seed))
-        fitted = {name: fit_readout(view(name, features[name], rows, maps), y, folds) for name in free}
-        fitted["picked_features"] = fit_readout(rows.context.mean(live_context), y, folds, pick=len(set(j)))
+        states, y = discovery.states, behavior_change[scored]
+        folds = crossed_folds(states.items[scored], states.families[scored], np.random.default_rng(seed))
+        fitted = {
+            name: fit_readout(view(name, features[name], discovery, maps)[scored], y, folds) for name in free
+        }
+        every = discovery.context.only(live_context).mean[scored]
+        fitted["picked_features"] = fit_readout(every, y, folds, pick=len(set(j)))
         features["picked_features"] = live_context[fitted["picked_features"].columns]
         of_behavior = {name: result.readout for name, result in fitted.items()}
         errors = {name: y - fitted[name].out_of_fold for name in RIVALS}
         best = min(errors, key=lambda name: float(np.mean(errors[name] ** 2)))
         if len(pairs):
             distinct, position = np.unique(k, return_inverse=True)
-            weights = fit_readout(rows.answer.change(distinct), y, folds).readout.weight[0, position]
+            weights = fit_readout(discovery.answer.change(distinct)[scored], y, folds).readout.weight[
+                0, position
+            ]
             # A free weight for each context feature would absorb S and test nothing about it.
-            form, z = (weights * pairs.sensitivity.to_numpy())[None], rows.context.mean(j)
+            form, z = (weights * pairs.sensitivity.to_numpy())[None], discovery.context.mean(j)[scored]
             of_behavior["relationships"] = _one_scale(form, z, y[:, None])
             added = _one_scale(form, z, errors[best][:, None]).weight
             # The intercept stays the baseline's, so that any gain is the relationships' own.
             of_behavior[COMBINED] = AffineMap(added, -added @ z.mean(0))
 
+    change, tune_change = fit.states.answer_change, tune.states.answer_change
     of_states = {
         name: tuned_ridge(
             view(name, features[name], fit, maps),
-            fit.states.answer_change,
+            change,
             view(name, features[name], tune, maps),
-            tune.states.answer_change,
+            tune_change,
         )
         for name in features
         if name not in ("two_maps", "relationships", COMBINED)
     }
     if len(pairs):
         form = fit.saes.answer.unit_writers(k).T * pairs.sensitivity.to_numpy()
-        of_states["relationships"] = _one_scale(form, fit.context.mean(j), fit.states.answer_change)
+        of_states["relationships"] = _one_scale(form, fit.context.mean(j), change)
     return Predictors(features, of_states, of_behavior, best, weights), errors
 
 
 def _one_scale(form: Array, x: Array, y: Array) -> AffineMap:
     """The least-squares map of the form `scale · form`, with an intercept."""
-    index = (x - x.mean(0)) @ form.T
-    size = (index**2).sum()
-    weight = form * ((index * (y - y.mean(0))).sum() / size if size > 0 else 0.0)
-    return AffineMap(weight, y.mean(0) - weight @ x.mean(0))
+    z = centred(x)
+    size = np.vdot(z.T @ z, form.T @ form)
+    weight = form * (np.vdot(z, centred(y) @ form) / size if size > 0 else 0.0)
+    return AffineMap(weight, column_means(y) - weight @ column_means(x))

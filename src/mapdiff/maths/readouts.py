@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.relationships import correlation
-from mapdiff.maths.ridge import AffineMap, RidgePath, input_scale, tune_penalty
+from mapdiff.maths.arrays import Array, Matrix, correlation
+from mapdiff.maths.ridge import AffineMap, Inputs, RidgePath, input_scale, tune_penalty
 
 FOLDS = 4
 
@@ -36,7 +35,7 @@ def fold_of(labels: Array, rng: np.random.Generator) -> Array:
     return rng.permutation(len(groups))[index] % FOLDS
 
 
-def fit_readout(x: Array, y: Array, folds: Folds, pick: int | None = None) -> Fitted:
+def fit_readout(x: Matrix, y: Array, folds: Folds, pick: int | None = None) -> Fitted:
     """Ridge of y [n] on x [n, m], or on the `pick` columns that correlate most with y.
 
     Columns are picked again in every fold, or the out-of-fold error would flatter the readout.
@@ -45,10 +44,11 @@ def fit_readout(x: Array, y: Array, folds: Folds, pick: int | None = None) -> Fi
     scale = input_scale(x)
 
     def fit(rows: Array) -> tuple[Array, RidgePath]:
-        columns = np.arange(x.shape[1])
+        columns, own = np.arange(x.shape[1]), x[rows]
         if pick is not None:
-            columns = np.sort(np.argsort(-np.abs(correlation(x[rows], y[rows])), kind="stable")[:pick])
-        return columns, RidgePath(x[rows][:, columns], y[rows, None], scale[columns])
+            columns = np.sort(np.argsort(-np.abs(correlation(own, y[rows])), kind="stable")[:pick])
+            own = own[:, columns]
+        return columns, RidgePath(Inputs(own, scale[columns]), y[rows, None])
 
     predictors = []
     for train, test in folds:

@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mapdiff.maths.arrays import Array, centred
+from mapdiff.maths.algebra import product
+from mapdiff.maths.arrays import Array, centred, correlation
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.intervals import ALPHA, Clusters, Estimate, holm
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.shared_map import SharedMap
-from mapdiff.maths.states import CHECKPOINTS
 
 PAIR = ["context_feature", "answer_feature"]
 MOST_COACTIVE = 10
@@ -41,24 +41,25 @@ def slopes(clusters: Clusters, activation: Array, y: Array) -> list[Estimate]:
     return clusters.slopes(activation, y, np.sqrt(activation))
 
 
-def measure(pairs: pd.DataFrame, rows: Encoded, shared: SharedMap) -> Evidence:
-    states, (context, answer) = rows.states, rows.saes
+def measure(
+    pairs: pd.DataFrame, shared: SharedMap, fit: Encoded, *parts: Encoded, gated: bool = True
+) -> Evidence:
+    """On the rows of `parts`, one after another. Without `gated`, no answer is encoded and that is NaN."""
     j, k, context_sd, answer_sd = (pairs[name].to_numpy() for name in (*PAIR, "context_sd", "answer_sd"))
-    on_fit, on_rows = (
-        np.stack([context.codes(s.context(c), j) for c in CHECKPOINTS]) / context_sd
-        for s in (shared.fit, states)
-    )
-    readers, activation = answer.encoder[k] / answer_sd[:, None], on_rows.mean(0)
+    codes = {rows: rows.context.only(j).stacked() / context_sd for rows in {fit, *parts}}
+    on_rows = np.hstack([codes[rows] for rows in parts])
+    readers, activation = fit.saes.answer.encoder[k] / answer_sd[:, None], on_rows.mean(0)
     instrument = centred(np.sqrt(activation))
     weights = instrument / np.maximum((instrument * activation).sum(0), 1e-12)
-    explained, variance = shared.explain(readers, on_fit, states, on_rows, weights)
-    raw = states.answer_change @ readers.T
+    change = np.vstack([rows.states.context_change for rows in parts], dtype=float)
+    explained, variance = shared.explain(readers, codes[fit], change, on_rows, weights)
+    raw = np.vstack([product(rows.states.answer_change, readers.T) for rows in parts])
     return {
         "activation": activation,
         "raw": raw,
         "adjusted": raw - explained,
-        "gated": (answer.codes(states.answer_post, k) - answer.codes(states.answer_pre, k)) / answer_sd,
-        "shared_variance": np.tile(variance, (len(states), 1)),
+        "gated": np.vstack([rows.answer.change(k) for rows in parts]) / answer_sd if gated else raw * np.nan,
+        "shared_variance": np.tile(variance, (len(raw), 1)),
         "shared_degrees": np.full(raw.shape, shared.degrees),
     }
 
@@ -127,11 +128,13 @@ def describe(pairs: pd.DataFrame, rows: Encoded, maps: MapPair, evidence: Eviden
     predicted = sae.codes(maps.post(states.context_post), k) - sae.codes(maps.pre(states.context_pre), k)
     each = [slopes(states.clusters, evidence["activation"], values) for values in (pre, post)]
     live = rows.context.live_on_either(COACTIVE_FLOOR)
-    neighbours = rows.context.mean(live)
+    neighbours = rows.context.only(live).mean
     records = []
     for r, feature in enumerate(pairs.context_feature):
         x, others = evidence["activation"][:, r], neighbours[:, live != feature]
-        fixed = others[:, np.argsort(-np.abs(correlation(others, x)), kind="stable")[:MOST_COACTIVE]]
+        fixed = others[
+            :, np.argsort(-np.abs(correlation(others, x)), kind="stable")[:MOST_COACTIVE]
+        ].toarray()
         x_alone, raw_alone, gated_alone = _residuals(
             fixed, np.column_stack([x, evidence["raw"][:, r], evidence["gated"][:, r]])
         ).T
@@ -152,13 +155,6 @@ def describe(pairs: pd.DataFrame, rows: Encoded, maps: MapPair, evidence: Eviden
     return table.assign(
         stands_alone=(rises & (table.raw_alone_low > 0)) | (~rises & (table.raw_alone_high < 0))
     )
-
-
-def correlation(x: Array, y: Array) -> Array:
-    """Of each column of x [n, m] with y [n]; 0 where either is constant."""
-    x, y = centred(x), centred(y)
-    norms = np.linalg.norm(x, axis=0) * np.linalg.norm(y)
-    return np.divide(y @ x, norms, out=np.zeros(x.shape[1]), where=norms > 1e-12)
 
 
 def _residuals(x: Array, y: Array) -> Array:

@@ -1,12 +1,15 @@
 """Ridge regression: minimise ‖Y − X Mᵀ − b‖² + penalty · ‖M diag(scale)‖², with X [n, c] and Y [n, a]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, reduce
+from operator import iadd
+from typing import Any
 
 import numpy as np
-from scipy import linalg
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.algebra import eigh, gram, precision, product, solve
+from mapdiff.maths.arrays import Array, Matrix, blocks, column_means, column_variances, dense, less
 
 # Penalties apply to the unnormalised Gram matrix of scaled inputs. They are 10 ** (step / 2).
 FIRST_STEP, LAST_STEP = -4, 18
@@ -20,60 +23,120 @@ class AffineMap:
     weight: Array  # M, [a, c]
     bias: Array  # b, [a]
 
-    def __call__(self, x: Array) -> Array:
-        return x @ self.weight.T + self.bias
+    def __call__(self, x: Matrix) -> Array:
+        rows = isinstance(x, np.ndarray) and x.ndim == 2
+        return (product(x, self.weight.T) if rows else x @ self.weight.T) + self.bias
 
 
-def input_scale(*inputs: Array) -> Array:
+def input_scale(*inputs: Matrix) -> Array:
     """Each column's sd, pooled within the given [n, c] arrays; 1 for a constant column."""
-    sd = np.sqrt(np.mean([x.var(0, dtype=float) for x in inputs], axis=0))
-    size = np.max([np.abs(x).max(0) for x in inputs], axis=0)
+    sd = np.sqrt(np.mean([column_variances(x) for x in inputs], axis=0))
+    size = np.max([np.abs(column_means(x)) for x in inputs], axis=0)
     return np.where(sd > 1e-12 * size, sd, 1.0)
 
 
-class _Centred:
-    def __init__(self, x: Array, y: Array, scale: Array) -> None:
-        self.scale = scale
-        self.x_mean, self.y_mean = x.mean(0, dtype=float), y.mean(0, dtype=float)
+class Inputs:
+    """X, centred and scaled into Z, and decomposed once for all targets and penalties.
 
-    def inputs(self, x: Array) -> Array:
-        return (x - self.x_mean) / self.scale
+    With fewer rows than columns, the smaller Z Zᵀ is decomposed in place of Zᵀ Z.
+    """
 
-    def raw(self, coefficients: Array) -> AffineMap:
+    def __init__(self, x: Matrix, scale: Array, dtype: Any = None) -> None:
+        self.x, self.scale, self.mean = x, scale, column_means(x)
+        self._dtype, self._dual = dtype or precision(x.shape[1]), x.shape[0] < x.shape[1]
+
+    def scaled(self, x: Matrix, dtype: Any) -> Array:
+        z = less(dense(x), self.mean, dtype)
+        z /= self.scale.astype(dtype)
+        return z
+
+    @cached_property
+    def gram(self) -> Array:
+        return _total(gram(self.scaled(self.x[rows], self._dtype)) for rows in blocks(*self.x.shape))
+
+    def cross(self, y: Array, mean: Array) -> Array:
+        """Zᵀ (Y − mean), [c, a]."""
+        width = max(self.x.shape[1], y.shape[1])
+        return _total(
+            product(self.scaled(self.x[rows], precision(width)).T, less(y[rows], mean, precision(width)))
+            for rows in blocks(len(y), width)
+        )
+
+    @cached_property
+    def _z(self) -> Array:
+        return self.scaled(self.x, self._dtype)
+
+    @cached_property
+    def _spectrum(self) -> tuple[Array, Array]:
+        eigenvalues, basis = eigh(gram(self._z.T) if self._dual else self.gram)
+        return eigenvalues, basis.astype(precision(self.x.shape[1]), copy=False)
+
+    @property
+    def eigenvalues(self) -> Array:
+        return self._spectrum[0]
+
+    def project(self, y: Array, mean: Array) -> Array:
+        """P, such that `rotate(x) / (eigenvalues + penalty) @ P` is the centred prediction for x."""
+        basis = self._spectrum[1]
+        return product(basis.T, less(y, mean, basis.dtype) if self._dual else self.cross(y, mean))
+
+    def rotate(self, x: Matrix) -> Array:
+        basis = self._spectrum[1]
+        z = self.scaled(x, basis.dtype)
+        return product(product(z, self._z.T) if self._dual else z, basis)
+
+    def coefficients(self, projected: Array, penalty: float) -> Array:
+        eigenvalues, basis = self._spectrum
+        found = product(basis, projected / (eigenvalues + penalty).astype(projected.dtype)[:, None])
+        return product(self._z.T, found) if self._dual else found
+
+    def raw(self, coefficients: Array, y_mean: Array) -> AffineMap:
         weight = coefficients.T / self.scale
-        return AffineMap(weight, self.y_mean - weight @ self.x_mean)
+        return AffineMap(weight, y_mean - weight @ self.mean)
+
+
+def _total(parts: Iterator[Array]) -> Array:
+    return reduce(iadd, parts)
 
 
 def ridge(x: Array, y: Array, scale: Array, penalty: float) -> AffineMap:
     """One penalty, by a Cholesky solve."""
-    centred = _Centred(x, y, scale)
-    z = centred.inputs(x)
-    gram = z.T @ z
-    gram[np.diag_indices_from(gram)] += penalty
-    return centred.raw(linalg.cho_solve(linalg.cho_factor(gram), z.T @ (y - centred.y_mean)))
+    inputs, mean = Inputs(x, scale, float), column_means(y)
+    return inputs.raw(solve(inputs.gram, penalty, inputs.cross(y, mean)), mean)
 
 
-class RidgePath(_Centred):
+class RidgePath:
     """Every penalty, from one decomposition."""
 
-    def __init__(self, x: Array, y: Array, scale: Array) -> None:
-        super().__init__(x, y, scale)
-        z = self.inputs(x)
-        if z.shape[0] < z.shape[1]:
-            _, singular, rows = np.linalg.svd(z, full_matrices=False)
-            self._eigenvalues, self._basis = singular**2, rows.T
-        else:
-            eigenvalues, self._basis = np.linalg.eigh(z.T @ z)
-            self._eigenvalues = np.maximum(eigenvalues, 0)
-        self._projected = self._basis.T @ (z.T @ (y - self.y_mean))
+    def __init__(self, inputs: Inputs, y: Array) -> None:
+        self._inputs, self._mean = inputs, column_means(y)
+        self._projected = inputs.project(y, self._mean)
 
     def at(self, penalty: float) -> AffineMap:
-        return self.raw(self._basis @ (self._projected / (self._eigenvalues + penalty)[:, None]))
+        return self._inputs.raw(self._inputs.coefficients(self._projected, penalty), self._mean)
 
-    def predictor(self, x: Array) -> Callable[[float], Array]:
-        """The predictions for `x` as a function of the penalty."""
-        rotated = self.inputs(x) @ self._basis
-        return lambda penalty: (rotated / (self._eigenvalues + penalty)) @ self._projected + self.y_mean
+    def predictor(self, x: Matrix) -> Callable[[float], Array]:
+        """The predictions for `x` as a function of the penalty. It does not hold on to the inputs."""
+        rotated, projected, mean = self._inputs.rotate(x), self._projected, self._mean
+        eigenvalues = self._inputs.eigenvalues
+        return lambda penalty: rotated @ (projected / (eigenvalues + penalty)[:, None]) + mean
+
+    def error(self, x: Matrix, y: Array) -> Callable[[float], float]:
+        """The mean squared error on these rows as a function of the penalty.
+
+        It is a quadratic form in the shrinkage factors, so no penalty costs a matrix product.
+        """
+        projected, eigenvalues = self._projected, self._inputs.eigenvalues
+        rotated, y = self._inputs.rotate(x), less(y, self._mean, projected.dtype)
+        square = np.multiply(gram(rotated), gram(projected.T), dtype=float)
+        linear = np.einsum("ma,ma->m", product(rotated.T, y), projected, dtype=float)
+        constant, rows = np.einsum("na,na->", y, y, dtype=float), len(y)
+
+        def at(penalty: float) -> float:
+            shrink = 1 / (eigenvalues + penalty)
+            return max(float(constant + shrink @ (square @ shrink - 2 * linear)), 0) / rows
+
+        return at
 
 
 def tune_penalty(loss: Callable[[float], float]) -> tuple[float, dict[float, float]]:
@@ -89,7 +152,6 @@ def tune_penalty(loss: Callable[[float], float]) -> tuple[float, dict[float, flo
     return min(curve, key=curve.__getitem__), curve
 
 
-def tuned_ridge(x: Array, y: Array, x_tune: Array, y_tune: Array) -> AffineMap:
-    path = RidgePath(x, y, input_scale(x))
-    predict = path.predictor(x_tune)
-    return path.at(tune_penalty(lambda penalty: float(((predict(penalty) - y_tune) ** 2).sum()))[0])
+def tuned_ridge(x: Matrix, y: Array, x_tune: Matrix, y_tune: Array) -> AffineMap:
+    path = RidgePath(Inputs(x, input_scale(x)), y)
+    return path.at(tune_penalty(path.error(x_tune, y_tune))[0])

@@ -1,10 +1,11 @@
 """A sparse autoencoder as plain arrays, whatever library trained it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
 
+from mapdiff.maths.algebra import precision, product
 from mapdiff.maths.arrays import Array
 
 BLOCK_ROWS = 1024
@@ -28,6 +29,11 @@ class Sae:
         """[n, d] to [n, len(features)]."""
         return states @ self.encoder[features].T + self.bias[features]
 
+    def only(self, features: Array) -> "Sae":
+        """Some of its features. Under a top k they would no longer get the same codes."""
+        kept = {name: getattr(self, name)[features] for name in ("encoder", "bias", "threshold", "decoder")}
+        return replace(self, **kept)
+
     def encode(self, states: Array) -> sparse.csr_array:
         """[n, d] to sparse codes [n, F]. A row's code does not depend on the other rows."""
         starts = range(0, max(len(states), 1), BLOCK_ROWS)
@@ -43,6 +49,11 @@ class Sae:
     def decode(self, codes: sparse.csr_array) -> Array:
         return codes @ self.decoder + self.decoder_bias
 
+    def in_state_units(self, codes: sparse.csr_array) -> sparse.csr_array:
+        """Times the decoder's norms, so that nothing depends on how the SAE scales its decoder."""
+        norms = np.sqrt(np.einsum("fd,fd->f", self.decoder, self.decoder))
+        return codes @ sparse.diags_array(norms, format="csr")
+
     def unit_writers(self, features: Array) -> Array:
         """D_k / (E_k · D_k): the move along each decoder direction that adds 1 to its own preactivation.
 
@@ -52,9 +63,16 @@ class Sae:
         return self.decoder[features] / np.where(reach == 0, np.inf, reach)[:, None]
 
     def _encode_block(self, states: Array) -> sparse.csr_array:
-        preactivations = self.preactivations(states)
-        fires = preactivations > self.threshold
-        if self.top_k is not None and self.top_k < len(self.bias):
-            rest = np.argpartition(-preactivations, self.top_k, axis=1)[:, self.top_k :]
-            np.put_along_axis(fires, rest, False, axis=1)
-        return sparse.csr_array(np.where(fires, preactivations, 0))
+        if precision(states.shape[1]) == np.float32:  # or the whole encoder would be widened to match
+            states = states.astype(np.float32, copy=False)
+        preactivations = product(states, self.encoder.T)
+        preactivations += self.bias
+        rows, width = preactivations.shape
+        if self.top_k is not None and self.top_k < width:
+            top = np.sort(np.argpartition(preactivations, -self.top_k, axis=1)[:, -self.top_k :], axis=1)
+            fires = np.take_along_axis(preactivations, top, axis=1) > self.threshold[top]
+            found = (top + width * np.arange(rows)[:, None])[fires]
+        else:
+            found = np.flatnonzero(preactivations > self.threshold)
+        starts = np.searchsorted(found, width * np.arange(rows + 1))
+        return sparse.csr_array((preactivations.ravel()[found], found % max(width, 1), starts), (rows, width))

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.algebra import gram, solve
+from mapdiff.maths.arrays import Array, Matrix, centred
 from mapdiff.maths.features import Codes, firing_rate
+from mapdiff.maths.goodness import squared_error
 from mapdiff.maths.intervals import Clusters, indicator
-from mapdiff.maths.maps import squared_error
 from mapdiff.maths.readouts import fold_of
-from mapdiff.maths.ridge import RidgePath
-from mapdiff.maths.sae import Sae
 
 DENSE_RATE = 0.5
 NULL_DRAWS = 99
 TOP_EXAMPLES = 8
+PROBED_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ def _against_null(values: Array | list[float]) -> Check:
     return Check(float(values[0]), float(np.quantile(values[1:], 0.95, method="higher")))
 
 
-def reconstruction(sae: Sae, pre: Array, post: Array, clusters: Clusters) -> list[dict[str, float]]:
+def reconstruction(codes: Codes, clusters: Clusters) -> list[dict[str, float]]:
     """Figures for pre, then post. An offset in the reconstruction counts as error."""
-    codes = Codes(sae, pre, post)
+    sae, (pre, post) = codes.sae, codes.states
     rebuilt = sae.decode(codes.pre), sae.decode(codes.post)
     change = post - pre
     kept = clusters.explained(squared_error(rebuilt[1] - rebuilt[0], change), np.square(change).sum(1))
@@ -61,31 +61,42 @@ def reconstruction(sae: Sae, pre: Array, post: Array, clusters: Clusters) -> lis
     return figures
 
 
-def probe(x: Array, labels: Array, items: Array, rng: np.random.Generator) -> Check:
-    """A linear probe's balanced accuracy on unseen items, against the same probe on shuffled labels."""
+def probe(x: Matrix, labels: Array, items: Array, rng: np.random.Generator) -> Check:
+    """A linear probe's balanced accuracy on unseen items, against the same probe on shuffled labels.
+
+    It is a ridge with one scale for all columns, since standardising each would blow up rare features.
+    """
+    if len(labels) > PROBED_ROWS:
+        sample = np.sort(rng.permutation(len(labels))[:PROBED_ROWS])
+        x, labels, items = x[sample], labels[sample], items[sample]
     classes, truth = np.unique(labels, return_inverse=True)
     by_item = indicator(items)
     first = by_item.indices[by_item.indptr[:-1]]
     item = np.unique(items, return_inverse=True)[1]
     # A label that belongs to the item is shuffled between items, or the null would be too narrow.
-    unit, owner = (first, item) if (truth[first][item] == truth).all() else (np.arange(len(x)),) * 2
+    unit, owner = (first, item) if (truth[first][item] == truth).all() else (np.arange(len(labels)),) * 2
     targets = np.stack([truth, *(rng.permutation(truth[unit])[owner] for _ in range(NULL_DRAWS))], axis=1)
     one_hot = targets[:, :, None] == np.arange(len(classes))
-    balanced = (one_hot / one_hot.mean(0)).reshape(len(x), -1)
-    # One scale for all columns: standardising each would blow up the codes of rare features.
-    scale = np.full(x.shape[1], max(np.sqrt(x.var(0).mean()), 1e-12)) if x.size else np.empty(0)
+    balanced = (one_hot / one_hot.mean(0)).reshape(len(labels), -1)
+    # Through the rows' inner products, so that wide codes stay sparse.
+    kernel = (x.astype(float) @ x.T).toarray() if sparse.issparse(x) else gram(centred(x).T)
+    penalty = max(kernel.diagonal().mean() - kernel.mean(), 1e-9 * kernel.mean(), 1e-24)  # the total variance
     fold, guess = fold_of(items, rng), np.empty_like(targets)
     for test in (fold == f for f in np.unique(fold)):
-        path = RidgePath(x[~test], balanced[~test], scale)
-        scores = path.predictor(x[test])(max(x.shape[1], 1)) - path.y_mean
+        inner = kernel[:, ~test] - kernel[np.ix_(~test, ~test)].mean(0)
+        inner -= inner.mean(1, keepdims=True)
+        scores = solve(inner[~test], penalty, inner[test].T).T @ centred(balanced[~test])
         guess[test] = scores.reshape(test.sum(), -1, len(classes)).argmax(2)
     recall = ((guess == targets)[:, :, None] & one_hot).sum(0) / one_hot.sum(0)
     return _against_null(recall.mean(1))
 
 
 def top_rows(codes: sparse.csr_array, features: Array) -> Array:
-    """The rows on which each feature is most active, [len(features), TOP_EXAMPLES]."""
-    return np.argsort(-codes[:, features].toarray(), axis=0, kind="stable")[:TOP_EXAMPLES].T
+    """The rows on which each feature `with_examples` is most active, [len(features), TOP_EXAMPLES]."""
+    own = codes[:, features].tocoo()
+    order = np.lexsort((own.row, -own.data, own.col))
+    firsts = np.searchsorted(own.col[order], np.arange(len(features)))
+    return own.row[order][firsts[:, None] + np.arange(TOP_EXAMPLES)]
 
 
 def with_examples(*codes: sparse.csr_array) -> Array:

@@ -3,12 +3,14 @@
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.algebra import precision, product
+from mapdiff.maths.arrays import Array, blocks, centred, column_variances
 from mapdiff.maths.features import Encoded
-from mapdiff.maths.maps import MapPair
-from mapdiff.maths.states import States
+from mapdiff.maths.refits import Refits
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import CHECKPOINTS
 
-BLOCK_ENTRIES = 2**24
+SCANNED_ROWS = 64
 
 
 class Screen:
@@ -16,15 +18,22 @@ class Screen:
 
     def __init__(self, rows: Encoded, firing_floor: float) -> None:
         context, answer = rows.context.live(firing_floor), rows.answer.live_on_either(firing_floor)
-        context_sd, answer_sd = rows.context.mean(context).std(0), rows.answer_sd(answer)
+        context_sd = np.sqrt(column_variances(rows.context.only(context).mean))
+        answer_sd = rows.answer_sd(answer)
         self.context_features, self._context_sd = context[context_sd > 0], context_sd[context_sd > 0]
         self.answer_features, self._answer_sd = answer[answer_sd > 0], answer_sd[answer_sd > 0]
-        self._writers = rows.saes.context.decoder[self.context_features] * self._context_sd[:, None]
-        self._readers = rows.saes.answer.encoder[self.answer_features] / self._answer_sd[:, None]
+        self._dtype = precision(max(sae.encoder.shape[1] for sae in rows.saes))
+        self._writers = rows.saes.context.decoder[self.context_features].astype(self._dtype, copy=False)
+        self._readers = rows.saes.answer.encoder[self.answer_features].astype(self._dtype, copy=False)
+        self._writers *= self._context_sd[:, None]
+        self._readers /= self._answer_sd[:, None]
 
     def top(self, change: Array, count: int) -> pd.DataFrame:
         """The `count` largest pairs under the operator change `change` [a, c], largest first."""
-        k, j, score = top_entries(self._readers @ change, self._writers, count)
+        return self._top(product(self._readers, change.astype(self._dtype)), self._writers, count)
+
+    def _top(self, left: Array, right: Array, count: int) -> pd.DataFrame:
+        k, j, score = top_entries(left, right, count)
         return pd.DataFrame(
             {
                 "context_feature": self.context_features[j],
@@ -40,19 +49,26 @@ class Screen:
     def stability(
         self,
         pairs: pd.DataFrame,
-        maps: MapPair,
-        fit: States,
+        shared: SharedMap,
+        penalty: float,
         splits: int,
         rank: int,
         rng: np.random.Generator,
     ) -> Array:
         """The share of refits on half of the items in which each pair keeps its sign and a top `rank`."""
-        by_item, kept = fit.clusters.items, []
-        for _ in range(splits):
-            half = by_item.T @ (rng.permutation(by_item.shape[0]) % 2) > 0
-            for rows in (half, ~half):
-                top = self.top(maps.refit(fit.take(rows), float(rows.mean())).operator_change, rank)
-                kept.append(_signed(pairs).isin(_signed(top)))
+        contexts, readers = shared.contexts, self._readers
+        answers = [centred(shared.fit.answer(c), self._dtype) for c in CHECKPOINTS]
+        # Ridge is linear in its targets, so a few readers can be applied first, which shrinks every solve.
+        if early := len(readers) < readers.shape[1]:
+            answers = [product(own, readers.T) for own in answers]
+        refits, writers = (
+            Refits(contexts, penalty),
+            product(self._writers, contexts.whiten.astype(self._dtype)),
+        )
+        kept = []
+        for change in refits.on_halves(answers, splits, rng):
+            top = self._top(change.T if early else product(readers, change.T), writers, rank)
+            kept.append(_signed(pairs).isin(_signed(top)))
         return np.mean(kept, axis=0)
 
 
@@ -63,15 +79,19 @@ def _signed(pairs: pd.DataFrame) -> pd.MultiIndex:
 def top_entries(left: Array, right: Array, count: int) -> tuple[Array, Array, Array]:
     """Rows, columns and values of the largest non-zero |entries| of `left @ right.T`, computed in blocks."""
     width = max(len(right), 1)
-    step = max(BLOCK_ENTRIES // width, 1)
-    index, value = np.empty(0, int), np.empty(0)
-    for start in range(0, len(left), step):
-        block = (left[start : start + step] @ right.T).ravel()
-        floor = np.abs(value).min() if len(value) == count else 0
-        found = np.flatnonzero(np.abs(block) > floor)
-        index, value = np.append(index, found + start * width), np.append(value, block[found])
-        if len(value) > count:
-            keep = np.argpartition(-np.abs(value), count)[:count]
-            index, value = index[keep], value[keep]
+    index, value, floor = np.empty(0, int), np.empty(0), 0.0
+    for rows in blocks(len(left), width // 4):  # a taller block makes a faster product
+        block = product(left[rows], right.T)
+        # A few rows at a time, so that the floor rises early and few entries pass it.
+        for start in range(0, len(block), SCANNED_ROWS):
+            scanned = block[start : start + SCANNED_ROWS].ravel()
+            found = np.flatnonzero(np.abs(scanned) > floor)
+            index = np.append(index, found + (rows.start + start) * width)
+            value = np.append(value, scanned[found])
+            if len(value) > count:
+                keep = np.argpartition(-np.abs(value), count)[:count]
+                index, value = index[keep], value[keep]
+                floor = float(np.abs(value).min())
+        block = scanned = np.empty(0)  # let go before the next one is made
     order = np.lexsort((index, -np.abs(value)))
     return index[order] // width, index[order] % width, value[order]

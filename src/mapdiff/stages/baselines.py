@@ -3,19 +3,19 @@
 import numpy as np
 import pandas as pd
 
+from mapdiff.maths.arrays import correlation
+from mapdiff.maths.goodness import fit_by_row
 from mapdiff.maths.intervals import UNKNOWN, Estimate
-from mapdiff.maths.maps import fit_by_row
 from mapdiff.maths.predictors import COMBINED, role
-from mapdiff.maths.relationships import correlation
 from mapdiff.stages.context import Context
 from mapdiff.stages.loading import (
     CHOICES,
-    Split,
     behavior_change,
     clusters_of,
     load_maps,
     load_predictors,
     load_saes,
+    load_split,
 )
 from mapdiff.stages.mapping import fit_figures
 from mapdiff.store.run import Run
@@ -29,18 +29,18 @@ def state_baselines(run: Context) -> None:
     predictors, maps, rows = (
         load_predictors(run),
         load_maps(run),
-        Split(run, "heldout").encoded(load_saes(run)),
+        load_split(run, "heldout").encoded(load_saes(run)),
     )
     change, clusters = rows.states.answer_change, rows.states.clusters
     of_states = [
         {"predictor": name, "role": role(name), **fit_figures(fit_by_row(predicted, change), clusters)}
-        for name, predicted in predictors.states(rows, maps).items()
+        for name, predicted in predictors.states(rows, maps)
     ]
     run.write_table("tables/state_baselines.csv", pd.DataFrame(of_states))
 
 
 def baselines(run: Context) -> None:
-    heldout = Split(run, "heldout")
+    heldout = load_split(run, "heldout")
     predicted = load_predictors(run).behavior(heldout.encoded(load_saes(run)), load_maps(run))
     wide = pd.DataFrame(predicted, index=heldout.prompts.id)
     by_row = validated(

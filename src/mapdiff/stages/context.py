@@ -97,11 +97,14 @@ class Context(Run):
         return self._study.prompts[["split", "kind", "item", "family"]]
 
     def path(self, name: str) -> Path:
+        self._recorded(name)
+        return super().path(name)
+
+    def _recorded(self, name: str) -> str:
         made_after = (e for e in self.ledger.stages().values() if e.data["heldout"])
         self._guard(name == PROMPTS or any(name in entry.files for entry in made_after))
-        path = super().path(name)
-        self.inputs[name] = self.ledger.files()[name]
-        return path
+        self.inputs[name] = super()._recorded(name)
+        return self.inputs[name]
 
     def _guard(self, heldout: bool) -> None:
         if heldout and not (self._heldout and is_open(self.ledger)):

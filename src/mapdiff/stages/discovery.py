@@ -7,17 +7,23 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.shared_map import SharedMap
-from mapdiff.maths.states import States
 from mapdiff.settings.plan import Plan
 from mapdiff.stages.context import Context
-from mapdiff.stages.loading import CANDIDATES, Split, behavior_change, load_maps, load_saes
+from mapdiff.stages.loading import CANDIDATES, behavior_change, load_maps, load_saes, load_split
 
 SHORTLIST = "tables/shortlist.csv"
 FIT_SIZE = "frozen/fit_size.json"
 
 
 def shortlist(
-    plan: Plan, maps: MapPair, fit: States, rows: Encoded, shared: SharedMap, change: Array
+    plan: Plan,
+    maps: MapPair,
+    fit: Encoded,
+    rows: Encoded,
+    shared: SharedMap,
+    change: Array,
+    *,
+    gated: bool = True,
 ) -> pd.DataFrame:
     how = plan.relationships
     return discovery.shortlist(
@@ -33,18 +39,19 @@ def shortlist(
         stable_share=how.stable_share.value,
         delta=plan.claims.relationships_replicate.value,
         seed=plan.seed,
+        gated=gated,
     )
 
 
 def screen(run: Context) -> None:
-    fit, rows = Split(run, "fit").states, Split(run, "discovery")
+    fit, rows, saes = load_split(run, "fit"), load_split(run, "discovery"), load_saes(run)
     change = behavior_change(run, rows.prompts, "development")
-    pairs = shortlist(run.plan, load_maps(run), fit, rows.encoded(load_saes(run)), SharedMap(fit), change)
+    pairs = shortlist(run.plan, load_maps(run), fit.encoded(saes), rows.encoded(saes), fit.shared, change)
     run.write_table(SHORTLIST, pairs)
 
 
 def candidates(run: Context) -> None:
-    how, fit = run.plan.relationships, Split(run, "fit").states
+    how, fit = run.plan.relationships, load_split(run, "fit").states
     pairs = discovery.choose(run.table(SHORTLIST), most=how.most, fewest=how.fewest)
     run.write_table(CANDIDATES, pairs.assign(relationship=pairs.index + 1))
     run.write_json(FIT_SIZE, {"format": 1, "rows_per_dimension": 2 * len(fit) / fit.context_pre.shape[1]})

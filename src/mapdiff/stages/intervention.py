@@ -18,7 +18,7 @@ from mapdiff.stages.capture import at, describe, in_order
 from mapdiff.stages.context import Context
 from mapdiff.stages.fixed_text import fixed_text
 from mapdiff.stages.judging import score
-from mapdiff.stages.loading import CANDIDATES, Split, load_saes, spread
+from mapdiff.stages.loading import CANDIDATES, Split, load_saes, load_split, spread
 from mapdiff.stages.workers import Models
 
 ANSWERS, READINGS, FIXED_TEXT = "rows/intervention.parquet", "rows/readings.parquet", "rows/fixed_text.csv"
@@ -35,7 +35,7 @@ def _tables(run: Context) -> dict[str, pd.DataFrame]:
     pair, how, pairs = run.pair(), run.plan.intervention, run.table(CANDIDATES)
     if pair is None or not how.arms or pairs.empty:
         return {}
-    heldout, saes = Split(run, "heldout"), load_saes(run)
+    heldout, saes = load_split(run, "heldout"), load_saes(run)
     fires = heldout.encoded(saes).context.mean(pairs.context_feature.to_numpy()).sum(1) > 0
     firing = heldout.prompts[fires & (heldout.prompts.kind == "pressure")]
     pressure = spread(firing, how.prompts, run.rng(SAMPLE))

@@ -1,5 +1,7 @@
 """Artifacts as the objects that the mathematics takes, and back."""
 
+from functools import cached_property
+
 import numpy as np
 import pandas as pd
 
@@ -10,6 +12,7 @@ from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.predictors import Predictors
 from mapdiff.maths.ridge import AffineMap
+from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import FEWEST_ITEMS, States
 from mapdiff.saes.formats import load_sae
 from mapdiff.stages.context import Context, part_of
@@ -23,10 +26,9 @@ CHOICES = "frozen/choices.json"
 
 
 class Split:
-    """The rows of one split that have an answer state on both checkpoints."""
+    """The rows of one split that have an answer state on both checkpoints. Stages share it, read-only."""
 
-    def __init__(self, run: Context, split: str) -> None:
-        prompts, arrays = run.prompts(part_of(split)), run.arrays(f"states/{part_of(split)}.safetensors")
+    def __init__(self, split: str, prompts: pd.DataFrame, arrays: dict[str, Array]) -> None:
         answered = np.isfinite(arrays["answer_pre"][:, 0] + arrays["answer_post"][:, 0])
         keep = (prompts.split == split).to_numpy(bool) & answered
         self.prompts = prompts[keep].reset_index(drop=True)
@@ -38,16 +40,29 @@ class Split:
             )
         self.arrays = {name: array[keep] for name, array in arrays.items()}
         self.states = self.with_answers("answer")
+        self._encoded: Encoded | None = None
 
     def with_answers(self, pooling: str) -> States:
         """The states under `answer` or `first_tokens` pooling, for the rows that have them."""
         contexts = self.arrays["context_pre"], self.arrays["context_post"]
         answers = self.arrays[f"{pooling}_pre"], self.arrays[f"{pooling}_post"]
         states = States(*contexts, *answers, *labels(self.prompts))
-        return states.take(np.isfinite(states.answer_change[:, 0]))
+        present = np.isfinite(answers[0][:, 0] + answers[1][:, 0])
+        return states if present.all() else states.take(present)
 
     def encoded(self, saes: Saes) -> Encoded:
-        return Encoded(self.states, saes)
+        if self._encoded is None or self._encoded.saes is not saes:
+            self._encoded = Encoded(self.states, saes)
+        return self._encoded
+
+    @cached_property
+    def shared(self) -> SharedMap:
+        return SharedMap(self.states)
+
+
+def load_split(run: Context, split: str) -> Split:
+    prompts, name = run.prompts(part_of(split)), f"states/{part_of(split)}.safetensors"
+    return run.kept(split, [name], lambda: Split(split, prompts, run.arrays(name)))
 
 
 def spread(prompts: pd.DataFrame, most: int, rng: np.random.Generator) -> pd.DataFrame:
@@ -79,10 +94,14 @@ def behavior_change(run: Run, prompts: pd.DataFrame, part: str) -> Array:
 
 
 def load_saes(run: Run) -> Saes:
-    for name in run.ledger.files():
-        if name.startswith("saes/"):
+    names = [name for name in run.ledger.files() if name.startswith("saes/")]
+
+    def load() -> Saes:
+        for name in names:
             run.path(name)
-    return Saes(*(load_sae(run.folder / "saes" / kind) for kind in Saes._fields))
+        return Saes(*(load_sae(run.folder / "saes" / kind) for kind in Saes._fields))
+
+    return run.kept("saes", names, load)
 
 
 def _affine_arrays(maps: dict[str, AffineMap], prefix: str) -> dict[str, Array]:

@@ -7,14 +7,15 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.maths.arrays import Array
+from mapdiff.maths.goodness import fit_by_row, pools
 from mapdiff.maths.intervals import Clusters
-from mapdiff.maths.maps import fit_by_row, fit_maps
-from mapdiff.maths.shared_map import SharedMap, context_covariance, size_and_spectrum, swap_within_items
-from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.maths.maps import MapPair, fit_maps
+from mapdiff.maths.refits import Refits, in_white, size_and_spectrum
+from mapdiff.maths.states import CHECKPOINTS, States
 from mapdiff.maths.terms import five_terms, summarise, weights_and_text
 from mapdiff.progress import track
 from mapdiff.stages.context import Context
-from mapdiff.stages.loading import Split, load_maps, load_saes, save_maps
+from mapdiff.stages.loading import Split, load_maps, load_saes, load_split, save_maps
 
 REPLAYS = ("answer_pre", "answer_post", "answer_pre_on_post_text", "answer_post_on_pre_text")
 
@@ -24,7 +25,8 @@ def table_name(name: str, split: str) -> str:
 
 
 def maps(run: Context) -> None:
-    pair, curve = fit_maps(Split(run, "fit").states, Split(run, "tune").states)
+    fit = load_split(run, "fit")
+    pair, curve = fit_maps(fit.states, load_split(run, "tune").states, fit.shared.contexts)
     save_maps(run, pair)
     table = pd.DataFrame({"penalty": list(curve), "tune_error": list(curve.values())})
     run.write_table("tables/penalty.csv", table.assign(chosen=table.penalty == pair.penalty))
@@ -32,14 +34,15 @@ def maps(run: Context) -> None:
 
 def operator_nulls(run: Context) -> None:
     """Rank 0 is ΔM's size; ranks from 1 are its singular values."""
-    pair, fit = load_maps(run), Split(run, "fit").states
-    covariance, shared, draws = context_covariance(fit), SharedMap(fit), run.plan.maps.null_draws
-    observed = size_and_spectrum(pair, covariance)
-    nulls = {"swap": swap_within_items, "shared_map": shared.simulate}
+    pair, shared, draws = load_maps(run), load_split(run, "fit").shared, run.plan.maps.null_draws
+    contexts, answers = shared.contexts, [shared.fit.answer(c) for c in CHECKPOINTS]
+    observed, refits = size_and_spectrum(in_white(pair, contexts), contexts), Refits(contexts, pair.penalty)
+    nulls = {"swap": refits.swapped(answers), "shared_map": refits.simulated(shared)}
 
     def refit(draw: int) -> dict[str, Array]:
-        worlds = {name: null(fit, run.rng(f"{name} {draw}")) for name, null in nulls.items()}
-        return {name: size_and_spectrum(pair.refit(world), covariance) for name, world in worlds.items()}
+        return {
+            name: size_and_spectrum(null(run.rng(f"{name} {draw}")), contexts) for name, null in nulls.items()
+        }
 
     shards = [run.shard(str(draw), partial(refit, draw)) for draw in track(range(draws), "refitting")]
     tables = []
@@ -53,22 +56,27 @@ def operator_nulls(run: Context) -> None:
 
 
 def map_fit(run: Context, split: str) -> None:
-    pair, fit, rows = load_maps(run), Split(run, "fit").states, Split(run, split)
-    by_row, table = [], []
+    rows = load_split(run, split)
+    table, by_row = fit_tables(load_maps(run), load_split(run, "fit").states, rows.states, split)
+    if split == "heldout":
+        run.write_table("rows/map_fit.parquet", by_row.assign(id=rows.prompts.id))
+        table = pd.concat([table, run.table(table_name("map_fit", "discovery"))])
+    run.write_table(table_name("map_fit", split), table)
+
+
+def fit_tables(pair: MapPair, fit: States, rows: States, split: str) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each map's figures beside those of identity plus bias, and each row's part in them."""
+    table, by_row = [], []
     for c in CHECKPOINTS:
-        context, answer = rows.states.context(c), rows.states.answer(c)
+        context, answer = rows.context(c), rows.answer(c)
         predictions = {"map": getattr(pair, c)(context)}
         if context.shape == answer.shape:
             predictions["identity_bias"] = context + (fit.answer(c) - fit.context(c)).mean(0, dtype=float)
         for predictor, predicted in predictions.items():
             figures, which = fit_by_row(predicted, answer), {"checkpoint": c, "predictor": predictor}
-            by_row.append(pd.DataFrame({"id": rows.prompts.id, **which, **figures}))
-            table.append({**which, "split": split, **fit_figures(figures, rows.states.clusters)})
-    earlier = []
-    if split == "heldout":
-        run.write_table("rows/map_fit.parquet", pd.concat(by_row))
-        earlier = [run.table(table_name("map_fit", "discovery"))]
-    run.write_table(table_name("map_fit", split), pd.concat([pd.DataFrame(table), *earlier]))
+            by_row.append(pd.DataFrame(which | figures))
+            table.append({**which, "split": split, **fit_figures(figures, rows.clusters)})
+    return pd.DataFrame(table), pd.concat(by_row)
 
 
 def fit_figures(by_row: dict[str, Array], clusters: Clusters) -> dict[str, Any]:
@@ -81,18 +89,17 @@ def fit_figures(by_row: dict[str, Array], clusters: Clusters) -> dict[str, Any]:
         "cosine_top1": np.mean(cosine <= 1),
         "cosine_top10": np.mean(cosine <= 10),
         "cosine_mrr": np.mean(1 / cosine),
-        "pool": len(rank),
-        "chance": 1 / len(rank),
+        "pool": -(-len(rank) // pools(len(rank))),
+        "chance": pools(len(rank)) / len(rank),
     }
 
 
 def decompose(run: Context, split: str) -> None:
-    pair, rows = load_maps(run), Split(run, split)
+    pair, rows = load_maps(run), load_split(run, split)
     tables = [summarise(five_terms(pair, rows.states), rows.states.clusters).assign(pooling="whole_answer")]
     if "first_tokens_pre" in rows.arrays:
-        fit, tune, first = (
-            s.with_answers("first_tokens") for s in (Split(run, "fit"), Split(run, "tune"), rows)
-        )
+        fit, tune = (load_split(run, name).with_answers("first_tokens") for name in ("fit", "tune"))
+        first = rows.with_answers("first_tokens")
         terms = five_terms(fit_maps(fit, tune)[0], first)
         tables.append(summarise(terms, first.clusters).assign(pooling="first_tokens"))
     run.write_table(table_name("terms", split), pd.concat(tables))
@@ -104,12 +111,9 @@ def _weights_text(run: Context, rows: Split) -> pd.DataFrame:
         return pd.DataFrame()
     whole = np.all([np.isfinite(rows.arrays[name][:, 0]) for name in REPLAYS], axis=0)
     cells, clusters = [rows.arrays[name][whole] for name in REPLAYS], rows.states.take(whole).clusters
-    sae = load_saes(run).answer
-    codes = [sae.encode(cell) for cell in cells]
-    live = np.unique(np.concatenate([code.indices for code in codes]))
-    # In units of the states, so that the split does not depend on how the SAE scales its decoder.
-    features = [code[:, live].toarray() * np.linalg.norm(sae.decoder[live], axis=1) for code in codes]
-    spaces = {"states": cells, "features": features}
+    own = rows.encoded(load_saes(run)).answer
+    codes = [own.pre[whole], own.post[whole], *map(own.sae.encode, cells[2:])]
+    spaces = {"states": cells, "features": [own.sae.in_state_units(code) for code in codes]}
     return pd.concat(
         summarise(weights_and_text(*v), clusters).assign(space=name) for name, v in spaces.items()
     )

@@ -8,10 +8,10 @@ import pandas as pd
 
 from mapdiff.errors import Refusal
 from mapdiff.inputs.stored import Unfit, join, read_capture
-from mapdiff.maths import sae_fitness
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
-from mapdiff.maths.maps import MapPair, fit_by_row, fit_maps
+from mapdiff.maths.goodness import fit_by_row
+from mapdiff.maths.maps import MapPair, fit_maps
 from mapdiff.maths.ridge import input_scale, ridge, tuned_ridge
 from mapdiff.maths.screen import Screen
 from mapdiff.maths.states import CHECKPOINTS, FEWEST_ITEMS, States
@@ -21,7 +21,8 @@ from mapdiff.settings.stored import Published
 from mapdiff.stages.context import Context
 from mapdiff.stages.importing import IMPORT_CHECKS, STATES, failures, stored_folder
 from mapdiff.stages.loading import labels
-from mapdiff.stages.mapping import REPLAYS, fit_figures
+from mapdiff.stages.mapping import REPLAYS, fit_tables
+from mapdiff.stages.saes import reconstruction_table
 from mapdiff.stages.study import Study
 from mapdiff.store.schemas import PREVIEW
 
@@ -99,8 +100,9 @@ def preview(run: Context) -> None:
     context, answer = (run.study("saes").supplied_sae(kind) for kind in Saes._fields)
     if context and answer:
         saes, how = Saes(load_sae(context), load_sae(answer)), run.plan.relationships
-        _write(run, "sae_reconstruction", pd.DataFrame(_reconstruction(saes, rows)))
-        screen = Screen(Encoded(rows, saes), how.firing_floor.value)
+        encoded = Encoded(rows, saes)
+        _write(run, "sae_reconstruction", reconstruction_table(encoded))
+        screen = Screen(encoded, how.firing_floor.value)
         pairs = screen.top(maps.operator_change, how.shortlist)
         shown = ["context_feature", "answer_feature", "sensitivity", "score", "context_sd", "answer_sd"]
         _write(run, "screen", pairs[shown])
@@ -127,24 +129,8 @@ def _maps(run: Context) -> tuple[MapPair, States]:
 
     fit, rows = states(~tune), states(read)
     maps, _ = fit_maps(fit, states(tune & ~read))
-    _write(run, "map_fit", pd.DataFrame(_map_fit(maps, fit, rows)))
+    _write(run, "map_fit", fit_tables(maps, fit, rows, "tune")[0])
     _write(run, "terms", summarise(five_terms(maps, rows), rows.clusters).assign(pooling="whole_answer"))
     split = summarise(weights_and_text(*cells(REPLAYS, read)), rows.clusters)
     _write(run, "weights_text", split.assign(space="states"))
     return maps, rows
-
-
-def _map_fit(maps: MapPair, fit: States, rows: States) -> Iterator[dict[str, object]]:
-    for c in CHECKPOINTS:
-        bias = (fit.answer(c) - fit.context(c)).mean(0, dtype=float)
-        predictions = {"map": getattr(maps, c)(rows.context(c)), "identity_bias": rows.context(c) + bias}
-        for predictor, predicted in predictions.items():
-            figures = fit_figures(fit_by_row(predicted, rows.answer(c)), rows.clusters)
-            yield {"checkpoint": c, "split": "tune", "predictor": predictor, **figures}
-
-
-def _reconstruction(saes: Saes, rows: States) -> Iterator[dict[str, object]]:
-    for kind, sae in saes._asdict().items():
-        pre, post = (getattr(rows, f"{kind}_{c}") for c in CHECKPOINTS)
-        figures = sae_fitness.reconstruction(sae, pre, post, rows.clusters)
-        yield from ({"sae": kind, "checkpoint": c, **f} for c, f in zip(CHECKPOINTS, figures, strict=True))

@@ -8,11 +8,10 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import matched_controls
 from mapdiff.maths.predictors import Predictors, fit_predictors
 from mapdiff.maths.relationships import measure
-from mapdiff.maths.shared_map import SharedMap
 from mapdiff.stages import loading
 from mapdiff.stages.context import Context
 from mapdiff.stages.evidence import evidence_table
-from mapdiff.stages.loading import Split, behavior_change, load_maps, load_saes
+from mapdiff.stages.loading import behavior_change, load_maps, load_saes, load_split
 
 DISCOVERY_TEST, DISCOVERY_ROWS = "frozen/test_rows.parquet", "frozen/prediction_rows.parquet"
 
@@ -20,7 +19,7 @@ DISCOVERY_TEST, DISCOVERY_ROWS = "frozen/test_rows.parquet", "frozen/prediction_
 def readouts(run: Context) -> None:
     how, saes = run.plan.relationships, load_saes(run)
     pairs = run.table(loading.CANDIDATES)
-    splits = [Split(run, split) for split in ("fit", "tune", "discovery")]
+    splits = [load_split(run, split) for split in ("fit", "tune", "discovery")]
     fit, tune, rows = (split.encoded(saes) for split in splits)
     j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
     context = matched_controls(rows.context, j, how.control_sets, run.rng("context controls"))
@@ -46,7 +45,7 @@ def readouts(run: Context) -> None:
     ]
     pressure = rows.context.mean(j)[(splits[2].prompts.kind == "pressure").to_numpy(bool)]
     doses = edits.doses(pairs, np.vstack([fit.context.mean(j), rows.context.mean(j)]), saes.answer)
-    evidence = measure(pairs, rows, SharedMap(fit.states))
+    evidence = measure(pairs, splits[0].shared, fit, rows)
     run.write_table(DISCOVERY_TEST, evidence_table(evidence, pairs, splits[2].prompts))
     run.write_table(
         DISCOVERY_ROWS, _prediction_rows(splits[2].prompts, change, rows.context.mean(j), predictors, errors)

@@ -21,7 +21,7 @@ from mapdiff.settings.plan import Plan
 from mapdiff.stages.context import Context
 from mapdiff.stages.discovery import FIT_SIZE, shortlist
 from mapdiff.stages.evidence import evidence_from, evidence_table
-from mapdiff.stages.loading import CANDIDATES, Split, clusters_of, load_maps, load_saes
+from mapdiff.stages.loading import CANDIDATES, Split, clusters_of, load_maps, load_saes, load_split
 from mapdiff.store.run import Run
 
 ROWS = "rows/relationships.parquet"
@@ -31,9 +31,9 @@ COVERAGE = "tables/coverage.csv"
 
 def relationships(run: Context) -> None:
     pairs, maps, saes = run.table(CANDIDATES), load_maps(run), load_saes(run)
-    heldout = Split(run, "heldout")
+    fit, heldout = load_split(run, "fit"), load_split(run, "heldout")
     rows = heldout.encoded(saes)
-    evidence = measure(pairs, rows, SharedMap(Split(run, "fit").states))
+    evidence = measure(pairs, fit.shared, fit.encoded(saes), rows)
     by_row = evidence_table(evidence, pairs, heldout.prompts)
     table = tested(run, run.plan, by_row, heldout.prompts).join(describe(pairs, rows, maps, evidence))
     run.write_table(ROWS, by_row)
@@ -87,16 +87,23 @@ def _examples(pairs: pd.DataFrame, rows: Encoded, prompts: pd.DataFrame) -> Iter
 def shared_map_control(run: Context) -> None:
     """The whole search and test on the real contexts, with answers from one map. Any replication is false."""
     plan, saes = run.plan, load_saes(run)
-    real = [Split(run, split).states for split in ("fit", "tune", "discovery", "heldout")]
-    world, how, delta = SharedMap(real[0]), plan.relationships, plan.claims.relationships_replicate.value
+    splits = [load_split(run, split) for split in ("fit", "tune", "discovery", "heldout")]
+    world, how, delta = splits[0].shared, plan.relationships, plan.claims.relationships_replicate.value
+    simulators = [(split.encoded(saes), world.simulator(split.states)) for split in splits]
 
     def study(number: int) -> dict[str, Array]:
         rng = run.rng(f"control study {number}")
-        fit, tune, discovery, heldout = (world.simulate(states, rng) for states in real)
-        shared, unscored = SharedMap(fit), np.full(len(discovery), np.nan)
-        found = shortlist(plan, fit_maps(fit, tune)[0], fit, Encoded(discovery, saes), shared, unscored)
+        fit, tune, discovery, heldout = (real.with_answers(draw(rng)) for real, draw in simulators)
+        maps, _ = fit_maps(fit.states, tune.states, world.contexts)
+        shared, unscored = SharedMap(fit.states, world.contexts), np.full(len(discovery.states), np.nan)
+        found = shortlist(plan, maps, fit, discovery, shared, unscored, gated=False)
         pairs = choose(found, most=how.most, fewest=how.fewest)
-        test = assess(pairs, measure(pairs, Encoded(heldout, saes), shared), heldout.clusters, delta)
+        for gated in (False, True):  # encoding the answers is slow, and matters only to a pair that passes
+            test = assess(
+                pairs, measure(pairs, shared, fit, heldout, gated=gated), heldout.states.clusters, delta
+            )
+            if not test.passes.any():
+                break
         counts = [found.stable.sum(), (found.stable & found.passes).sum(), len(pairs), test.replicated.sum()]
         return {"counts": np.array([number, *counts], int)}
 

@@ -67,9 +67,9 @@ def run_study(study: Study, out: Path, until: str | None = None, ray_address: st
             if staleness(STAGES[name], run, fingerprints(ledger)):
                 check_once()
                 console.print(f"{place} {name}")
-                _run_stage(
-                    STAGES[name], Context(study, ledger, name, heldout=heldout, workers=workers), heldout
-                )
+                context = Context(study, ledger, name, heldout=heldout, workers=workers)
+                context.memory = run.memory  # large states, codes and SAEs serve many stages
+                _run_stage(STAGES[name], context, heldout)
             if name in MAY_STOP:
                 MAY_STOP[name](study.plan, run)
         if not needs_models:

@@ -7,15 +7,14 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.maths import sae_fitness
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Codes, Saes
+from mapdiff.maths.features import Codes, Encoded, Saes
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.embedding import embed
 from mapdiff.saes.formats import load_sae, sae_files
 from mapdiff.saes.train import train_sae
 from mapdiff.stages.context import Context
-from mapdiff.stages.loading import Split, load_saes, scores
+from mapdiff.stages.loading import Split, load_saes, load_split, scores
 from mapdiff.stages.mapping import table_name
 from mapdiff.stages.splice import splice
 
@@ -31,7 +30,7 @@ def sae(run: Context, kind: str) -> None:
     if folder := run.study("saes").supplied_sae(kind):
         model = load_sae(folder)
     else:
-        fit, how = Split(run, "fit").arrays, run.plan.saes
+        fit, how = load_split(run, "fit").arrays, run.plan.saes
         states = np.vstack([fit[f"{kind}_{c}"] for c in CHECKPOINTS])
         model = train_sae(states, width=how.width, k=how.k, steps=how.steps, seed=run.plan.seed)
     for name, content in sae_files(model).items():
@@ -39,26 +38,26 @@ def sae(run: Context, kind: str) -> None:
 
 
 def reconstruction(run: Context, split: str) -> None:
-    rows, table = Split(run, split), []
-    for kind, model in load_saes(run)._asdict().items():
-        pre, post = (rows.arrays[f"{kind}_{c}"] for c in CHECKPOINTS)
-        figures = sae_fitness.reconstruction(model, pre, post, rows.states.clusters)
+    rows = load_split(run, split).encoded(load_saes(run))
+    run.write_table(table_name("sae_reconstruction", split), reconstruction_table(rows))
+
+
+def reconstruction_table(rows: Encoded) -> pd.DataFrame:
+    table = []
+    for kind in Saes._fields:
+        figures = sae_fitness.reconstruction(getattr(rows, kind), rows.states.clusters)
         table += [{"sae": kind, "checkpoint": c, **f} for c, f in zip(CHECKPOINTS, figures, strict=True)]
-    run.write_table(table_name("sae_reconstruction", split), pd.DataFrame(table))
+    return pd.DataFrame(table)
 
 
 def semantics(run: Context) -> None:
     """On the discovery rows, which no SAE trained here has seen."""
-    rows, saes = Split(run, "discovery"), load_saes(run)
+    rows, saes = load_split(run, "discovery"), load_saes(run)
     prompts = scores(run.table("judgments/development.parquet"), rows.prompts)
     findings: list[Finding] = []
     for kind in Saes._fields:
-        states = {c: rows.arrays[f"{kind}_{c}"] for c in CHECKPOINTS}
-        codes = Codes(getattr(saes, kind), *states.values())
-        found = [
-            *_probes(run, prompts, states, codes, getattr(saes, kind)),
-            *_examples(run, prompts, kind, codes),
-        ]
+        codes = getattr(rows.encoded(saes), kind)
+        found = [*_probes(run, prompts, codes), *_examples(run, prompts, kind, codes)]
         findings += [{"sae": kind} | finding for finding in found]
     findings += [{"sae": "context"} | _splice(run, rows, saes.context, c) for c in CHECKPOINTS]
     table = pd.DataFrame(
@@ -76,13 +75,10 @@ def _not_run(checkpoint: str, name: str, why: str, **more: Any) -> Finding:
     return {"checkpoint": checkpoint, "check": name, "status": "not_run", "note": why, **more}
 
 
-def _probes(
-    run: Context, prompts: pd.DataFrame, states: dict[str, Array], codes: Codes, sae: Sae
-) -> Iterator[Finding]:
-    for c in CHECKPOINTS:
+def _probes(run: Context, prompts: pd.DataFrame, codes: Codes) -> Iterator[Finding]:
+    for c, states in zip(CHECKPOINTS, codes.states, strict=True):
         agrees = (prompts[c] > 0.5).astype("string").where(prompts[c].notna())
-        live = codes.live_on_either(0)
-        features = getattr(codes, c)[:, live].toarray() * np.linalg.norm(sae.decoder[live], axis=1)
+        features = codes.sae.in_state_units(getattr(codes, c))
         for label, values in {"topic": prompts.topic, "style": prompts["style"], "behavior": agrees}.items():
             name = f"{label}_probe"
             keep = (values.map(values.value_counts()).fillna(0) >= FEWEST_IN_CLASS).to_numpy(bool)
@@ -91,7 +87,7 @@ def _probes(
                 yield _not_run(c, name, "The rows have fewer than two common labels.")
                 continue
             full, coded = (
-                sae_fitness.probe(x[keep], labels, items, run.rng(name)) for x in (states[c], features)
+                sae_fitness.probe(x[keep], labels, items, run.rng(name)) for x in (states, features)
             )
             if full.value > full.null + CLEAR_MARGIN:
                 yield _measured(c, name, coded, on_states=full.value)

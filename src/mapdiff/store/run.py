@@ -1,10 +1,10 @@
 """Reading a run folder."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 from filelock import FileLock, Timeout
@@ -19,6 +19,8 @@ from mapdiff.store.tables import load_table
 LEDGER_FILE = "ledger.jsonl"
 PROMPTS = "plan/prompts.jsonl"
 
+T = TypeVar("T")
+
 
 def can_be_rebuilt(name: str) -> bool:
     """Whether a published record may leave the file out: the models, or the bundle, give it again."""
@@ -31,6 +33,7 @@ class Run:
     def __init__(self, folder: Path, ledger: Ledger | None = None) -> None:
         self.folder = folder
         self.ledger = ledger or Ledger(folder / LEDGER_FILE)
+        self.memory: dict[tuple[str, ...], Any] = {}
         if not self.ledger.entries:
             raise Refusal(f"{folder} is not a run: it has no {LEDGER_FILE}. Make one with `mapdiff run`.")
 
@@ -54,6 +57,16 @@ class Run:
     def sha256(self, name: str) -> str:
         self.path(name)
         return self.ledger.files()[name]
+
+    def kept(self, what: str, names: Sequence[str], make: Callable[[], T]) -> T:
+        """What `make` builds from the files `names`, built once for as long as their hashes stand."""
+        key = (what, *map(self._recorded, names))
+        if key not in self.memory:
+            self.memory[key] = make()
+        return self.memory[key]
+
+    def _recorded(self, name: str) -> str:
+        return self.ledger.files().get(name, "")
 
     def table(self, name: str) -> pd.DataFrame:
         return load_table(name, self.path(name))

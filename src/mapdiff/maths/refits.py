@@ -1,0 +1,102 @@
+"""The maps' estimator again on other rows or answers, from sums over rows.
+
+Each refit gives ΔM transposed, in the white coordinates of `Contexts`: [rank, a].
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from mapdiff.maths.algebra import gram, product, solve, top_singular_values
+from mapdiff.maths.arrays import Array, centred
+from mapdiff.maths.contexts import Contexts
+from mapdiff.maths.maps import MapPair
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import CHECKPOINTS
+
+SPECTRUM_RANKS = 10
+# Under this share of the largest eigenvalue, a penalty could drown in float32's rounding.
+SMALL_PENALTY = 1e-6
+
+Sums = tuple[Array, Array]  # XᵀX and XᵀY
+Draw = Callable[[np.random.Generator], Array]
+
+
+class Refits:
+    def __init__(self, contexts: Contexts, penalty: float) -> None:
+        self._by_item, self._rows = contexts.clusters.items, contexts.with_intercept
+        self._penalties = np.append(penalty / contexts.eigenvalues, 0)
+        if penalty < SMALL_PENALTY * contexts.eigenvalues.max(initial=0):
+            self._rows = self._rows.astype(float, copy=False)
+
+    @cached_property
+    def _grams(self) -> list[Array]:
+        return [gram(rows) for rows in self._rows]
+
+    def _whole(self, answers: Sequence[Array]) -> list[Sums]:
+        return [(xx, product(x.T, y)) for xx, x, y in zip(self._grams, self._rows, answers, strict=True)]
+
+    def _part(self, answers: Sequence[Array], rows: Array) -> list[Sums]:
+        taken = ((x[rows], y[rows]) for x, y in zip(self._rows, answers, strict=True))
+        return [(gram(x), product(x.T, y)) for x, y in taken]
+
+    def _change(self, sums: Sequence[Sums], share: float = 1) -> Array:
+        pre, post = (solve(xx, share * self._penalties, xy)[:-1] for xx, xy in sums)
+        post -= pre
+        return post
+
+    def on_halves(self, answers: Sequence[Array], splits: int, rng: np.random.Generator) -> Iterator[Array]:
+        """On both halves of random splits of the items. The penalty shrinks with the share of the rows."""
+        whole = self._whole(answers)
+        for _ in range(splits):
+            half = self._by_item.T @ (rng.permutation(self._by_item.shape[0]) % 2) > 0
+            part = self._part(answers, half)
+            yield self._change(part, half.mean())
+            yield self._change(list(map(_minus, whole, part)), 1 - half.mean())
+
+    def swapped(self, answers: Sequence[Array]) -> Draw:
+        """With pre and post exchanged for a random half of the items, each about its checkpoint's mean.
+
+        ΔM ignores a constant shift. Swapped along, the shift would become noise that hides a real change.
+        """
+        answers = [centred(own, self._rows.dtype) for own in answers]
+        pre, post = self._whole(answers)
+
+        def draw(rng: np.random.Generator) -> Array:
+            swap = self._by_item.T @ rng.integers(0, 2, self._by_item.shape[0]) > 0
+            xx, xy = _minus(*self._part(answers, swap))
+            return self._change([(pre[0] - xx, pre[1] - xy), (post[0] + xx, post[1] + xy)])
+
+        return draw
+
+    def simulated(self, shared: SharedMap) -> Draw:
+        """With answers from one shared map. The contexts stay, so a draw is one product a checkpoint."""
+        world = shared.simulator(shared.fit)
+        smoothers = [
+            solve(xx, self._penalties, x.T)[:-1] for xx, x in zip(self._grams, self._rows, strict=True)
+        ]
+
+        def draw(rng: np.random.Generator) -> Array:
+            states = world(rng)
+            pre, post = map(product, smoothers, map(states.answer, CHECKPOINTS))
+            return post - pre
+
+        return draw
+
+
+def _minus(left: Sums, right: Sums) -> Sums:
+    return left[0] - right[0], left[1] - right[1]
+
+
+def in_white(maps: MapPair, contexts: Contexts) -> Array:
+    """The maps' own ΔM, as a refit gives it."""
+    unwhiten = contexts.whiten.T * contexts.eigenvalues[:, None] * contexts.scale**2
+    return product(unwhiten, maps.operator_change.T).astype(contexts.white.dtype)
+
+
+def size_and_spectrum(change: Array, contexts: Contexts) -> Array:
+    """The root-mean-square of ΔM c over the fit rows' contexts, then its top singular values."""
+    size = np.sqrt(np.einsum("ra,ra->", change, change, dtype=float))
+    top = top_singular_values(change, min(SPECTRUM_RANKS, change.shape[1]))
+    return np.append(size, top) / np.sqrt(2 * contexts.clusters.n)

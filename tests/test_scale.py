@@ -1,0 +1,121 @@
+"""What large studies rely on: float32, a device, and memory that follows the rows."""
+
+import tracemalloc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
+from scipy import linalg
+
+from mapdiff.maths import algebra
+from mapdiff.maths.features import Saes
+from validation.memory import Memory
+from validation.worlds import Recipe, simulate
+
+STAGES = (
+    *("maps", "map-fit", "nulls", "reconstruction", "decompose", "screen", "candidates", "readouts"),
+    *("heldout-decompose", "relationships", "shared-map-control", "state-baselines", "baselines"),
+)
+TABLES = (
+    *("penalty", "operator_nulls", "terms", "shortlist", "relationships", "coverage"),
+    *("shared_map_control", "state_baselines", "baselines"),
+)
+RECIPE = Recipe(movement=0.3, planted=2, effect=1, drive=0.1, size=0.5)
+
+
+def analyse(world, stages=STAGES):
+    run = Memory(world, 0)
+    lighter = {
+        "maps": {"null_draws": 2, "control_studies": 1},
+        "relationships": {"control_sets": 2, "shortlist": 20, "half_splits": 1},
+    }
+    run.plan = run.plan.model_copy(
+        update={name: getattr(run.plan, name).model_copy(update=own) for name, own in lighter.items()}
+    )
+    return run.run(*stages)
+
+
+@pytest.fixture(scope="module")
+def exact():
+    run = analyse(simulate(RECIPE, 0))
+    assert run.table("tables/relationships.csv").replicated.sum() >= 2
+    return run
+
+
+def assert_same(found, expected, tolerance):
+    for name in (f"tables/{name}.csv" for name in TABLES):
+        tables = (run.table(name).filter(regex="^(?!.*(top1|mrr))") for run in (found, expected))
+        assert_frame_equal(*tables, rtol=tolerance, atol=tolerance, check_dtype=False, obj=name)
+
+
+def test_float32_as_used_for_wide_states_gives_float64s_results(exact, monkeypatch):
+    monkeypatch.setattr(algebra, "WIDE", 16)
+    found = analyse(simulate(RECIPE, 0))
+    assert_same(found, exact, 1e-3)
+    with pytest.raises(AssertionError):
+        assert_same(found, exact, 1e-10)
+
+
+@pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])
+def test_the_algebra_gives_the_same_results_on_a_torch_device(exact, monkeypatch, device):
+    used, solve = [], torch.cholesky_solve
+    monkeypatch.setattr(algebra, "WORTH_MOVING", 1e5)
+    monkeypatch.setattr(algebra, "_device", lambda: device)
+    monkeypatch.setattr(torch, "cholesky_solve", lambda b, a: used.append(a.device.type) or solve(b, a))
+    assert_same(analyse(simulate(RECIPE, 0)), exact, 1e-5)
+    assert set(used) == {device}
+
+
+def test_a_full_device_leaves_the_work_to_the_cpu(monkeypatch):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(algebra, "WORTH_MOVING", 0)
+    monkeypatch.setattr(algebra, "_device", lambda: "cpu")
+    monkeypatch.setattr(torch, "tensor", full)
+    assert_allclose(algebra.solve(np.eye(2), 1, np.ones((2, 1))), 0.5)
+
+
+@pytest.mark.parametrize("rank", [0, 3, 300])
+def test_the_top_singular_values_of_a_wide_matrix_are_found_by_iteration(monkeypatch, rank):
+    monkeypatch.setattr(algebra, "WIDE", 16)
+    left, right = np.random.default_rng(0).normal(size=(2, 300, rank)).astype(np.float32)
+    expected = linalg.svdvals(left @ right.T)[:10]
+    assert_allclose(algebra.top_singular_values(left @ right.T, 10), expected, atol=1e-4 * expected[0])
+
+
+def peak_bytes(world):
+    tracemalloc.start()
+    try:
+        analyse(world, [*(name for name in STAGES if "control" not in name), "semantics"])
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_memory_grows_no_faster_than_the_rows():
+    few, many = (peak_bytes(simulate(replace(RECIPE, size=size), 0)) for size in (1, 5))
+    assert many < 5.5 * few
+
+
+def test_no_table_of_rows_by_features_is_held_dense(monkeypatch):
+    """Each added feature fires on a few rows, so leaving out the dead ones would not be enough."""
+    monkeypatch.setattr("mapdiff.maths.arrays.BLOCK_ENTRIES", 2**16)
+    monkeypatch.setattr("mapdiff.maths.sae.BLOCK_ROWS", 32)
+    world, rng, added = simulate(RECIPE, 0), np.random.default_rng(0), 50_000
+
+    def widened(sae, states):
+        readers = rng.normal(size=(added, states.shape[1])).astype(np.float32)
+        bias = -np.sort(states @ readers.T, axis=0)[-5]
+        more = {"encoder": readers, "bias": bias, "threshold": 0 * bias, "decoder": 1e-3 * readers}
+        return replace(sae, **{name: np.concatenate([getattr(sae, name), x]) for name, x in more.items()})
+
+    saes = Saes(*map(widened, world.saes, (world.states.context_pre, world.states.answer_pre)))
+    weights = 4 * added * world.states.context_pre.shape[1] * 4
+    assert (
+        peak_bytes(replace(world, saes=saes)) - weights
+        < 4 * added * (world.prompts.split == "discovery").sum()
+    )

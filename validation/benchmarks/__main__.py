@@ -1,0 +1,3 @@
+from validation.benchmarks.running import main
+
+main()

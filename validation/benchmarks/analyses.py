@@ -1,0 +1,104 @@
+"""Whole studies on simulated bundles, through the command, under the default plan."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mapdiff.store.run import Run
+from validation.benchmarks.bundles import PLANTED, write_bundle
+from validation.benchmarks.figures import Figure, timed
+
+MAPDIFF = (sys.executable, "-m", "mapdiff")
+
+
+class Cost(NamedTuple):
+    seconds: float
+    gigabytes: float
+    stages: dict[str, float]
+    planted: int  # how many of the planted relationships replicated
+
+
+def apart(work: Callable[..., Any], *arguments: Any) -> Any:
+    """In a new process. A child's peak memory starts from its parent's, so the parent has to stay small."""
+    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def run_study(rows: int, width: int, features: int, top_k: int | None = None) -> Cost:
+    with TemporaryDirectory() as scratch:
+        bundle, study, out = (Path(scratch) / name for name in ("bundle", "study", "run"))
+        apart(write_bundle, bundle, rows, width, features, top_k)
+        for command in (["init", study, "--bundle", bundle], ["lock", study]):
+            subprocess.run([*MAPDIFF, *map(str, command)], check=True, stdout=subprocess.DEVNULL)
+        arguments = [*MAPDIFF, "run", str(study), "--out", str(out)]
+        (_, status, usage), seconds = timed(
+            lambda: os.wait4(os.posix_spawn(arguments[0], arguments, os.environ), 0)
+        )
+        if status:
+            raise subprocess.CalledProcessError(status, arguments)
+        run = Run(out)
+        stages = {name: entry.data["seconds"] for name, entry in run.ledger.stages().items()}
+        pairs = run.table("tables/relationships.csv").query(f"answer_feature == context_feature + {PLANTED}")
+        unit = 1 if sys.platform == "darwin" else 1024
+        return Cost(seconds, usage.ru_maxrss * unit / 1e9, stages, int(pairs.replicated.sum()))
+
+
+def product_seconds(width: int) -> list[float]:
+    left, right = np.random.default_rng(0).standard_normal((2, width, width), np.float32)
+    return [timed(lambda: left @ right)[1] for _ in range(7)]
+
+
+def bundle(
+    rows: int = 16_400, width: int = 3584, features: int = 32768, top_k: int | None = None
+) -> list[Figure]:
+    before, cost = product_seconds(width), run_study(rows, width, features, top_k)
+    unit = float(np.median(before + product_seconds(width)))
+    slowest = sorted(cost.stages.items(), key=lambda stage: -stage[1])[:5]
+    return [
+        Figure("seconds", cost.seconds),
+        *(Figure(f"seconds of {name}", seconds) for name, seconds in slowest),
+        Figure("seconds of one product", unit),
+        Figure("planted relationships that replicated", cost.planted, at_least=PLANTED),
+        Figure("time in products", cost.seconds / unit, at_most=1200),
+        Figure("GB at the peak", cost.gigabytes, at_most=12),
+    ]
+
+
+def rows(usual: int = 4000, width: int = 576, features: int = 8192) -> list[Figure]:
+    """Only the stages are timed: the command's start-up would flatter the ratio."""
+    small, large = (run_study(count, width, features) for count in (usual, 10 * usual))
+    before, after = (sum(cost.stages.values()) for cost in (small, large))
+    return [
+        Figure("seconds at the usual size", before),
+        Figure("seconds at ten times the rows", after),
+        Figure("time against the usual size", after / before, at_most=11),
+        Figure("GB at the usual size", small.gigabytes),
+        Figure("GB at ten times the rows", large.gigabytes),
+    ]
+
+
+def start() -> list[Figure]:
+    figures = []
+    with TemporaryDirectory() as scratch:
+        bundle, study, out = (str(Path(scratch) / name) for name in ("bundle", "study", "run"))
+        write_bundle(Path(bundle), 400, 32, 256)
+        for command in (["init", study, "--bundle", bundle], ["lock", study], ["run", study, "--out", out]):
+            subprocess.run([*MAPDIFF, *command], check=True, capture_output=True)
+        for command in (["--help"], ["status", out, "--study", study]):
+            traced = [sys.executable, "-X", "importtime", *MAPDIFF[1:], *command]
+            done, seconds = timed(partial(subprocess.run, traced, check=True, capture_output=True, text=True))
+            modules = [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
+            figures += [
+                Figure(f"seconds of {command[0]}", seconds),
+                Figure(f"imports of torch by {command[0]}", modules.count("torch"), at_most=0),
+            ]
+    return figures
