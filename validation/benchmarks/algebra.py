@@ -37,7 +37,7 @@ def maps(rows: int = 15_000, width: int = WIDTH) -> list[Figure]:
 
     def with_himalaya() -> None:
         for c in CHECKPOINTS:
-            how = {"local_alpha": False, "n_alphas_batch": 1, "progress_bar": False}
+            how = {"local_alpha": False, "n_alphas_batch": 1}
             model = himalaya.RidgeCV(PENALTIES, fit_intercept=True, cv=[split], solver_params=how)
             model.fit(x[c], every.answer(c))
 
@@ -47,7 +47,7 @@ def maps(rows: int = 15_000, width: int = WIDTH) -> list[Figure]:
         reference = linear_model.Ridge(pair.penalty).fit(x[c][:rows].astype(float), fit.answer(c))
         expected = reference.predict(x[c][rows:])
         error = getattr(pair, c)(tune.context(c)) - expected
-        differences.append(np.linalg.norm(error) / np.linalg.norm(expected - expected.mean(0)))
+        differences.append(float(np.linalg.norm(error) / np.linalg.norm(expected - expected.mean(0))))
     return [
         Figure("seconds", ours),
         *(Figure(f"seconds of {name}", seconds) for name, seconds in peers.items()),

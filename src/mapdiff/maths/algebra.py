@@ -89,3 +89,5 @@ def _on_device(multiplications: int, work: Callable[..., Any], *arrays: Array) -
         return [x.cpu().numpy() for x in work(torch, *(torch.tensor(a, device=device) for a in arrays))]
     except torch.OutOfMemoryError:  # the checkpoints may fill the device
         return []
+    finally:
+        torch.cuda.empty_cache()  # Ray's workers share the device, from other processes

@@ -33,9 +33,11 @@ def column_means(x: Matrix) -> Array:
 
 
 def column_variances(x: Matrix) -> Array:
-    mean = column_means(x)
-    spreads = (dense(x[rows]) - mean for rows in blocks(*x.shape))
-    return sum(np.einsum("nd,nd->d", spread, spread) for spread in spreads) / max(x.shape[0], 1)
+    mean, total = column_means(x), np.zeros(x.shape[1])
+    for rows in blocks(*x.shape):
+        spread = dense(x[rows]) - mean
+        total += np.einsum("nd,nd->d", spread, spread)
+    return total / max(x.shape[0], 1)
 
 
 def less(x: Array, mean: Array, dtype: Any) -> Array:

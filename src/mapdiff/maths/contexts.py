@@ -40,7 +40,7 @@ class Contexts:
     def with_intercept(self) -> Array:
         """[2, n, rank + 1]: the white rows of pre and of post, and a constant column of the same size."""
         n, rank = self.clusters.n, len(self.eigenvalues)
-        rows = np.full((2, n, rank + 1), (2 * n) ** -0.5, precision(len(self.scale)))
+        rows: Array = np.full((2, n, rank + 1), (2 * n) ** -0.5, precision(len(self.scale)))
         for own, inputs in zip(rows, self.inputs.values(), strict=True):
             for block in blocks(n, len(self.scale)):
                 own[block, :-1] = product(inputs.x[block] - inputs.mean, self.whiten)

@@ -23,8 +23,10 @@ class Screen:
         self.context_features, self._context_sd = context[context_sd > 0], context_sd[context_sd > 0]
         self.answer_features, self._answer_sd = answer[answer_sd > 0], answer_sd[answer_sd > 0]
         self._dtype = precision(max(sae.encoder.shape[1] for sae in rows.saes))
-        self._writers = rows.saes.context.decoder[self.context_features].astype(self._dtype, copy=False)
-        self._readers = rows.saes.answer.encoder[self.answer_features].astype(self._dtype, copy=False)
+        self._writers: Array = rows.saes.context.decoder[self.context_features].astype(
+            self._dtype, copy=False
+        )
+        self._readers: Array = rows.saes.answer.encoder[self.answer_features].astype(self._dtype, copy=False)
         self._writers *= self._context_sd[:, None]
         self._readers /= self._answer_sd[:, None]
 

@@ -11,7 +11,7 @@ from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
-from mapdiff.saes.weights import SUPPORTED, check_k, check_tensors, fold, read_config, unit_decoder
+from mapdiff.saes.weights import SUPPORTED, check_k, check_tensors, fold, in_rows, read_config, unit_decoder
 
 CONFIG = "cfg.json"
 WEIGHTS = "sae_weights.safetensors"
@@ -50,7 +50,7 @@ def write(sae: Sae) -> dict[str, bytes]:
         k = min(int(sae.top_k), len(sae.bias))
         config |= {"architecture": "topk", "k": k, "rescale_acts_by_decoder_norm": False}
     # safetensors writes an array's memory as it lies, so a transposed view has to be copied first.
-    contiguous = {name: np.ascontiguousarray(tensor, dtype=np.float32) for name, tensor in tensors.items()}
+    contiguous = {name: in_rows(tensor) for name, tensor in tensors.items()}
     return {CONFIG: json_bytes(config), WEIGHTS: save(contiguous)}
 
 

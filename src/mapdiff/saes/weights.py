@@ -12,6 +12,7 @@ from mapdiff.errors import Refusal
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
 
+STRIP = 16
 COPY_AGAIN = "Download or copy the SAE again."
 SUPPORTED = "Use a ReLU, TopK, JumpReLU or BatchTopK SAE, or let mapdiff train one."
 
@@ -93,7 +94,7 @@ def fold(
     top_k: int | None = None,
 ) -> Sae:
     """The SAE whose preactivation is `encoder (x − centre) + bias`. Both matrices are [F, d]."""
-    encoder = np.ascontiguousarray(encoder, dtype=np.float32)
+    encoder = in_rows(encoder)
     if centre is not None:
         # A large centre makes this a sum of large terms that cancel. einsum widens without a full copy.
         bias = bias - np.einsum("fd,d->f", encoder, centre, dtype=np.float64)
@@ -102,10 +103,20 @@ def fold(
         bias=bias.astype(np.float32),
         # Every supported architecture applies a ReLU, so a negative threshold acts as zero.
         threshold=np.full(len(bias), np.maximum(np.ravel(threshold), 0), dtype=np.float32),
-        decoder=np.ascontiguousarray(decoder, dtype=np.float32),
+        decoder=in_rows(decoder),
         decoder_bias=decoder_bias.astype(np.float32),
         top_k=top_k,
     )
+
+
+def in_rows(tensor: Array) -> Array:
+    """As float32, row after row. Strips that fit the cache transpose a wide SAE several times faster."""
+    if tensor.flags.c_contiguous or tensor.ndim != 2:
+        return np.ascontiguousarray(tensor, np.float32)
+    copy = np.empty(tensor.shape, np.float32)
+    for start in range(0, tensor.shape[1], STRIP):
+        copy[:, start : start + STRIP] = tensor[:, start : start + STRIP].astype(np.float32, order="K")
+    return copy
 
 
 def _listed(names: Collection[str]) -> str:

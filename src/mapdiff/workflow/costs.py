@@ -23,6 +23,7 @@ GPU_FLOPS = {"bfloat16": 200e12, "float32": 20e12}
 BLOCK_STEP_SECONDS = 1.5e-3
 BYTES = {"bfloat16": 2, "float32": 4}
 CHARACTERS_A_TOKEN = 4
+SUPPLIED_EXPANSION = 9  # features a dimension of a supplied SAE, which may not be downloaded yet
 
 
 class Model(NamedTuple):
@@ -111,14 +112,18 @@ class Costs:
 
     def _analysis_flops(self) -> float:
         plan, width = self.study.plan, max(self.sizes.widths.values())
-        fit, halves = (self.study.prompts.split == "fit").sum(), plan.relationships.half_splits
-        refits = 2 * (2 * plan.maps.null_draws + (plan.maps.control_studies + 1) * (halves + 6))
+        split, maps = self.study.prompts.split, plan.maps
+        # In products of two square matrices: a part that follows the fit rows, and the rest.
+        by_row = 4 * maps.null_draws + 6 * maps.control_studies + 45
+        fixed = 5 * maps.null_draws + 18 * maps.control_studies + 220
+        products = by_row * (split == "fit").sum() / width + fixed
         trained = sum(
             not (getattr(plan.saes, kind) or self.study.supplied_sae(kind)) for kind in self.sizes.widths
         )
-        return refits * 2 * (4 * fit * width**2 + 4 * width**3) + (
-            trained * plan.saes.steps * 3000 * plan.saes.width * width
-        )
+        features = plan.saes.width if trained else SUPPLIED_EXPANSION * width
+        encoding = (7 + maps.control_studies) * 2 * split.isin(["discovery", "heldout"]).sum() * features
+        training = trained * plan.saes.steps * 3000 * plan.saes.width
+        return 2 * products * width**3 + (training + encoding) * width
 
     def run_bytes(self, sae_bytes: float) -> float:
         """`sae_bytes` is the size of supplied SAEs, of which the run keeps copies."""
@@ -173,7 +178,7 @@ class Costs:
             f"time      about {sum(seconds.values()) / 3600:.1f} GPU hours: {parts}",
             f"          if every answer runs to its limit, at {BLOCK_STEP_SECONDS * 1e3:g} ms a block "
             f"for each decoding step and {rate / 1e12:g} TFLOPS; neither rate is measured",
-            f"          and about {_cpu_time(self._analysis_flops())} of analysis, with the GPU idle",
+            f"          and about {_cpu_time(self._analysis_flops())} of analysis, which a GPU shortens",
             f"memory    about {(LIBRARY_BYTES + 4 * run_bytes + loading) / 1e9:.1f} GB besides the GPU's",
         ]
 
