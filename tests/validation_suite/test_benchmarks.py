@@ -1,0 +1,30 @@
+"""The benchmarks at toy sizes: their checks on results must hold, and their timings are ignored."""
+
+import numpy as np
+import pandas as pd
+
+from validation.benchmarks import algebra, analyses
+from validation.benchmarks.figures import Figure
+from validation.benchmarks.running import SCHEMA, missed
+
+
+def unmet(figures):
+    table = SCHEMA.validate(pd.DataFrame(figures).assign(benchmark="toy"))
+    return [name for name in table.name[missed(table)] if not name.startswith(("speed", "time"))]
+
+
+def test_a_figure_outside_its_target_or_unmeasured_is_a_miss():
+    figures = [
+        Figure("low", 1, at_least=2),
+        Figure("high", 3, at_most=2),
+        Figure("unknown", np.nan, at_most=1),
+    ]
+    assert unmet([*figures, Figure("met", 2, 2, 2), Figure("plain", 5)]) == ["low", "high", "unknown"]
+
+
+def test_the_maps_and_the_screen_agree_with_their_peers():
+    assert unmet([*algebra.maps(300, 32), *algebra.screen(256, 32, 50)]) == []
+
+
+def test_a_simulated_bundle_goes_through_the_command_and_its_relationships_replicate():
+    assert unmet(analyses.bundle(1600, 128, 512)) == []
