@@ -54,3 +54,11 @@ def test_an_edit_at_the_last_prompt_token_leaves_posts_later_states_exactly_alon
     prefix, once = post.prefill(PROMPTS), Edit(np.ones((8, WIDTH), np.float32), onward=False)
     plain, edited = (np.vstack(post.replay(prefix, rows, answers, edit).tokens) for edit in (None, once))
     assert (plain == edited).all()
+
+
+def test_reading_with_an_edit_off_keeps_the_planted_shift(planted):
+    pair, plain, on = planted
+    [undone] = pair.edited("post", IDS, PROMPTS, [Edit(-np.outer(on, VECTOR), onward=True)])
+    assert (undone["tokens"] == plain["tokens_pre"]).all()
+    assert_allclose(undone["reached"], plain["answer_pre"], atol=1e-4)
+    assert_allclose(undone["read"], plain["answer_pre"] + np.outer(on, VECTOR), atol=1e-4)
