@@ -2,8 +2,10 @@
 
 import tracemalloc
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from numpy.testing import assert_allclose
@@ -12,6 +14,7 @@ from scipy import linalg
 
 from mapdiff.maths import algebra
 from mapdiff.maths.features import Saes
+from mapdiff.stages import gates
 from validation.memory import Memory
 from validation.worlds import Recipe, simulate
 
@@ -85,6 +88,16 @@ def test_the_top_singular_values_of_a_wide_matrix_are_found_by_iteration(monkeyp
     left, right = np.random.default_rng(0).normal(size=(2, 300, rank)).astype(np.float32)
     expected = linalg.svdvals(left @ right.T)[:10]
     assert_allclose(algebra.top_singular_values(left @ right.T, 10), expected, atol=1e-4 * expected[0])
+
+
+@pytest.mark.parametrize(("retrieved", "passes"), [(1, False), (3, True)])
+def test_the_map_gate_holds_retrieval_against_the_pools_chance_level(retrieved, passes):
+    row = np.arange(40 * 1024)
+    prompts = pd.DataFrame({"id": row, "item": row, "family": row % 41})
+    figures = {"error": 0.0, "spread": 1.0, "rank": np.where(row % 1024 < retrieved, 1, 9)}
+    rows = pd.DataFrame({"id": row, "checkpoint": "pre", "predictor": "map", **figures})
+    *_, (what, _, _, passed) = gates._map_fitness(SimpleNamespace(table=lambda _: rows), prompts)
+    assert (what, passed) == ("pre map, top-1 retrieval", passes)
 
 
 def peak_bytes(world):

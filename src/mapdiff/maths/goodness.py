@@ -31,6 +31,11 @@ def pools(rows: int) -> int:
     return -(-rows // LARGEST_POOL)
 
 
+def chance(rows: int) -> float:
+    """The share of rows that a guess would retrieve."""
+    return pools(rows) / rows
+
+
 def retrieval_ranks(predicted: Array, actual: Array, *, cosine: bool) -> Array:
     """The rank, from 1, of each row's own state among those of its pool. Ties get their mid-rank."""
     ranks, count = np.empty(len(actual)), pools(len(actual))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapdiff.maths.goodness import chance
 from mapdiff.settings.hypotheses import INSTRUMENT, MAP, SAE
 from mapdiff.settings.instrument import names_claude
 from mapdiff.settings.plan import Plan
@@ -45,7 +46,7 @@ def _map_fitness(run: Run, prompts: pd.DataFrame) -> Iterator[Measurement]:
         if len(identity):  # there is none between states of different widths
             gain = clusters.ratio(identity.error[own.index].to_numpy() - error, spread)
             estimates["R² over identity plus bias"] = (gain, 0.0)
-        estimates["top-1 retrieval"] = (clusters.mean(own["rank"].to_numpy() <= 1), 1 / len(own))
+        estimates["top-1 retrieval"] = (clusters.mean(own["rank"].to_numpy() <= 1), chance(len(own)))
         for what, (estimate, floor) in estimates.items():
             yield f"{c} map, {what}", estimate.value, f"an interval above {floor:.2g}", estimate.low > floor
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.maths.arrays import Array
-from mapdiff.maths.goodness import fit_by_row, pools
+from mapdiff.maths.goodness import chance, fit_by_row, pools
 from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.maps import MapPair, fit_maps
 from mapdiff.maths.refits import Refits, in_white, size_and_spectrum
@@ -90,7 +90,7 @@ def fit_figures(by_row: dict[str, Array], clusters: Clusters) -> dict[str, Any]:
         "cosine_top10": np.mean(cosine <= 10),
         "cosine_mrr": np.mean(1 / cosine),
         "pool": -(-len(rank) // pools(len(rank))),
-        "chance": pools(len(rank)) / len(rank),
+        "chance": chance(len(rank)),
     }
 
 
