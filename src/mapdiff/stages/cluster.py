@@ -64,7 +64,7 @@ def _join(ray: Any, address: str) -> None:
     try:
         # Ray would go on trying for minutes.
         socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
-        with patch.dict(os.environ, RAY_gcs_server_port_wait_time_s="2"):  # a count of tries
+        with patch.dict(os.environ, RAY_gcs_server_port_wait_time_s="1"):  # in fact a count of tries
             ray.init(address, logging_level=logging.ERROR)
     except (OSError, RuntimeError, UnicodeError) as error:
         raise Refusal(f"No Ray cluster can be joined at {address} ({error}). {remedy}") from None
