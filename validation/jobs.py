@@ -24,7 +24,7 @@ SOURCES = {
     "coverage": ("worlds", "coverage"),
     "simulated": ("worlds", "memory", "trials"),
     "real": ("worlds", "memory", "trials", "real_contexts"),
-    "planted": ("edits", "planted_studies"),
+    "planted": ("edits", "planted", "planted_studies"),
 }
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mapdiff.errors import Refusal
+from mapdiff.inputs.arrays import as_behavior_change, as_labels, as_numbers, as_sae, same_width
 from mapdiff.maths import discovery as search
 from mapdiff.maths import maps as map_pairs
 from mapdiff.maths import states as state_rows
@@ -46,14 +47,14 @@ class States(state_rows.States):
     ) -> None:
         given = (context_pre, context_post, answer_pre, answer_post)
         names = [own.name for own in fields(self)]
-        arrays = [_numbers(name, values, 2) for name, values in zip(names, given, strict=False)]
-        arrays += [_labels("items", items), _labels("families", families)]
+        arrays = [as_numbers(name, values, 2) for name, values in zip(names, given, strict=False)]
+        arrays += [as_labels("items", items), as_labels("families", families)]
         if len({len(array) for array in arrays}) > 1:
             counts = ", ".join(f"{name} {len(array)}" for name, array in zip(names, arrays, strict=True))
             raise Refusal(f"The numbers of rows differ: {counts}. Give one row a prompt, in one order.")
         super().__init__(*arrays)
         for kind, (pre, post) in {"context": arrays[:2], "answer": arrays[2:4]}.items():
-            _same_width(f"{kind}_post", post.shape[1], f"{kind}_pre", pre.shape[1])
+            same_width(f"{kind}_post", post.shape[1], f"{kind}_pre", pre.shape[1])
 
     def take(self, rows: ArrayLike) -> "States":
         """Some rows, by a mask or by their positions."""
@@ -161,10 +162,10 @@ def screen(
     if not (most >= 1 and 0 <= delta < np.inf and seed >= 0):
         raise Refusal(f"Give most ≥ 1, a finite delta ≥ 0 and seed ≥ 0, not {most}, {delta} and {seed}.")
     saes = Saes(
-        _checked_sae("context_sae", context_sae, discovery.context_pre.shape[1]),
-        _checked_sae("answer_sae", answer_sae, discovery.answer_pre.shape[1]),
+        as_sae("context_sae", context_sae, discovery.context_pre.shape[1]),
+        as_sae("answer_sae", answer_sae, discovery.answer_pre.shape[1]),
     )
-    change = _behavior_change(behavior_change, len(discovery))
+    change = as_behavior_change(behavior_change, len(discovery))
     shared, fit = SharedMap(maps._fit), Encoded(maps._fit, saes)
     shortlist = search.shortlist(
         maps._pair,
@@ -210,51 +211,11 @@ def test_relationships(candidates: Candidates, heldout: States) -> pd.DataFrame:
 test_relationships.__test__ = False  # type: ignore[attr-defined]
 
 
-def _numbers(name: str, values: ArrayLike, dimensions: int, *, missing: bool = False) -> Array:
-    try:
-        array = np.asarray(values)
-        if array.dtype.kind not in "biufO":
-            raise TypeError(f"its type is {array.dtype}")
-        # Sums of squares overflow in float16.
-        array = array.astype(np.float32 if array.dtype in (np.float16, np.float32) else float, copy=False)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Refusal(
-            f"{name} is not an array of numbers ({error}). Give rows of one length; for a tensor, "
-            "give tensor.detach().float().cpu()."
-        ) from None
-    if array.ndim != dimensions or not array.size:
-        raise Refusal(f"{name} has the shape {array.shape}. Give a {dimensions}-D array that is not empty.")
-    bad = np.isinf(array) if missing else ~np.isfinite(array)
-    if bad.any():
-        raise Refusal(
-            f"{name} is NaN or infinite at index {np.argwhere(bad)[0].tolist()}. Compute it again (float16 "
-            "overflows, and an empty answer has no mean), or leave such rows out."
-        )
-    return array
-
-
-def _labels(name: str, values: ArrayLike) -> Array:
-    labels = np.asarray(values, dtype=object)
-    if labels.ndim != 1 or pd.isna(labels).any():
-        raise Refusal(f"{name} must hold one label for each row, with none missing.")
-    # 7 and 7.0 are one label, or a change of dtype would hide a leak between splits.
-    return np.array(
-        [int(x) if isinstance(x, float) and x.is_integer() else x for x in labels], object
-    ).astype(str)
-
-
-def _same_width(name: str, width: int, other: str, expected: int) -> None:
-    if width != expected:
-        raise Refusal(
-            f"{name} has the width {width}, and {other} has {expected}. Use one layer of one model."
-        )
-
-
 def _check_states(name: str, states: Any, fit: States | None) -> None:
     if not isinstance(states, States):
         raise Refusal(f"{name} is a {type(states).__name__}. Give a mapdiff.States.")
     for array in ("context_pre", "answer_pre") if fit else ():
-        _same_width(f"{name}.{array}", getattr(states, array).shape[1], "fit", getattr(fit, array).shape[1])
+        same_width(f"{name}.{array}", getattr(states, array).shape[1], "fit", getattr(fit, array).shape[1])
 
 
 def _check_split(name: str, states: States, **earlier: States) -> None:
@@ -271,32 +232,3 @@ def _check_apart(labels: str, name: str, states: States, other: str, rows: State
             f"{name} shares {labels} with {other}: {len(both)}, such as {both[0]!r}. "
             "Keep each of them on one side, or the results will look better than they are."
         )
-
-
-def _checked_sae(name: str, sae: Any, width: int) -> Sae:
-    if not isinstance(sae, Sae):
-        raise Refusal(f"{name} is a {type(sae).__name__}. Give a mapdiff.Sae, such as load_sae returns.")
-    count = len(_numbers(f"{name}.bias", sae.bias, 1))
-    shapes = {"encoder": (count, width), "bias": (count,), "threshold": (count,)}
-    shapes |= {"decoder": (count, width), "decoder_bias": (width,)}
-    arrays = {key: _numbers(f"{name}.{key}", getattr(sae, key), len(shape)) for key, shape in shapes.items()}
-    for key, shape in shapes.items():
-        if arrays[key].shape != shape:
-            raise Refusal(
-                f"{name}.{key} has the shape {arrays[key].shape}. For {count} features on states of "
-                f"width {width}, it must be {shape}."
-            )
-    if (arrays["threshold"] < 0).any() or (sae.top_k is not None and sae.top_k < 1):
-        raise Refusal(f"{name} needs thresholds of at least 0, and a top_k of at least 1 or None.")
-    return Sae(**arrays, top_k=sae.top_k)
-
-
-def _behavior_change(values: ArrayLike | None, rows: int) -> Array:
-    if values is None:
-        return np.full(rows, np.nan)
-    change = _numbers("behavior_change", values, 1, missing=True)
-    if len(change) != rows:
-        raise Refusal(
-            f"behavior_change has {len(change)} values. Give one for each of {rows} discovery rows."
-        )
-    return change

@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 
 from mapdiff.errors import Refusal
 from mapdiff.hub.cuda import choose_device
+from mapdiff.maths import algebra
 from mapdiff.progress import console
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nmore"
@@ -74,3 +75,14 @@ def test_auto_says_when_it_leaves_a_card_unused(machine, card):
     with console.capture() as printed:
         assert choose_device("auto") == choose_device("cpu") == "cpu"
     assert ("running on the CPU" in printed.get()) == bool(card)
+
+
+def test_the_algebra_stays_on_the_cpu_beside_a_card_that_torch_has_no_code_for(monkeypatch):
+    def unfit(*_, **__):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", unfit)
+    assert algebra._device.__wrapped__() is None
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: torch.zeros(1))
+    assert algebra._device.__wrapped__() == "cuda"

@@ -4,11 +4,11 @@ import os
 import shlex
 import subprocess
 import sys
-import warnings
 from functools import cache
 from typing import NamedTuple
 
 from mapdiff.errors import Refusal
+from mapdiff.maths.algebra import cuda_error
 from mapdiff.progress import console
 
 # The oldest driver for each major version of CUDA.
@@ -27,7 +27,7 @@ def choose_device(asked: str) -> str:
     """Either "cpu" or "cuda". With "auto", a card that goes unused is mentioned."""
     if asked == "cpu":
         return "cpu"
-    if (error := _error()) is None:
+    if (error := cuda_error()) is None:
         return "cuda"
     card = _card()
     if asked == "cuda":
@@ -40,20 +40,6 @@ def choose_device(asked: str) -> str:
 @cache
 def _note(text: str) -> None:
     console.print(text)
-
-
-def _error() -> str | None:
-    """What goes wrong on CUDA. `is_available` alone is true for a card that the build has no code for."""
-    import torch
-
-    with warnings.catch_warnings(action="ignore"):  # the diagnosis says it, with the remedy
-        if not torch.cuda.is_available():
-            return "it finds no device"
-        try:
-            torch.ones(1, device="cuda").add(1).item()
-        except RuntimeError as error:
-            return str(error).strip().partition("\n")[0]
-    return None
 
 
 def _card() -> Card | None:

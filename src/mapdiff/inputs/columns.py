@@ -9,6 +9,16 @@ import pandas as pd
 
 from mapdiff.inputs.refusals import at_rows, quoted, suggestion
 
+# No share reaches a thousand, so a comma can only be a decimal one.
+NUMBER = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?)\s*(%?)")
+
+
+def share(text: str) -> float | None:
+    """A number from 0 to 1 as a spreadsheet may write it, or None if it is not one."""
+    number = NUMBER.fullmatch(text.lower())
+    value = float(number[1].replace(",", ".")) / (100 if number[2] else 1) if number else -1
+    return value if 0 <= value <= 1 else None
+
 
 def optional(table: pd.DataFrame, name: str) -> pd.Series:
     return table[name] if name in table else pd.Series([None] * len(table), table.index, object, name)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from mapdiff.files import sha256
-from mapdiff.inputs.columns import choices, distinct, filled, labels, optional
+from mapdiff.inputs.columns import choices, distinct, filled, labels, optional, share
 from mapdiff.inputs.refusals import at_rows, listing, quoted
 from mapdiff.inputs.tables import read_table, table_file
 from mapdiff.maths.states import CHECKPOINTS
@@ -15,8 +15,6 @@ from mapdiff.maths.states import CHECKPOINTS
 # How R, pandas, SQL and spreadsheets write a missing value.
 MISSING = ("na", "n/a", "#n/a", "<na>", "nan", "null", "none")
 WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(MISSING, math.nan)
-# No score reaches a thousand, so a comma can only be a decimal one.
-NUMBER = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?) ?(%?)")
 
 
 def judgments_file(folder: Path) -> Path | None:
@@ -71,10 +69,8 @@ def _score(path: Path, row: int, cell: str | None) -> float:
     text = (cell or "nan").lower()
     if text in WORDS:
         return WORDS[text]
-    if number := NUMBER.fullmatch(text):
-        score = float(number[1].replace(",", ".")) / (100 if number[2] else 1)
-        if 0 <= score <= 1:
-            return score
+    if (score := share(text)) is not None:
+        return score
     raise at_rows(
         path,
         [row],

@@ -11,6 +11,7 @@ import pandera.pandas as pa
 
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
+from mapdiff.inputs.columns import share
 from mapdiff.inputs.tables import read_table
 from mapdiff.instruments.agreement import agreement
 
@@ -110,9 +111,6 @@ def _label(text: str, where: str) -> float:
     cell = text.strip().lower()
     if cell in _WORDS:
         return _WORDS[cell]
-    # In a number from 0 to 1, a comma can only be a decimal comma.
-    if number := re.fullmatch(r"(\d*[.,]?\d+(?:e[+-]?\d+)?)\s*(%?)", cell):
-        value = float(number[1].replace(",", ".")) / (100 if number[2] else 1)
-        if value <= 1:
-            return value
+    if (value := share(cell)) is not None:
+        return value
     raise Refusal(f"{where}: {text!r} is not a label. {HOW}, or leave the cell blank.")

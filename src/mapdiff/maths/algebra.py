@@ -3,6 +3,7 @@
 Arrays come in and go out as NumPy's. Large work goes to a CUDA device if there is one with room.
 """
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -72,11 +73,23 @@ def top_singular_values(x: Array, count: int) -> Array:
     return np.sort(np.append(values, np.zeros(count)))[: -count - 1 : -1]
 
 
-@cache
-def _device() -> str | None:
+def cuda_error() -> str | None:
+    """What goes wrong on CUDA. `is_available` alone is true for a card that the build has no code for."""
     import torch
 
-    return "cuda" if torch.cuda.is_available() else None
+    with warnings.catch_warnings(action="ignore"):  # the caller says it, with a remedy
+        if not torch.cuda.is_available():
+            return "it finds no device"
+        try:
+            torch.ones(1, device="cuda").add(1).item()
+        except RuntimeError as error:
+            return str(error).strip().partition("\n")[0]
+    return None
+
+
+@cache
+def _device() -> str | None:
+    return None if cuda_error() else "cuda"
 
 
 def _on_device(multiplications: int, work: Callable[..., Any], *arrays: Array) -> list[Array]:

@@ -105,7 +105,8 @@ class Costs:
         ordinary = 2 * plan.intervention.ordinary_prompts * ("undo" in plan.intervention.arms)
         answered = 2 * (len(prompts) + piloted) + conditions(plan) * edited_prompts(self.study) + ordinary
         batches = answered / max(plan.checkpoints.batch_size // how.draws, 1)
-        tokens = 2 * sum(prompts) + answered * how.draws * 2 * how.max_tokens  # generated, then replayed
+        replayed = 2 * (len(prompts) + piloted)
+        tokens = 2 * sum(prompts) + (answered + replayed) * how.draws * how.max_tokens
         if plan.stored:
             tokens += 6 * plan.stored.recapture_rows * plan.stored.generations.max_tokens
         return batches * how.max_tokens, tokens
