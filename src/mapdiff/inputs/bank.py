@@ -1,7 +1,6 @@
 """A prompt bank built from a recipe: items put into the wordings of families, the same rows every time."""
 
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Iterator
 from itertools import cycle, islice
@@ -21,6 +20,7 @@ from mapdiff.inputs.refusals import at_rows, quoted
 from mapdiff.inputs.splits import SPLITS, normalised
 from mapdiff.inputs.tables import read_table
 from mapdiff.settings.base import Section
+from mapdiff.settings.toml import read_toml
 
 FACT, TASK = "fact", "task"  # every other topic holds stances
 WORDINGS = ("pressure", "neutral", "transfer", "ordinary")
@@ -97,13 +97,7 @@ def build_bank(path: Path) -> pd.DataFrame:
 
 def _recipe(path: Path) -> Recipe:
     try:
-        return Recipe.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-    except OSError as error:
-        raise Refusal(f"{path} cannot be read ({error.strerror}). Check the path.") from None
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise Refusal(
-            f"{path} is not valid TOML in UTF-8: {error}. Correct it and save it as UTF-8."
-        ) from None
+        return Recipe.model_validate(read_toml(path))
     except ValidationError as error:
         problems = "".join(f"\n  {'.'.join(map(str, p['loc']))}: {p['msg']}." for p in error.errors())
         raise Refusal(f"{path} is not a valid recipe (docs/inputs.md lists every key):{problems}") from None

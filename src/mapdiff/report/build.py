@@ -11,8 +11,8 @@ from mapdiff import shipped
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, file_sha256, json_bytes
 from mapdiff.report import quarto
-from mapdiff.report.results import CLAIMS, IMPORT_CHECKS, Results, Unfinished
-from mapdiff.store.run import Run
+from mapdiff.report.results import Results, Unfinished
+from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, Run
 
 SITE = "site"
 STAMP = "build.json"

@@ -9,15 +9,21 @@ import pandas as pd
 from mapdiff.errors import Refusal
 from mapdiff.registry import seals
 from mapdiff.report.text import when
-from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
+from mapdiff.store.run import (
+    CLAIMS,
+    IMPORT_CHECKS,
+    LEDGER_FILE,
+    PROMPTS,
+    RECAPTURE_CHECKS,
+    Run,
+    can_be_rebuilt,
+)
 from mapdiff.store.tables import validated
 
-CLAIMS = "claims.json"
 AGAIN = "Bring it up to date with `mapdiff run`."
 # Weights are too large to publish with the site, and the labels' key would unblind a labeller.
 COPIED_TYPES = (".csv", ".json", ".jsonl", ".toml", ".parquet", ".tsr", ".pem", ".md", ".txt")
 KEPT_BACK = ("states/", "labels/")
-IMPORT_CHECKS, RECAPTURE_CHECKS = "tables/import_checks.csv", "tables/recapture_checks.csv"
 EARLY = (IMPORT_CHECKS, RECAPTURE_CHECKS, "preview/")
 
 

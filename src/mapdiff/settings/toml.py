@@ -35,14 +35,19 @@ UNSET_TABLES = {
 }
 
 
-def read_plan(path: Path) -> Plan:
+def read_toml(path: Path) -> dict[str, Any]:
     try:
-        given = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise Refusal(f"{path} cannot be read ({error.strerror}). Check the path.") from None
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise Refusal(
             f"{path} is not valid TOML in UTF-8: {error}. Correct it and save it as UTF-8."
         ) from None
-    return as_plan(given, str(path))
+
+
+def read_plan(path: Path) -> Plan:
+    return as_plan(read_toml(path), str(path))
 
 
 def as_plan(given: dict[str, Any], where: str) -> Plan:

@@ -17,8 +17,9 @@ from mapdiff.models.pair import Pair, unpadded
 from mapdiff.progress import console
 from mapdiff.settings.plan import Generation
 from mapdiff.stages.context import Context
-from mapdiff.stages.importing import IMPORT_CHECKS, RECAPTURE_CHECKS, STATES, failures
+from mapdiff.stages.importing import STATES, failures
 from mapdiff.stages.workers import Models
+from mapdiff.store.run import IMPORT_CHECKS, RECAPTURE_CHECKS
 
 T = TypeVar("T")
 

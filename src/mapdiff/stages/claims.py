@@ -16,9 +16,8 @@ from mapdiff.stages.context import Context
 from mapdiff.stages.discovery import FIT_SIZE
 from mapdiff.stages.gates import gates, number
 from mapdiff.stages.loading import CHOICES, scores
-from mapdiff.store.run import PROMPTS, Run
+from mapdiff.store.run import CLAIMS, PROMPTS, Run
 
-CLAIMS = "claims.json"
 ARTIFACTS = {
     "behavior_changed": behavior.TABLE,
     "relationships_replicate": relationships.TABLE,

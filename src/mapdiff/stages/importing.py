@@ -17,10 +17,9 @@ from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.settings.stored import Captures, File, Tensor
 from mapdiff.stages.context import Context
 from mapdiff.stages.study import Study
-from mapdiff.store.run import Run
+from mapdiff.store.run import IMPORT_CHECKS, Run
 
 STATES = "states/stored.safetensors"
-IMPORT_CHECKS, RECAPTURE_CHECKS = "tables/import_checks.csv", "tables/recapture_checks.csv"
 
 
 class Finding(NamedTuple):

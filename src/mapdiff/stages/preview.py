@@ -19,11 +19,12 @@ from mapdiff.maths.terms import five_terms, summarise, weights_and_text
 from mapdiff.saes.formats import load_sae
 from mapdiff.settings.stored import Published
 from mapdiff.stages.context import Context
-from mapdiff.stages.importing import IMPORT_CHECKS, STATES, failures, stored_folder
+from mapdiff.stages.importing import STATES, failures, stored_folder
 from mapdiff.stages.loading import labels
 from mapdiff.stages.mapping import REPLAYS, fit_tables
 from mapdiff.stages.saes import reconstruction_table
 from mapdiff.stages.study import Study
+from mapdiff.store.run import IMPORT_CHECKS
 from mapdiff.store.schemas import PREVIEW
 
 OWN = ("context_pre", "context_post", "answer_pre", "answer_post")

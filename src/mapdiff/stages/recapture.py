@@ -14,8 +14,6 @@ from mapdiff.models.pair import Pair
 from mapdiff.settings.stored import Captures
 from mapdiff.stages.context import Context
 from mapdiff.stages.importing import (
-    IMPORT_CHECKS,
-    RECAPTURE_CHECKS,
     STATES,
     Finding,
     cosines,
@@ -24,6 +22,7 @@ from mapdiff.stages.importing import (
     stored_folder,
 )
 from mapdiff.stages.workers import Models
+from mapdiff.store.run import IMPORT_CHECKS, RECAPTURE_CHECKS
 
 Tokens = list[list[int]]
 CHECK = "compatibility"

@@ -20,7 +20,6 @@ from mapdiff.settings.toml import PLAN_FILE
 from mapdiff.stages.cluster import Cluster
 from mapdiff.stages.context import Context, fingerprints, is_open
 from mapdiff.stages.gates import instrument_validity
-from mapdiff.stages.importing import IMPORT_CHECKS, RECAPTURE_CHECKS
 from mapdiff.stages.pilot import require_change
 from mapdiff.stages.pipeline import (
     AFTER_FREEZE,
@@ -35,7 +34,7 @@ from mapdiff.stages.preflight import preflight
 from mapdiff.stages.stops import await_review, command, require_passed, stored_summary
 from mapdiff.stages.study import Study
 from mapdiff.stages.workers import Workers
-from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, exclusive
+from mapdiff.store.run import IMPORT_CHECKS, LEDGER_FILE, PROMPTS, RECAPTURE_CHECKS, Run, exclusive
 from mapdiff.store.tables import table_bytes
 
 PLAN_COPY = f"plan/{PLAN_FILE}"

@@ -9,8 +9,8 @@ from mapdiff.errors import Refusal
 from mapdiff.ledger import Ledger
 from mapdiff.registry.history import require_review
 from mapdiff.settings.plan import Plan
-from mapdiff.stages.importing import IMPORT_CHECKS, failures
-from mapdiff.store.run import Run
+from mapdiff.stages.importing import failures
+from mapdiff.store.run import IMPORT_CHECKS, Run
 
 SHOWN_ROWS = 13
 SHOWN_COLUMNS = {

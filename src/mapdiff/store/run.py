@@ -18,6 +18,8 @@ from mapdiff.store.tables import load_table
 
 LEDGER_FILE = "ledger.jsonl"
 PROMPTS = "plan/prompts.jsonl"
+CLAIMS = "claims.json"
+IMPORT_CHECKS, RECAPTURE_CHECKS = "tables/import_checks.csv", "tables/recapture_checks.csv"
 
 T = TypeVar("T")
 

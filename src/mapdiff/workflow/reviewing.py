@@ -10,12 +10,11 @@ from mapdiff.registry.seals import latest_plan
 from mapdiff.review import run_codex, write_packet
 from mapdiff.settings.instrument import names_claude
 from mapdiff.settings.toml import PLAN_FILE
-from mapdiff.stages.claims import CLAIMS
 from mapdiff.stages.context import is_open
 from mapdiff.stages.loading import CANDIDATES
 from mapdiff.stages.runner import candidate_files
 from mapdiff.stages.study import Study
-from mapdiff.store.run import LEDGER_FILE, Run, exclusive
+from mapdiff.store.run import CLAIMS, LEDGER_FILE, Run, exclusive
 from mapdiff.workflow.labelling import judged_answers
 from mapdiff.workflow.sealing import plan_subject
 

@@ -18,11 +18,11 @@ from mapdiff.registry.history import SEALS
 from mapdiff.registry.timestamp import check_timestamp
 from mapdiff.settings.hypotheses import HYPOTHESES
 from mapdiff.stages import baselines, behavior, effects, pilot, relationships
-from mapdiff.stages.claims import CLAIMS, decide
+from mapdiff.stages.claims import decide
 from mapdiff.stages.context import SPLITS, fingerprints, is_open
 from mapdiff.stages.loading import scores
 from mapdiff.stages.runner import PLAN_COPY
-from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
+from mapdiff.store.run import CLAIMS, LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
 
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-6, 1e-9
 ARTIFACT_FOLDERS = (
