@@ -57,12 +57,12 @@ def every_pair(made, maps):
     return Screen(made.encoded("discovery"), 0.02).top(maps.operator_change, 1000)
 
 
-@given(seeds, st.integers(1, 60), st.integers(1, 80))
-def test_the_blocked_screen_equals_the_dense_one(seed, count, block):
+@given(seeds, st.integers(1, 60), st.integers(1, 8))
+def test_the_tiled_screen_equals_the_dense_one(seed, count, tile):
     rng = np.random.default_rng(seed)
     left, right = rng.normal(size=(7, 3)), rng.normal(size=(6, 3))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mapdiff.maths.arrays.BLOCK_ENTRIES", block // 8)
+        patch.setattr("mapdiff.maths.screen.TILE", tile)
         patch.setattr("mapdiff.maths.screen.SCANNED_ROWS", 2)
         rows, columns, values = top_entries(left, right, count)
     dense = left @ right.T

@@ -6,6 +6,7 @@ import numpy as np
 from himalaya import ridge as himalaya
 from sklearn import linear_model
 
+from mapdiff.maths.algebra import cuda_error
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.maps import fit_maps
@@ -73,6 +74,7 @@ def screen(features: int = FEATURES, width: int = WIDTH, count: int = 1000) -> l
     )
     rows = Encoded(States(*[*normal(4, 48, width), np.arange(48), np.arange(48)]), saes)
     change = normal(width, width).astype(float)
+    cuda_error()  # imports torch, which a run does once, and which tracing slows many times over
     tracemalloc.start()
     top, ours = timed(lambda: Screen(rows, 0.02).top(change, count))
     peak = tracemalloc.get_traced_memory()[1]

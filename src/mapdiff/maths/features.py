@@ -55,6 +55,10 @@ class Codes:
         """Without a top k, a feature's code needs no other feature, which saves most of the encoding."""
         if self.sae.top_k is None:
             return Columns(*map(self.sae.only(features).encode, self.states))
+        return self.columns(features)
+
+    def columns(self, features: Array) -> Columns:
+        """Out of the full codes, for a caller that needs those anyway."""
         return Columns(self.pre[:, features], self.post[:, features])
 
     def mean(self, features: Array) -> Array:

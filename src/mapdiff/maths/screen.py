@@ -1,15 +1,18 @@
 """Screening S = E ΔM D for the pairs of features that changed most."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 
 from mapdiff.maths.algebra import precision, product
-from mapdiff.maths.arrays import Array, blocks, centred, column_variances
+from mapdiff.maths.arrays import Array, centred, column_variances
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.refits import Refits
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS
 
+TILE = 8192  # for its memory, a square makes the fastest product
 SCANNED_ROWS = 64
 
 
@@ -18,7 +21,7 @@ class Screen:
 
     def __init__(self, rows: Encoded, firing_floor: float) -> None:
         context, answer = rows.context.live(firing_floor), rows.answer.live_on_either(firing_floor)
-        context_sd = np.sqrt(column_variances(rows.context.only(context).mean))
+        context_sd = np.sqrt(column_variances(rows.context.columns(context).mean))
         answer_sd = rows.answer_sd(answer)
         self.context_features, self._context_sd = context[context_sd > 0], context_sd[context_sd > 0]
         self.answer_features, self._answer_sd = answer[answer_sd > 0], answer_sd[answer_sd > 0]
@@ -79,21 +82,21 @@ def _signed(pairs: pd.DataFrame) -> pd.MultiIndex:
 
 
 def top_entries(left: Array, right: Array, count: int) -> tuple[Array, Array, Array]:
-    """Rows, columns and values of the largest non-zero |entries| of `left @ right.T`, computed in blocks."""
+    """Rows, columns and values of the largest non-zero |entries| of `left @ right.T`, computed in tiles."""
     width = max(len(right), 1)
     index, value, floor = np.empty(0, int), np.empty(0), 0.0
-    for rows in blocks(len(left), width // 4):  # a taller block makes a faster product
-        block = product(left[rows], right.T)
+    for top, first in itertools.product(range(0, len(left), TILE), range(0, len(right), TILE)):
+        tile = product(left[top : top + TILE], right[first : first + TILE].T)
         # A few rows at a time, so that the floor rises early and few entries pass it.
-        for start in range(0, len(block), SCANNED_ROWS):
-            scanned = block[start : start + SCANNED_ROWS].ravel()
-            found = np.flatnonzero(np.abs(scanned) > floor)
-            index = np.append(index, found + (rows.start + start) * width)
-            value = np.append(value, scanned[found])
+        for start in range(0, len(tile), SCANNED_ROWS):
+            scanned = tile[start : start + SCANNED_ROWS]
+            row, column = np.divmod(np.flatnonzero(np.abs(scanned) > floor), tile.shape[1])
+            index = np.append(index, (top + start + row) * width + first + column)
+            value = np.append(value, scanned[row, column])
             if len(value) > count:
                 keep = np.argpartition(-np.abs(value), count)[:count]
                 index, value = index[keep], value[keep]
                 floor = float(np.abs(value).min())
-        block = scanned = np.empty(0)  # let go before the next one is made
+        tile = scanned = np.empty(0)  # let go before the next one is made
     order = np.lexsort((index, -np.abs(value)))
     return index[order] // width, index[order] % width, value[order]
