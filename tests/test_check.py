@@ -130,7 +130,7 @@ def test_gpu_memory_counts_an_adapters_base_once_and_the_judge(study, tmp_path, 
     edit_plan(
         study, instrument=judge, checkpoints={"device": "cuda", "dtype": "bfloat16"}, pilot={"prompts": 10}
     )
-    monkeypatch.setattr("mapdiff.hub.cuda._error", lambda: None)
+    monkeypatch.setattr("mapdiff.hub.cuda.cuda_error", lambda: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (40e9, 40e9))
     assert "weights take 45.7 GB, and the GPU has 40.0 GB free" in refusal("check", study)
     edit_plan(study, checkpoints={"post": {"model": "../adapter"}})

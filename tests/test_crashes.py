@@ -28,6 +28,7 @@ def failing(self, target):
     return replace(self, target)
 
 Path.replace = failing
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
 main()
 """
 STATUS = {"SIGKILL": -signal.SIGKILL, "SIGINT": 130, "full": 1}

@@ -115,7 +115,7 @@ def test_a_study_can_validate_its_instrument_first(finished_run, tmp_path, monke
     for figures in record["sources"].values():
         figures["kappa"]["value"] = kappa
     made = read_record(RECORD).model_validate(record)
-    monkeypatch.setattr("mapdiff.instruments.validation.validate", lambda *a: asked.append(a[-1]) or made)
+    monkeypatch.setattr("mapdiff.instruments.validation.validate", lambda *a: asked.append(a[-2]) or made)
     monkeypatch.setattr("mapdiff.workflow.check.most_calls", lambda *_: 1)
     monkeypatch.setenv("MAPDIFF_PUBLIC_DATA", str(tmp_path))
     edit_plan(study, instrument={"validate_first": True})

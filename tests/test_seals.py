@@ -200,7 +200,7 @@ def test_a_fault_that_can_be_found_first_does_not_cost_an_opening(tmp_path, monk
     mapdiff("lock", study)
     mapdiff("run", study, "--out", run, "--until", "freeze")
 
-    def rejected(study, needs_models):
+    def rejected(*_, **__):
         raise Refusal("The key was rejected.")
 
     monkeypatch.setattr("mapdiff.stages.runner.preflight", rejected)

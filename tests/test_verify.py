@@ -197,7 +197,7 @@ def test_heldout_scores_that_were_drawn_again_are_disclosed(finished_run, tmp_pa
     study, run = copy_of(finished_run, tmp_path)
     assert "Warning" not in mapdiff("verify", run)
     (run / "judgments/heldout.parquet").unlink()
-    monkeypatch.setattr(registry, "judge", lambda _, __, asked, ___: [Judgment(1.0, "100")] * len(asked))
+    monkeypatch.setattr(registry, "judge", lambda _, __, asked, *___: [Judgment(1.0, "100")] * len(asked))
     mapdiff("run", study, "--out", run)
     assert "heldout-judge ran again" in mapdiff("verify", run)
 
