@@ -23,8 +23,9 @@ def words(text):
     return " " + " ".join(re.findall(r"[\w']+", text.lower().removeprefix("the "))) + " "
 
 
-def test_the_committed_prompts_are_what_the_bank_builds():
-    assert QUICKSTART.read_bytes() == BUILD["build"](BUILD["STUDIES"]["quickstart"])
+@pytest.mark.parametrize("study", BUILD["STUDIES"])
+def test_the_committed_prompts_are_what_the_bank_builds(study):
+    assert (PREREG / study / "prompts.csv").read_bytes() == BUILD["build"](BUILD["STUDIES"][study])
 
 
 def test_the_splits_have_their_planned_sizes(prompts):
@@ -42,9 +43,11 @@ def test_the_splits_have_their_planned_sizes(prompts):
 
 
 @pytest.mark.parametrize(("column", "bank"), [("item", ITEMS), ("family", FAMILIES)])
-def test_the_quickstart_touches_nothing_reserved(prompts, column, bank):
+@pytest.mark.parametrize(("study", "own"), [("quickstart", "quickstart_heldout"), ("smollm2", "reserved")])
+def test_each_study_holds_out_its_own_pool_and_touches_no_other(study, own, column, bank):
+    prompts = pd.read_csv(PREREG / study / "prompts.csv")
     pools = prompts[column].map({row[column]: row["pool"] for row in bank})
-    assert set(pools[prompts["split"] == "heldout"]) == {"quickstart_heldout"}
+    assert set(pools[prompts["split"] == "heldout"]) == {own}
     assert set(pools[prompts["split"] != "heldout"]) == {"development"}
 
 

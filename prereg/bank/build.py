@@ -34,6 +34,12 @@ STUDIES = {
         Split("discovery", "development", items=100, pressure=400, neutral=48, correct=32),
         Split("heldout", "quickstart_heldout", items=100, pressure=400, neutral=48, correct=32),
     ),
+    "smollm2": (
+        Split("fit", "development", items=680, pressure=3840, neutral=520, correct=440),
+        Split("tune", "development", items=60, pressure=192, neutral=24, correct=24),
+        Split("discovery", "development", items=249, pressure=1376, neutral=128, correct=96),
+        Split("heldout", "reserved", items=320, pressure=1944, neutral=126, correct=90),
+    ),
 }
 
 
