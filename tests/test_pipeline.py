@@ -15,6 +15,7 @@ from mapdiff.ledger import Ledger
 from mapdiff.stages.context import Context
 from mapdiff.stages.study import Study
 from mapdiff.store.run import Run
+from mapdiff.workflow import status
 
 BEHAVIORAL = ("behavior_changed", "predicts_behavior", "beats_baselines", "intervention")
 
@@ -38,6 +39,12 @@ def test_the_run_folder_has_the_contracts_names(finished_run):
         f"{c} {p}" for c in ("post", "pre") for p in ("identity_bias", "map")
     ]
     assert np.allclose(fit.chance * fit.pool, 1)
+
+
+def test_the_summary_counts_replications_and_leaves_out_the_strongest_slope(bundle_run):
+    replicated = Run(bundle_run).table("tables/relationships.csv").replicated.tolist()
+    (line,) = (line for line in status.verdicts(Run(bundle_run)).splitlines() if "relationships_" in line)
+    assert f" {replicated.count(True)} of {len(replicated)} replicated, n = " in line and "[" not in line
 
 
 def test_an_instrument_without_a_record_fails_its_gate_and_hides_no_number(finished_run):

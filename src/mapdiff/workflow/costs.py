@@ -148,8 +148,9 @@ class Costs:
             flops += 2 * pre.parameters * self._generation()[1]
             # Both models with a copy made while loading, and the prompts' caches with their working copies.
             memory += 3 * pre.bytes + 3 * pre.cache_bytes(self._positions())
-        judging = ", without the judging" * bool(self.study.plan.instrument)
-        return [f"time      about {_cpu_time(flops)}{judging}", f"memory    about {memory / 1e9:.1f} GB"]
+        terms = " if every answer runs to its limit" * bool(pre)
+        terms += ", without the judging" * bool(self.study.plan.instrument)
+        return [f"time      about {_cpu_time(flops)}{terms}", f"memory    about {memory / 1e9:.1f} GB"]
 
     def gpu_weight_bytes(self) -> float:
         held, settings = self._judge.bytes if self._judge else 0, self.study.plan.checkpoints

@@ -51,6 +51,10 @@ def _verdicts(run: Run) -> Iterator[str]:
         figure = "" if claim["estimate"] is None else f"{claim['estimate']:+.3f}"
         if claim["interval"]:
             figure += " [{:+.3f}, {:+.3f}]".format(*claim["interval"])
+        if claim["id"] == "relationships_replicate" and figure:
+            # Its estimate is the strongest of several, before any adjustment, and would flatter here.
+            replicated = run.table(claim["artifact"]).replicated
+            figure = f"{replicated.sum()} of {len(replicated)} replicated"
         figure += f", n = {claim['n']}" * bool(figure) + " (exploratory)" * (claim["kind"] == "exploratory")
         yield f"  {claim['id']:<25}{claim['verdict']:<14}{figure}".rstrip()
     for gate in found["gates"]:
