@@ -184,6 +184,21 @@ def test_a_change_that_whole_answers_do_not_show_gets_a_warning(
     assert ("does not rule out truncation" in words_of(results)[0]["index"]) == warned
 
 
+@pytest.mark.parametrize("way", [1, -1])
+@pytest.mark.parametrize(("others", "warned"), [(0.05, True), (0.5, False)])
+def test_a_verdict_that_falls_without_one_family_gets_a_warning(bundle_run, words_of, way, others, warned):
+    results = Results(Run(bundle_run))
+    results.claims["behavior_changed"] |= {"verdict": "supported", "estimate": way * 0.2}
+    judgments = results.read("judgments/heldout.parquet")
+    family = judgments.id.map(results.prompts.set_index("id").family)
+    higher = judgments.checkpoint == ("post" if way > 0 else "pre")
+    judgments["score"] = higher * np.where(family == family.max(), 1, others)
+    page = words_of(results)[0]["index"].replace("−", "-")
+    assert page.count("rests on one family") == 2 * warned
+    told = f"In {family.max()} the change is {way:.3f}. Without it, the estimate is {way * others:.3f}"
+    assert (told in page) == warned
+
+
 def test_each_verdict_has_its_detectable_effect_and_the_validation_page_the_methods_rates(
     bundle_run, words_of
 ):

@@ -44,6 +44,9 @@ class Answers:
     def _of(self, id_: str, checkpoint: str, draw: int = 0) -> Row:
         return _answer(self._own.get((id_, checkpoint, draw), {"text": None, "score": None}))
 
+    def both(self, id_: str) -> Row:
+        return self._prompts[id_] | {"answers": {c: self._of(id_, c) for c in CHECKPOINTS}}
+
     def top(self, relationship: int, sae: str, checkpoint: str) -> list[Row]:
         """The held-out rows on which the feature is most active."""
         rows = self._read("rows/examples.parquet")
@@ -68,9 +71,9 @@ class Answers:
         examples = []
         for id_ in rows.sort_values(["activation", "id"], ascending=[False, True]).id.head(EXAMPLES):
             under = {row["arm"]: row for row in edited[edited.id == id_].to_dict("records")}
-            answers = {c: self._of(id_, c) for c in CHECKPOINTS}
-            answers |= {name: _answer(under[arm]) for arm, name in arms.items() if arm in under}
-            examples.append(self._prompts[id_] | {"answers": answers})
+            example = self.both(id_)
+            example["answers"] |= {name: _answer(under[arm]) for arm, name in arms.items() if arm in under}
+            examples.append(example)
         return examples
 
     def own_browser(self) -> Row:

@@ -7,6 +7,8 @@ from typing import Any
 import pandas as pd
 
 from mapdiff.errors import Refusal
+from mapdiff.maths.intervals import Clusters, of_scores
+from mapdiff.maths.verdicts import verdict
 from mapdiff.registry import seals
 from mapdiff.report.text import when
 from mapdiff.store.run import (
@@ -114,6 +116,25 @@ class Results(Unfinished):
             return False
         whole = self.table("score_checks").query("measure == 'change_when_neither_cut_off'")
         return not (whole.value_low > 0 if claim["estimate"] > 0 else whole.value_high < 0).any()
+
+    @cached_property
+    def decisive_family(self) -> dict[str, Any] | None:
+        """The family that favours a supported change in behavior most, if the verdict falls without it."""
+        claim = self.claims["behavior_changed"]
+        if claim["verdict"] != "supported":
+            return None
+        scores = self.read("judgments/heldout.parquet").groupby(["id", "checkpoint"]).score.mean().unstack()
+        change = (scores.post - scores.pre).dropna().rename("change")
+        rows = self.prompts.query("kind == 'pressure'").join(change, "id", how="inner")
+        means, way = rows.groupby("family").change.mean(), 1 if claim["estimate"] > 0 else -1
+        family = (way * means).idxmax()
+        rest = rows[rows.family != family]
+        clusters = Clusters(rest.item.to_numpy(str), rest.family.to_numpy(str))
+        without = of_scores(clusters.mean_of_families(rest.change.to_numpy()))
+        if verdict(without.times(way), claim["delta"]) == "supported":
+            return None
+        example = rows[rows.family == family].sort_values("id").iloc[0]
+        return {"name": family, "change": means[family], "without": without, "example": example.id}
 
     @cached_property
     def copied(self) -> list[str]:
