@@ -67,9 +67,10 @@ def use(environment: Path, work: Path) -> None:
 
     package = Path(call("python", "-c", "import mapdiff; print(mapdiff.__path__[0])").strip())
     assert package.is_relative_to(environment), f"mapdiff came from {package}"
-    for plan in ROOT.glob("prereg/*/prereg.toml"):
-        name = plan.relative_to(ROOT)
-        assert (package / "_shipped" / name).is_file(), f"Add {name.parent} to the wheel in pyproject.toml."
+    published = (ROOT / "prereg" / record.name / "history.jsonl" for record in ROOT.glob("analyses/*"))
+    for file in (*ROOT.glob("prereg/*/prereg.toml"), *filter(Path.is_file, published)):
+        name = file.relative_to(ROOT)
+        assert (package / "_shipped" / name).is_file(), f"Add {name} to the wheel in pyproject.toml."
 
     tiny_study(work)
     call("mapdiff", "lock", "study")

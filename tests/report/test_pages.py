@@ -3,6 +3,7 @@
 import html
 import json
 import re
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -32,6 +33,7 @@ def test_literal_text_has_no_syntax_and_loses_nothing(given):
 def test_numbers_keep_small_values_and_show_missing_ones():
     shown = [text.show(value) for value in (-0.1234, 3e-7, 0.0, np.nan, None, pd.NA, np.int64(1200), True)]
     assert shown == ["−0.123", "3.0e−07", "0", "–", "–", "–", "1,200", "yes"]
+    assert text.show(-0.000246) == "−0.0002"
 
 
 def test_a_figure_survives_odd_names_and_missing_intervals(tmp_path):
@@ -230,3 +232,10 @@ def test_an_inconclusive_summary_gives_what_was_detectable_and_not_the_strongest
     summary, _, rest = words_of(results)[0]["index"].partition("What this does not show")
     assert "7.654" not in summary and "7.654" in rest
     assert "(no interval), on 400 prompts. Detectable: 0.987." in summary
+
+
+def test_the_published_front_page_says_what_weakens_its_verdicts(words_of):
+    pages, _ = words_of(Path(__file__).parents[2] / "analyses" / "smollm2")
+    assert "−0.097 (−0.142 to −0.051), which still excludes zero but is short of δ" in pages["index"]
+    assert "14 of 256 prompts are left out" in pages["index"] and "10.8 degrees of freedom" in pages["index"]
+    assert "their p is 0.063" in pages["relationship-3"]

@@ -101,7 +101,8 @@ def _relationships(results: Results) -> Figure | None:
     delta = results.plan.claims.relationships_replicate.value
     caption = (
         "The frozen relationships on held-out families. Each needs all three slopes on its expected side: "
-        "raw, adjusted for the contexts’ movement, and gated by the answer feature’s firing."
+        "raw, adjusted for the contexts’ movement, and gated by the answer feature’s firing. The test "
+        "also corrects for the number of relationships, which these intervals do not."
     )
     return forest(caption, "tables/relationships.csv", SLOPE, panels, {COUNTS: (-delta, delta)})
 

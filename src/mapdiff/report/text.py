@@ -75,7 +75,8 @@ def show(value: Any) -> str:
 
 def _number(value: float) -> str:
     size = abs(value)
-    form = ".0f" if size >= 1000 else ".1f" if size >= 10 else ".3f" if size >= 0.0005 else ".1e"
+    forms = {1000: ".0f", 10: ".1f", 0.0005: ".3f", 0.0001: ".4f", 0: ".1e"}
+    form = next(form for least, form in forms.items() if size >= least)
     return "0" if size == 0 else format(value, form).replace("-", "−").replace("inf", "∞")
 
 
