@@ -171,7 +171,7 @@ def test_heldout_work_before_the_second_seal(run, flagged):
 
 def test_a_run_stored_in_format_1_verifies_under_other_code(tmp_path, monkeypatch):
     monkeypatch.setattr("mapdiff.workflow.verify.analysis_hash", lambda: "newer")
-    with zipfile.ZipFile(Path(__file__).with_name("run_format_1.zip")) as stored:
+    with zipfile.ZipFile(Path(__file__).parent / "released/run_format_1.zip") as stored:
         stored.extractall(tmp_path)
     printed = mapdiff("verify", tmp_path)
     assert "Every verdict was recomputed" in printed and "differs from the code that made the run" in printed
