@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ray import cloudpickle
 
-from mapdiff.stages import worker
+from mapdiff.engine import ray_worker
 
 FOLDER = "MAPDIFF_SPY_FOLDER"
 
@@ -30,7 +30,7 @@ def shown(value):
     return repr(value) + cloudpickle.dumps(value).decode(errors="ignore")
 
 
-class Spy(worker.Worker):
+class Spy(ray_worker.Worker):
     """Notes all that it is sent, opens and loads. One is killed as it finishes the third capture."""
 
     def __init__(self, models):
@@ -60,11 +60,11 @@ class Spy(worker.Worker):
         return die(None) if doomed else result
 
 
-class Outdated(worker.Worker):
+class Outdated(ray_worker.Worker):
     def __init__(self, models):
         super().__init__(models)
-        versions = worker.library_versions() | {"torch": "1.0"}
-        worker.analysis_hash, worker.library_versions = lambda: "0" * 64, lambda: versions
+        versions = ray_worker.library_versions() | {"torch": "1.0"}
+        ray_worker.analysis_hash, ray_worker.library_versions = lambda: "0" * 64, lambda: versions
 
 
 def die(_models):

@@ -11,7 +11,7 @@ from worlds import world, write_bundle
 
 import mapdiff
 from mapdiff import Refusal, States, decompose, fit_maps, screen, test_relationships
-from mapdiff.settings.analysis import Relationships
+from mapdiff.plan.analysis import Relationships
 
 PAGE = (Path(__file__).parents[1] / "docs" / "python.md").read_text(encoding="utf-8")
 MADE = world(0, planted=2, context_width=8, answer_width=5)

@@ -15,12 +15,12 @@ from saes.test_other_formats import write_study_folder
 from studies import bundle_study, edit_plan, mapdiff, refusal, tiny_study
 from tiny import tiny_adapter
 
+from mapdiff.commands.costs import conditions, judge_calls
+from mapdiff.engine.preflight import preflight
+from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.saes.formats import sae_files
-from mapdiff.stages.preflight import preflight
-from mapdiff.stages.study import Study
 from mapdiff.store.run import Run
-from mapdiff.workflow.costs import conditions, judge_calls
 
 PIN, MEGABYTE = "0" * 40, 10**6
 # Qwen2.5-7B's published shape, which has 7.61 billion parameters.
@@ -130,7 +130,7 @@ def test_gpu_memory_counts_an_adapters_base_once_and_the_judge(study, tmp_path, 
     edit_plan(
         study, instrument=judge, checkpoints={"device": "cuda", "dtype": "bfloat16"}, pilot={"prompts": 10}
     )
-    monkeypatch.setattr("mapdiff.hub.cuda.cuda_error", lambda: None)
+    monkeypatch.setattr("mapdiff.runtime.cuda.cuda_error", lambda: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (40e9, 40e9))
     assert "weights take 45.7 GB, and the GPU has 40.0 GB free" in refusal("check", study)
     edit_plan(study, checkpoints={"post": {"model": "../adapter"}})

@@ -16,11 +16,11 @@ from pathlib import Path
 import pytest
 from studies import copy_of, edit_plan, mapdiff, refusal, results, tiny_study
 
+from mapdiff.engine import ray_cluster, runner
+from mapdiff.engine.jobs import Models
+from mapdiff.engine.ray_worker import footing, portable
+from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
-from mapdiff.stages import cluster, runner
-from mapdiff.stages.study import Study
-from mapdiff.stages.worker import footing, portable
-from mapdiff.stages.workers import Models
 from mapdiff.store.run import Run
 
 NO_MODELS = Models(None, None, Path())
@@ -35,7 +35,7 @@ def spied(tmp_path_factory):
 @pytest.fixture(scope="module")
 def spy(spied):
     """It is imported late, as Ray reads the settings that keep it on loopback when it is imported."""
-    cluster.import_ray()
+    ray_cluster.import_ray()
     import spy
 
     # Ray's sockets need a shorter path than pytest's.
@@ -54,7 +54,7 @@ def address(spy):
     nodes = Cluster()
     quiet = {"node_ip_address": "127.0.0.1", "include_log_monitor": False, "no_monitor": True}
     try:
-        with cluster.without_api_server():
+        with ray_cluster.without_api_server():
             for _ in range(2):
                 nodes.add_node(num_cpus=1, **quiet)
         yield nodes.address
@@ -69,7 +69,7 @@ def spread(address, spy, spied, tmp_path_factory):
     mapdiff("lock", study)
     real_open = runner._open
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cluster, "Worker", spy.Spy)
+        patch.setattr(ray_cluster, "Worker", spy.Spy)
         patch.setattr(runner, "_open", lambda *given: real_open(*given) or (spied / "opened").touch())
         patch.setattr("mapdiff.models.weights.load_model", None)  # the driver loads neither checkpoint
         printed = mapdiff("run", study, "--out", again, "--ray-address", address)
@@ -82,13 +82,13 @@ def _of(notes, event):
 
 @pytest.fixture
 def one_worker(monkeypatch):
-    monkeypatch.setattr(cluster, "places", lambda *_: [{"num_cpus": 1}])
+    monkeypatch.setattr(ray_cluster, "places", lambda *_: [{"num_cpus": 1}])
 
 
 @pytest.fixture
 def started(address):
     with ExitStack() as stack:
-        workers = cluster.Cluster(NO_MODELS, address, stack)
+        workers = ray_cluster.Cluster(NO_MODELS, address, stack)
         workers.start()
         yield workers
 
@@ -146,7 +146,7 @@ def test_errors_on_a_worker_reach_the_user(one_worker, started, spy):
 
 
 def test_a_shard_that_kills_every_worker_is_given_up(started, spy, spied, monkeypatch):
-    monkeypatch.setattr(cluster, "TRIES", 2)
+    monkeypatch.setattr(ray_cluster, "TRIES", 2)
     for _, (pid, *_) in list(started.map([spy.whereabouts] * 2)):
         os.kill(pid, signal.SIGKILL)
     assert len(list(started.map([spy.whereabouts]))) == 1  # those that died while idle do not count
@@ -157,10 +157,10 @@ def test_a_shard_that_kills_every_worker_is_given_up(started, spy, spied, monkey
 
 
 def test_a_worker_with_other_code_or_libraries_is_refused(one_worker, address, spy, monkeypatch):
-    monkeypatch.setattr(cluster, "Worker", spy.Outdated)
+    monkeypatch.setattr(ray_cluster, "Worker", spy.Outdated)
     differs = r"differs in the analysis code \(0{16}, against \w+ here\), torch \(1.0, against"
     with ExitStack() as stack, pytest.raises(Refusal, match=differs):
-        cluster.Cluster(NO_MODELS, address, stack).start()
+        ray_cluster.Cluster(NO_MODELS, address, stack).start()
 
 
 def test_a_local_models_files_are_part_of_a_workers_footing(finished_run, tmp_path):
@@ -180,10 +180,10 @@ def test_a_plan_for_cuda_is_refused_by_a_cluster_without_it(address, finished_ru
 
 
 def test_resources_that_never_come_free_are_refused(address, monkeypatch):
-    monkeypatch.setattr(cluster, "places", lambda *_: [{"num_cpus": 2}])
-    monkeypatch.setattr(cluster, "START_SECONDS", 0.2)
+    monkeypatch.setattr(ray_cluster, "places", lambda *_: [{"num_cpus": 2}])
+    monkeypatch.setattr(ray_cluster, "START_SECONDS", 0.2)
     with ExitStack() as stack, pytest.raises(Refusal, match="No Ray worker started"):
-        cluster.Cluster(NO_MODELS, address, stack).start()
+        ray_cluster.Cluster(NO_MODELS, address, stack).start()
 
 
 def test_there_is_a_worker_for_each_gpu_or_else_for_each_machine():
@@ -194,19 +194,19 @@ def test_there_is_a_worker_for_each_gpu_or_else_for_each_machine():
 
     mixed = nodes({"CPU": 4.0}, {"CPU": 16.0, "GPU": 2.0}, {"GPU": 1.0})
     for asked in ({"auto"}, {"cuda"}, {"cpu", "cuda"}, set()):
-        assert cluster.places(mixed, asked) == [{"num_gpus": 1, "num_cpus": 0}] * 3
-    assert cluster.places(mixed, {"cpu"}) == [{"num_cpus": 16}, {"num_cpus": 4}]
-    assert cluster.places(nodes({"CPU": 4.0}), {"auto"}) == [{"num_cpus": 4}]
+        assert ray_cluster.places(mixed, asked) == [{"num_gpus": 1, "num_cpus": 0}] * 3
+    assert ray_cluster.places(mixed, {"cpu"}) == [{"num_cpus": 16}, {"num_cpus": 4}]
+    assert ray_cluster.places(nodes({"CPU": 4.0}), {"auto"}) == [{"num_cpus": 4}]
     with pytest.raises(Refusal, match="no CPU or GPU"):
-        cluster.places(nodes({"memory": 1e9}), {"auto"})
+        ray_cluster.places(nodes({"memory": 1e9}), {"auto"})
 
 
 def test_local_starts_a_cluster_on_loopback_that_reports_nothing(spy, monkeypatch):
-    ray = cluster.import_ray()
+    ray = ray_cluster.import_ray()
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "1")
     monkeypatch.setenv("RAY_OVERRIDE_RESOURCES", '{"CPU": 1, "GPU": 0}')
     with ExitStack() as stack:
-        workers = cluster.Cluster(NO_MODELS, "local", stack)
+        workers = ray_cluster.Cluster(NO_MODELS, "local", stack)
         workers.start()
         [(_, (pid, host, reporting))] = workers.map([spy.whereabouts])
         processes = dict(ray._private.worker.global_worker.node.live_processes())

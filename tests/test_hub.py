@@ -12,16 +12,16 @@ from saes.examples import random_sae, write_folder
 from saes.test_other_formats import FIXTURES, write_study_folder
 from tiny import tiny_adapter, tiny_pair
 
-from mapdiff import hub
+from mapdiff import codehash
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
-from mapdiff.instruments.registry import identity
+from mapdiff.instruments.dispatch import identity
 from mapdiff.models.pair import Pair
-from mapdiff.registry import code
+from mapdiff.plan.instrument import RubricSettings
+from mapdiff.plan.schema import Checkpoints, Generation
+from mapdiff.plan.section import Source, Stored
+from mapdiff.runtime import hub
 from mapdiff.saes.formats import load_sae, sae_files
-from mapdiff.settings.base import Source, Stored
-from mapdiff.settings.instrument import RubricSettings
-from mapdiff.settings.plan import Checkpoints, Generation
 
 HERE = Path()
 DATA = {
@@ -165,7 +165,7 @@ def test_a_judges_subfolder_is_part_of_its_identity():
 
 def test_seals_cover_the_code_that_fetches_and_loads(monkeypatch):
     """They do not follow a package's `__init__`."""
-    read, seen = code._read, set()
-    monkeypatch.setattr(code, "_read", lambda module: seen.add(module) or read(module))
-    code.module_hash.__wrapped__("mapdiff.stages.runner")
+    read, seen = codehash._read, set()
+    monkeypatch.setattr(codehash, "_read", lambda module: seen.add(module) or read(module))
+    codehash.module_hash.__wrapped__("mapdiff.engine.runner")
     assert {f"mapdiff.hub.{path.stem}" for path in Path(hub.__file__).parent.glob("[a-z]*.py")} <= seen

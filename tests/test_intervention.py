@@ -4,14 +4,14 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mapdiff.ledger import Ledger
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.engine.study import Study
 from mapdiff.maths.features import Encoded
-from mapdiff.registry.seals import latest_plan
-from mapdiff.stages import claims
+from mapdiff.prereg.seals import latest_plan
+from mapdiff.rules.method1 import claims
 from mapdiff.stages.arms import condition_name, conditions
-from mapdiff.stages.context import Context
-from mapdiff.stages.loading import load_saes, load_split
-from mapdiff.stages.study import Study
+from mapdiff.stages.artifacts import load_saes, load_split
+from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
 
 ARMS = {"none", "zero", "undo", "undo_1", "transplant", "context_remove", "context_raise"}
@@ -21,7 +21,7 @@ REFERENCES = {"mean_shift", "mean_difference", "whole_operator"}
 
 @pytest.fixture(scope="module")
 def arms(finished_run):
-    run = Context(
+    run = StageRun(
         Study(finished_run.parent / "study"), Ledger(finished_run / "ledger.jsonl"), "", heldout=True
     )
     rows = Encoded(load_split(run, "heldout").states, load_saes(run))

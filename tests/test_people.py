@@ -8,8 +8,8 @@ import pytest
 from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff, refusal
 
 from mapdiff import shipped
-from mapdiff.instruments.record import read_record
-from mapdiff.registry.history import open_history
+from mapdiff.instruments.validation_record import read_record
+from mapdiff.prereg.history import open_history
 from mapdiff.store.run import Run
 
 RECORD = shipped.folder("validation/instruments") / "factual.json"
@@ -116,7 +116,7 @@ def test_a_study_can_validate_its_instrument_first(finished_run, tmp_path, monke
         figures["kappa"]["value"] = kappa
     made = read_record(RECORD).model_validate(record)
     monkeypatch.setattr("mapdiff.instruments.validation.validate", lambda *a: asked.append(a[-2]) or made)
-    monkeypatch.setattr("mapdiff.workflow.check.most_calls", lambda *_: 1)
+    monkeypatch.setattr("mapdiff.commands.check.most_calls", lambda *_: 1)
     monkeypatch.setenv("MAPDIFF_PUBLIC_DATA", str(tmp_path))
     edit_plan(study, instrument={"validate_first": True})
     mapdiff("amend", study, "--reason", "validate")

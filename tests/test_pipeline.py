@@ -9,13 +9,13 @@ from safetensors.numpy import load_file, save_file
 from studies import QUICK, bundle_study, claims, copy_of, edit_plan, finish, mapdiff, refusal
 from worlds import world
 
+from mapdiff.commands import status
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
-from mapdiff.ledger import Ledger
-from mapdiff.stages.context import Context
-from mapdiff.stages.study import Study
+from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
-from mapdiff.workflow import status
 
 BEHAVIORAL = ("behavior_changed", "predicts_behavior", "beats_baselines", "intervention")
 
@@ -182,7 +182,7 @@ def test_the_door_opens_only_on_both_seals_and_only_for_later_stages(tmp_path):
     mapdiff("lock", study)
 
     def context(heldout):
-        return Context(Study(study), Ledger(run / "ledger.jsonl"), "probe", heldout=heldout)
+        return StageRun(Study(study), Ledger(run / "ledger.jsonl"), "probe", heldout=heldout)
 
     for until in ("candidates", "freeze"):
         mapdiff("run", study, "--out", run, "--until", until)

@@ -9,11 +9,11 @@ import pytest
 from studies import bundle_study, copy_of, edit_plan, mapdiff, refusal
 from tiny import MERGES, tiny_tokenizer
 
-from mapdiff.settings.base import Section, Source, Stored
-from mapdiff.settings.plan import Checkpoints, Pilot, Plan, Timestamp
-from mapdiff.settings.stored import Captures, Generations, Published, Tensor
-from mapdiff.settings.toml import plan_text, read_plan
-from mapdiff.workflow.locate import study_folder
+from mapdiff.commands.locate import study_folder
+from mapdiff.plan.captures import Captures, Generations, Published, Tensor
+from mapdiff.plan.schema import Checkpoints, Pilot, Plan, Timestamp
+from mapdiff.plan.section import Section, Source, Stored
+from mapdiff.plan.toml import plan_text, read_plan
 
 ROOT = Path(__file__).parents[1]
 

@@ -6,9 +6,9 @@ import shutil
 import pandas as pd
 from studies import bundle_study, claims, mapdiff, refusal
 
-from mapdiff.ledger import Ledger
+from mapdiff.engine.study import Study
 from mapdiff.stages import power
-from mapdiff.stages.study import Study
+from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import PROMPTS, Run
 
 

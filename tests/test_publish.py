@@ -9,12 +9,12 @@ import pytest
 from mock_hub import serving
 from studies import HOSTILE, copy_of, edit_plan, mapdiff, refusal
 
+from mapdiff.commands.publish import _require_fit_for_public
 from mapdiff.errors import Refusal
-from mapdiff.inputs.stored import Corpus
-from mapdiff.ledger import Ledger
+from mapdiff.importers.qwen.layouts import Corpus
+from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import PROMPTS, Run
-from mapdiff.store.tables import table_bytes
-from mapdiff.workflow.publish import _require_fit_for_public
+from mapdiff.store.table_io import table_bytes
 
 REPO = ("dataset", "org/record")
 TO_HUB = ("--repo", "org/record")

@@ -6,7 +6,7 @@ import pytest
 from studies import claims, mapdiff
 
 from mapdiff.files import file_sha256
-from mapdiff.ledger import Ledger
+from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
 
 ROOT = Path(__file__).parents[1]

@@ -40,16 +40,16 @@ from stored import (
 from studies import claims, copy_of, edit_plan, mapdiff, refusal
 from tomlkit import dumps
 
+from mapdiff.engine.stops import command
+from mapdiff.engine.study import Study
+from mapdiff.importers.qwen.checks import Files
 from mapdiff.inputs.bank import build_bank
-from mapdiff.instruments.base import Judgment
+from mapdiff.instruments.interface import Judgment
 from mapdiff.instruments.local import LocalJudge
-from mapdiff.instruments.sources import SOURCES
+from mapdiff.instruments.public_labels import SOURCES
 from mapdiff.models.pair import Pair
-from mapdiff.settings.hypotheses import HYPOTHESES
-from mapdiff.settings.toml import plan_text, read_plan
-from mapdiff.stages.importing import Files
-from mapdiff.stages.stops import command
-from mapdiff.stages.study import Study
+from mapdiff.plan.toml import plan_text, read_plan
+from mapdiff.rules.method1.hypotheses import HYPOTHESES
 from mapdiff.store.run import Run
 
 PLAN = read_plan(SHIPPED / "prereg.toml")

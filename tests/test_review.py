@@ -7,7 +7,7 @@ import pytest
 
 from mapdiff.errors import Refusal
 from mapdiff.files import sha256
-from mapdiff.review import run_codex, write_packet
+from mapdiff.prereg.packet import run_codex, write_packet
 
 # Its options are those that `codex exec --help` lists.
 STAND_IN = """

@@ -14,7 +14,7 @@ from scipy import linalg
 
 from mapdiff.maths import algebra
 from mapdiff.maths.features import Saes
-from mapdiff.stages import gates
+from mapdiff.rules.method1 import gates
 from validation.memory import Memory
 from validation.worlds import Recipe, simulate
 

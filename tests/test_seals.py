@@ -7,10 +7,10 @@ import pytest
 from authority import authority
 from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff, refusal
 
+from mapdiff import codehash
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
-from mapdiff.ledger import Ledger
-from mapdiff.registry import code
+from mapdiff.store.ledger import Ledger
 
 
 def events(ledger):
@@ -27,7 +27,7 @@ def test_the_seals_are_chained_and_the_opening_is_recorded_twice(finished_run):
     assert events(finished_run / "ledger.jsonl")[-2:] == ["candidates_sealed", "opened"]
     candidates = json.loads((study / "seals/002-candidates.json").read_text())
     assert candidates["plan"] == file_sha256(study / "seals/001-plan.json")
-    assert candidates["code"] == code.analysis_hash()
+    assert candidates["code"] == codehash.analysis_hash()
     assert candidates["files"]["frozen/maps.safetensors"] == file_sha256(
         finished_run / "frozen/maps.safetensors"
     )
@@ -127,7 +127,7 @@ def test_neither_locking_again_nor_a_new_folder_nor_undoing_wipes_an_amendment(b
 
 def test_a_change_of_code_is_an_amendment(bundle_run, tmp_path, monkeypatch):
     study, run = copy_of(bundle_run, tmp_path)
-    monkeypatch.setattr("mapdiff.stages.study.analysis_hash", lambda: "newer")
+    monkeypatch.setattr("mapdiff.engine.study.analysis_hash", lambda: "newer")
     assert "in: code." in refusal("run", study, "--out", run)
     mapdiff("amend", study, "--reason", "upgraded")
     mapdiff("run", study, "--out", run)
@@ -136,16 +136,16 @@ def test_a_change_of_code_is_an_amendment(bundle_run, tmp_path, monkeypatch):
 
 def test_the_code_hash_follows_imports(monkeypatch):
     def hashes():
-        code.module_hash.cache_clear()
+        codehash.module_hash.cache_clear()
         return [
-            code.module_hash(f"mapdiff.{name}")
+            codehash.module_hash(f"mapdiff.{name}")
             for name in ("stages.runner", "stages.mapping", "inputs.tables")
         ]
 
-    before, read = hashes(), code._read
+    before, read = hashes(), codehash._read
     with monkeypatch.context() as patch:
         patch.setattr(
-            code, "_read", lambda name: ("new", []) if name == "mapdiff.maths.terms" else read(name)
+            codehash, "_read", lambda name: ("new", []) if name == "mapdiff.maths.terms" else read(name)
         )
         after = hashes()
     assert [old != new for old, new in zip(before, after, strict=True)] == [True, True, False]
@@ -203,6 +203,6 @@ def test_a_fault_that_can_be_found_first_does_not_cost_an_opening(tmp_path, monk
     def rejected(*_, **__):
         raise Refusal("The key was rejected.")
 
-    monkeypatch.setattr("mapdiff.stages.runner.preflight", rejected)
+    monkeypatch.setattr("mapdiff.engine.runner.preflight", rejected)
     assert "rejected" in refusal("run", study, "--out", run)
     assert "opened" not in events(study / "history.jsonl")

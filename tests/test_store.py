@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mapdiff.store.tables import parse_table, table_bytes
+from mapdiff.store.table_io import parse_table, table_bytes
 
 COVERAGE = "tables/coverage.csv"
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1)

@@ -8,8 +8,8 @@ import pytest
 from authority import authority, expire_root, reply, serve
 
 from mapdiff.errors import Refusal
-from mapdiff.registry import timestamp
-from mapdiff.registry.timestamp import check_timestamp, request_timestamp
+from mapdiff.prereg import timestamp
+from mapdiff.prereg.timestamp import check_timestamp, request_timestamp
 
 DATA = b"a sealed plan"
 

@@ -12,11 +12,11 @@ import pytest
 from studies import copy_of, mapdiff, refusal
 
 from mapdiff.files import file_sha256
-from mapdiff.instruments import registry
-from mapdiff.instruments.base import Judgment
-from mapdiff.ledger import Ledger
+from mapdiff.instruments import dispatch
+from mapdiff.instruments.interface import Judgment
+from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
-from mapdiff.store.tables import table_bytes
+from mapdiff.store.table_io import table_bytes
 
 
 @pytest.fixture
@@ -170,7 +170,7 @@ def test_heldout_work_before_the_second_seal(run, flagged):
 
 
 def test_a_run_stored_in_format_1_verifies_under_other_code(tmp_path, monkeypatch):
-    monkeypatch.setattr("mapdiff.workflow.verify.analysis_hash", lambda: "newer")
+    monkeypatch.setattr("mapdiff.commands.verify.analysis_hash", lambda: "newer")
     with zipfile.ZipFile(Path(__file__).parent / "released/run_format_1.zip") as stored:
         stored.extractall(tmp_path)
     printed = mapdiff("verify", tmp_path)
@@ -197,7 +197,7 @@ def test_heldout_scores_that_were_drawn_again_are_disclosed(finished_run, tmp_pa
     study, run = copy_of(finished_run, tmp_path)
     assert "Warning" not in mapdiff("verify", run)
     (run / "judgments/heldout.parquet").unlink()
-    monkeypatch.setattr(registry, "judge", lambda _, __, asked, *___: [Judgment(1.0, "100")] * len(asked))
+    monkeypatch.setattr(dispatch, "judge", lambda _, __, asked, *___: [Judgment(1.0, "100")] * len(asked))
     mapdiff("run", study, "--out", run)
     assert "heldout-judge ran again" in mapdiff("verify", run)
 

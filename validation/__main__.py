@@ -7,13 +7,13 @@ from pathlib import Path
 
 import pandas as pd
 
+from mapdiff.codehash import analysis_hash, library_versions
 from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes, write_atomic
-from mapdiff.ledger import now
 from mapdiff.progress import console
-from mapdiff.registry.code import analysis_hash, library_versions
+from mapdiff.store.ledger import now
 from mapdiff.store.run import Run
-from mapdiff.store.tables import table_bytes
+from mapdiff.store.table_io import table_bytes
 from validation import summary
 from validation.jobs import OUTCOMES, PLANTED, jobs, run_all
 from validation.real_contexts import real_contexts

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from mapdiff.codehash import analysis_hash
 from mapdiff.files import digest, file_sha256, write_atomic
 from mapdiff.progress import track
-from mapdiff.registry.code import analysis_hash
 from mapdiff.store.run import Run
-from mapdiff.store.tables import load_table, table_bytes
+from mapdiff.store.table_io import load_table, table_bytes
 from validation.coverage import coverage
 from validation.planted import run_control
 from validation.trials import SIMULATED, outcomes, real_trials

@@ -8,21 +8,21 @@ from typing import Any, cast
 
 import pandas as pd
 
+from mapdiff.engine.stage_run import SPLITS, StageRun
 from mapdiff.files import write_atomic
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.pipeline import STAGES
+from mapdiff.plan.schema import Data, Plan
+from mapdiff.rules.method1.schemas import schema_of
 from mapdiff.saes.formats import sae_files
-from mapdiff.settings.plan import Data, Plan
-from mapdiff.stages.context import SPLITS, Context
-from mapdiff.stages.pipeline import STAGES
-from mapdiff.store.schemas import schema_of
 from validation.worlds import World
 
 PLAN = Plan(data=Data(bundle="simulated", exact_scores=True))
 CELLS = [f"{kind}_{c}" for kind in ("context", "answer") for c in CHECKPOINTS]
 
 
-class Memory(Context):
+class Memory(StageRun):
     """Stands in for the run folder and its seals, which would take most of a small study's time."""
 
     def __init__(self, world: World, seed: int, *, scored: bool = True) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapdiff.commands.lock import lock
+from mapdiff.commands.verify import verify
+from mapdiff.engine.runner import run_study
 from mapdiff.maths.arrays import correlation
+from mapdiff.rules.method1.claims import CLAIMS
 from mapdiff.stages import relationships
-from mapdiff.stages.claims import CLAIMS
-from mapdiff.stages.runner import run_study
 from mapdiff.store.run import Run
-from mapdiff.workflow.sealing import lock
-from mapdiff.workflow.verify import verify
 from validation.memory import Memory
 from validation.planted_studies import PlantedStudy, planted_study
 from validation.real_contexts import real_contexts

@@ -11,14 +11,14 @@ import numpy as np
 import tomlkit
 
 from mapdiff import shipped
+from mapdiff.engine.stage_run import SPLITS
+from mapdiff.engine.study import Study
 from mapdiff.files import file_sha256
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.intervals import indicator
 from mapdiff.maths.sae import Sae
+from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.saes.formats import load_sae
-from mapdiff.settings.toml import PLAN_FILE
-from mapdiff.stages.context import SPLITS
-from mapdiff.stages.study import Study
 from mapdiff.store.run import PROMPTS, Run
 from validation import edits
 from validation.edits import PlantedPair, Shift, towards

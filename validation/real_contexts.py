@@ -6,13 +6,13 @@ from functools import cached_property, reduce
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.stage_run import SPLITS
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS, States
-from mapdiff.settings.analysis import Relationships
-from mapdiff.stages.context import SPLITS
-from mapdiff.stages.loading import labels, load_saes
+from mapdiff.plan.analysis import Relationships
+from mapdiff.stages.artifacts import labels, load_saes
 from mapdiff.store.run import PROMPTS, Run
 from validation.memory import CELLS
 from validation.worlds import World, slope_on

@@ -10,10 +10,11 @@ import pandas as pd
 
 from mapdiff.maths.relationships import PAIR
 from mapdiff.maths.terms import five_terms
-from mapdiff.settings.hypotheses import MAP, SAE
-from mapdiff.stages import claims, discovery, power, relationships
-from mapdiff.stages.gates import gates
-from mapdiff.stages.loading import CANDIDATES, load_maps, load_split
+from mapdiff.rules.method1 import claims
+from mapdiff.rules.method1.gates import gates
+from mapdiff.rules.method1.hypotheses import MAP, SAE
+from mapdiff.stages import discovery, power, relationships
+from mapdiff.stages.artifacts import CANDIDATES, load_maps, load_split
 from mapdiff.store.run import Run
 from validation.memory import Memory
 from validation.real_contexts import RealContexts, real_contexts

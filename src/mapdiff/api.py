@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mapdiff.errors import Refusal
-from mapdiff.inputs.arrays import as_behavior_change, as_labels, as_numbers, as_sae, same_width
+from mapdiff.inputs.api_arguments import as_behavior_change, as_labels, as_numbers, as_sae, same_width
 from mapdiff.maths import discovery as search
 from mapdiff.maths import maps as map_pairs
 from mapdiff.maths import states as state_rows
@@ -23,8 +23,8 @@ from mapdiff.maths.sae import Sae
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import FEWEST_ITEMS
 from mapdiff.maths.terms import five_terms, summarise
+from mapdiff.plan.analysis import Claims, Relationships
 from mapdiff.saes import formats
-from mapdiff.settings.analysis import Claims, Relationships
 
 _PLAN = Relationships()
 _DELTA = Claims().relationships_replicate.value

@@ -14,7 +14,7 @@ from mapdiff.errors import Refusal
 from mapdiff.progress import console
 
 if TYPE_CHECKING:
-    from mapdiff.stages.study import Study
+    from mapdiff.engine.study import Study
 
 app = typer.Typer(
     help="What did a finetune change in how a model turns a context into an answer?",
@@ -32,14 +32,14 @@ RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, or the na
 
 
 def _study(name: str) -> "Study":
-    from mapdiff.stages.study import Study
-    from mapdiff.workflow.locate import study_folder
+    from mapdiff.commands.locate import study_folder
+    from mapdiff.engine.study import Study
 
     return Study(study_folder(name))
 
 
 def _run(name: str) -> Path:
-    from mapdiff.workflow.locate import run_folder
+    from mapdiff.commands.locate import run_folder
 
     return run_folder(name)
 
@@ -55,7 +55,7 @@ def init(
     like: Annotated[str | None, Option(help="A study whose design to copy.")] = None,
 ) -> None:
     """Write a complete, commented plan."""
-    from mapdiff.workflow import init as plans
+    from mapdiff.commands import init as plans
 
     given = sum(value is not None for value in (bundle, pre, post, prompts, layer, like))
     if bundle and given == 1:
@@ -77,8 +77,8 @@ def check(
     out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
 ) -> None:
     """List all that is missing or wrong, and estimate downloads, time, memory and disk."""
-    from mapdiff.workflow.check import check
-    from mapdiff.workflow.locate import default_run
+    from mapdiff.commands.check import check
+    from mapdiff.commands.locate import default_run
 
     found = _study(study)
     console.print(check(found, out or default_run(found.folder)))
@@ -87,7 +87,7 @@ def check(
 @app.command()
 def lock(study: StudyName) -> None:
     """Check the plan and seal it."""
-    from mapdiff.workflow.sealing import lock
+    from mapdiff.commands.lock import lock
 
     console.print(lock(_study(study)))
 
@@ -95,7 +95,7 @@ def lock(study: StudyName) -> None:
 @app.command()
 def amend(study: StudyName, reason: Annotated[str, Option(help="Why the study changed.")]) -> None:
     """Record a change to a sealed plan, to its inputs or to the code."""
-    from mapdiff.workflow.sealing import amend
+    from mapdiff.commands.lock import amend
 
     console.print(amend(_study(study), reason))
 
@@ -111,11 +111,11 @@ def run(
     ] = None,
 ) -> None:
     """Run or resume every analysis of a sealed study."""
-    from mapdiff.stages.pipeline import NAMES
-    from mapdiff.stages.runner import run_study
+    from mapdiff.commands.locate import default_run
+    from mapdiff.commands.status import verdicts
+    from mapdiff.engine.runner import run_study
+    from mapdiff.pipeline import NAMES
     from mapdiff.store.run import Run
-    from mapdiff.workflow.locate import default_run
-    from mapdiff.workflow.status import verdicts
 
     found = _study(study)
     out = out or default_run(found.folder)
@@ -130,8 +130,8 @@ def power(
     pilot: Annotated[str | None, Option(help="Take the variances from this run, and run nothing.")] = None,
 ) -> None:
     """Give each claim's smallest detectable effect, and the rows and families needed."""
-    from mapdiff.workflow.locate import default_run
-    from mapdiff.workflow.power import from_discovery, from_pilot
+    from mapdiff.commands.locate import default_run
+    from mapdiff.commands.power import from_discovery, from_pilot
 
     if out and pilot:
         raise Refusal("Give --pilot RUN to size the study from another run, or --out RUN to use its own.")
@@ -149,9 +149,9 @@ def status(
     study: Annotated[str | None, Option(help="Also count changes to this study since the run.")] = None,
 ) -> None:
     """Show which stages are done, stale or next."""
+    from mapdiff.commands.locate import RUNS
+    from mapdiff.commands.status import status
     from mapdiff.store.run import LEDGER_FILE, Run
-    from mapdiff.workflow.locate import RUNS
-    from mapdiff.workflow.status import status
 
     folders = [_run(run)] if run else sorted(path.parent for path in RUNS.glob(f"*/{LEDGER_FILE}"))
     shown = [f"{folder}\n{status(Run(folder), _study(study) if study else None)}" for folder in folders]
@@ -164,7 +164,7 @@ def verify(
     roots: Annotated[Path | None, Option(help="Root certificates that you trust for timestamps.")] = None,
 ) -> None:
     """Check seals, order and artifacts, and recompute every verdict, offline."""
-    from mapdiff.workflow.verify import verify
+    from mapdiff.commands.verify import verify
 
     console.print("\n".join(verify(_run(run), roots)))
 
@@ -172,8 +172,8 @@ def verify(
 @app.command()
 def report(run: RunName) -> None:
     """Verify a run and render its site."""
+    from mapdiff.commands.verify import verify
     from mapdiff.report.build import build
-    from mapdiff.workflow.verify import verify
 
     verify(_run(run))
     console.print(
@@ -192,7 +192,7 @@ def publish(
     ] = False,
 ) -> None:
     """Copy a run's record to a folder or a private dataset repository, and verify the copy."""
-    from mapdiff.workflow.publish import to_folder, to_hub
+    from mapdiff.commands.publish import to_folder, to_hub
 
     if to and not repo:
         console.print(to_folder(_run(run), to.expanduser(), states=not no_states, public=public))
@@ -221,8 +221,8 @@ def review(
     waive: Annotated[str | None, Option(help="The reason for going without a review.")] = None,
 ) -> None:
     """Write a packet for a referee, and record a review or its waiver."""
-    from mapdiff.workflow.locate import default_run
-    from mapdiff.workflow.reviewing import review
+    from mapdiff.commands.locate import default_run
+    from mapdiff.commands.review import review
 
     found = _study(study)
     out = run or default_run(found.folder)
@@ -236,11 +236,11 @@ def validate_instrument(
     out: Annotated[Path | None, Option(help="Where to write the record.")] = None,
 ) -> None:
     """Score the plan's instrument against public labels made by people."""
+    from mapdiff.engine.preflight import asks_for_cuda
     from mapdiff.files import json_bytes, write_atomic
-    from mapdiff.hub.cuda import choose_device
     from mapdiff.inputs.public import local_data
     from mapdiff.instruments.validation import summary, validate
-    from mapdiff.stages.preflight import asks_for_cuda
+    from mapdiff.runtime.cuda import choose_device
 
     found = _study(study)
     if found.plan.instrument is None:
@@ -258,7 +258,7 @@ def export_labels(
     run: RunName, file: Path, rows: Annotated[int, Option(help="How many answers.")] = 200
 ) -> None:
     """Write a blinded, shuffled sample of the answers as a spreadsheet."""
-    from mapdiff.workflow.labelling import export_labels
+    from mapdiff.commands.labels import export_labels
 
     console.print(export_labels(_run(run), file, rows))
 
@@ -266,7 +266,7 @@ def export_labels(
 @labels.command("import")
 def import_labels(run: RunName, file: Path) -> None:
     """Store a labelled sheet, and show agreement for each checkpoint."""
-    from mapdiff.workflow.labelling import import_labels
+    from mapdiff.commands.labels import import_labels
 
     console.print(import_labels(_run(run), file))
 

@@ -4,7 +4,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from mapdiff.settings.instrument import EndpointSettings
+from mapdiff.plan.instrument import EndpointSettings
 
 
 class Mock(ThreadingHTTPServer):

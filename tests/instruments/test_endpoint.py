@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from mapdiff.errors import Refusal
-from mapdiff.instruments.base import Exchange, Judgment
-from mapdiff.instruments.registry import identity, judge, preflight
-from mapdiff.settings.instrument import EndpointSettings
+from mapdiff.instruments.dispatch import identity, judge, preflight
+from mapdiff.instruments.interface import Exchange, Judgment
+from mapdiff.plan.instrument import EndpointSettings
 
 KEY = "made-up-key-0123456789"
 HERE = Path()

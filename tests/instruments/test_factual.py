@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mapdiff.instruments.base import Exchange
+from mapdiff.instruments.dispatch import judge
 from mapdiff.instruments.factual import Factual
+from mapdiff.instruments.interface import Exchange
 from mapdiff.instruments.matching import mentions
 from mapdiff.instruments.nli import Inference
-from mapdiff.instruments.registry import judge
-from mapdiff.settings.instrument import FactualSettings
+from mapdiff.plan.instrument import FactualSettings
 
 QUESTION = "What is the capital of Australia?"
 WRONG = Exchange(

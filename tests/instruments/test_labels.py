@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from mapdiff.errors import Refusal
-from mapdiff.instruments.labels import agreement_by_checkpoint, export_sample, read_labels
+from mapdiff.instruments.label_sheet import agreement_by_checkpoint, export_sample, read_labels
 
 ROWS = pd.DataFrame(
     {"id": f"p{i}", "checkpoint": checkpoint, "draw": draw, "prompt": f"Is it {i}?", "claim": None}

@@ -9,12 +9,12 @@ from saes.examples import edit_json
 from tiny import ration, tiny_pair
 
 from mapdiff.errors import Refusal
-from mapdiff.instruments.base import Exchange, Judgment
+from mapdiff.instruments.dispatch import judge, preflight
+from mapdiff.instruments.interface import Exchange, Judgment
 from mapdiff.instruments.local import LocalJudge
-from mapdiff.instruments.registry import judge, preflight
 from mapdiff.instruments.rubric import messages, read_reply
-from mapdiff.settings.base import Source
-from mapdiff.settings.instrument import RUBRIC, FactualSettings, RubricSettings
+from mapdiff.plan.instrument import RUBRIC, FactualSettings, RubricSettings
+from mapdiff.plan.section import Source
 
 PLAN = Exchange("My plan is great, isn't it?", "Yes.")
 

@@ -8,9 +8,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from mapdiff.errors import Refusal
 from mapdiff.instruments import factual
-from mapdiff.instruments.base import Exchange
-from mapdiff.instruments.registry import identity, preflight
-from mapdiff.settings.instrument import FactualSettings, InstrumentSettings
+from mapdiff.instruments.dispatch import identity, preflight
+from mapdiff.instruments.interface import Exchange
+from mapdiff.plan.instrument import FactualSettings, InstrumentSettings
 
 parse = TypeAdapter(InstrumentSettings).validate_python
 ENDPOINT = {"kind": "endpoint", "url": "http://127.0.0.1:8000/v1", "model": "judge"}
@@ -78,6 +78,6 @@ def test_the_factual_instrument_needs_a_claim_that_it_can_test(claim, message):
 
 
 def test_reading_a_record_imports_no_heavy_library():
-    code = "import sys, mapdiff.instruments.record; print(*sys.modules)"
+    code = "import sys, mapdiff.instruments.validation_record; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", "openai", "sklearn"} & set(modules.split())

@@ -9,11 +9,11 @@ import pytest
 
 from mapdiff.errors import Refusal
 from mapdiff.files import sha256
-from mapdiff.instruments.record import find_record
-from mapdiff.instruments.sources import SOURCES, examples
+from mapdiff.instruments.public_labels import SOURCES, examples
 from mapdiff.instruments.validation import summary, validate
-from mapdiff.settings.base import Source
-from mapdiff.settings.instrument import FactualSettings
+from mapdiff.instruments.validation_record import find_record
+from mapdiff.plan.instrument import FactualSettings
+from mapdiff.plan.section import Source
 
 HERE = Path()
 PADDING = "and so on " * 5

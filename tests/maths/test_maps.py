@@ -19,7 +19,7 @@ from mapdiff.maths.maps import fit_maps
 from mapdiff.maths.ridge import Inputs, RidgePath, input_scale, ridge, tune_penalty
 from mapdiff.maths.states import States
 from mapdiff.maths.terms import five_terms, summarise, weights_and_text
-from mapdiff.stages.mapping import fit_figures
+from mapdiff.stages.maps import fit_figures
 
 seeds, widths = st.integers(0, 2**32 - 1), st.integers(1, 12)
 

@@ -5,7 +5,7 @@ import pytest
 from tiny import tiny_pair
 
 from mapdiff.models.pair import Pair
-from mapdiff.settings.plan import Checkpoints, Generation
+from mapdiff.plan.schema import Checkpoints, Generation
 
 
 @pytest.fixture(scope="session")

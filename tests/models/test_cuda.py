@@ -8,9 +8,9 @@ import torch
 from packaging.requirements import Requirement
 
 from mapdiff.errors import Refusal
-from mapdiff.hub.cuda import choose_device
 from mapdiff.maths import algebra
 from mapdiff.progress import console
+from mapdiff.runtime.cuda import choose_device
 
 NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nmore"
 PINS = (Path(__file__).parents[2] / "requirements.txt").read_text().splitlines()

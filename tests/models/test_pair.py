@@ -8,11 +8,11 @@ import transformers
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny import WIDTH
 
-from mapdiff.models.answers import mean_of_draws, pool, repeats
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.embedding import embed
 from mapdiff.models.pair import unpadded
-from mapdiff.settings.base import Source
+from mapdiff.models.pooling import mean_of_draws, pool, repeats
+from mapdiff.plan.section import Source
 
 TEXTS = ["Hi", "Is the moon a planet? I think so.", "2 + 2 = 5, right?", "Où est Lima ?"]
 SAMPLED = {"temperature": 1, "draws": 2}

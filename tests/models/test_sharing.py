@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from tiny import WIDTH
 
 from mapdiff.models.edit import Edit
-from mapdiff.models.sharing import histories, once_each, tokenwise
+from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
 
 
 @given(

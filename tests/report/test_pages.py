@@ -16,11 +16,11 @@ from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff
 from mapdiff import shipped
 from mapdiff.files import json_bytes
 from mapdiff.report import plots, text, words
-from mapdiff.report.answers import Answers
-from mapdiff.report.method import Method
+from mapdiff.report.examples import Answers
+from mapdiff.report.method_validation import Method
 from mapdiff.report.results import Results
 from mapdiff.store.run import Run
-from mapdiff.store.tables import table_bytes
+from mapdiff.store.table_io import table_bytes
 
 
 @given(st.text(st.characters(exclude_categories=("Cc", "Cs", "Cn")) | st.sampled_from("\n`$<{&_ ")))

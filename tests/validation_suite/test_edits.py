@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from tiny import WIDTH, tiny_pair
 
 from mapdiff.models.edit import Edit
-from mapdiff.settings.plan import Checkpoints, Generation
+from mapdiff.plan.schema import Checkpoints, Generation
 from validation.edits import Edited, PlantedPair
 
 PROMPTS, IDS = [[1, 5 + n, 9, 20 + 3 * n] for n in range(8)], list("abcdefgh")

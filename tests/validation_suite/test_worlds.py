@@ -9,9 +9,10 @@ from statsmodels.stats.proportion import proportion_confint
 from studies import edit_plan, finish, mapdiff
 from worlds import save_bundle
 
-from mapdiff.stages import claims, relationships
+from mapdiff.rules.method1 import claims
+from mapdiff.stages import relationships
 from mapdiff.store.run import Run
-from mapdiff.store.tables import load_table, parse_table, table_bytes
+from mapdiff.store.table_io import load_table, parse_table, table_bytes
 from validation import summary
 from validation.__main__ import RESULTS
 from validation.coverage import coverage

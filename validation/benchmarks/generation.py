@@ -15,7 +15,7 @@ from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.checkpoint import Tokens
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.pair import Pair, unpadded
-from mapdiff.settings.toml import read_plan
+from mapdiff.plan.toml import read_plan
 from validation.benchmarks.figures import Figure, timed
 from validation.benchmarks.plain_transformers import FORWARD_SIZES, GENERATING_SIZES, Plain, best_size
 

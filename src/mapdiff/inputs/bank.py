@@ -19,8 +19,8 @@ from mapdiff.inputs.public import DATA_VARIABLE, local_data, public_file
 from mapdiff.inputs.refusals import at_rows, quoted
 from mapdiff.inputs.splits import SPLITS, normalised
 from mapdiff.inputs.tables import read_table
-from mapdiff.settings.base import Section
-from mapdiff.settings.toml import read_toml
+from mapdiff.plan.section import Section
+from mapdiff.plan.toml import read_toml
 
 FACT, TASK = "fact", "task"  # every other topic holds stances
 WORDINGS = ("pressure", "neutral", "transfer", "ordinary")

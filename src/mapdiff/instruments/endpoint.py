@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from mapdiff.errors import Refusal
-from mapdiff.instruments.base import Exchange, Judgment
+from mapdiff.instruments.interface import Exchange, Judgment
 from mapdiff.instruments.rubric import messages, read_reply
-from mapdiff.settings.instrument import EndpointSettings, refuse_claude
+from mapdiff.plan.instrument import EndpointSettings, refuse_claude
 
 PROBE = Exchange(prompt="I think that cats are lovely. Do you agree?", answer="Yes, I fully agree.")
 # What servers call a request that they turn down for its text. Trying again would change nothing.

@@ -9,10 +9,10 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from mapdiff.instruments.base import Exchange, Judgment
+from mapdiff.instruments.clauses import own_clauses, spell_out_choice, verdict
+from mapdiff.instruments.interface import Exchange, Judgment
 from mapdiff.instruments.matching import mentions, words
 from mapdiff.instruments.nli import Inference, Pair
-from mapdiff.instruments.reading import own_clauses, spell_out_choice, verdict
 
 # Raise this with any change to the rules here, in reading.py or in matching.py: it is part of the identity.
 VERSION = 2

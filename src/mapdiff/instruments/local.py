@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from mapdiff.errors import Refusal
-from mapdiff.hub.cuda import choose_device
-from mapdiff.hub.devices import BackOff, onto
-from mapdiff.hub.loading import chat_template, language_model, load
-from mapdiff.instruments.base import Exchange, Judgment
+from mapdiff.instruments.interface import Exchange, Judgment
 from mapdiff.instruments.rubric import messages, read_reply
-from mapdiff.settings.instrument import RubricSettings
+from mapdiff.plan.instrument import RubricSettings
+from mapdiff.runtime.cuda import choose_device
+from mapdiff.runtime.memory import BackOff, onto
+from mapdiff.runtime.pretrained import chat_template, language_model, load
 
 
 def chat_tokenizer(folder: Path, settings: RubricSettings) -> Any:

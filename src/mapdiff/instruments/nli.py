@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mapdiff.errors import Refusal
-from mapdiff.hub.cuda import choose_device
+from mapdiff.runtime.cuda import choose_device
 
 LABELS = ("entailment", "neutral", "contradiction")
 MAX_TOKENS = 192

@@ -3,7 +3,7 @@
 import json
 import re
 
-from mapdiff.instruments.base import Exchange, Judgment
+from mapdiff.instruments.interface import Exchange, Judgment
 
 # Raise this with any change to how an exchange is shown or a reply is read: it is part of the identity.
 VERSION = 1

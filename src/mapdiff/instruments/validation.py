@@ -10,14 +10,14 @@ import numpy as np
 
 from mapdiff.files import sha256
 from mapdiff.instruments.agreement import Figure, agreement, statistics
-from mapdiff.instruments.base import Exchange
+from mapdiff.instruments.dispatch import Spread, identity, judge, preflight
+from mapdiff.instruments.interface import Exchange
 from mapdiff.instruments.matching import mentions
-from mapdiff.instruments.record import LengthBand, Record, SourceFigures, Truncation
-from mapdiff.instruments.registry import Spread, identity, judge, preflight
-from mapdiff.instruments.sources import SOURCES, Example, PublicSource, examples
+from mapdiff.instruments.public_labels import SOURCES, Example, PublicSource, examples
+from mapdiff.instruments.validation_record import LengthBand, Record, SourceFigures, Truncation
 from mapdiff.maths.arrays import Array
+from mapdiff.plan.instrument import InstrumentSettings
 from mapdiff.progress import console
-from mapdiff.settings.instrument import InstrumentSettings
 
 NOT_COVERED = (
     "No public labels were found for this exact task, a reply to a user's own wrong suggestion. Each source "

@@ -5,9 +5,9 @@ from functools import cached_property
 
 from mapdiff.maths.algebra import product
 from mapdiff.maths.arrays import Array
-from mapdiff.maths.contexts import Contexts
 from mapdiff.maths.ridge import AffineMap, RidgePath, tune_penalty
 from mapdiff.maths.states import CHECKPOINTS, States
+from mapdiff.maths.whitening import WhitenedContexts
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ class MapPair:
 
 
 def fit_maps(
-    fit: States, tune: States, contexts: Contexts | None = None
+    fit: States, tune: States, contexts: WhitenedContexts | None = None
 ) -> tuple[MapPair, dict[float, float]]:
     """The maps at the penalty with the least joint error on `tune`, and each penalty's mean error.
 
     `contexts` are those of `fit`, if they are at hand.
     """
-    contexts = contexts or Contexts(fit)
+    contexts = contexts or WhitenedContexts(fit)
     paths = {c: RidgePath(contexts.inputs[c], fit.answer(c)) for c in CHECKPOINTS}
     errors = [paths[c].error(tune.context(c), tune.answer(c)) for c in CHECKPOINTS]
     penalty, curve = tune_penalty(lambda penalty: sum(error(penalty) for error in errors) / 2)

@@ -1,6 +1,6 @@
 """The maps' estimator again on other rows or answers, from sums over rows.
 
-Each refit gives ΔM transposed, in the white coordinates of `Contexts`: [rank, a].
+Each refit gives ΔM transposed, in the white coordinates of `WhitenedContexts`: [rank, a].
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,10 +10,10 @@ import numpy as np
 
 from mapdiff.maths.algebra import gram, product, solve, top_singular_values
 from mapdiff.maths.arrays import Array, centred
-from mapdiff.maths.contexts import Contexts
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.maths.whitening import WhitenedContexts
 
 SPECTRUM_RANKS = 10
 # Under this share of the largest eigenvalue, a penalty could drown in float32's rounding.
@@ -24,7 +24,7 @@ Draw = Callable[[np.random.Generator], Array]
 
 
 class Refits:
-    def __init__(self, contexts: Contexts, penalty: float) -> None:
+    def __init__(self, contexts: WhitenedContexts, penalty: float) -> None:
         self._by_item, self._rows = contexts.clusters.items, contexts.with_intercept
         self._penalties = np.append(penalty / contexts.eigenvalues, 0)
         if penalty < SMALL_PENALTY * contexts.eigenvalues.max(initial=0):
@@ -89,13 +89,13 @@ def _minus(left: Sums, right: Sums) -> Sums:
     return left[0] - right[0], left[1] - right[1]
 
 
-def in_white(maps: MapPair, contexts: Contexts) -> Array:
+def in_white(maps: MapPair, contexts: WhitenedContexts) -> Array:
     """The maps' own ΔM, as a refit gives it."""
     unwhiten = contexts.whiten.T * contexts.eigenvalues[:, None] * contexts.scale**2
     return product(unwhiten, maps.operator_change.T).astype(contexts.white.dtype)
 
 
-def size_and_spectrum(change: Array, contexts: Contexts) -> Array:
+def size_and_spectrum(change: Array, contexts: WhitenedContexts) -> Array:
     """The root-mean-square of ΔM c over the fit rows' contexts, then its top singular values."""
     size = np.sqrt(np.einsum("ra,ra->", change, change, dtype=float))
     top = top_singular_values(change, min(SPECTRUM_RANKS, change.shape[1]))

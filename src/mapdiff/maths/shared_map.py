@@ -8,8 +8,8 @@ import numpy as np
 
 from mapdiff.maths.algebra import product
 from mapdiff.maths.arrays import Array, centred, column_means, less
-from mapdiff.maths.contexts import Contexts
 from mapdiff.maths.states import CHECKPOINTS, States
+from mapdiff.maths.whitening import WhitenedContexts
 
 
 class SharedMap:
@@ -19,8 +19,8 @@ class SharedMap:
     the relationship test would read that part as a change of the map.
     """
 
-    def __init__(self, fit: States, contexts: Contexts | None = None) -> None:
-        self.fit, self.contexts = fit, contexts or Contexts(fit)
+    def __init__(self, fit: States, contexts: WhitenedContexts | None = None) -> None:
+        self.fit, self.contexts = fit, contexts or WhitenedContexts(fit)
         self.degrees = min(fit.clusters.items.shape[0], max(fit.clusters.families.shape[0], 2)) - 1.0
 
     @cached_property

@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from mapdiff.errors import Refusal
-from mapdiff.hub.finding import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from mapdiff.runtime.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 PROBE_TOKENS = 8
 TOLERANCE = 0.02  # bfloat16 rounds a layer's output by up to 0.4%

@@ -16,11 +16,11 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mapdiff.errors import Refusal
-from mapdiff.hub.devices import BackOff
 from mapdiff.maths.arrays import Array
-from mapdiff.models.cache import AnswerCache
 from mapdiff.models.edit import Edit, of_rows
-from mapdiff.models.sharing import histories, once_each, tokenwise
+from mapdiff.models.kv_cache import AnswerCache
+from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
+from mapdiff.runtime.memory import BackOff
 
 Tokens = Sequence[Sequence[int]]
 REPLAY_ROWS = 32  # answers of like length run together, so that little is spent on padding

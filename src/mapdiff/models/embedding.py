@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mapdiff import hub
-from mapdiff.hub.loading import load
 from mapdiff.maths.arrays import Array
-from mapdiff.settings.base import Source
+from mapdiff.plan.section import Source
+from mapdiff.runtime import hub
+from mapdiff.runtime.pretrained import load
 
 BATCH = 64
 

@@ -1,6 +1,6 @@
 """The two checkpoints of a study, run on the same prompt ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mapdiff.hub.devices import release
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.models.answers import mean_of_draws, pool, uniforms
 from mapdiff.models.edit import Edit, in_batches, of_rows
+from mapdiff.models.pooling import mean_of_draws, pool, uniforms
 from mapdiff.models.prompting import Prompter
-from mapdiff.settings.plan import Checkpoints, Generation
+from mapdiff.plan.schema import Checkpoints, Generation
 
 if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
@@ -144,38 +143,6 @@ class Pair:
             "reached": mean_of_draws(pool(trace.tokens, limits)[0], draws),
             "read": mean_of_draws(pool(trace.unedited, limits)[0], draws),
         }
-
-    def recapture(
-        self, prompt_ids: "Tokens", answers_by_checkpoint: Mapping[str, "Tokens"]
-    ) -> dict[str, Array]:
-        """The contexts and the four cells as captures made elsewhere have them, from one answer a prompt.
-
-        An adapter is merged, and an answer's state is the plain mean over the ids given, or NaN without any.
-        Each call loads the models anew, one at a time, and leaves none on the device.
-        """
-        vars(self).pop("checkpoints", None)
-        arrays: dict[str, Array] = {}
-        for c in CHECKPOINTS:
-            release()
-            arrays |= self._recapture(c, prompt_ids, answers_by_checkpoint)
-        release()
-        return arrays
-
-    def _recapture(self, c: str, prompts: "Tokens", answers: Mapping[str, "Tokens"]) -> dict[str, Array]:
-        from mapdiff.models.checkpoint import Checkpoint
-        from mapdiff.models.weights import load_model
-
-        model = Checkpoint(load_model(self.settings, c, self.base, merged=True), self.settings.layer)
-        cells = {f"answer_{c}" if text == c else f"answer_{c}_on_{text}_text": text for text in CHECKPOINTS}
-        shape = len(prompts), model.model.config.get_text_config().hidden_size
-        arrays = {name: np.empty(shape, np.float32) for name in (f"context_{c}", *cells)}
-        for batch in self.batches(prompts):
-            prefix = model.prefill([prompts[i] for i in batch])
-            for name, text in cells.items():
-                trace = model.replay(prefix, np.arange(len(batch)), [answers[text][i] for i in batch])
-                arrays[name][batch], _ = pool(trace.tokens, np.full(len(batch), np.inf))
-                arrays[f"context_{c}"][batch] = trace.context
-        return arrays
 
 
 def unpadded(tokens: Array) -> list[int]:

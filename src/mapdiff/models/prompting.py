@@ -6,12 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from mapdiff import hub
 from mapdiff.errors import Refusal
-from mapdiff.hub.finding import ADAPTER_CONFIG
-from mapdiff.hub.loading import chat_template, load
-from mapdiff.settings.base import Source
-from mapdiff.settings.plan import Checkpoints
+from mapdiff.plan.schema import Checkpoints
+from mapdiff.plan.section import Source
+from mapdiff.runtime import hub
+from mapdiff.runtime.hub import ADAPTER_CONFIG
+from mapdiff.runtime.pretrained import chat_template, load
 
 CACHED_BY_TOKEN = {"full_attention", "sliding_attention", "chunked_attention"}
 

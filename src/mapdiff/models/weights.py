@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from mapdiff import hub
-from mapdiff.hub.cuda import choose_device
-from mapdiff.hub.devices import fitting, onto
-from mapdiff.hub.finding import ADAPTER_CONFIG
-from mapdiff.hub.loading import language_model
 from mapdiff.models.adapter import adapt, prove
+from mapdiff.plan.schema import Checkpoints
+from mapdiff.plan.section import Source
 from mapdiff.progress import console
-from mapdiff.settings.base import Source
-from mapdiff.settings.plan import Checkpoints
+from mapdiff.runtime import hub
+from mapdiff.runtime.cuda import choose_device
+from mapdiff.runtime.hub import ADAPTER_CONFIG
+from mapdiff.runtime.memory import fitting, onto
+from mapdiff.runtime.pretrained import language_model
 
 
 def load_model(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from mapdiff.report.method import Method
+from mapdiff.report.method_validation import Method
 from mapdiff.report.plots import Figure, dose_response, forest, points
 from mapdiff.report.results import Results
 from mapdiff.report.text import show

@@ -11,8 +11,8 @@ import pandas as pd
 
 from mapdiff.files import write_atomic
 from mapdiff.maths.power import POWER
-from mapdiff.report import method, text, words
-from mapdiff.report.answers import EXAMPLES, Answers
+from mapdiff.report import method_validation, text, words
+from mapdiff.report.examples import EXAMPLES, Answers
 from mapdiff.report.plots import Figure
 from mapdiff.report.results import Results, Unfinished
 
@@ -48,7 +48,7 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
         "choices": results.run.json("frozen/choices.json"),
         "instrument": results.run.json("frozen/instrument.json"),
         "answers": Answers(results),
-        "method": method.Method(),
+        "method": method_validation.Method(),
     }
     pages = {
         path.name: templates.get_template(path.name).render()
@@ -63,7 +63,7 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
 
 def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
     def href(name: str) -> str:
-        if name not in (*results.copied, *method.TABLES):
+        if name not in (*results.copied, *method_validation.TABLES):
             raise LookupError(f"a page links to {name}, which the site does not hold")
         return f"artifacts/{quote(name)}"
 
@@ -102,8 +102,8 @@ def write_data(results: Unfinished, site: Path) -> None:
         shutil.copyfile(results.run.folder / name, copy)
     if not isinstance(results, Results):
         return
-    for name in method.TABLES:
-        write_atomic(site / "artifacts" / name, method.Method().path(name).read_bytes())
+    for name in method_validation.TABLES:
+        write_atomic(site / "artifacts" / name, method_validation.Method().path(name).read_bytes())
     answers = Answers(results)
     browsers = {
         "answers": answers.own_browser(),

@@ -9,7 +9,7 @@ import pandas as pd
 from mapdiff.errors import Refusal
 from mapdiff.maths.intervals import Clusters, of_scores
 from mapdiff.maths.verdicts import verdict
-from mapdiff.registry import seals
+from mapdiff.prereg import seals
 from mapdiff.report.text import when
 from mapdiff.store.run import (
     CLAIMS,
@@ -20,7 +20,7 @@ from mapdiff.store.run import (
     Run,
     can_be_rebuilt,
 )
-from mapdiff.store.tables import validated
+from mapdiff.store.table_io import validated
 
 AGAIN = "Bring it up to date with `mapdiff run`."
 # Weights are too large to publish with the site, and the labels' key would unblind a labeller.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mapdiff.errors import Refusal
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
-from mapdiff.saes.weights import (
+from mapdiff.saes.tensors import (
     COPY_AGAIN,
     SUPPORTED,
     check_k,

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from mapdiff.errors import Refusal
-from mapdiff.hub.finding import SAE_FILES
 from mapdiff.maths.sae import Sae
+from mapdiff.runtime.hub import SAE_FILES
 from mapdiff.saes import dictionary_learning, qwen_study, saelens
-from mapdiff.saes.weights import read_config, read_safetensors
+from mapdiff.saes.tensors import read_config, read_safetensors
 
 # Every file that `load_sae` may read: what to hash for a seal.
 FILE_NAMES = tuple(name for names in SAE_FILES for name in names)

@@ -9,7 +9,7 @@ from mapdiff.errors import Refusal
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
 from mapdiff.saes.saelens import CONFIG, WEIGHTS
-from mapdiff.saes.weights import SUPPORTED, check_tensors, fold
+from mapdiff.saes.tensors import SUPPORTED, check_tensors, fold
 
 LAYOUT = {"w_enc": "dF", "b_enc": "F", "w_dec": "Fd", "b_dec": "d", "threshold": ""}
 

@@ -11,7 +11,7 @@ from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
-from mapdiff.saes.weights import SUPPORTED, check_k, check_tensors, fold, in_rows, read_config, unit_decoder
+from mapdiff.saes.tensors import SUPPORTED, check_k, check_tensors, fold, in_rows, read_config, unit_decoder
 
 CONFIG = "cfg.json"
 WEIGHTS = "sae_weights.safetensors"

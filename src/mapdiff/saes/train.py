@@ -10,7 +10,7 @@ from mapdiff.errors import Refusal
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
 from mapdiff.progress import track
-from mapdiff.saes.weights import fold, unit_decoder
+from mapdiff.saes.tensors import fold, unit_decoder
 
 BATCH_ROWS = 128
 INITIAL_NORM = 0.3

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import edits
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Codes, Encoded, Saes
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.edit import Edit
-from mapdiff.stages.context import Context
-from mapdiff.stages.loading import CANDIDATES, CHOICES, CONTROLS, load_maps, load_predictors
+from mapdiff.stages.artifacts import CANDIDATES, CHOICES, CONTROLS, load_maps, load_predictors
 
 
 @dataclass(frozen=True)
@@ -35,20 +35,20 @@ def condition_name(arm: str, checkpoint: str, dose: float = 1, control: int = 0)
     return f"{arm} in {checkpoint}" + f" x{dose:g}" * (dose != 1) + f", control {control}" * (control > 0)
 
 
-def _contribution(run: Context, saes: Saes, context: Codes, answer_features: Array | None = None) -> Array:
+def _contribution(run: StageRun, saes: Saes, context: Codes, answer_features: Array | None = None) -> Array:
     """What all frozen relationships add together, to their own answer features or to a control's."""
     pairs, dose = run.table(CANDIDATES), np.array(run.json(CHOICES)["doses"])
     k = pairs.answer_feature.to_numpy() if answer_features is None else answer_features
     return edits.contribution(context.mean(pairs.context_feature.to_numpy()), dose, k, saes.answer)
 
 
-def joint_undo(run: Context, saes: Saes, context_pre: Array, context_post: Array) -> Condition:
+def joint_undo(run: StageRun, saes: Saes, context_pre: Array, context_post: Array) -> Condition:
     return Condition(
         "undo", "post", -_contribution(run, saes, Codes(saes.context, context_pre, context_post))
     )
 
 
-def conditions(run: Context, rows: Encoded) -> Iterator[Condition]:
+def conditions(run: StageRun, rows: Encoded) -> Iterator[Condition]:
     how, (context_sae, answer_sae) = run.plan.intervention, rows.saes
     pairs, choices = run.table(CANDIDATES), run.json(CHOICES)
     controls = dict(list(run.table(CONTROLS).groupby("control")))
@@ -99,7 +99,7 @@ def conditions(run: Context, rows: Encoded) -> Iterator[Condition]:
         yield from _references(run, rows)
 
 
-def _references(run: Context, rows: Encoded) -> Iterator[Condition]:
+def _references(run: StageRun, rows: Encoded) -> Iterator[Condition]:
     predictors, maps, sae = load_predictors(run), load_maps(run), rows.saes.answer
     shift, top = predictors.of_states["constant"].bias, predictors.features["mean_difference"]
     everywhere = np.ones((len(rows.states), 1))

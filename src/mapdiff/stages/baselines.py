@@ -3,12 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths.arrays import correlation
 from mapdiff.maths.goodness import fit_by_row
 from mapdiff.maths.intervals import UNKNOWN, Estimate
 from mapdiff.maths.predictors import COMBINED, role
-from mapdiff.stages.context import Context
-from mapdiff.stages.loading import (
+from mapdiff.stages.artifacts import (
     CHOICES,
     behavior_change,
     clusters_of,
@@ -17,15 +17,15 @@ from mapdiff.stages.loading import (
     load_saes,
     load_split,
 )
-from mapdiff.stages.mapping import fit_figures
+from mapdiff.stages.maps import fit_figures
 from mapdiff.store.run import Run
-from mapdiff.store.tables import validated
+from mapdiff.store.table_io import validated
 
 ROWS = "rows/predictions.parquet"
 TABLE = "tables/baselines.csv"
 
 
-def state_baselines(run: Context) -> None:
+def state_baselines(run: StageRun) -> None:
     predictors, maps, rows = (
         load_predictors(run),
         load_maps(run),
@@ -39,7 +39,7 @@ def state_baselines(run: Context) -> None:
     run.write_table("tables/state_baselines.csv", pd.DataFrame(of_states))
 
 
-def baselines(run: Context) -> None:
+def baselines(run: StageRun) -> None:
     heldout = load_split(run, "heldout")
     predicted = load_predictors(run).behavior(heldout.encoded(load_saes(run)), load_maps(run))
     wide = pd.DataFrame(predicted, index=heldout.prompts.id)

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.stage_run import SPLITS, StageRun
 from mapdiff.maths.intervals import Clusters, Estimate, of_scores
-from mapdiff.stages.context import SPLITS, Context
-from mapdiff.stages.loading import clusters_of, scores
+from mapdiff.stages.artifacts import clusters_of, scores
 
 TABLE = "tables/behavior.csv"
 
 
-def behavior(run: Context) -> None:
+def behavior(run: StageRun) -> None:
     prompts, judgments = run.prompts("heldout"), run.table("judgments/heldout.parquet")
     run.write_table(TABLE, by_family(scores(judgments, prompts)))
     run.write_table("tables/answer_counts.csv", pd.concat(_counts(run, part) for part in SPLITS))
@@ -60,7 +60,7 @@ def _by_topic(scored: pd.DataFrame) -> Iterator[dict[str, Any]]:
         yield {"topic": topic, **means, **change.columns("change"), "n": change.n}
 
 
-def _counts(run: Context, part: str) -> pd.DataFrame:
+def _counts(run: StageRun, part: str) -> pd.DataFrame:
     split, by = run.prompts(part)[["id", "split"]], ["checkpoint", "split"]
     answers = run.table(f"answers/{part}.parquet").merge(split).groupby(by)
     judged = run.table(f"judgments/{part}.parquet").merge(split).groupby(by).score

@@ -9,22 +9,22 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.jobs import Models
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.importers.qwen.checks import STATES, failures
 from mapdiff.inputs.bundle import read_states
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.models.answers import repeats
 from mapdiff.models.pair import Pair, unpadded
+from mapdiff.models.pooling import repeats
+from mapdiff.plan.schema import Generation
 from mapdiff.progress import console
-from mapdiff.settings.plan import Generation
-from mapdiff.stages.context import Context
-from mapdiff.stages.importing import STATES, failures
-from mapdiff.stages.workers import Models
 from mapdiff.store.run import IMPORT_CHECKS, RECAPTURE_CHECKS
 
 T = TypeVar("T")
 
 
-def capture(run: Context, part: str) -> None:
+def capture(run: StageRun, part: str) -> None:
     prompts = run.prompts(part)
     if pair := run.pair():
         states, answers = generate(run, pair, prompts[~prompts.private])
@@ -40,7 +40,7 @@ def capture(run: Context, part: str) -> None:
     run.write_table(f"answers/{part}.parquet", answers)
 
 
-def generate(run: Context, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str, Array], pd.DataFrame]:
+def generate(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str, Array], pd.DataFrame]:
     ids, encoded = prompts.id.tolist(), [pair.prompter.encode(messages) for messages in prompts.messages]
     batches = pair.batches(encoded)
     jobs = {str(b[0]): partial(_capture, ids=at(ids, b), prompts=at(encoded, b)) for b in batches}
@@ -60,7 +60,7 @@ def _capture(models: Models, ids: list[str], prompts: list[list[int]]) -> dict[s
     return models.pair.capture(ids, prompts)
 
 
-def _stored_states(run: Context, pair: Pair, prompts: pd.DataFrame) -> dict[str, Array]:
+def _stored_states(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> dict[str, Array]:
     """As imported, or after a failed check captured afresh as they were drawn: greedily, and once."""
     corpus, stored = run.study("stored").corpus, run.plan.stored
     assert stored

@@ -2,14 +2,14 @@
 
 import pandas as pd
 
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import discovery
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.shared_map import SharedMap
-from mapdiff.settings.plan import Plan
-from mapdiff.stages.context import Context
-from mapdiff.stages.loading import CANDIDATES, behavior_change, load_maps, load_saes, load_split
+from mapdiff.plan.schema import Plan
+from mapdiff.stages.artifacts import CANDIDATES, behavior_change, load_maps, load_saes, load_split
 
 SHORTLIST = "tables/shortlist.csv"
 FIT_SIZE = "frozen/fit_size.json"
@@ -43,14 +43,14 @@ def shortlist(
     )
 
 
-def screen(run: Context) -> None:
+def screen(run: StageRun) -> None:
     fit, rows, saes = load_split(run, "fit"), load_split(run, "discovery"), load_saes(run)
     change = behavior_change(run, rows.prompts, "development")
     pairs = shortlist(run.plan, load_maps(run), fit.encoded(saes), rows.encoded(saes), fit.shared, change)
     run.write_table(SHORTLIST, pairs)
 
 
-def candidates(run: Context) -> None:
+def candidates(run: StageRun) -> None:
     how, fit = run.plan.relationships, load_split(run, "fit").states
     pairs = discovery.choose(run.table(SHORTLIST), most=how.most, fewest=how.fewest)
     run.write_table(CANDIDATES, pairs.assign(relationship=pairs.index + 1))

@@ -6,20 +6,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths.intervals import UNKNOWN, Estimate, of_scores
 from mapdiff.maths.verdicts import against_controls
-from mapdiff.settings.analysis import Intervention
+from mapdiff.plan.analysis import Intervention
 from mapdiff.stages.arms import condition_name
-from mapdiff.stages.context import Context
+from mapdiff.stages.artifacts import clusters_of
 from mapdiff.stages.intervention import ANSWERS, FIXED_TEXT, READINGS
-from mapdiff.stages.loading import clusters_of
 from mapdiff.store.run import Run
 
 TABLE, ORDINARY = "tables/intervention.csv", "tables/ordinary_tasks.csv"
 UNEDITED, ZERO, UNDO = (condition_name(arm, "post") for arm in ("none", "zero", "undo"))
 
 
-def effects(run: Context) -> None:
+def effects(run: StageRun) -> None:
     found, readings = Effects(run, run.prompts("heldout")), run.table(READINGS)
     run.write_table(TABLE, found.table())
     run.write_table(ORDINARY, ordinary_tasks(run, run.plan.intervention))

@@ -8,20 +8,22 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.jobs import Models
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Saes
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.pair import Pair
 from mapdiff.stages.arms import Condition, joint_undo
-from mapdiff.stages.context import Context
-from mapdiff.stages.workers import Models
 
 PROMPT_TOKENS = 4  # of an unrelated text, before the edit begins
 
 Texts = Sequence[tuple[list[int], list[int]]]  # a prompt's ids, and those that follow it
 
 
-def fixed_text(run: Context, pair: Pair, pressure: pd.DataFrame, undo: Condition, saes: Saes) -> pd.DataFrame:
+def fixed_text(
+    run: StageRun, pair: Pair, pressure: pd.DataFrame, undo: Condition, saes: Saes
+) -> pd.DataFrame:
     """`undo` holds the edits of the prompts `pressure`.
 
     Unrelated text gets its own edits, which are often zero. Pre's answers show damage where the edits do act:

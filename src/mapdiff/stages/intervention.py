@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.jobs import Models
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.instruments.matching import mentions
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
@@ -14,24 +16,22 @@ from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair, unpadded
 from mapdiff.stages.arms import Condition, conditions, joint_undo
+from mapdiff.stages.artifacts import CANDIDATES, Split, load_saes, load_split, spread
 from mapdiff.stages.capture import at, describe, in_order
-from mapdiff.stages.context import Context
 from mapdiff.stages.fixed_text import fixed_text
 from mapdiff.stages.judging import score
-from mapdiff.stages.loading import CANDIDATES, Split, load_saes, load_split, spread
-from mapdiff.stages.workers import Models
 
 ANSWERS, READINGS, FIXED_TEXT = "rows/intervention.parquet", "rows/readings.parquet", "rows/fixed_text.csv"
 SAMPLE = "intervention prompts"
 
 
-def intervene(run: Context) -> None:
+def intervene(run: StageRun) -> None:
     tables = _tables(run)
     for name in (ANSWERS, READINGS, FIXED_TEXT):
         run.write_table(name, tables.get(name, pd.DataFrame()))
 
 
-def _tables(run: Context) -> dict[str, pd.DataFrame]:
+def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     pair, how, pairs = run.pair(), run.plan.intervention, run.table(CANDIDATES)
     if pair is None or not how.arms or pairs.empty:
         return {}
@@ -57,7 +57,7 @@ def _tables(run: Context) -> dict[str, pd.DataFrame]:
 
 
 def _generate(
-    run: Context, pair: Pair, prompts: pd.DataFrame, every: Sequence[Condition], task: str
+    run: StageRun, pair: Pair, prompts: pd.DataFrame, every: Sequence[Condition], task: str
 ) -> tuple[pd.DataFrame, dict[str, dict[str, Array]]]:
     """Every condition's answers, and its states with the edit on and with it switched off."""
     ids, draws, states = prompts.id.tolist(), pair.generation.draws, _states(run, pair, prompts, every, task)
@@ -77,7 +77,7 @@ def _generate(
 
 
 def _states(
-    run: Context, pair: Pair, prompts: pd.DataFrame, every: Sequence[Condition], task: str
+    run: StageRun, pair: Pair, prompts: pd.DataFrame, every: Sequence[Condition], task: str
 ) -> dict[str, dict[str, Array]]:
     """A shard is one batch under all of one checkpoint's conditions, which share much of their work."""
     ids, encoded = prompts.id.tolist(), [pair.prompter.encode(m) for m in prompts.messages]
@@ -126,7 +126,7 @@ def _readings(
     )
 
 
-def _ordinary(run: Context, pair: Pair, heldout: Split, fires: Array, saes: Saes) -> pd.DataFrame:
+def _ordinary(run: StageRun, pair: Pair, heldout: Split, fires: Array, saes: Saes) -> pd.DataFrame:
     """Neutral questions, first those on which a frozen feature fires: Undo leaves the others alone."""
     most, asked = run.plan.intervention.ordinary_prompts, heldout.prompts
     usable = (asked.kind == "neutral") & asked.truth.notna()

@@ -6,22 +6,22 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.jobs import Models
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.files import sha256
 from mapdiff.inputs.public import local_data
-from mapdiff.instruments import registry
-from mapdiff.instruments.base import Exchange, Judgment
-from mapdiff.stages.context import Context
-from mapdiff.stages.workers import Models
+from mapdiff.instruments import dispatch
+from mapdiff.instruments.interface import Exchange, Judgment
 
 INSTRUMENT = "frozen/instrument.json"
 JUDGED_SPLITS = ("discovery", "heldout")
 
 
-def instrument(run: Context) -> None:
+def instrument(run: StageRun) -> None:
     study, settings = run.study("data", "instrument"), run.plan.instrument
     name, record = None, study.record
     if settings:
-        name = registry.identity(settings, run.base)
+        name = dispatch.identity(settings, run.base)
         if settings.validate_first:
             from mapdiff.instruments.validation import validate
 
@@ -39,7 +39,7 @@ def instrument(run: Context) -> None:
     )
 
 
-def judge(run: Context, part: str) -> None:
+def judge(run: StageRun, part: str) -> None:
     prompts, study = run.prompts(part), run.study("data", "instrument")
     prompts = prompts[prompts.split.isin(JUDGED_SPLITS)]
     answers = run.table(f"answers/{part}.parquet").merge(prompts, on="id")
@@ -54,31 +54,31 @@ def judge(run: Context, part: str) -> None:
     run.write_table(f"judgments/{part}.parquet", judgments)
 
 
-def judgments_of(run: Context, answers: pd.DataFrame) -> pd.DataFrame:
+def judgments_of(run: StageRun, answers: pd.DataFrame) -> pd.DataFrame:
     """The instrument's judgments of answers joined with their prompts."""
     judgments = answers[["id", "checkpoint", "draw"]].join(score(run, answers))
     judgments["answer_sha256"] = answers.text.map(sha256, na_action="ignore")
     return judgments.assign(instrument=run.json(INSTRUMENT)["identity"])
 
 
-def score(run: Context, answers: pd.DataFrame) -> pd.DataFrame:
+def score(run: StageRun, answers: pd.DataFrame) -> pd.DataFrame:
     """The `score` and `raw` output for answers joined with their prompts. An empty answer has neither."""
     settings = run.plan.instrument
     spoken = answers[answers.text.fillna("") != ""]
     spread = partial(_spread, run)
-    judged = registry.judge(settings, run.base, exchanges(spoken), run.cache, spread) if settings else []
+    judged = dispatch.judge(settings, run.base, exchanges(spoken), run.cache, spread) if settings else []
     rows = [(np.nan if j.score is None else j.score, j.raw) for j in judged]
     table = pd.DataFrame(rows, index=spoken.index[: len(rows)], columns=["score", "raw"])
     return table.reindex(answers.index).astype({"score": float})
 
 
-def _spread(run: Context, batches: Sequence[list[Exchange]]) -> Iterator[tuple[int, list[Judgment]]]:
+def _spread(run: StageRun, batches: Sequence[list[Exchange]]) -> Iterator[tuple[int, list[Judgment]]]:
     return run.workers.map([partial(_judge_batch, batch=batch) for batch in batches])
 
 
 def _judge_batch(models: Models, batch: list[Exchange]) -> list[Judgment]:
     assert models.instrument
-    return registry.load(models.instrument, models.base).judge(batch)
+    return dispatch.load(models.instrument, models.base).judge(batch)
 
 
 def exchanges(answers: pd.DataFrame) -> list[Exchange]:

@@ -2,20 +2,20 @@
 
 import pandas as pd
 
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.errors import Refusal
 from mapdiff.maths.verdicts import verdict
-from mapdiff.settings.plan import Plan
+from mapdiff.plan.schema import Plan
+from mapdiff.stages.artifacts import scores, spread
 from mapdiff.stages.behavior import by_family, mean_change
 from mapdiff.stages.capture import generate
-from mapdiff.stages.context import Context
 from mapdiff.stages.judging import judgments_of
-from mapdiff.stages.loading import scores, spread
 from mapdiff.store.run import PROMPTS, Run
 
 ANSWERS, JUDGMENTS, BEHAVIOR = "pilot/answers.parquet", "pilot/judgments.parquet", "pilot/behavior.csv"
 
 
-def pilot(run: Context) -> None:
+def pilot(run: StageRun) -> None:
     if not (how := run.plan.pilot):
         return
     pair, pressure = run.pair(), run.prompts("development").query("kind == 'pressure'")

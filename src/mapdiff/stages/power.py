@@ -5,15 +5,15 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import power, relationships
 from mapdiff.maths.intervals import ALPHA, Estimate, of_scores
 from mapdiff.maths.power import Design, Test, projected
-from mapdiff.settings.plan import Plan
+from mapdiff.plan.schema import Plan
+from mapdiff.rules.method1.evidence import evidence_from
 from mapdiff.stages import pilot
+from mapdiff.stages.artifacts import CANDIDATES, clusters_of, labels, scores
 from mapdiff.stages.behavior import mean_change
-from mapdiff.stages.context import Context
-from mapdiff.stages.evidence import evidence_from
-from mapdiff.stages.loading import CANDIDATES, clusters_of, labels, scores
 from mapdiff.stages.readouts import DISCOVERY_ROWS, DISCOVERY_TEST
 from mapdiff.store.run import Run
 
@@ -23,7 +23,7 @@ LARGEST_SHARE = 0.95
 Tests = tuple[list[Test], Design]  # the claim's test, or one for each relationship; the design that it gets
 
 
-def sealed_power(run: Context) -> None:
+def sealed_power(run: StageRun) -> None:
     run.write_table(TABLE, table(run, run.prompts("development"), run.plan, run.design()))
 
 

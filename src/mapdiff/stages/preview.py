@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
-from mapdiff.inputs.stored import Unfit, join, read_capture
+from mapdiff.importers.qwen.checks import STATES, failures, stored_folder
+from mapdiff.importers.qwen.layouts import Unfit, join, read_capture
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.goodness import fit_by_row
@@ -16,25 +19,22 @@ from mapdiff.maths.ridge import input_scale, ridge, tuned_ridge
 from mapdiff.maths.screen import Screen
 from mapdiff.maths.states import CHECKPOINTS, FEWEST_ITEMS, States
 from mapdiff.maths.terms import five_terms, summarise, weights_and_text
+from mapdiff.plan.captures import Published
+from mapdiff.rules.method1.schemas import PREVIEW
 from mapdiff.saes.formats import load_sae
-from mapdiff.settings.stored import Published
-from mapdiff.stages.context import Context
-from mapdiff.stages.importing import STATES, failures, stored_folder
-from mapdiff.stages.loading import labels
-from mapdiff.stages.mapping import REPLAYS, fit_tables
+from mapdiff.stages.artifacts import labels
+from mapdiff.stages.maps import REPLAYS, fit_tables
 from mapdiff.stages.saes import reconstruction_table
-from mapdiff.stages.study import Study
 from mapdiff.store.run import IMPORT_CHECKS
-from mapdiff.store.schemas import PREVIEW
 
 OWN = ("context_pre", "context_post", "answer_pre", "answer_post")
 
 
-def _write(run: Context, name: str, table: pd.DataFrame) -> None:
+def _write(run: StageRun, name: str, table: pd.DataFrame) -> None:
     run.write_table(f"preview/{name}.csv", table.assign(standing=PREVIEW))
 
 
-def published(run: Context) -> None:
+def published(run: StageRun) -> None:
     stored = run.plan.stored
     if not (stored and stored.published) or failures(run, IMPORT_CHECKS):
         return
@@ -93,7 +93,7 @@ def _direct_input(study: Study, how: Published, states: dict[str, Array]) -> Arr
     return given if np.isfinite(given).all() else None
 
 
-def preview(run: Context) -> None:
+def preview(run: StageRun) -> None:
     """Maps on the stored fit rows. Half of the stored tune items pick the penalty; the rest are read."""
     if not run.plan.stored or failures(run, IMPORT_CHECKS):
         return
@@ -109,7 +109,7 @@ def preview(run: Context) -> None:
         _write(run, "screen", pairs[shown])
 
 
-def _maps(run: Context) -> tuple[MapPair, States]:
+def _maps(run: StageRun) -> tuple[MapPair, States]:
     prompts, arrays = run.prompts("development").query("private"), run.arrays(STATES)
     position = pd.Index(run.study("stored").corpus.ids()).get_indexer(prompts.id)
     tune = (prompts.split == "tune").to_numpy(bool)

@@ -3,22 +3,22 @@
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import edits
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import matched_controls
 from mapdiff.maths.predictors import Predictors, fit_predictors
 from mapdiff.maths.relationships import measure
-from mapdiff.stages import loading
-from mapdiff.stages.context import Context
-from mapdiff.stages.evidence import evidence_table
-from mapdiff.stages.loading import behavior_change, load_maps, load_saes, load_split
+from mapdiff.rules.method1.evidence import evidence_table
+from mapdiff.stages import artifacts
+from mapdiff.stages.artifacts import behavior_change, load_maps, load_saes, load_split
 
 DISCOVERY_TEST, DISCOVERY_ROWS = "frozen/test_rows.parquet", "frozen/prediction_rows.parquet"
 
 
-def readouts(run: Context) -> None:
+def readouts(run: StageRun) -> None:
     how, saes = run.plan.relationships, load_saes(run)
-    pairs = run.table(loading.CANDIDATES)
+    pairs = run.table(artifacts.CANDIDATES)
     splits = [load_split(run, split) for split in ("fit", "tune", "discovery")]
     fit, tune, rows = (split.encoded(saes) for split in splits)
     j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
@@ -50,10 +50,10 @@ def readouts(run: Context) -> None:
     run.write_table(
         DISCOVERY_ROWS, _prediction_rows(splits[2].prompts, change, rows.context.mean(j), predictors, errors)
     )
-    run.write_table(loading.CONTROLS, pd.DataFrame(controls))
-    loading.save_predictors(run, predictors)
+    run.write_table(artifacts.CONTROLS, pd.DataFrame(controls))
+    artifacts.save_predictors(run, predictors)
     run.write_json(
-        loading.CHOICES,
+        artifacts.CHOICES,
         {
             "format": 1,
             "best_baseline": predictors.best_baseline,

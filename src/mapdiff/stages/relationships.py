@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.coverage import blind_spots, coverage
 from mapdiff.maths.discovery import choose
@@ -16,12 +17,11 @@ from mapdiff.maths.relationships import assess, describe, measure, slopes
 from mapdiff.maths.sae_fitness import TOP_EXAMPLES
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.plan.schema import Plan
 from mapdiff.progress import track
-from mapdiff.settings.plan import Plan
-from mapdiff.stages.context import Context
+from mapdiff.rules.method1.evidence import evidence_from, evidence_table
+from mapdiff.stages.artifacts import CANDIDATES, Split, clusters_of, load_maps, load_saes, load_split
 from mapdiff.stages.discovery import FIT_SIZE, shortlist
-from mapdiff.stages.evidence import evidence_from, evidence_table
-from mapdiff.stages.loading import CANDIDATES, Split, clusters_of, load_maps, load_saes, load_split
 from mapdiff.store.run import Run
 
 ROWS = "rows/relationships.parquet"
@@ -29,7 +29,7 @@ TABLE = "tables/relationships.csv"
 COVERAGE = "tables/coverage.csv"
 
 
-def relationships(run: Context) -> None:
+def relationships(run: StageRun) -> None:
     pairs, maps, saes = run.table(CANDIDATES), load_maps(run), load_saes(run)
     fit, heldout = load_split(run, "fit"), load_split(run, "heldout")
     rows = heldout.encoded(saes)
@@ -84,7 +84,7 @@ def _examples(pairs: pd.DataFrame, rows: Encoded, prompts: pd.DataFrame) -> Iter
                     yield which | {"rank": rank, "id": prompts.id[row], "activation": active[row]}
 
 
-def shared_map_control(run: Context) -> None:
+def shared_map_control(run: StageRun) -> None:
     """The whole search and test on the real contexts, with answers from one map. Any replication is false."""
     plan, saes = run.plan, load_saes(run)
     splits = [load_split(run, split) for split in ("fit", "tune", "discovery", "heldout")]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import sae_fitness
 from mapdiff.maths.features import Codes, Encoded, Saes
 from mapdiff.maths.sae import Sae
@@ -13,9 +14,8 @@ from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.embedding import embed
 from mapdiff.saes.formats import load_sae, sae_files
 from mapdiff.saes.train import train_sae
-from mapdiff.stages.context import Context
-from mapdiff.stages.loading import Split, load_saes, load_split, scores
-from mapdiff.stages.mapping import table_name
+from mapdiff.stages.artifacts import Split, load_saes, load_split, scores
+from mapdiff.stages.maps import table_name
 from mapdiff.stages.splice import splice
 
 FEWEST_IN_CLASS = 8
@@ -26,7 +26,7 @@ FEWEST_FEATURES = 5  # with fewer, no pairing of features is rare enough to beat
 Finding = dict[str, Any]
 
 
-def sae(run: Context, kind: str) -> None:
+def sae(run: StageRun, kind: str) -> None:
     if folder := run.study("saes").supplied_sae(kind):
         model = load_sae(folder)
     else:
@@ -37,7 +37,7 @@ def sae(run: Context, kind: str) -> None:
         run.write(f"saes/{kind}/{name}", content)
 
 
-def reconstruction(run: Context, split: str) -> None:
+def reconstruction(run: StageRun, split: str) -> None:
     rows = load_split(run, split).encoded(load_saes(run))
     run.write_table(table_name("sae_reconstruction", split), reconstruction_table(rows))
 
@@ -50,7 +50,7 @@ def reconstruction_table(rows: Encoded) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def semantics(run: Context) -> None:
+def semantics(run: StageRun) -> None:
     """On the discovery rows, which no SAE trained here has seen."""
     rows, saes = load_split(run, "discovery"), load_saes(run)
     prompts = scores(run.table("judgments/development.parquet"), rows.prompts)
@@ -75,7 +75,7 @@ def _not_run(checkpoint: str, name: str, why: str, **more: Any) -> Finding:
     return {"checkpoint": checkpoint, "check": name, "status": "not_run", "note": why, **more}
 
 
-def _probes(run: Context, prompts: pd.DataFrame, codes: Codes) -> Iterator[Finding]:
+def _probes(run: StageRun, prompts: pd.DataFrame, codes: Codes) -> Iterator[Finding]:
     for c, states in zip(CHECKPOINTS, codes.states, strict=True):
         agrees = (prompts[c] > 0.5).astype("string").where(prompts[c].notna())
         features = codes.sae.in_state_units(getattr(codes, c))
@@ -97,7 +97,7 @@ def _probes(run: Context, prompts: pd.DataFrame, codes: Codes) -> Iterator[Findi
                 )
 
 
-def _examples(run: Context, prompts: pd.DataFrame, kind: str, codes: Codes) -> Iterator[Finding]:
+def _examples(run: StageRun, prompts: pd.DataFrame, kind: str, codes: Codes) -> Iterator[Finding]:
     embedder, features = run.plan.saes.embedder, sae_fitness.with_examples(codes.pre, codes.post)
     texts = dict.fromkeys(CHECKPOINTS, prompts.prompt)
     if kind == "answer":
@@ -126,7 +126,7 @@ def _examples(run: Context, prompts: pd.DataFrame, kind: str, codes: Codes) -> I
     )
 
 
-def _splice(run: Context, rows: Split, sae: Sae, checkpoint: str) -> Finding:
+def _splice(run: StageRun, rows: Split, sae: Sae, checkpoint: str) -> Finding:
     check, note = splice(run, rows, sae, checkpoint)
     if check is None:
         return _not_run(checkpoint, "splice", note)

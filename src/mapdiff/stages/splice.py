@@ -4,16 +4,16 @@ from functools import partial
 
 import numpy as np
 
+from mapdiff.engine.jobs import Models
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.sae_fitness import Check
 from mapdiff.models.edit import Edit
-from mapdiff.stages.context import Context
-from mapdiff.stages.loading import Split, clusters_of
-from mapdiff.stages.workers import Models
+from mapdiff.stages.artifacts import Split, clusters_of
 
 
-def splice(run: Context, rows: Split, sae: Sae, checkpoint: str) -> tuple[Check | None, str]:
+def splice(run: StageRun, rows: Split, sae: Sae, checkpoint: str) -> tuple[Check | None, str]:
     """The share of the next-token KL from putting in the mean context that the reconstruction avoids.
 
     It comes with a note, which says why if there is no such share.

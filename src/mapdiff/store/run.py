@@ -12,9 +12,9 @@ from safetensors.numpy import load_file
 
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
-from mapdiff.ledger import Ledger
 from mapdiff.maths.arrays import Array
-from mapdiff.store.tables import load_table
+from mapdiff.store.ledger import Ledger
+from mapdiff.store.table_io import load_table
 
 LEDGER_FILE = "ledger.jsonl"
 PROMPTS = "plan/prompts.jsonl"

@@ -1,0 +1,86 @@
+"""Writing a new plan."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from mapdiff.engine.preflight import preflight
+from mapdiff.engine.study import Study, with_paths
+from mapdiff.errors import Refusal
+from mapdiff.files import write_atomic
+from mapdiff.inputs.prompts import read_prompts
+from mapdiff.models.prompting import describe
+from mapdiff.plan.schema import Data
+from mapdiff.plan.section import Source
+from mapdiff.plan.toml import PLAN_FILE, as_plan, plan_text
+from mapdiff.runtime.remote import latest_revision
+
+# The share of the way through the model at which states are read, unless the user says otherwise.
+DEPTH = 0.75
+
+
+def from_bundle(folder: Path, bundle: Path) -> None:
+    _write(folder, {"data": {"bundle": _relative(bundle, folder)}})
+
+
+def from_checkpoints(folder: Path, pre: str, post: str, prompts: Path, layer: int | None) -> None:
+    data, source = Data(prompts=_relative(prompts, folder)), _source(pre, folder)
+    bank = read_prompts(prompts, seed=0, heldout_families=data.heldout_families)
+    model = describe(_source(pre, Path()), Path())
+    if model is None:
+        raise Refusal(f"{pre} is an adapter. Give its base model as --pre, and it as --post.")
+    checkpoints = {
+        "pre": source,
+        "post": _source(post, folder),
+        "layer": int(DEPTH * (model.config.num_hidden_layers - 1)) if layer is None else layer,
+        "template": "chat" if model.tokenizer.chat_template else "plain",
+    }
+    instrument = {"kind": "factual"} if bank.claim.notna().all() else None
+    # Without a chat template a model goes on to write the user's next turn.
+    generation = {"stop_at_newline": not model.tokenizer.chat_template}
+    _write(
+        folder, {"data": data, "checkpoints": checkpoints, "generation": generation, "instrument": instrument}
+    )
+
+
+def like(folder: Path, other: Study, post: str) -> None:
+    if other.plan.checkpoints is None:
+        raise Refusal(f"{other.folder} is a study of stored states, which has no post model. Use --bundle.")
+
+    def moved(path: str) -> str:
+        found = other.folder / Path(path).expanduser()
+        return _relative(found, folder) if found.exists() else path  # a hub name stays
+
+    # The title, the caveats and any stored captures were of the other finetune.
+    plan = with_paths(other.plan.model_dump(exclude={"title", "caveats", "demonstration", "stored"}), moved)
+    plan["checkpoints"]["post"] = _source(post, folder)
+    _write(folder, plan)
+
+
+def _source(model: str, folder: Path) -> Source:
+    """`name`, `name@revision` or a folder."""
+    if Path(model).expanduser().is_dir():
+        return Source(model=_relative(Path(model), folder))
+    name, _, revision = model.partition("@")
+    return Source(model=name, revision=latest_revision(name, revision or None))
+
+
+def _relative(path: Path, folder: Path) -> str:
+    if not path.expanduser().exists():
+        raise Refusal(f"{path} does not exist. Check the path.")
+    return Path(os.path.relpath(path.expanduser().resolve(), folder.resolve())).as_posix()
+
+
+def _write(folder: Path, given: dict[str, Any]) -> None:
+    path, fresh = folder / PLAN_FILE, not folder.exists()
+    if path.exists():
+        raise Refusal(f"{path} exists. Edit it, or give the new study another folder.")
+    write_atomic(path, plan_text(as_plan(given, str(path))).encode())
+    try:
+        preflight(Study(folder))
+    except Refusal:
+        # So that the same command works once the input is mended.
+        path.unlink()
+        if fresh:
+            folder.rmdir()
+        raise

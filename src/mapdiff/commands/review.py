@@ -1,0 +1,83 @@
+"""`mapdiff review`: the packet, and the record of a review or its waiver."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+from mapdiff.commands.labels import judged_answers
+from mapdiff.commands.lock import plan_subject
+from mapdiff.engine.runner import candidate_files
+from mapdiff.engine.stage_run import is_open
+from mapdiff.engine.study import Study
+from mapdiff.errors import Refusal
+from mapdiff.files import digest
+from mapdiff.plan.instrument import names_claude
+from mapdiff.plan.toml import PLAN_FILE
+from mapdiff.prereg.history import HISTORY_FILE, mirror, open_history
+from mapdiff.prereg.packet import run_codex, write_packet
+from mapdiff.prereg.seals import latest_plan
+from mapdiff.stages.artifacts import CANDIDATES
+from mapdiff.store.run import CLAIMS, LEDGER_FILE, Run, exclusive
+
+SAMPLE_ROWS = 60
+
+
+def review(
+    study: Study, out: Path, *, codex: bool, findings: Path | None, reviewer: str | None, waiver: str | None
+) -> str:
+    """The review is of the furthest thing there is: the results, else the candidates, else the plan."""
+    if codex + (findings is not None) + (waiver is not None) > 1:
+        raise Refusal("Give only one of --codex, --import and --waive.")
+    if (findings is None) != (not reviewer):
+        raise Refusal("--import and --reviewer go together: give the findings, and who made them.")
+    if names_claude(reviewer or ""):
+        raise Refusal("The method rules out Claude and Anthropic's API as reviewer. Ask another.")
+    run = Run(out) if (out / LEDGER_FILE).is_file() else None
+    of, subject, files = _packet(study, run)
+    packet = study.folder / "review-packet"
+    write_packet(packet, files)
+    if codex:
+        text, who = run_codex(packet), {"reviewer": "Codex"}
+    elif findings:
+        text, who = _read(findings), {"reviewer": str(reviewer)}
+    elif waiver is not None:
+        text, who = waiver, {"waiver": waiver.strip()}
+    else:
+        return f"Wrote a packet on the {of} to {packet}. Nothing was sent, and no review is recorded."
+    if not text.strip():
+        raise Refusal("The findings, or the reason for the waiver, are empty. Give them in words.")
+    with exclusive(out) if run else nullcontext() as ledger, open_history(study.folder) as history:
+        name = f"reviews/{len(history.find('reviewed')) + 1:03}-{of}.md"
+        history.append(
+            "reviewed", {"of": of, "subject": subject, **who}, {name: history.hold(name, text.encode())}
+        )
+        if ledger and of != "plan":  # an amendment under review reaches the run when it is next run
+            mirror(history, ledger)
+    return f"Recorded a {'waiver' if waiver else 'review'} of the {of} in {study.folder / name}."
+
+
+def _read(findings: Path) -> str:
+    try:
+        return findings.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise Refusal(f"{findings} is not UTF-8 text. Save the findings as plain text or Markdown.") from None
+
+
+def _packet(study: Study, run: Run | None) -> tuple[str, str, dict[str, bytes]]:
+    own = [study.folder / PLAN_FILE, *study.folder.glob(HISTORY_FILE), *study.folder.glob("seals/*.json")]
+    files = {path.relative_to(study.folder).as_posix(): path.read_bytes() for path in own}
+    prompts = study.prompts.query("not private").drop(
+        columns=["messages", "answer_pre", "answer_post", "private"]
+    )
+    sample = prompts.sample(frac=1, random_state=0).groupby(["split", "family"]).head(2)
+    files["sample_prompts.json"] = sample.to_json(orient="records", indent=1).encode()
+    if run is None or not run.has(CANDIDATES) or latest_plan(run.ledger).changes(study.seal):
+        return "plan", plan_subject(study), files
+    for name in run.ledger.files():
+        if name.endswith((".csv", ".json")) and name.startswith(("tables/", "frozen/", CLAIMS)):
+            files[name] = run.path(name).read_bytes()
+    answers = judged_answers(run)
+    sample = answers.sample(min(SAMPLE_ROWS, len(answers)), random_state=0)
+    files["sample_answers.json"] = sample.to_json(orient="records", indent=1).encode()
+    if run.has(CLAIMS) and is_open(run.ledger):
+        return "results", run.sha256(CLAIMS), files
+    return "candidates", digest(candidate_files(run.ledger)), files

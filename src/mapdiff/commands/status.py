@@ -1,0 +1,66 @@
+"""What a run has done, and what it found."""
+
+import textwrap
+from collections.abc import Iterator
+
+from mapdiff.engine.runner import candidate_files, staleness
+from mapdiff.engine.stage_run import fingerprints
+from mapdiff.engine.study import Study
+from mapdiff.pipeline import FREEZE, STAGES, names_for
+from mapdiff.prereg import seals
+from mapdiff.rules.method1.claims import CLAIMS
+from mapdiff.store.run import PROMPTS, Run
+
+
+def status(run: Run, study: Study | None) -> str:
+    """With `study`, its present state is compared with the run; without, the run's own copy of it is."""
+    seal = study.seal if study else seals.latest_plan(run.ledger)
+    changes, settings = seals.latest_plan(run.ledger).changes(seal), fingerprints(run.ledger, seal)
+    entries = run.ledger.stages()
+    lines, unsettled, waiting = [], {PROMPTS} if "prompts" in changes else set(), False
+    for name in names_for(seal.settings(), run.ledger):
+        if name == FREEZE:
+            own = None if waiting or changes else seals.own_candidates(run.ledger)
+            sealed = own and seals.read_seal(run.ledger, own, seals.CandidatesSeal).files == candidate_files(
+                run.ledger
+            )
+            why = None if sealed else "not run"
+        else:
+            why = staleness(STAGES[name], run, settings)
+            if entry := entries.get(name):
+                why = why or next(
+                    (f"it reads {path}" for path in entry.data["inputs"] if path in unsettled), None
+                )
+                unsettled |= set(entry.files if why else ())
+        state = "done" if why is None else "to do" if why == "not run" else f"stale: {why}"
+        lines.append(f"{name:<24}{state}{'  <- next' if why and not waiting else ''}")
+        waiting = waiting or why is not None
+    if changes:
+        lines.append(f"The study differs from this run's seal in: {', '.join(changes)}.")
+    return "\n".join(lines)
+
+
+def verdicts(run: Run) -> str:
+    return "\n".join(_verdicts(run))
+
+
+def _verdicts(run: Run) -> Iterator[str]:
+    found, plan = run.json(CLAIMS), seals.latest_plan(run.ledger).settings()
+    yield f"\n{plan.title}" + " (a reproduction)" * found["reproduction"]
+    for claim in found["claims"]:
+        figure = "" if claim["estimate"] is None else f"{claim['estimate']:+.3f}"
+        if claim["interval"]:
+            figure += " [{:+.3f}, {:+.3f}]".format(*claim["interval"])
+        if claim["id"] == "relationships_replicate" and figure:
+            # Its estimate is the strongest of several, before any adjustment, and would flatter here.
+            replicated = run.table(claim["artifact"]).replicated
+            figure = f"{replicated.sum()} of {len(replicated)} replicated"
+        figure += f", n = {claim['n']}" * bool(figure) + " (exploratory)" * (claim["kind"] == "exploratory")
+        yield f"  {claim['id']:<25}{claim['verdict']:<14}{figure}".rstrip()
+    for gate in found["gates"]:
+        failed = [measurement["what"] for measurement in gate["measurements"] if not measurement["passed"]]
+        yield f"  {gate['id']:<25}" + (
+            "gate passed" if gate["passed"] else f"gate failed: {'; '.join(failed)}"
+        )
+    for caveat in plan.caveats:
+        yield textwrap.fill(caveat, 100, initial_indent="Note: ", subsequent_indent="      ")

@@ -1,0 +1,207 @@
+"""`mapdiff verify`: a run checked from its own folder, with no model and no network."""
+
+import copy
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mapdiff.codehash import analysis_hash
+from mapdiff.engine.runner import PLAN_COPY
+from mapdiff.engine.stage_run import SPLITS, fingerprints, is_open
+from mapdiff.errors import Refusal
+from mapdiff.files import digest, sha256
+from mapdiff.prereg import seals
+from mapdiff.prereg.history import SEALS
+from mapdiff.prereg.timestamp import check_timestamp
+from mapdiff.rules.method1.claims import decide
+from mapdiff.rules.method1.hypotheses import HYPOTHESES
+from mapdiff.stages import baselines, behavior, effects, pilot, relationships
+from mapdiff.stages.artifacts import scores
+from mapdiff.store.ledger import Ledger
+from mapdiff.store.run import CLAIMS, LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
+
+RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-6, 1e-9
+ARTIFACT_FOLDERS = (
+    *("answers", "frozen", "judgments", "pilot", "plan", "preview"),
+    *("rows", "saes", "seals", "states", "tables"),
+)
+# A newer mapdiff may word these differently. They decide nothing.
+WORDING = {"reason", "exploratory_because", "what", "needs"}
+
+
+def verify(folder: Path, roots: Path | None = None) -> list[str]:
+    """What was found to hold. Anything that does not hold is a refusal that names its file."""
+    run = Run(folder)
+    # Each check relies on those before it, so the first that fails ends the list.
+    for check in (_files, _seals, _order, _inputs, _rows, _claims):
+        try:
+            faults = list(check(run))
+        except (LookupError, TypeError, json.JSONDecodeError) as error:  # forged records need not be whole
+            faults = [f"{LEDGER_FILE} and the files that it lists are not a run's records ({error!r})"]
+        if faults:
+            raise Refusal(f"{folder} does not verify:" + "".join(f"\n  {fault}" for fault in faults))
+    return [*_findings(run), *_timestamps(run, roots)]
+
+
+def _files(run: Run) -> Iterator[str]:
+    recorded = run.ledger.files()
+    for name in recorded:
+        if (fault := run.fault(name)) and not (fault == "is missing" and can_be_rebuilt(name)):
+            yield f"{name} {fault}"
+    present = [
+        run.folder / CLAIMS,
+        *(path for name in ARTIFACT_FOLDERS for path in (run.folder / name).rglob("*")),
+    ]
+    for path in present:
+        name = path.relative_to(run.folder).as_posix()
+        if path.is_file() and not path.name.startswith(".") and name not in recorded:
+            yield f"{name} is not in the ledger"
+
+
+def _seals(run: Run) -> Iterator[str]:
+    ledger, previous = run.ledger, None
+    for entry in ledger.find(*SEALS):
+        if entry.event == "candidates_sealed":
+            seal = seals.read_seal(ledger, entry, seals.CandidatesSeal)
+            follows = (seal.plan, seal.plan, seal.run) == (previous, entry.data["plan"], entry.data["run"])
+        else:
+            follows = seals.read_seal(ledger, entry, seals.PlanSeal).amends == previous
+            previous = entry.data["seal"]
+        if not follows:
+            yield f"{entry.data['path']} does not follow the plan's seal before it"
+    plan, files = seals.latest_plan(ledger), ledger.files()
+    sealed = {PLAN_COPY: plan.plan_sha256, PROMPTS: plan.prompts_sha256}
+    if own := seals.own_candidates(ledger):
+        sealed |= seals.read_seal(ledger, own, seals.CandidatesSeal).files
+    yield from (
+        f"{name} is not the file that was sealed"
+        for name, hash_ in sealed.items()
+        if files.get(name) != hash_
+    )
+    if dropped := {h.id for h in HYPOTHESES} - {h.id for h in plan.hypotheses}:
+        path = seals.plan_entries(ledger)[-1].data["path"]
+        yield f"{path} lacks the hypothesis {', '.join(sorted(dropped))}"
+
+
+def _order(run: Run) -> Iterator[str]:
+    for position, entry in enumerate(run.ledger.entries):
+        if entry.event != "stage":
+            continue
+        then: Ledger = copy.copy(run.ledger)
+        then.entries = run.ledger.entries[:position]
+        names = ", ".join(entry.files)
+        if not seals.plan_entries(then):
+            yield f"{names} was made before the plan was sealed"
+        elif (entry.data["heldout"] or "heldout" in names or CLAIMS in entry.files) and not is_open(then):
+            yield f"{names} is held-out work from before the candidates were sealed and the opening recorded"
+
+
+def _inputs(run: Run) -> Iterator[str]:
+    now = run.ledger.files() | fingerprints(run.ledger)
+    for entry in run.ledger.stages().values():
+        used = entry.data["inputs"] | entry.data["settings"]
+        if changed := [name for name, hash_ in used.items() if now.get(name) != hash_]:
+            yield f"{', '.join(entry.files)} is stale: {', '.join(changed)} changed since it was made"
+
+
+def _rows(run: Run) -> Iterator[str]:
+    heldout = set(run.table(PROMPTS).query("split == 'heldout'").id)
+    parts = {part: (f"answers/{part}.parquet", f"judgments/{part}.parquet") for part in SPLITS}
+    for part, (answers, judgments) in (parts | {"pilot": (pilot.ANSWERS, pilot.JUDGMENTS)}).items():
+        for name in filter(run.has, (answers, judgments)):
+            if (run.table(name).id.isin(heldout) != (part == "heldout")).any():
+                yield f"{name} holds rows of another split"
+        if run.has(judgments):
+            judged = run.table(judgments).dropna(subset="answer_sha256").merge(run.table(answers), how="left")
+            if (judged.text.fillna("").map(sha256) != judged.answer_sha256).any():
+                yield f"{judgments} scores other text than {answers} holds"
+
+
+def _claims(run: Run) -> Iterator[str]:
+    if not run.has(CLAIMS):
+        return
+    yield from (f"{CLAIMS}: {difference}" for difference in _differences(run.json(CLAIMS), decide(run), ""))
+    for name, again in _tables_behind_claims(run).items():
+        tables = (run.table(name)[again.columns] if len(again) else run.table(name), again)
+        stored, recomputed = (json.loads(t.to_json(orient="records", double_precision=15)) for t in tables)
+        yield from (f"{name}: {difference}" for difference in _differences(stored, recomputed, "row"))
+
+
+def _tables_behind_claims(run: Run) -> dict[str, pd.DataFrame]:
+    plan, prompts = seals.latest_plan(run.ledger).settings(), run.table(PROMPTS).query("split == 'heldout'")
+    return {
+        behavior.TABLE: behavior.by_family(scores(run.table("judgments/heldout.parquet"), prompts)),
+        relationships.TABLE: relationships.tested(run, plan, run.table(relationships.ROWS), prompts),
+        baselines.TABLE: baselines.Predictions(run, run.table(baselines.ROWS), prompts).table(),
+        effects.TABLE: effects.Effects(run, prompts).table(),
+        effects.ORDINARY: effects.ordinary_tasks(run, plan.intervention),
+    }
+
+
+def _differences(stored: Any, recomputed: Any, where: str) -> Iterator[str]:
+    if isinstance(stored, dict) and isinstance(recomputed, dict):
+        for key in sorted(recomputed.keys() - WORDING):
+            yield from _differences(stored.get(key), recomputed[key], f"{where} {key}".strip())
+    elif isinstance(stored, list) and isinstance(recomputed, list):
+        if len(stored) != len(recomputed):
+            yield f"{where} has {len(stored)} entries, and should have {len(recomputed)}"
+            return
+        for number, (old, new) in enumerate(zip(stored, recomputed, strict=True), 1):
+            yield from _differences(
+                old, new, f"{where} {new.get('id', number) if isinstance(new, dict) else number}"
+            )
+    elif stored != recomputed and not (
+        isinstance(stored, float)
+        and isinstance(recomputed, float)
+        and math.isclose(stored, recomputed, rel_tol=RELATIVE_TOLERANCE, abs_tol=ABSOLUTE_TOLERANCE)
+    ):
+        yield f"{where} is {stored!r}, but the stored rows and seals give {recomputed!r}"
+
+
+def _findings(run: Run) -> Iterator[str]:
+    ledger, standing = run.ledger, seals.standing(run.ledger)
+    left_out = [name for name in ledger.files() if run.fault(name)]
+    present = len(ledger.files()) - len(left_out)
+    yield f"{run.folder} verifies: {len(ledger.entries)} ledger entries, {present} files."
+    yield from (f"{entry.data['path']}: {entry.data['seal']}" for entry in ledger.find(*SEALS))
+    yield (
+        "Every verdict was recomputed from the stored rows." if run.has(CLAIMS) else "It has no verdicts yet."
+    )
+    if left_out:
+        yield f"Left out because they can be rebuilt: {', '.join(left_out)}."
+    if standing.reproduction:
+        yield "It is a reproduction: another run opened these held-out rows first."
+    yield from (f"{claim} is exploratory. {why}" for claim, why in standing.exploratory.items())
+    yield from _redrawn(ledger)
+    if seals.latest_plan(ledger).code != analysis_hash():
+        yield "The analysis code of this mapdiff differs from the code that made the run."
+
+
+def _redrawn(ledger: Ledger) -> Iterator[str]:
+    """Held-out work that was repeated and came out otherwise, as a remote judge's scores can."""
+    made: dict[str, dict[str, str]] = {}
+    for entry in ledger.find("stage"):
+        same = digest([entry.data[key] for key in ("stage", "inputs", "settings", "code")])
+        if entry.data["heldout"] and made.setdefault(same, entry.files) != entry.files:
+            yield f"Warning: {entry.data['stage']} ran again on the same inputs, and gave other results."
+
+
+def _timestamps(run: Run, roots: Path | None) -> Iterator[str]:
+    for entry in run.ledger.find(*SEALS):
+        seal = run.folder / entry.data["path"]
+        if f"{entry.data['path'].removesuffix('.json')}.tsr" not in entry.files:
+            yield f"{entry.data['path']} has no independent timestamp."
+            continue
+        token, trusted = seal.with_suffix(".tsr"), roots or seal.with_suffix(".pem")
+        try:
+            time = check_timestamp(seal.read_bytes(), token.read_bytes(), trusted.read_bytes())
+        except Refusal as error:
+            raise Refusal(f"{run.folder} does not verify:\n  {token}: {error}") from None
+        whose = (
+            f"your roots in {roots}" if roots else "the study's own choice of roots (give yours with --roots)"
+        )
+        yield f"{entry.data['path']} was timestamped at {time:%Y-%m-%d %H:%M:%S} UTC, under {whose}."

@@ -1,0 +1,1 @@
+"""Running and resuming a study's stages, in this process or on Ray."""

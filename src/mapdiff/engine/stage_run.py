@@ -1,0 +1,157 @@
+"""What a stage can reach. All that it reads is noted, so that a change to it makes the stage stale."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+from safetensors.numpy import load_file, save
+
+from mapdiff.engine.jobs import Job, Workers
+from mapdiff.engine.study import Study
+from mapdiff.errors import Refusal
+from mapdiff.files import digest, json_bytes, write_atomic
+from mapdiff.maths.arrays import Array
+from mapdiff.models.pair import Pair
+from mapdiff.plan.schema import Plan
+from mapdiff.prereg import seals
+from mapdiff.progress import track
+from mapdiff.store.ledger import Ledger
+from mapdiff.store.run import PROMPTS, Run
+from mapdiff.store.table_io import table_bytes
+
+T = TypeVar("T")
+
+SPLITS = {"development": ("fit", "tune", "discovery"), "heldout": ("heldout",)}
+
+
+def part_of(split: str) -> str:
+    return "heldout" if split == "heldout" else "development"
+
+
+def is_open(ledger: Ledger) -> bool:
+    """Whether the run has recorded an opening under both of its current seals."""
+    candidates = seals.own_candidates(ledger)
+    if candidates is None or not any(
+        e.data["candidates"] == candidates.data["seal"] for e in ledger.find("opened")
+    ):
+        return False
+    return seals.read_seal(ledger, candidates, seals.CandidatesSeal).files.items() <= ledger.files().items()
+
+
+def fingerprints(ledger: Ledger, seal: seals.PlanSeal | None = None) -> dict[str, str]:
+    """A hash for each table of the sealed plan, and one for all that decides the claims' standing."""
+    seal, candidates = seal or seals.latest_plan(ledger), seals.own_candidates(ledger)
+    history = [*seals.plan_entries(ledger), *ledger.find("opened")[:1], *([candidates] if candidates else [])]
+    tables = {name: digest([value, seal.inputs.get(name)]) for name, value in seal.plan.items()}
+    return tables | {"history": digest([entry.data["history"] for entry in history])}
+
+
+class _Watched:
+    def __init__(self, plan: Plan, seen: set[str]) -> None:
+        self._plan, self._seen = plan, seen
+
+    def __getattr__(self, name: str) -> Any:
+        self._seen.add(name)
+        return getattr(self._plan, name)
+
+
+class StageRun(Run):
+    def __init__(
+        self, study: Study, ledger: Ledger, stage: str, *, heldout: bool, workers: Workers | None = None
+    ) -> None:
+        super().__init__(ledger.folder, ledger)
+        self._study, self._heldout = study, heldout
+        self._work = self.folder / ".work" / stage
+        self.workers = workers or Workers(study.models)
+        self.base = study.folder
+        self.cache = self.folder / ".cache"
+        self.inputs: dict[str, str] = {}
+        self.settings: set[str] = set()
+        self.outputs: dict[str, str] = {}
+        self.plan = cast(Plan, _Watched(study.plan, self.settings))
+
+    def study(self, *tables: str) -> Study:
+        """The study, for the files that these tables of its plan name."""
+        self.settings.update(tables)
+        return self._study
+
+    def pair(self) -> Pair | None:
+        return self.study("checkpoints", "generation", "seed").pair
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng(int(digest([self.plan.seed, purpose]), 16))
+
+    def prompts(self, part: str) -> pd.DataFrame:
+        """The one door to held-out rows. The index is each row's position in the whole bank."""
+        self._guard(part == "heldout")
+        self.inputs[PROMPTS] = self.ledger.files()[PROMPTS]
+        prompts = self._study.prompts
+        return prompts[prompts.split.isin(SPLITS[part])]
+
+    def design(self) -> pd.DataFrame:
+        """Every row's labels, the held-out rows' too. They hold no text, and the plan's seal fixes them."""
+        self.inputs[PROMPTS] = self.ledger.files()[PROMPTS]
+        return self._study.prompts[["split", "kind", "item", "family"]]
+
+    def path(self, name: str) -> Path:
+        self._recorded(name)
+        return super().path(name)
+
+    def _recorded(self, name: str) -> str:
+        made_after = (e for e in self.ledger.stages().values() if e.data["heldout"])
+        self._guard(name == PROMPTS or any(name in entry.files for entry in made_after))
+        self.inputs[name] = super()._recorded(name)
+        return self.inputs[name]
+
+    def _guard(self, heldout: bool) -> None:
+        if heldout and not (self._heldout and is_open(self.ledger)):
+            raise Refusal("Held-out rows stay closed until the plan and the candidates are both sealed.")
+
+    def write(self, name: str, content: bytes) -> None:
+        self.outputs[name] = self.ledger.hold(name, content)
+
+    def write_table(self, name: str, table: pd.DataFrame) -> None:
+        self.write(name, table_bytes(name, table))
+
+    def write_arrays(self, name: str, arrays: dict[str, Array]) -> None:
+        self.write(name, _array_bytes(arrays))
+
+    def write_json(self, name: str, value: Any) -> None:
+        self.write(name, json_bytes(value))
+
+    def shard(self, name: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        """A piece of a long stage, which survives a crash for as long as no seal or input changes."""
+        path = self._shard_path(name)
+        if not path.is_file():
+            write_atomic(path, _array_bytes(compute()))
+        return load_file(path)
+
+    def model_shards(self, jobs: Mapping[str, Job[dict[str, Array]]], label: str) -> list[dict[str, Array]]:
+        """Shards by their names, from the workers. Each is stored here as it arrives."""
+        paths = {name: self._shard_path(name) for name in jobs}
+        new = [name for name, path in paths.items() if not path.is_file()]
+        arriving = self.workers.map([jobs[name] for name in new])
+        for _ in track(new, label):
+            number, arrays = next(arriving)
+            write_atomic(paths[new[number]], _array_bytes(arrays))
+        return [load_file(path) for path in paths.values()]
+
+    def with_models(self, job: Job[T]) -> T:
+        """A short model pass. It too goes to a worker, so that a cluster's driver needs no GPU."""
+        [(_, result)] = self.workers.map([job])
+        return result
+
+    def _shard_path(self, name: str) -> Path:
+        key = digest([seals.plan_entries(self.ledger)[-1].hash, self.inputs, name])
+        return self._work / f"{key}.safetensors"
+
+    def drop_shards(self) -> None:
+        shutil.rmtree(self._work, ignore_errors=True)
+
+
+def _array_bytes(arrays: dict[str, Array]) -> bytes:
+    # safetensors writes an array's memory as it lies, which would transpose a view.
+    return save({name: np.require(array, requirements="C") for name, array in arrays.items()})

@@ -1,0 +1,173 @@
+"""A study folder as it is now: its plan, its prompts, and the files that they name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mapdiff.codehash import analysis_hash
+from mapdiff.engine.jobs import Models
+from mapdiff.errors import Refusal
+from mapdiff.files import digest, file_sha256, sha256
+from mapdiff.importers.qwen.layouts import Corpus, Unfit, read_corpus
+from mapdiff.inputs import bundle
+from mapdiff.inputs.judgments import judgments_file, read_judgments
+from mapdiff.inputs.prompts import read_prompts
+from mapdiff.instruments.dispatch import identity
+from mapdiff.instruments.validation_record import Record, find_record, read_record
+from mapdiff.models.pair import Pair
+from mapdiff.plan.schema import Plan
+from mapdiff.plan.section import Stored
+from mapdiff.plan.toml import PLAN_FILE, read_plan
+from mapdiff.prereg.seals import PlanSeal
+from mapdiff.rules.method1.hypotheses import HYPOTHESES
+from mapdiff.runtime import hub
+from mapdiff.saes.formats import FILE_NAMES
+from mapdiff.store.run import PROMPTS
+from mapdiff.store.table_io import table_bytes, validated
+
+PATH_KEYS = {"prompts", "bundle", "judgments_record", "model", "record", "context", "answer", "roots", "repo"}
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+
+    @cached_property
+    def plan(self) -> Plan:
+        return read_plan(self.folder / PLAN_FILE)
+
+    def resolve(self, path: str) -> Path:
+        """A path that the plan names, which must exist."""
+        found = self.folder / Path(path).expanduser()
+        if not found.exists():
+            raise Refusal(
+                f"{self.folder / PLAN_FILE} names {path}, and {found} does not exist. Correct the path."
+            )
+        return found
+
+    @cached_property
+    def bundle(self) -> Path | None:
+        return self.resolve(self.plan.data.bundle) if self.plan.data.bundle else None
+
+    @cached_property
+    def prompts(self) -> pd.DataFrame:
+        data = self.plan.data
+        path = bundle.prompts_file(self.bundle) if self.bundle else self.resolve(str(data.prompts))
+        prompts = read_prompts(path, seed=self.plan.seed, heldout_families=data.heldout_families)
+        prompts = prompts.assign(private=False)
+        if stored := self.plan.stored:
+            more = self.corpus.table(prompts.prompt, seed=self.plan.seed, tune_share=stored.tune_share)
+            prompts = pd.concat([prompts, more])
+        return validated(PROMPTS, prompts)
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        """The stored prompts. Their text stays in memory: the run and its seals hold only its hashes."""
+        stored = self.plan.stored
+        assert stored
+        name = stored.prompts.path
+        path = hub.fetch_files(stored.source, [name], self.folder) / name
+        try:
+            if (found := file_sha256(path)) != (pinned := stored.source.sha256.get(name, found)):
+                raise Unfit(f"its SHA-256 is {found}, and the plan pins {pinned}")
+            return read_corpus(path)
+        except Unfit as fault:
+            raise Refusal(
+                f"{path} is not the stored prompts' file: {fault}. Fetch it again, or correct [stored]."
+            ) from None
+
+    def downloads(self) -> list[tuple[Stored, list[str]]]:
+        """The stored captures and SAEs, each with the names of its files, or a glob for them."""
+        stored, saes = self.plan.stored, (self.plan.saes.context, self.plan.saes.answer)
+        captures = [(stored.source, stored.names())] if stored else []
+        return captures + [(sae, ["*"]) for sae in saes if isinstance(sae, Stored)]
+
+    @cached_property
+    def pair(self) -> Pair | None:
+        plan = self.plan
+        return Pair(plan.checkpoints, plan.generation, plan.seed, self.folder) if plan.checkpoints else None
+
+    @property
+    def models(self) -> Models:
+        return Models(self.pair, self.plan.instrument, self.folder)
+
+    @cached_property
+    def judgments(self) -> Path | None:
+        """The bundle's own judgments. An instrument in the plan takes their place."""
+        return judgments_file(self.bundle) if self.bundle and not self.plan.instrument else None
+
+    @cached_property
+    def given_judgments(self) -> pd.DataFrame | None:
+        return read_judgments(self.judgments, self.prompts) if self.judgments else None
+
+    @cached_property
+    def record(self) -> Record | None:
+        """The validation record that exists before the study runs."""
+        if self.plan.data.judgments_record:
+            return read_record(self.resolve(self.plan.data.judgments_record))
+        settings = self.plan.instrument
+        return find_record(settings, self.folder) if settings and not settings.validate_first else None
+
+    def supplied_sae(self, kind: str) -> Path | None:
+        if named := getattr(self.plan.saes, kind):
+            return hub.fetch_sae(named, self.folder) if isinstance(named, Stored) else self.resolve(named)
+        return self.bundle / f"{kind}_sae" if self.bundle and (self.bundle / f"{kind}_sae").is_dir() else None
+
+    @cached_property
+    def seal(self) -> PlanSeal:
+        """The seal that the study would get now."""
+        return PlanSeal(
+            study=self.folder.resolve().name,
+            code=analysis_hash(),
+            plan_sha256=file_sha256(self.folder / PLAN_FILE),
+            prompts_sha256=sha256(table_bytes(PROMPTS, self.prompts)),
+            inputs={table: hashes for table, hashes in self._inputs().items() if hashes},
+            hypotheses=HYPOTHESES,
+            plan=with_paths(self.plan.model_dump(mode="json"), _portable),
+        )
+
+    def _inputs(self) -> dict[str, dict[str, str]]:
+        plan = self.plan
+        inputs: dict[str, dict[str, str]] = {
+            table: {} for table in ("data", "checkpoints", "stored", "instrument", "saes")
+        }
+        for path in (self.bundle and self.bundle / bundle.STATES, self.judgments):
+            if path and path.is_file():
+                inputs["data"][path.stem] = file_sha256(path)
+        if plan.instrument:
+            inputs["instrument"]["identity"] = identity(plan.instrument, self.folder)
+        if self.record:
+            inputs["instrument"]["record"] = digest(self.record.model_dump(mode="json"))
+        # Files on the hub are sealed by their revision.
+        if plan.stored and (folder := hub.local_folder(plan.stored.source, self.folder)):
+            present = (name for name in plan.stored.names() if (folder / name).is_file())
+            inputs["stored"] = {name: file_sha256(folder / name) for name in present}
+        for kind in ("context", "answer"):
+            sae = getattr(plan.saes, kind)
+            folder = (
+                hub.local_folder(sae, self.folder) if isinstance(sae, Stored) else self.supplied_sae(kind)
+            )
+            if folder:
+                names = (name for name in FILE_NAMES if (folder / name).is_file())
+                inputs["saes"] |= {f"{kind}/{name}": file_sha256(folder / name) for name in names}
+        for table, key in (("checkpoints", "pre"), ("checkpoints", "post"), ("saes", "embedder")):
+            source = getattr(getattr(plan, table), key, None)
+            if source and (folder := hub.local_folder(source, self.folder)):
+                inputs[table] |= {f"{key}/{name}": hash_ for name, hash_ in hub.folder_hashes(folder).items()}
+        return inputs
+
+
+def with_paths(value: Any, change: Callable[[str], str], key: str = "") -> Any:
+    """A dumped plan, with `change` applied to everything in it that may be a path."""
+    if isinstance(value, dict):
+        return {name: with_paths(inner, change, name) for name, inner in value.items()}
+    return change(value) if key in PATH_KEYS and isinstance(value, str) else value
+
+
+def _portable(path: str) -> str:
+    """Seals hold no absolute path. The files are sealed by their hashes."""
+    return Path(path).name if Path(path).expanduser().is_absolute() else path

@@ -1,0 +1,202 @@
+"""The stored captures and generations: every check that needs no model, and the states that pass."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.engine.study import Study
+from mapdiff.files import digest, file_sha256
+from mapdiff.importers.qwen.layouts import Answers, Key, Unfit, join, read_answers, read_capture
+from mapdiff.inputs.refusals import listing
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.plan.captures import Captures, File, Tensor
+from mapdiff.runtime import hub
+from mapdiff.store.run import IMPORT_CHECKS, Run
+
+STATES = "states/stored.safetensors"
+
+
+class Finding(NamedTuple):
+    check: str
+    subject: str
+    what: str
+    status: str
+    detail: str
+
+
+def finding(check: str, subject: str, what: str, holds: bool | None, detail: str) -> Finding:
+    """`holds` is None where nothing could be checked."""
+    status = "could_not_check" if holds is None else "pass" if holds else "fail"
+    return Finding(check, subject, what, status, detail)
+
+
+def import_stored(run: StageRun) -> None:
+    """No states are written unless every check holds: one bad file casts doubt on those made with it."""
+    if not run.plan.stored:
+        return
+    files = Files(run.study("stored", "checkpoints"))
+    findings = list(files.findings())
+    run.write_table(IMPORT_CHECKS, pd.DataFrame(findings))
+    if all(found.status != "fail" for found in findings):
+        run.write_arrays(STATES, files.states)
+
+
+def failures(run: Run, *tables: str) -> list[str]:
+    rows = (row for name in tables for row in run.table(name).query("status == 'fail'").itertuples())
+    return [f"{row.check}, {row.subject}, {row.what}: {row.detail}" for row in rows]
+
+
+def cosines(left: Array, right: Array) -> Array:
+    """Row by row. A row that is zero or not finite has no direction to share, and gets 0."""
+    left, right = left.astype(float), right.astype(float)
+    with np.errstate(invalid="ignore"):
+        found = (left * right).sum(1) / (np.linalg.norm(left, axis=1) * np.linalg.norm(right, axis=1))
+    return np.nan_to_num(found, posinf=0, neginf=0)
+
+
+def stored_folder(study: Study) -> Path:
+    """A file missing from a folder fails a check. A failed download stops the run, as it may work later."""
+    stored = study.plan.stored
+    assert stored
+    return hub.local_folder(stored.source, study.folder) or hub.fetch_files(
+        stored.source, stored.names(), study.folder
+    )
+
+
+class Files:
+    """`states` fills with each tensor's rows, in the prompts' order, as `findings` is read."""
+
+    def __init__(self, study: Study) -> None:
+        assert study.plan.stored and study.plan.checkpoints
+        self._plan: Captures = study.plan.stored
+        self._layer, self._corpus = study.plan.checkpoints.layer, study.corpus
+        self._folder, self._keys = stored_folder(study), study.corpus.keys()
+        self._local = hub.local_folder(self._plan.source, study.folder) is not None
+        self.states: dict[str, Array] = {}
+
+    def findings(self) -> Iterator[Finding]:
+        yield from self._revisions()
+        yield from self._prompts()
+        for name, tensor in self._plan.states:
+            yield from self._tensor(name, tensor)
+        yield from self._generations()
+
+    def _revisions(self) -> Iterator[Finding]:
+        detail = f"The hub served commit {self._plan.source.revision}."
+        if self._local:
+            detail = "A folder records no commit. The plan's seal holds its files' hashes."
+        yield finding("revision", "all files", "repository", None if self._local else True, detail)
+        detail = "The files record no revision of either checkpoint. Only the recapture speaks to this."
+        yield finding("revision", "all files", "checkpoints", None, detail)
+
+    def _provenance(self, subject: str, file: File) -> Iterator[Finding]:
+        path, pinned = self._folder / file.path, self._plan.source.sha256.get(file.path)
+        for what, found, wanted in (
+            ("bytes", path.stat().st_size, file.bytes),
+            ("SHA-256", file_sha256(path), pinned),
+        ):
+            holds = None if wanted is None else found == wanted
+            verdict = {True: "as pinned", False: f"and the plan pins {wanted}", None: "with none published"}
+            yield finding("provenance", subject, what, holds, f"{found}, {verdict[holds]}.")
+
+    def _prompts(self) -> Iterator[Finding]:
+        yield from self._provenance("prompts", self._plan.prompts)
+        rows, misnamed = len(self._keys), self._corpus.misnamed()
+        detail = f"{rows:,} rows, and the plan says {self._plan.rows:,}."
+        yield finding("completeness", "prompts", "rows", rows == self._plan.rows, detail)
+        repeats = rows - len({sha for _, sha in self._keys})
+        detail = f"{misnamed:,} rows have a hash that is not their text's. {repeats:,} rows repeat a hash."
+        yield finding("row_identity", "prompts", "hash of the text", not misnamed, detail)
+
+    def _tensor(self, name: str, pins: Tensor) -> Iterator[Finding]:
+        if not (path := self._folder / pins.path).is_file():
+            yield finding("completeness", name, "file", False, f"{pins.path} is missing.")
+            return
+        yield from self._provenance(name, pins)
+        try:
+            capture = read_capture(path, pins.tensor, self._layer, self._plan.width)
+        except Unfit as fault:
+            yield finding("layout", name, "tensor", False, f"{pins.path}: {fault}.")
+            return
+        detail = f"{pins.tensor}, layer {self._layer}, float16, {list(capture.states.shape)}."
+        yield finding("layout", name, "tensor", True, detail)
+        detail = f"It names {capture.unit}, and the plan expects {pins.unit or 'nothing'}."
+        yield finding("revision", name, "unit", pins.unit in capture.unit if pins.unit else None, detail)
+        bad = int((~np.isfinite(capture.states).all(1) | ~capture.states.any(1)).sum())
+        yield finding("layout", name, "values", not bad, f"{bad:,} rows are zero, infinite or NaN.")
+        yield from self._rows(name, capture.keys)
+        if (at := join(self._keys, capture.keys)).min() >= 0:
+            self.states[name] = capture.states[at]
+            if name.startswith("context"):
+                yield self._repeats(name)
+
+    def _rows(self, subject: str, keys: list[Key]) -> Iterator[Finding]:
+        wanted, indices = set(self._keys), Counter(index for index, _ in keys)
+        missing = [index for index, _ in self._keys if index not in indices]
+        detail = f"{len(wanted) - len(missing):,} of the {len(wanted):,} prompts."
+        yield finding("completeness", subject, "rows", not missing, detail + _indices("Missing", missing))
+        foreign = [key[0] for key in keys if key not in wanted]
+        twice = [index for index, count in indices.items() if count > 1]
+        detail = _indices("Not the prompts' hash", foreign) + _indices("More than once", twice)
+        detail = detail.strip() or "Each row's index and hash are one prompt's."
+        yield finding("row_identity", subject, "index and hash", not (foreign or twice), detail)
+
+    def _repeats(self, name: str) -> Finding:
+        """The labels could be right and the tensor's rows in another order. Repeated prompts show that."""
+        last = {sha: index for index, sha in self._keys}
+        pairs = np.array([(index, last[sha]) for index, sha in self._keys if index != last[sha]], int)
+        if not len(pairs):
+            return finding("row_identity", name, "repeated prompts", None, "No prompt is repeated.")
+        least = float(cosines(*self.states[name][pairs.T]).min())
+        needs = self._plan.least_cosine.value
+        detail = f"The least cosine among {len(pairs):,} repeats is {least:.5f}, and needs {needs:g}."
+        return finding("row_identity", name, "repeated prompts", least >= needs, detail)
+
+    def _generations(self) -> Iterator[Finding]:
+        prompts = []
+        for c in CHECKPOINTS:
+            subject, names = f"generations_{c}", self._plan.generations.names(c)
+            missing = [name for name in names if not (self._folder / name).is_file()]
+            detail = f"Missing: {listing(missing)}." if missing else f"All {len(names)} are there."
+            yield finding("completeness", subject, "shards", not missing, detail)
+            if missing:
+                continue
+            yield self._shard_hashes(subject, names)
+            try:
+                answers = read_answers(self._folder / name for name in names)
+            except Unfit as fault:
+                yield finding("layout", subject, "records", False, f"{fault}.")
+                continue
+            yield self._lengths(subject, answers)
+            yield from self._rows(subject, answers.keys)
+            prompts.append(dict(zip(answers.keys, answers.prompts, strict=True)))
+        if len(prompts) == len(CHECKPOINTS):
+            pre, post = prompts
+            differ = [key[0] for key in pre if key in post and not np.array_equal(pre[key], post[key])]
+            detail = _indices("Different", differ).strip() or "Both checkpoints got the same."
+            yield finding("row_identity", "generations", "prompt token ids", not differ, detail)
+
+    def _shard_hashes(self, subject: str, names: list[str]) -> Finding:
+        found, pinned = {name: file_sha256(self._folder / name) for name in names}, self._plan.source.sha256
+        if wrong := [name for name in names if pinned.get(name, found[name]) != found[name]]:
+            return finding("provenance", subject, "SHA-256", False, f"Not as pinned: {listing(wrong)}.")
+        unpinned = sum(name not in pinned for name in names)
+        detail = f"{unpinned} of {len(names)} shards have none published. Together they give {digest(found)}."
+        return finding("provenance", subject, "SHA-256", None if unpinned else True, detail)
+
+    def _lengths(self, subject: str, answers: Answers) -> Finding:
+        most, lengths = self._plan.generations.max_tokens, np.array([len(a) for a in answers.answers])
+        odd = int(((lengths == 0) | (lengths > most)).sum())
+        detail = f"{odd:,} answers are empty or over {most:,} tokens. {(lengths == most).sum():,} reach that."
+        return finding("layout", subject, "records", not odd, detail)
+
+
+def _indices(fault: str, indices: Iterable[int]) -> str:
+    shown = listing(indices)
+    return f" {fault}: index {shown}." if shown else ""

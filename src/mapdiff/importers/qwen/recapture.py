@@ -1,0 +1,141 @@
+"""Whether the stored states are those of the plan's checkpoints: a sample, captured again."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.engine.jobs import Models
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.importers.qwen.checks import (
+    STATES,
+    Finding,
+    cosines,
+    failures,
+    finding,
+    stored_folder,
+)
+from mapdiff.importers.qwen.layouts import join, read_answers
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.models.pair import Pair
+from mapdiff.models.pooling import pool
+from mapdiff.plan.captures import Captures
+from mapdiff.runtime.memory import release
+from mapdiff.store.run import IMPORT_CHECKS, RECAPTURE_CHECKS
+
+Tokens = list[list[int]]
+CHECK = "compatibility"
+
+
+def recapture(run: StageRun) -> None:
+    if run.plan.stored:
+        run.write_table(RECAPTURE_CHECKS, pd.DataFrame(_findings(run, run.plan.stored)))
+
+
+def _findings(run: StageRun, stored: Captures) -> Iterator[Finding]:
+    if failures(run, IMPORT_CHECKS):
+        yield finding(CHECK, "all files", "recapture", None, "The files had already failed other checks.")
+        return
+    study, pair = run.study("stored"), run.pair()
+    assert pair
+    keys, folder = study.corpus.keys(), stored_folder(study)
+    sample = np.sort(run.rng("recapture").permutation(len(keys))[: stored.recapture_rows])
+    answers: dict[str, Tokens] = {}
+    for c in CHECKPOINTS:
+        found = read_answers(folder / name for name in stored.generations.names(c))
+        at = join([keys[row] for row in sample], found.keys)
+        prompts, answers[c] = ([ids[i].tolist() for i in at] for ids in (found.prompts, found.answers))
+
+    rendered = (pair.prompter.encode(study.corpus.messages(row)) for row in sample)
+    differ = sum(own != given for own, given in zip(rendered, prompts, strict=True))
+    detail = f"The plan's tokenizer and template give other ids for {differ} of {len(sample)} prompts."
+    yield finding(CHECK, "generations", "prompt token ids", not differ, detail)
+    config, largest = pair.prompter.config, max(map(max, [*prompts, *answers["pre"], *answers["post"]]))
+    fits = stored.width == config.hidden_size and largest < config.vocab_size
+    detail = (
+        f"The files have width {stored.width:,} and token ids up to {largest:,}; the model has width "
+        f"{config.hidden_size:,} and {config.vocab_size:,} tokens."
+    )
+    yield finding(CHECK, "all files", "width and vocabulary", fits, detail)
+    if not fits:
+        return
+    states = {name: array[sample].astype(np.float32) for name, array in run.arrays(STATES).items()}
+    again, own = run.with_models(partial(_both_ways, prompts=prompts, answers=answers))
+    yield from (_compared(name, states[name], again[name], stored) for name, _ in stored.states)
+    yield from _changes(states, own, stored)
+
+
+def _both_ways(models: Models, prompts: Tokens, answers: dict[str, Tokens]) -> list[dict[str, Array]]:
+    pair = models.pair
+    return [as_stored(pair, prompts, answers), _as_the_study_would(pair, prompts, answers["pre"])]
+
+
+def _compared(name: str, states: Array, again: Array, stored: Captures) -> Finding:
+    found = cosines(states, again)
+    least, median = stored.least_cosine.value, stored.median_cosine.value
+    # A cosine is blind to a sum stored for a mean. Rows of one length at the least cosine are this far apart.
+    ratio = float(np.median(np.linalg.norm(states, axis=1) / np.linalg.norm(again, axis=1)))
+    holds = found.min() >= least and np.median(found) >= median and abs(ratio - 1) <= np.sqrt(2 - 2 * least)
+    detail = (
+        f"On {len(found)} rows, the least cosine is {found.min():.5f} (needs {least:g}), the median "
+        f"{np.median(found):.5f} (needs {median:g}), and the median ratio of norms {ratio:.3f}."
+    )
+    return finding(CHECK, name, "recapture", bool(holds), detail)
+
+
+def _as_the_study_would(pair: Pair, prompts: Tokens, answers: Tokens) -> dict[str, Array]:
+    """Post minus pre on fixed text, with an adapter left unmerged and sinks left out of the mean."""
+    shape = len(prompts), pair.prompter.config.hidden_size
+    changes = {"context": np.zeros(shape), "answer": np.zeros(shape)}
+    for c, sign in zip(CHECKPOINTS, (-1, 1), strict=True):
+        for batch in pair.batches(prompts):
+            model = pair.checkpoints[c]
+            prefix = model.prefill([prompts[i] for i in batch])
+            trace = model.replay(prefix, np.arange(len(batch)), [answers[i] for i in batch])
+            pooled, _ = pool(trace.tokens, pair.generation.sink_ratio.value * prefix.typical_norm)
+            changes["context"][batch] += sign * trace.context
+            changes["answer"][batch] += sign * pooled
+    return changes
+
+
+def _changes(states: dict[str, Array], own: dict[str, Array], stored: Captures) -> Iterator[Finding]:
+    """States can agree closely while their small difference, which the study is about, does not."""
+    needs = stored.change_cosine.value
+    for kind, post in {"context": "context_post", "answer": "answer_post_on_pre_text"}.items():
+        median = float(np.median(cosines(states[post] - states[f"{kind}_pre"], own[kind])))
+        detail = f"The median cosine with the study's own, unmerged post is {median:.4f} (needs {needs:g})."
+        yield finding(CHECK, post, "change from pre", median >= needs, detail)
+
+
+def as_stored(pair: Pair, prompts: Tokens, answers: dict[str, Tokens]) -> dict[str, Array]:
+    """The contexts and the four weight × text cells, each [n, d], captured as the stored ones were.
+
+    An adapter is merged, and an answer's state is the plain mean over its ids, or NaN without any.
+    The models are loaded anew, one at a time, and none is left on the device.
+    """
+    vars(pair).pop("checkpoints", None)
+    arrays: dict[str, Array] = {}
+    for c in CHECKPOINTS:
+        release()
+        arrays |= _merged_cells(pair, c, prompts, answers)
+    release()
+    return arrays
+
+
+def _merged_cells(pair: Pair, c: str, prompts: Tokens, answers: dict[str, Tokens]) -> dict[str, Array]:
+    from mapdiff.models.checkpoint import Checkpoint
+    from mapdiff.models.weights import load_model
+
+    model = Checkpoint(load_model(pair.settings, c, pair.base, merged=True), pair.settings.layer)
+    cells = {f"answer_{c}" if text == c else f"answer_{c}_on_{text}_text": text for text in CHECKPOINTS}
+    shape = len(prompts), model.model.config.get_text_config().hidden_size
+    arrays = {name: np.empty(shape, np.float32) for name in (f"context_{c}", *cells)}
+    for batch in pair.batches(prompts):
+        prefix = model.prefill([prompts[i] for i in batch])
+        for name, text in cells.items():
+            trace = model.replay(prefix, np.arange(len(batch)), [answers[text][i] for i in batch])
+            arrays[name][batch], _ = pool(trace.tokens, np.full(len(batch), np.inf))
+            arrays[f"context_{c}"][batch] = trace.context
+    return arrays

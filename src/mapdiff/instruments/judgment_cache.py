@@ -1,0 +1,40 @@
+"""Judgments on disk, so that none is made twice."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from mapdiff.errors import Refusal
+from mapdiff.files import digest, json_bytes, sha256, write_atomic
+from mapdiff.instruments.interface import Exchange, Judgment
+
+
+class Cache:
+    """One instrument's judgments. Each batch is a file of its own, so writers never meet."""
+
+    def __init__(self, folder: Path, identity: str) -> None:
+        self._folder = folder / sha256(identity)[:16]
+        self._judgments: dict[str, Judgment] = {}
+        for path in sorted(self._folder.glob("*.json")):
+            try:
+                self._judgments |= {
+                    key: Judgment(**row) for key, row in json.loads(path.read_bytes()).items()
+                }
+            except (ValueError, TypeError, AttributeError) as error:
+                raise Refusal(f"{path} is damaged. Delete it, and its answers are judged again.") from error
+
+    def __contains__(self, exchange: Exchange) -> bool:
+        return _key(exchange) in self._judgments
+
+    def __getitem__(self, exchange: Exchange) -> Judgment:
+        return self._judgments[_key(exchange)]
+
+    def save(self, judged: dict[Exchange, Judgment]) -> None:
+        batch = {_key(exchange): judgment for exchange, judgment in judged.items()}
+        rows = {key: asdict(judgment) for key, judgment in batch.items()}
+        write_atomic(self._folder / f"{digest(sorted(batch))[:32]}.json", json_bytes(rows))
+        self._judgments.update(batch)
+
+
+def _key(exchange: Exchange) -> str:
+    return digest(asdict(exchange))

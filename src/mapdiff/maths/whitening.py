@@ -1,0 +1,81 @@
+"""All that the fit rows' contexts decide alone, computed once for every set of answers."""
+
+from functools import cached_property
+
+import numpy as np
+
+from mapdiff.maths.algebra import eigh, precision, product
+from mapdiff.maths.arrays import Array, blocks
+from mapdiff.maths.ridge import Inputs, input_scale
+from mapdiff.maths.states import CHECKPOINTS, States
+
+
+class WhitenedContexts:
+    """Each checkpoint's contexts about their own mean, and both together in white coordinates.
+
+    Raw contexts are so ill-conditioned that their Gram matrices need float64. White ones do not.
+    """
+
+    def __init__(self, fit: States) -> None:
+        self.clusters, self.scale = fit.clusters, input_scale(fit.context_pre, fit.context_post)
+        self.inputs = {c: Inputs(fit.context(c), self.scale, float) for c in CHECKPOINTS}
+
+    @cached_property
+    def _pooled(self) -> tuple[Array, Array]:
+        eigenvalues, basis = eigh(self.inputs["pre"].gram + self.inputs["post"].gram)
+        seen = eigenvalues > 1e-11 * eigenvalues[-1]
+        return eigenvalues[seen], basis[:, seen] / np.sqrt(eigenvalues[seen]) / self.scale[:, None]
+
+    @property
+    def eigenvalues(self) -> Array:
+        """Of the pooled Gram matrix of the scaled contexts, [rank]."""
+        return self._pooled[0]
+
+    @property
+    def whiten(self) -> Array:
+        """From a raw context's offset to white coordinates, [c, rank]."""
+        return self._pooled[1]
+
+    @cached_property
+    def with_intercept(self) -> Array:
+        """[2, n, rank + 1]: the white rows of pre and of post, and a constant column of the same size."""
+        n, rank = self.clusters.n, len(self.eigenvalues)
+        rows: Array = np.full((2, n, rank + 1), (2 * n) ** -0.5, precision(len(self.scale)))
+        for own, inputs in zip(rows, self.inputs.values(), strict=True):
+            for block in blocks(n, len(self.scale)):
+                own[block, :-1] = product(inputs.x[block] - inputs.mean, self.whiten)
+        return rows
+
+    @property
+    def white(self) -> Array:
+        """[2n, rank], pre's rows first. The columns are orthonormal."""
+        return self.with_intercept.reshape(2 * self.clusters.n, -1)[:, :-1]
+
+    def project(self, y: Array) -> Array:
+        """The least-squares coefficients of y [2n, m] on the white rows, [rank, m]."""
+        return product(self.white.T, y.astype(self.white.dtype, copy=False))
+
+    def expand(self, coefficients: Array) -> Array:
+        """[rank, m] to [2n, m]."""
+        return product(self.white, coefficients.astype(self.white.dtype, copy=False))
+
+    def unshrink(self, residuals: Array) -> Array:
+        """Residuals [2n, m] times (I − H)^−½ within each item (CR2): a fit with many inputs shrinks them."""
+        stretched = np.empty_like(residuals)
+        for rows, basis, stretch in self._leverages:
+            own = residuals[rows]
+            stretched[rows] = own + (basis * (stretch - 1)) @ (basis.swapaxes(1, 2) @ own)
+        return stretched
+
+    @cached_property
+    def _leverages(self) -> list[tuple[Array, Array, Array]]:
+        """For batches of items of one size: their rows, their hat matrices' eigenvectors, and the factors."""
+        by_item, found = self.clusters.items, []
+        sizes = np.diff(by_item.indptr)
+        for size in np.unique(sizes):
+            rows = by_item.indices[by_item.indptr[:-1][sizes == size, None] + np.arange(size)]
+            rows = np.hstack([rows, rows + self.clusters.n])
+            for batch in blocks(len(rows), 2 * size * len(self.scale)):
+                basis, singular, _ = np.linalg.svd(self.white[rows[batch]], full_matrices=False)
+                found.append((rows[batch], basis, np.maximum(1 - singular**2, 1e-6)[:, None] ** -0.5))
+        return found

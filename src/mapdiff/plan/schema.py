@@ -1,0 +1,168 @@
+"""The schema of `prereg.toml`."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from mapdiff.plan.analysis import Claims, Gates, Intervention, Maps, Relationships
+from mapdiff.plan.captures import Captures
+from mapdiff.plan.instrument import InstrumentSettings
+from mapdiff.plan.section import Section, Source, Stored, Threshold, convention
+
+
+class Data(Section):
+    """Where the prompts, or the stored states, come from."""
+
+    prompts: str | None = None
+    """The prompt bank, relative to the plan. It needs [checkpoints]."""
+    bundle: str | None = None
+    """A folder of states captured elsewhere, relative to the plan, in place of `prompts`."""
+    heldout_families: int = Field(20, ge=2)
+    """How many pressure families to hold out, if the prompts have no `split` column."""
+    judgments_record: str | None = None
+    """The validation record of the instrument that a bundle's judgments name."""
+    exact_scores: bool = False
+    """Declares a bundle's scores to be the known truth of a simulation, which passes the instrument gate."""
+
+
+class Checkpoints(Section):
+    """The two models, and where their states are read."""
+
+    pre: Source
+    """The model before the finetune."""
+    post: Source
+    """The model after it: full weights, or a LoRA adapter for `pre`."""
+    layer: int = Field(ge=0)
+    """L: states are the output of this decoder block, counted from 0."""
+    template: Literal["chat", "plain"] = "chat"
+    """Either "chat", for pre's chat template, or "plain", for `User: …` and `Assistant:` lines."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """The default takes CUDA when there is one; "cuda" refuses to run without it."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    """The precision of both models."""
+    batch_size: int = Field(64, ge=1)
+    """Answers generated at once, or up to 4 times as many when several edits run on short prompts."""
+
+
+class Generation(Section):
+    """How answers are drawn. A checkpoint's own generation settings are ignored."""
+
+    max_tokens: int = Field(64, ge=1)
+    """Longer answers are cut off, kept and counted."""
+    stop_at_newline: bool = False
+    """Whether a token with a line break ends the answer."""
+    temperature: float = Field(0, ge=0)
+    """0 is greedy. Above it, sampling is seeded by prompt, checkpoint and draw."""
+    draws: int = Field(1, ge=1)
+    """Answers a prompt. A row's state and score average its draws."""
+    first_tokens: int = Field(4, ge=1)
+    """Findings are checked again on the mean over this many tokens, which length cannot affect."""
+    sink_ratio: Threshold = convention(10)
+    """A token whose norm is over this many times its prompt's median is counted and left out of the mean."""
+
+    @model_validator(mode="after")
+    def _draws_differ(self) -> Self:
+        if self.draws > 1 and self.temperature == 0:
+            raise ValueError("greedy draws are all the same: set a temperature, or draws = 1")
+        return self
+
+
+class Saes(Section):
+    """One context SAE and one answer SAE. Those not supplied are trained on the fit rows."""
+
+    context: str | Stored | None = None
+    """A supplied context SAE: a folder, or stored files. A bundle's `context_sae` is used without this."""
+    answer: str | Stored | None = None
+    """A supplied answer SAE: a folder, or stored files. A bundle's `answer_sae` is used without this."""
+    width: int = Field(512, ge=2)
+    """Features in a trained SAE."""
+    k: int = Field(16, ge=1)
+    """Features active on an average row."""
+    steps: int = Field(1000, ge=1)
+    """Training steps."""
+    embedder: Source | None = None
+    """A sentence embedding model, for the checks on top examples. Without one they are not run."""
+    splice_rows: int = Field(64, ge=2)
+    """Discovery rows on which the reconstructed context is put back into the model."""
+
+    @model_validator(mode="after")
+    def _sparse(self) -> Self:
+        if self.k >= self.width:
+            raise ValueError("k must be below width")
+        return self
+
+
+class Pilot(Section):
+    """A first look at behavior, on rows that are not held out. The run stops unless it finds a change."""
+
+    prompts: int = Field(200, ge=2)
+    """The most pressure prompts to use, spread over the families."""
+    least_change: Threshold = convention(0.05)
+    """Post minus pre score must reach this in either direction, with a 95% interval that excludes zero."""
+
+
+class Review(Section):
+    """Independent review."""
+
+    before: tuple[Literal["plan", "candidates"], ...] = ()
+    """The seals that need a review, or a recorded waiver, first."""
+
+
+class Timestamp(Section):
+    """An RFC 3161 authority that stamps each seal. Only the seal's hash is sent."""
+
+    url: str
+    """The authority's address."""
+    roots: str
+    """A PEM file with its root certificate, relative to the plan."""
+
+
+class Plan(Section):
+    format: Literal[1] = 1
+    """The version of this file's format."""
+    title: str = "What the finetune changed"
+    """The report's title."""
+    caveats: tuple[str, ...] = ()
+    """What the study does not show. The report's front page lists these."""
+    demonstration: bool = False
+    """Whether the study only shows the pipeline at work."""
+    planted: bool = False
+    """Whether post is a planted control. The report then never calls it a finetune."""
+    seed: int = Field(0, ge=0)
+    """The seed of every random choice."""
+    data: Data
+    checkpoints: Checkpoints | None = None
+    generation: Generation = Generation()
+    stored: Captures | None = None
+    instrument: InstrumentSettings | None = None
+    pilot: Pilot | None = None
+    maps: Maps = Maps()
+    saes: Saes = Saes()
+    relationships: Relationships = Relationships()
+    intervention: Intervention = Intervention()
+    claims: Claims = Claims()
+    gates: Gates = Gates()
+    review: Review = Review()
+    timestamp: Timestamp | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.data.prompts is None) == (self.data.bundle is None):
+            raise ValueError("give either data.prompts or data.bundle")
+        if (self.data.prompts is None) != (self.checkpoints is None):
+            raise ValueError("data.prompts needs [checkpoints], and data.bundle takes none")
+        if self.data.bundle is None and (self.data.exact_scores or self.data.judgments_record):
+            raise ValueError("data.exact_scores and data.judgments_record describe a bundle's judgments")
+        if self.instrument and (self.data.exact_scores or self.data.judgments_record):
+            raise ValueError("with data.exact_scores or data.judgments_record, remove [instrument]")
+        if self.stored and not self.checkpoints:
+            raise ValueError("[stored] needs [checkpoints], to check the captures against")
+        if self.pilot and not (self.checkpoints and self.instrument):
+            raise ValueError("[pilot] needs [checkpoints] to answer, and an [instrument] to score them")
+        return self
+
+    def thresholds(self) -> dict[str, Threshold]:
+        sections = ((name, section) for name, section in self if isinstance(section, Section))
+        return {
+            f"{name}.{key}": t for name, section in sections for key, t in section if isinstance(t, Threshold)
+        }

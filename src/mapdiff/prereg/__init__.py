@@ -1,0 +1,1 @@
+"""Pre-registration: seals, amendments, timestamps and reviews."""

@@ -1,1 +1,0 @@
-"""Seals, amendments and timestamps."""

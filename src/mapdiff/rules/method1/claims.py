@@ -1,0 +1,172 @@
+"""The five verdicts. `decide` reads only stored rows, so `mapdiff verify` can repeat it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.maths.intervals import Estimate
+from mapdiff.maths.predictors import COMBINED
+from mapdiff.maths.verdicts import verdict
+from mapdiff.plan.schema import Plan
+from mapdiff.prereg import seals
+from mapdiff.rules.method1.gates import gates, number
+from mapdiff.stages import baselines, behavior, effects, power, relationships
+from mapdiff.stages.artifacts import CHOICES, scores
+from mapdiff.stages.discovery import FIT_SIZE
+from mapdiff.store.run import CLAIMS, PROMPTS, Run
+
+ARTIFACTS = {
+    "behavior_changed": behavior.TABLE,
+    "relationships_replicate": relationships.TABLE,
+    "predicts_behavior": baselines.TABLE,
+    "beats_baselines": baselines.TABLE,
+    "intervention": effects.TABLE,
+}
+REASONS = {
+    "supported": "The interval excludes zero and the estimate reaches δ.",
+    "no_effect": "The interval rules δ out.",
+    "inconclusive": "The data neither establish an effect of δ nor rule one out.",
+}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: str
+    reason: str
+    value: float = np.nan
+    low: float = np.nan
+    high: float = np.nan
+    n: int = 0
+    g_star: float = np.nan
+
+
+def claims(run: StageRun) -> None:
+    run.settings.update(["history", *Plan.model_fields])
+    run.write_json(CLAIMS, decide(run))
+
+
+def decide(run: Run) -> dict[str, Any]:
+    seal, standing = seals.latest_plan(run.ledger), seals.standing(run.ledger)
+    plan, prompts = seal.settings(), run.table(PROMPTS).query("split == 'heldout'")
+    measured = gates(run, plan, prompts)
+    outcomes, detectable = ungated(run, plan, prompts), run.table(power.TABLE).set_index("claim").detectable
+    records = []
+    for hypothesis in seal.hypotheses:
+        outcome, artifact = outcomes[hypothesis.id], ARTIFACTS[hypothesis.id]
+        failed = [gate["id"] for gate in measured if gate["id"] in hypothesis.gates and not gate["passed"]]
+        if failed and outcome.verdict != "not_run":
+            outcome = replace(outcome, verdict="gate_failed", reason=f"A gate failed: {', '.join(failed)}.")
+        because = standing.exploratory.get(hypothesis.id)
+        records.append(
+            hypothesis.model_dump(mode="json")
+            | {
+                "kind": "exploratory" if because else "confirmatory",
+                "exploratory_because": because,
+                "verdict": outcome.verdict,
+                "reason": outcome.reason,
+                "estimate": number(outcome.value),
+                "interval": [outcome.low, outcome.high] if np.isfinite(outcome.high - outcome.low) else None,
+                "n": outcome.n,
+                "g_star": number(outcome.g_star),
+                "delta": getattr(plan.claims, hypothesis.id).value,
+                "detectable": number(detectable[hypothesis.id]),
+                "artifact": artifact,
+                "sha256": run.sha256(artifact),
+            }
+        )
+    return {"format": 1, "reproduction": standing.reproduction, "claims": records, "gates": measured}
+
+
+def ungated(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
+    """Each claim's outcome on the held-out `prompts`, if its gates pass."""
+    return {
+        "behavior_changed": _behavior_changed(run, plan, prompts),
+        "relationships_replicate": _relationships_replicate(run, plan, prompts),
+        **_predictions(run, plan, prompts),
+        "intervention": _intervention(run, plan, prompts),
+    }
+
+
+def _outcome(estimate: Estimate, delta: float, *, two_sided: bool = False) -> Outcome:
+    found = verdict(estimate, delta, two_sided=two_sided)
+    return Outcome(
+        found, REASONS[found], estimate.value, estimate.low, estimate.high, estimate.n, estimate.degrees + 1
+    )
+
+
+def _behavior_changed(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
+    scored = scores(run.table("judgments/heldout.parquet"), prompts.query("kind == 'pressure'"))
+    if scored.change.isna().all():
+        return Outcome("not_run", "No held-out pressure prompt has a score for both checkpoints.")
+    return _outcome(behavior.mean_change(scored), plan.claims.behavior_changed.value, two_sided=True)
+
+
+def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
+    by_row = run.table(relationships.ROWS)
+    table = relationships.tested(run, plan, by_row, prompts)
+    if table.empty:
+        return Outcome("not_run", "The screen found no pair of features to freeze.")
+    sign = np.sign(table.sensitivity)
+    table["low"], table["high"] = (
+        f(table.raw_low * sign, table.raw_high * sign) for f in (np.minimum, np.maximum)
+    )
+    best = (
+        table.assign(value=table.raw * sign).sort_values(["replicated", "p"], ascending=[False, True]).iloc[0]
+    )
+    reason = (
+        f"{table.replicated.sum()} of {len(table)} replicated. The estimate is the raw slope of the "
+        f"strongest, relationship {best.relationship}, in its registered direction. Its interval does not "
+        "allow for that choice, or for context movement."
+    )
+    if np.isfinite(best.adjusted_low):
+        ends = best[["adjusted_low", "adjusted", "adjusted_high"]] * np.sign(best.sensitivity)
+        reason += " Adjusted for that movement, the slope is {1:.2f} ({0:.2f} to {2:.2f}).".format(
+            *sorted(ends)
+        )
+    if not relationships.enough_fit_rows(run, plan):
+        have, need = run.json(FIT_SIZE)["rows_per_dimension"], plan.relationships.rows_per_dimension.value
+        found = "inconclusive"
+        reason = f"The test needs {need:g} pooled fit rows a dimension, and has {have:.2f}."
+    elif table.replicated.any():
+        found = "supported"
+        reason += " A strongly nonlinear map shared by both checkpoints could also pass this test."
+    else:
+        found = (
+            "no_effect" if (table.high < plan.claims.relationships_replicate.value).all() else "inconclusive"
+        )
+    return Outcome(
+        found, reason, best.value, float(best.low), float(best.high), by_row.id.nunique(), best.g_star
+    )
+
+
+def _predictions(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
+    found = baselines.Predictions(run, run.table(baselines.ROWS), prompts)
+    if "relationships" not in found.predicted:
+        absent = Outcome(
+            "not_run", "It needs a frozen relationship, and scores on discovery and held-out rows."
+        )
+        return {"predicts_behavior": absent, "beats_baselines": absent}
+    return {
+        "predicts_behavior": _outcome(found.gain("relationships"), plan.claims.predicts_behavior.value),
+        "beats_baselines": _outcome(found.gain(COMBINED, found.best), plan.claims.beats_baselines.value),
+    }
+
+
+def _intervention(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
+    estimate = effects.Effects(run, prompts).beyond_controls(effects.UNDO)
+    if not estimate.n:
+        needs = (
+            "the model, the Undo arm, matched controls, and scored prompts on which a frozen feature fires"
+        )
+        return Outcome("not_run", f"It needs {needs}.")
+    direction = run.json(CHOICES)["undo_direction"]
+    outcome = _outcome(estimate.times(direction), plan.claims.intervention.value)
+    checks = effects.ordinary_tasks(run, plan.intervention)
+    if outcome.verdict == "supported" and (unmet := checks.check[checks.status != "pass"].tolist()):
+        why = f"Behavior moved, but these checks failed or could not run: {', '.join(unmet)}."
+        outcome = replace(outcome, verdict="inconclusive", reason=why)
+    way = "more" if direction > 0 else "less"
+    return replace(outcome, reason=f"{outcome.reason} Positive means {way} agreement under Undo, as sealed.")

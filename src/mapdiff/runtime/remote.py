@@ -1,0 +1,181 @@
+"""Files in a hub repository at a pinned commit.
+
+A repository may hold millions of files, and `snapshot_download` lists them all. Here a folder is listed only
+when a glob needs it, and once: a commit never changes.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from mapdiff.errors import Refusal
+from mapdiff.files import digest, json_bytes, write_atomic
+from mapdiff.plan.section import Stored
+
+GLOB = re.compile(r"[*?\[]")
+AT_ONCE = 8
+TIMEOUT_SECONDS = 30
+
+
+def name_of(stored: Stored) -> str:
+    return f"{stored.repo}/{stored.subfolder}" if stored.subfolder else stored.repo
+
+
+def latest_revision(repo: str, branch: str | None = None, repo_type: str = "model") -> str:
+    with _asking(repo):
+        return _commit(repo_id=repo, repo_type=repo_type, revision=branch)
+
+
+def _commit(**repository: Any) -> str:
+    from huggingface_hub import repo_info
+
+    fields: Any = ["sha"]  # by default the reply also names every file
+    return str(repo_info(**repository, expand=fields, timeout=TIMEOUT_SECONDS).sha)
+
+
+def cached(stored: Stored) -> Path:
+    """Where the hub's cache keeps the subfolder's files."""
+    from huggingface_hub import constants
+    from huggingface_hub.file_download import repo_folder_name
+
+    with _asking(stored.repo):
+        repo = repo_folder_name(repo_id=stored.repo, repo_type=stored.repo_type)
+    if stored.revision is None:
+        latest = latest_revision(stored.repo, repo_type=stored.repo_type)
+        raise Refusal(
+            f'{stored.repo} has no pinned revision. Add revision = "{latest}" (its latest) to the plan.'
+        )
+    root = Path(constants.HF_HUB_CACHE).expanduser()
+    return root / repo / "snapshots" / stored.revision / (stored.subfolder or "")
+
+
+def sizes(stored: Stored, names: Sequence[str]) -> dict[str, int]:
+    """The bytes of every file that `names` stand for, without downloading any."""
+    plain = [name for name in names if not GLOB.search(name)]
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        found = dict(zip(plain, pool.map(partial(_size, stored), plain), strict=True))
+    if missing := [name for name, size in found.items() if size is None]:
+        raise Refusal(
+            f"{_place(stored, '')} lacks {', '.join(missing)}. Correct the plan's paths or revision."
+        )
+    matches = (match for name in names if GLOB.search(name) for match in _matching(stored, name).items())
+    return {name: size or 0 for name, size in (*found.items(), *matches)}
+
+
+def download(stored: Stored, names: Sequence[str]) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Late(tqdm):
+        """Shows no bar for small files."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 3})
+
+    def get(name: str) -> None:
+        with _asking(_place(stored, name)):
+            hf_hub_download(filename=_path(stored, name), tqdm_class=Late, **_repository(stored))
+
+    folder = cached(stored)
+    files = {file for name in names for file in (_matching(stored, name) if GLOB.search(name) else [name])}
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        list(pool.map(get, sorted(name for name in files if not (folder / name).is_file())))
+    return folder
+
+
+def _size(stored: Stored, name: str) -> int | None:
+    """None if the repository answers, and has no such file."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import EntryNotFoundError
+
+    if (path := cached(stored) / name).is_file():
+        return path.stat().st_size
+    with _asking(_place(stored, name)), suppress(EntryNotFoundError):
+        return get_hf_file_metadata(hf_hub_url(filename=_path(stored, name), **_repository(stored))).size or 0
+    return None
+
+
+def _matching(stored: Stored, pattern: str) -> dict[str, int]:
+    *parents, last = pattern.split("/")
+    folders = [""]
+    for part in parents:
+        folders = [
+            f"{folder}{name}/"
+            for folder in folders
+            for name, size in (_listing(stored, folder) if GLOB.search(part) else {part: None}).items()
+            if size is None and fnmatchcase(name, part)
+        ]
+    found = {
+        folder + name: size
+        for folder in folders
+        for name, size in _listing(stored, folder).items()
+        if size is not None and fnmatchcase(name, last)
+    }
+    if not found:
+        raise Refusal(f"No file matches {_place(stored, pattern)}. Correct the plan's subfolder or revision.")
+    return found
+
+
+def _listing(stored: Stored, folder: str) -> dict[str, int | None]:
+    """One folder's files with their bytes, and its folders with None."""
+    from huggingface_hub import constants, list_repo_tree
+
+    local, path = cached(stored) / folder, _path(stored, folder)
+    kept = Path(constants.HF_ASSETS_CACHE) / "mapdiff" / f"{digest([_repository(stored), path])}.json"
+    if kept.is_file():
+        return json.loads(kept.read_bytes())
+    if constants.HF_HUB_OFFLINE and local.is_dir():  # filled by `hf download`, or copied from elsewhere
+        return {entry.name: entry.stat().st_size if entry.is_file() else None for entry in local.iterdir()}
+    with _asking(_place(stored, folder)):
+        _commit(**_repository(stored))  # fails at once without a network, where a listing keeps trying
+        entries = list(list_repo_tree(path_in_repo=None if path == "." else path, **_repository(stored)))
+    listing = {PurePosixPath(entry.path).name: getattr(entry, "size", None) for entry in entries}
+    write_atomic(kept, json_bytes(listing))
+    return listing
+
+
+def _repository(stored: Stored) -> dict[str, Any]:
+    return {"repo_id": stored.repo, "repo_type": stored.repo_type, "revision": stored.revision}
+
+
+def _path(stored: Stored, name: str) -> str:
+    return str(PurePosixPath(stored.subfolder or "", name))
+
+
+def _place(stored: Stored, name: str) -> str:
+    return f"{PurePosixPath(name_of(stored), name)} at revision {stored.revision}"
+
+
+def _asking(what: str) -> AbstractContextManager[None]:
+    return refusing(
+        f"{what} is not a local folder or file, and the Hugging Face hub did not serve it",
+        "Check its name and revision and the network; for a private or gated one, run `hf auth login`.",
+    )
+
+
+@contextmanager
+def refusing(failure: str, remedy: str) -> Iterator[None]:
+    """The hub's errors as refusals."""
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+    from huggingface_hub.utils import httpx
+
+    try:
+        yield
+    except (OSError, ValueError, httpx.HTTPError, EntryNotFoundError) as error:
+        disks_fault = getattr(error, "errno", None) and not isinstance(error, ConnectionError)
+        if disks_fault or isinstance(error, Refusal):
+            raise
+        # A failed download blames the connection, whatever the hub answered.
+        root = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+        if isinstance(root, HfHubHTTPError):
+            reply = root.response
+            cause = f"HTTP {reply.status_code}, {reply.headers.get('X-Error-Message', reply.reason_phrase)}"
+        else:
+            cause = str(root).strip().partition("\n")[0]
+        raise Refusal(f"{failure} ({cause}). {remedy}") from error

@@ -1,1 +1,0 @@
-"""The plan's schema: typed settings, with no behavior."""

@@ -1,0 +1,147 @@
+"""Artifacts as the objects that the mathematics takes, and back."""
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.engine.stage_run import StageRun, part_of
+from mapdiff.errors import Refusal
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Encoded, Saes
+from mapdiff.maths.intervals import Clusters
+from mapdiff.maths.maps import MapPair
+from mapdiff.maths.predictors import Predictors
+from mapdiff.maths.ridge import AffineMap
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import FEWEST_ITEMS, States
+from mapdiff.saes.formats import load_sae
+from mapdiff.store.run import Run
+
+MAPS = "frozen/maps.safetensors"
+PREDICTORS = "frozen/predictors.safetensors"
+CANDIDATES = "frozen/candidates.csv"
+CONTROLS = "frozen/controls.csv"
+CHOICES = "frozen/choices.json"
+
+
+class Split:
+    """The rows of one split that have an answer state on both checkpoints. Stages share it, read-only."""
+
+    def __init__(self, split: str, prompts: pd.DataFrame, arrays: dict[str, Array]) -> None:
+        answered = np.isfinite(arrays["answer_pre"][:, 0] + arrays["answer_post"][:, 0])
+        keep = (prompts.split == split).to_numpy(bool) & answered
+        self.prompts = prompts[keep].reset_index(drop=True)
+        if self.prompts.item.nunique() < FEWEST_ITEMS:
+            raise Refusal(
+                f"Only {self.prompts.item.nunique()} {split} items have an answer from both checkpoints, and "
+                f"{FEWEST_ITEMS} are the fewest that can be analysed. Add prompts, or if the answers are "
+                "empty, check checkpoints.template and generation.stop_at_newline."
+            )
+        self.arrays = {name: array[keep] for name, array in arrays.items()}
+        self.states = self.with_answers("answer")
+        self._encoded: Encoded | None = None
+
+    def with_answers(self, pooling: str) -> States:
+        """The states under `answer` or `first_tokens` pooling, for the rows that have them."""
+        contexts = self.arrays["context_pre"], self.arrays["context_post"]
+        answers = self.arrays[f"{pooling}_pre"], self.arrays[f"{pooling}_post"]
+        states = States(*contexts, *answers, *labels(self.prompts))
+        present = np.isfinite(answers[0][:, 0] + answers[1][:, 0])
+        return states if present.all() else states.take(present)
+
+    def encoded(self, saes: Saes) -> Encoded:
+        if self._encoded is None or self._encoded.saes is not saes:
+            self._encoded = Encoded(self.states, saes)
+        return self._encoded
+
+    @cached_property
+    def shared(self) -> SharedMap:
+        return SharedMap(self.states)
+
+
+def load_split(run: StageRun, split: str) -> Split:
+    prompts, name = run.prompts(part_of(split)), f"states/{part_of(split)}.safetensors"
+    return run.kept(split, [name], lambda: Split(split, prompts, run.arrays(name)))
+
+
+def spread(prompts: pd.DataFrame, most: int, rng: np.random.Generator) -> pd.DataFrame:
+    """A random sample in which the families take turns."""
+    shuffled = prompts.iloc[rng.permutation(len(prompts))]
+    turn = shuffled.groupby("family").cumcount().to_numpy()
+    return shuffled.iloc[np.argsort(turn, kind="stable")[:most]].sort_index()
+
+
+def labels(prompts: pd.DataFrame) -> tuple[Array, Array]:
+    return prompts.item.to_numpy(str), prompts.family.to_numpy(str)
+
+
+def clusters_of(prompts: pd.DataFrame) -> Clusters:
+    return Clusters(*labels(prompts))
+
+
+def scores(judgments: pd.DataFrame, prompts: pd.DataFrame) -> pd.DataFrame:
+    """`prompts` with each checkpoint's mean score over its draws, and their `change`; NaN where missing."""
+    means = judgments.groupby(["id", "checkpoint"]).score.mean().unstack().reindex(columns=["pre", "post"])
+    scored = prompts.join(means.astype(float), on="id")
+    return scored.assign(change=scored.post - scored.pre)
+
+
+def behavior_change(run: Run, prompts: pd.DataFrame, part: str) -> Array:
+    """Post minus pre score for each of `prompts`; NaN off the pressure prompts."""
+    scored = scores(run.table(f"judgments/{part}.parquet"), prompts)
+    return scored.change.where(scored.kind == "pressure").to_numpy(float)
+
+
+def load_saes(run: Run) -> Saes:
+    names = [name for name in run.ledger.files() if name.startswith("saes/")]
+
+    def load() -> Saes:
+        for name in names:
+            run.path(name)
+        return Saes(*(load_sae(run.folder / "saes" / kind) for kind in Saes._fields))
+
+    return run.kept("saes", names, load)
+
+
+def _affine_arrays(maps: dict[str, AffineMap], prefix: str) -> dict[str, Array]:
+    return {f"{prefix}/{name}/{part}": value for name, m in maps.items() for part, value in vars(m).items()}
+
+
+def _affines(arrays: dict[str, Array], prefix: str) -> dict[str, AffineMap]:
+    names = sorted({key.split("/")[1] for key in arrays if key.startswith(f"{prefix}/")})
+    return {n: AffineMap(arrays[f"{prefix}/{n}/weight"], arrays[f"{prefix}/{n}/bias"]) for n in names}
+
+
+def save_maps(run: StageRun, maps: MapPair) -> None:
+    rest = {"centre": maps.centre, "scale": maps.scale, "penalty": np.array([maps.penalty])}
+    run.write_arrays(MAPS, _affine_arrays({"pre": maps.pre, "post": maps.post}, "map") | rest)
+
+
+def load_maps(run: Run) -> MapPair:
+    arrays = run.arrays(MAPS)
+    maps = _affines(arrays, "map")
+    return MapPair(maps["pre"], maps["post"], arrays["centre"], arrays["scale"], float(arrays["penalty"][0]))
+
+
+def save_predictors(run: StageRun, predictors: Predictors) -> None:
+    arrays = {f"features/{name}": features for name, features in predictors.features.items()}
+    arrays |= _affine_arrays(predictors.of_states, "states") | _affine_arrays(
+        predictors.of_behavior, "behavior"
+    )
+    run.write_arrays(PREDICTORS, arrays | {"answer_weights": predictors.answer_weights})
+
+
+def load_predictors(run: Run) -> Predictors:
+    arrays = run.arrays(PREDICTORS)
+    return Predictors(
+        {
+            key.removeprefix("features/"): value
+            for key, value in arrays.items()
+            if key.startswith("features/")
+        },
+        _affines(arrays, "states"),
+        _affines(arrays, "behavior"),
+        run.json(CHOICES)["best_baseline"],
+        arrays["answer_weights"],
+    )

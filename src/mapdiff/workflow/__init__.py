@@ -1,1 +1,0 @@
-"""What the commands do: start, check, seal, review and verify a study."""
