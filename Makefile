@@ -58,7 +58,7 @@ lock: setup ## Check the plan and seal it
 	@$(MAPDIFF) lock "$(STUDY)"
 
 run: setup ## Run or resume every analysis of a sealed study, or those up to the stage UNTIL
-	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" $(RAY) $(if $(UNTIL),--until "$(UNTIL)")
+	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" $(RAY) $(if $(UNTIL),--until "$(UNTIL)") $(if $(REUSE),--reuse "$(REUSE)") $(if $(PLAIN),--plain)
 
 power: setup ## Give the detectable effects, from the discovery rows or from the earlier run PILOT
 	@$(MAPDIFF) power "$(STUDY)" $(if $(PILOT),--pilot "$(PILOT)",--out "$(RUN)")
@@ -116,5 +116,5 @@ $(ANALYSES): setup
 	@$(MAPDIFF) run "$(STUDY)" --out "$(RUN)" $(RAY) --until $(or $(UNTIL),$@)
 
 help: ## List the targets
-	@echo 'make [TARGET] [STUDY=name or folder] [RUN=folder] [VOLUME=folder for downloads and runs] [RAY_ADDRESS=local or HOST:PORT]. An analysis needs `make lock`, and first runs those before it.'
+	@echo 'make [TARGET] [STUDY=name or folder] [RUN=folder] [VOLUME=folder for downloads and runs] [RAY_ADDRESS=local or HOST:PORT] [REUSE=run to reproduce] [PLAIN=1]. An analysis needs `make lock`, and first runs those before it.'
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile

@@ -7,9 +7,10 @@ import pandas as pd
 from studies import bundle_study, claims, mapdiff, refusal
 
 from mapdiff.engine.study import Study
+from mapdiff.rules.interface import PROMPTS
 from mapdiff.stages import power
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import PROMPTS, Run
+from mapdiff.store.run import Run
 
 
 def test_the_detectable_effects_are_sealed_and_stand_beside_the_verdicts(bundle_run):

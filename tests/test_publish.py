@@ -12,8 +12,9 @@ from studies import HOSTILE, copy_of, edit_plan, mapdiff, refusal
 from mapdiff.commands.publish import _require_fit_for_public
 from mapdiff.errors import Refusal
 from mapdiff.importers.qwen.layouts import Corpus
+from mapdiff.rules.interface import PROMPTS
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import PROMPTS, Run
+from mapdiff.store.run import Run
 from mapdiff.store.table_io import table_bytes
 
 REPO = ("dataset", "org/record")

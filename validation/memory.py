@@ -8,14 +8,15 @@ from typing import Any, cast
 
 import pandas as pd
 
-from mapdiff.engine.stage_run import SPLITS, StageRun
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.files import write_atomic
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.pipeline import STAGES
+from mapdiff.pipeline import PIPELINE
 from mapdiff.plan.schema import Data, Plan
-from mapdiff.rules.method1.schemas import schema_of
 from mapdiff.saes.formats import sae_files
+from mapdiff.store.run import PARTS
+from mapdiff.store.table_io import schema_of
 from validation.worlds import World
 
 PLAN = Plan(data=Data(bundle="simulated", exact_scores=True))
@@ -36,7 +37,7 @@ class Memory(StageRun):
         for kind, sae in world.saes._asdict().items():
             for name, content in sae_files(sae).items():
                 write_atomic(self.folder / "saes" / kind / name, content)
-        for part in SPLITS:
+        for part in PARTS:
             rows = self.prompts(part)
             self._held[f"states/{part}.safetensors"] = {
                 n: getattr(world.states, n)[rows.index] for n in CELLS
@@ -55,14 +56,15 @@ class Memory(StageRun):
 
     def run(self, *stages: str) -> "Memory":
         for name in stages:
-            STAGES[name].work(self, *STAGES[name].arguments)
+            stage = PIPELINE.stages[name]
+            stage.work(self, *stage.arguments)
         return self
 
     def study(self, *tables: str) -> Any:
         return SimpleNamespace(pair=None)
 
     def prompts(self, part: str) -> pd.DataFrame:
-        return self._prompts[self._prompts.split.isin(SPLITS[part])]
+        return self._prompts[self._prompts.split.isin(PARTS[part])]
 
     def design(self) -> pd.DataFrame:
         return self._prompts

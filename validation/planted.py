@@ -11,9 +11,9 @@ from mapdiff.commands.lock import lock
 from mapdiff.commands.verify import verify
 from mapdiff.engine.runner import run_study
 from mapdiff.maths.arrays import correlation
-from mapdiff.rules.method1.claims import CLAIMS
-from mapdiff.stages import relationships
-from mapdiff.store.run import Run
+from mapdiff.pipeline import PIPELINE
+from mapdiff.rules.method1.paths import RELATIONSHIPS
+from mapdiff.store.run import CLAIMS, Run
 from validation.memory import Memory
 from validation.planted_studies import PlantedStudy, planted_study
 from validation.real_contexts import real_contexts
@@ -29,7 +29,7 @@ Row = dict[str, Any]
 def run_control(name: str, folder: Path, quickstart: Path) -> pd.DataFrame:
     study = planted_study(name, folder / "study", Run(quickstart))
     lock(study)
-    run_study(study, folder / "run")
+    run_study(PIPELINE, study, folder / "run")
     verify(folder / "run")
     run = Run(folder / "run")
     rows = [*_claims(name, run)]
@@ -62,7 +62,7 @@ def _claims(name: str, run: Run) -> Iterator[Row]:
 
 
 def _identified(study: PlantedStudy, run: Run) -> Iterator[Row]:
-    real, pairs = real_contexts(run), run.table(relationships.TABLE).query("replicated")
+    real, pairs = real_contexts(run), run.table(RELATIONSHIPS).query("replicated")
     contexts = real.splits["heldout"].context_pre
     assert study.strength
     codes = real.saes.context.codes(contexts, pairs.context_feature.to_numpy())
@@ -91,5 +91,5 @@ def _on_replayed_text(run: Run) -> Iterator[Row]:
 
 
 def _none_replicated(measure: str, run: Run) -> Row:
-    table = run.table(relationships.TABLE)
+    table = run.table(RELATIONSHIPS)
     return _row(measure, f"{table.replicated.sum()} of {len(table)}", "none", not table.replicated.any())

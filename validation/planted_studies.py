@@ -11,15 +11,15 @@ import numpy as np
 import tomlkit
 
 from mapdiff import shipped
-from mapdiff.engine.stage_run import SPLITS
 from mapdiff.engine.study import Study
 from mapdiff.files import file_sha256
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.intervals import indicator
 from mapdiff.maths.sae import Sae
 from mapdiff.plan.toml import PLAN_FILE
+from mapdiff.rules.interface import PROMPTS
 from mapdiff.saes.formats import load_sae
-from mapdiff.store.run import PROMPTS, Run
+from mapdiff.store.run import PARTS, Run
 from validation import edits
 from validation.edits import PlantedPair, Shift, towards
 
@@ -52,7 +52,7 @@ class Trigger:
 
 def choose_trigger(quickstart: Run) -> Trigger:
     """Of the features with a middling firing rate on fit rows, the one spread most evenly over families."""
-    prompts = quickstart.table(PROMPTS).query(f"split in {SPLITS['development']}")
+    prompts = quickstart.table(PROMPTS).query(f"split in {PARTS['development']}")
     fit, sae = (prompts.split == "fit").to_numpy(bool), load_sae(quickstart.folder / "saes/context")
     codes = sae.encode(quickstart.arrays("states/development.safetensors")["context_post"][fit]).toarray()
     rates, weights = (codes > 0).mean(0), indicator(prompts.family[fit].to_numpy(str)) @ codes**2

@@ -6,14 +6,15 @@ from functools import cached_property, reduce
 import numpy as np
 import pandas as pd
 
-from mapdiff.engine.stage_run import SPLITS
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS, States
 from mapdiff.plan.analysis import Relationships
-from mapdiff.stages.artifacts import labels, load_saes
-from mapdiff.store.run import PROMPTS, Run
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.method1.behavior import labels
+from mapdiff.stages.artifacts import load_saes
+from mapdiff.store.run import PARTS, Run
 from validation.memory import CELLS
 from validation.worlds import World, slope_on
 
@@ -115,7 +116,7 @@ class RealContexts:
 def real_contexts(run: Run, post_answers: str = "answer_post") -> RealContexts:
     prompts = run.table(PROMPTS)
     splits: Splits = {}
-    for part, names in SPLITS.items():
+    for part, names in PARTS.items():
         rows, arrays = prompts[prompts.split.isin(names)], run.arrays(f"states/{part}.safetensors")
         states = States(*[*(arrays[name] for name in (*CELLS[:3], post_answers)), *labels(rows)])
         answered = np.isfinite(states.answer_change[:, 0])

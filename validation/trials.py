@@ -13,8 +13,9 @@ from mapdiff.maths.terms import five_terms
 from mapdiff.rules.method1 import claims
 from mapdiff.rules.method1.gates import gates
 from mapdiff.rules.method1.hypotheses import MAP, SAE
-from mapdiff.stages import discovery, power, relationships
-from mapdiff.stages.artifacts import CANDIDATES, load_maps, load_split
+from mapdiff.rules.method1.paths import CANDIDATES, POWER, RELATIONSHIPS
+from mapdiff.stages import discovery
+from mapdiff.stages.artifacts import load_maps, load_split
 from mapdiff.store.run import Run
 from validation.memory import Memory
 from validation.real_contexts import RealContexts, real_contexts
@@ -30,7 +31,7 @@ MOST, CANCELLED = 0.8, 0.5
 
 def found(run: Memory, world: World) -> Figures:
     """Gates and the floor on fit rows are ignored, so that neither can hide a false finding."""
-    table = run.table(relationships.TABLE).merge(run.table(CANDIDATES)[[*PAIR, "context_sd", "answer_sd"]])
+    table = run.table(RELATIONSHIPS).merge(run.table(CANDIDATES)[[*PAIR, "context_sd", "answer_sd"]])
     table["replicated"] = table.passes & table.passes_gate
     figures = {"any_replicated": float(table.replicated.any())}
     if world.truth is None or world.truth.empty:
@@ -58,7 +59,7 @@ def found(run: Memory, world: World) -> Figures:
 def verdicts(run: Memory, _world: World) -> Figures:
     run.run("readouts", "power", "baselines", "intervene")
     outcomes = claims.ungated(run, run.plan, run.prompts("heldout"))
-    detectable = run.table(power.TABLE).set_index("claim").detectable
+    detectable = run.table(POWER).set_index("claim").detectable
     figures: Figures = {}
     for claim in (*BEHAVIORAL, "relationships_replicate"):
         figures |= {

@@ -16,7 +16,7 @@ from mapdiff.maths.arrays import Array, centred
 from mapdiff.maths.features import Saes
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.states import States
-from mapdiff.stages.artifacts import labels
+from mapdiff.rules.method1.behavior import labels
 
 BASIS, SPARE = 64, 4  # no feature reaches the spare dimensions
 WIDTH, FEATURES = BASIS + SPARE, 2 * BASIS

@@ -31,11 +31,11 @@ StudyName = Annotated[str, Argument(metavar="STUDY", help="A folder with a prere
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, or the name of its study.")]
 
 
-def _study(name: str) -> "Study":
+def _study(name: str, plain: bool = False) -> "Study":
     from mapdiff.commands.locate import study_folder
     from mapdiff.engine.study import Study
 
-    return Study(study_folder(name))
+    return Study(study_folder(name), plain=plain)
 
 
 def _run(name: str) -> Path:
@@ -109,18 +109,17 @@ def run(
         str | None,
         Option(help="Run the models on Ray: local, for this machine's GPUs, or a head's HOST:PORT."),
     ] = None,
+    reuse: Annotated[
+        str | None, Option(help="Reproduce this run with its SAEs, maps and candidates.")
+    ] = None,
+    plain: Annotated[bool, Option("--plain", help="Run the checkpoints without the speed-ups.")] = False,
 ) -> None:
     """Run or resume every analysis of a sealed study."""
     from mapdiff.commands.locate import default_run
-    from mapdiff.commands.status import verdicts
-    from mapdiff.engine.runner import run_study
-    from mapdiff.pipeline import NAMES
-    from mapdiff.store.run import Run
+    from mapdiff.commands.run import run
 
-    found = _study(study)
-    out = out or default_run(found.folder)
-    run_study(found, out, until, ray_address)
-    console.print(verdicts(Run(out)) if until in (None, NAMES[-1]) else f"{out} is done up to {until}.")
+    found, original = _study(study, plain), _run(reuse) if reuse else None
+    console.print(run(found, out or default_run(found.folder), until, ray_address, original))
 
 
 @app.command()

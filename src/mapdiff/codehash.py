@@ -1,51 +1,89 @@
-"""Hashes of the analysis code, and the versions of the libraries under it."""
+"""Hashes of the analysis code, and the versions of the libraries under it.
+
+Code is hashed by its syntax tree, so comments, docstrings and formatting do not count.
+"""
 
 import ast
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.metadata import version
+from importlib.util import resolve_name
 from pathlib import Path
+from typing import Any
 
-from mapdiff.files import digest, sha256
+from mapdiff.files import digest
 
-_SOURCE = Path(__file__).parents[1]
-LIBRARIES = ("mapdiff", "numpy", "pandas", "sae-lens", "scipy", "torch", "transformers")
+RELEASE = "0.2.0"
+LIBRARIES = ("numpy", "pandas", "sae-lens", "scipy", "torch", "transformers")
+FRONT_ENDS = {"__main__", "api", "cli", "commands", "report"}  # they cannot change a study's results
 
 
 def analysis_hash() -> str:
-    """Of all the code that can change a result. The command line and the report cannot."""
-    return module_hash("mapdiff.engine.runner")
+    """Hash of every module outside the front ends, and of all that those import."""
+    return hash_of(imported_by(*(name for name in _paths() if not FRONT_ENDS & {*name.split(".")[1:2]})))
+
+
+def hash_of(modules: Iterable[str]) -> str:
+    return digest({name: _parse(name)[0] for name in modules})
 
 
 @cache
-def module_hash(module: str) -> str:
-    """Of a module and of every module of this package that it imports, however indirectly."""
-    hashes, waiting = {}, [module]
+def imported_by(*modules: str) -> frozenset[str]:
+    """The modules, their parent packages, and all of this package that they import, however indirectly."""
+    found, waiting = set(), list(modules)
     while waiting:
-        name = waiting.pop()
-        if name not in hashes:
-            hashes[name], imports = _read(name)
-            waiting += imports
-    return digest(hashes)
+        if (name := waiting.pop()) in _paths() and name not in found:
+            found.add(name)
+            waiting += [name.rpartition(".")[0], *_parse(name)[1]]
+    return frozenset(found)
 
 
 @cache
-def _read(module: str) -> tuple[str, list[str]]:
-    text = _path(module).read_text(encoding="utf-8")
-    imports = (node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom))
-    names = (
-        name for n in imports for alias in n.names for name in (str(n.module), f"{n.module}.{alias.name}")
-    )
-    return sha256(text), [name for name in names if name.startswith("mapdiff.") and _is_module(name)]
+def _paths() -> dict[str, Path]:
+    package = Path(__file__).parent
+    return {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in package.rglob("[!.]*.py")
+    }
 
 
-def _path(module: str) -> Path:
-    return _SOURCE.joinpath(*module.split(".")).with_suffix(".py")
+@cache
+def _parse(module: str) -> tuple[str, list[str]]:
+    """A module's hash, and the names that it imports."""
+    path = _paths()[module]
+    tree = ast.parse(path.read_bytes())
+    package = module if path.stem == "__init__" else module.rpartition(".")[0]
+    return digest(_canonical(tree)), list(_imports(tree, package))
 
 
-def _is_module(name: str) -> bool:
-    return name == name.lower() and _path(name).is_file()
+def _imports(node: ast.AST, package: str) -> Iterator[str]:
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        source = resolve_name("." * node.level + (node.module or ""), package)
+        yield from (source, *(f"{source}.{alias.name}" for alias in node.names))
+    for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+    for child in node.orelse if isinstance(node, ast.If) and for_types else ast.iter_child_nodes(node):
+        yield from _imports(child, package)
+
+
+def _canonical(node: Any) -> Any:
+    """Unlike `ast.dump`, this is the same under every Python version: empty fields are left out."""
+    match node:
+        case ast.Pass() | ast.Expr(value=ast.Constant()):
+            return None
+        case ast.Constant(value=value):
+            return ascii(value)
+        case ast.JoinedStr(values=parts):
+            return ["f", _canonical([part for part in parts if getattr(part, "value", None) != ""])]
+        case ast.AST():
+            fields = ((name, _canonical(value)) for name, value in ast.iter_fields(node))
+            return [type(node).__name__, {name: value for name, value in fields if value not in (None, [])}]
+        case list():
+            return [own for item in node if (own := _canonical(item)) is not None or item is None]
+    return node
 
 
 @cache
 def library_versions() -> dict[str, str]:
-    return {name: version(name) for name in LIBRARIES}
+    return {"mapdiff": RELEASE} | {name: version(name) for name in LIBRARIES}

@@ -1,18 +1,14 @@
 """The stages of a study, in order."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 
-from mapdiff.codehash import module_hash
-from mapdiff.importers.qwen import checks, recapture
-from mapdiff.plan.schema import Plan
-from mapdiff.rules.method1 import claims
+from mapdiff.engine.stage import Pipeline, Stage
 from mapdiff.stages import (
     baselines,
     behavior,
     capture,
+    claims,
     discovery,
-    effects,
     intervention,
     judging,
     maps,
@@ -22,68 +18,48 @@ from mapdiff.stages import (
     readouts,
     relationships,
     saes,
+    stored,
 )
-from mapdiff.store.ledger import Ledger
+from mapdiff.store.run import IMPORT_CHECKS, RECAPTURE_CHECKS
 
+_imported, _recaptured = (partial(stored.require_passed, name) for name in (IMPORT_CHECKS, RECAPTURE_CHECKS))
 
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    work: Callable[..., None]  # takes the context, then `arguments`
-    arguments: tuple[str, ...] = ()
-    table: str | None = None  # the optional table of the plan that asks for it
-
-    @property
-    def code(self) -> str:
-        return module_hash(self.work.__module__)
-
-
-BEFORE_FREEZE = (
-    Stage("import", checks.import_stored, table="stored"),
-    Stage("instrument", judging.instrument),
-    Stage("pilot", pilot.pilot, table="pilot"),
-    Stage("published", preview.published, table="stored"),
-    Stage("preview", preview.preview, table="stored"),
-    Stage("recapture", recapture.recapture, table="stored"),
-    Stage("capture", capture.capture, ("development",)),
-    Stage("judge", judging.judge, ("development",)),
-    Stage("maps", maps.maps),
-    Stage("map-fit", maps.map_fit, ("discovery",)),
-    Stage("nulls", maps.operator_nulls),
-    Stage("context-sae", saes.sae, ("context",)),
-    Stage("answer-sae", saes.sae, ("answer",)),
-    Stage("reconstruction", saes.reconstruction, ("discovery",)),
-    Stage("semantics", saes.semantics),
-    Stage("decompose", maps.decompose, ("discovery",)),
-    Stage("screen", discovery.screen),
-    Stage("candidates", discovery.candidates),
-    Stage("readouts", readouts.readouts),
-    Stage("power", power.sealed_power),
+PIPELINE = Pipeline(
+    before_freeze=[
+        Stage("import", stored.import_states, table="stored", stop=_imported, needs_models=False),
+        Stage("instrument", judging.instrument, stop=judging.require_valid, reusable=True),
+        Stage("pilot", pilot.pilot, table="pilot", stop=pilot.require_change),
+        Stage("published", stored.published, table="stored", needs_models=False),
+        Stage("preview", preview.preview, table="stored", needs_models=False),
+        Stage("recapture", stored.recapture, table="stored", stop=_recaptured),
+        Stage("capture", capture.capture, ("development",)),
+        Stage("judge", judging.judge, ("development",)),
+        Stage("maps", maps.maps, reusable=True),
+        Stage("map-fit", maps.map_fit, ("discovery",)),
+        Stage("nulls", maps.operator_nulls),
+        Stage("context-sae", saes.sae, ("context",), reusable=True),
+        Stage("answer-sae", saes.sae, ("answer",), reusable=True),
+        Stage("reconstruction", saes.reconstruction, ("discovery",)),
+        Stage("semantics", saes.semantics),
+        Stage("decompose", maps.decompose, ("discovery",)),
+        Stage("screen", discovery.screen, reusable=True),
+        Stage("candidates", discovery.candidates, reusable=True),
+        Stage("readouts", readouts.readouts, reusable=True),
+        Stage("power", power.sealed_power),
+    ],
+    after_freeze=[
+        Stage("heldout-capture", capture.capture, ("heldout",)),
+        Stage("heldout-judge", judging.judge, ("heldout",)),
+        Stage("behavior", behavior.behavior),
+        Stage("heldout-map-fit", maps.map_fit, ("heldout",)),
+        Stage("heldout-reconstruction", saes.reconstruction, ("heldout",)),
+        Stage("heldout-decompose", maps.decompose, ("heldout",)),
+        Stage("relationships", relationships.relationships),
+        Stage("shared-map-control", relationships.shared_map_control),
+        Stage("state-baselines", baselines.state_baselines),
+        Stage("baselines", baselines.baselines),
+        Stage("intervene", intervention.intervene),
+        Stage("effects", intervention.effects),
+        Stage("claims", claims.claims),
+    ],
 )
-FREEZE = "freeze"
-AFTER_FREEZE = (
-    Stage("heldout-capture", capture.capture, ("heldout",)),
-    Stage("heldout-judge", judging.judge, ("heldout",)),
-    Stage("behavior", behavior.behavior),
-    Stage("heldout-map-fit", maps.map_fit, ("heldout",)),
-    Stage("heldout-reconstruction", saes.reconstruction, ("heldout",)),
-    Stage("heldout-decompose", maps.decompose, ("heldout",)),
-    Stage("relationships", relationships.relationships),
-    Stage("shared-map-control", relationships.shared_map_control),
-    Stage("state-baselines", baselines.state_baselines),
-    Stage("baselines", baselines.baselines),
-    Stage("intervene", intervention.intervene),
-    Stage("effects", effects.effects),
-    Stage("claims", claims.claims),
-)
-STAGES = {stage.name: stage for stage in (*BEFORE_FREEZE, *AFTER_FREEZE)}
-NAMES = (*(stage.name for stage in BEFORE_FREEZE), FREEZE, *(stage.name for stage in AFTER_FREEZE))
-# A run that ends at one of these takes no other stage, and so needs no model.
-WITHOUT_MODELS = ("import", "published", "preview")
-
-
-def names_for(plan: Plan, ledger: Ledger | None = None) -> list[str]:
-    """A stage whose table was amended away runs once more, and writes nothing, to withdraw its files."""
-    made = ledger.stages() if ledger else {}
-    unasked = {s.name for s in BEFORE_FREEZE if s.table and not getattr(plan, s.table) and s.name not in made}
-    return [name for name in NAMES if name not in unasked]

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from mapdiff.commands.costs import Costs, judge_calls
 from mapdiff.commands.locate import default_run
 from mapdiff.engine.preflight import KINDS, Faults, Sizes, asks_for_cuda, survey
-from mapdiff.engine.stage_run import SPLITS
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.inputs.public import local_data
@@ -21,6 +20,7 @@ from mapdiff.runtime import hub, remote
 from mapdiff.runtime.cuda import choose_device
 from mapdiff.runtime.hub import as_stored, model_files, sae_files
 from mapdiff.saes.formats import FILE_NAMES
+from mapdiff.store.run import PARTS
 
 FAMILIES_WANTED = 20
 
@@ -70,7 +70,7 @@ def check(study: Study, out: Path | None = None) -> str:
 
 
 def _splits(study: Study) -> Iterator[str]:
-    for split in (*SPLITS["development"], "heldout", "unused"):
+    for split in (*PARTS["development"], "heldout", "unused"):
         if len(rows := study.prompts[study.prompts.split == split]):
             items, families = rows.item.nunique(), rows.family.nunique()
             yield f"{split:<10}{len(rows):,} prompts, {items:,} items, {families:,} families"

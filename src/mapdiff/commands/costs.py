@@ -14,7 +14,7 @@ from mapdiff.plan.section import Source
 from mapdiff.runtime import hub
 from mapdiff.runtime.hub import ADAPTER_CONFIG
 from mapdiff.runtime.pretrained import load
-from mapdiff.stages.judging import JUDGED_SPLITS
+from mapdiff.store.run import JUDGED_SPLITS
 
 CPU_FLOPS = 90e9  # what two cores sustain in float32
 LIBRARY_BYTES = 1.5e9

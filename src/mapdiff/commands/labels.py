@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from mapdiff.engine.stage_run import SPLITS
 from mapdiff.errors import Refusal
 from mapdiff.files import write_atomic
 from mapdiff.instruments.label_sheet import ROW, agreement_by_checkpoint, export_sample, read_labels
 from mapdiff.prereg.seals import latest_plan
-from mapdiff.store.run import PROMPTS, Run, exclusive
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.store.run import PARTS, Run, exclusive
 from mapdiff.store.table_io import table_bytes
 
 KEY, LABELS, AGREEMENT = "labels/key.csv", "labels/labels.csv", "tables/label_agreement.csv"
@@ -20,7 +20,7 @@ def judged_answers(run: Run) -> pd.DataFrame:
     columns = [*ROW, "prompt", "claim", "answer", "score"]
     parts = [
         run.table(f"judgments/{part}.parquet").merge(run.table(f"answers/{part}.parquet"))
-        for part in SPLITS
+        for part in PARTS
         if run.has(f"judgments/{part}.parquet")
     ]
     if not parts:
@@ -57,5 +57,7 @@ def import_labels(folder: Path, sheet: Path) -> str:
 
 def _record(run: Run, action: str, tables: dict[str, pd.DataFrame]) -> None:
     with exclusive(run.folder) as ledger:
-        held = {name: ledger.hold(name, table_bytes(name, table)) for name, table in tables.items()}
+        held = {
+            name: ledger.hold(name, table_bytes(name, table, run.method)) for name, table in tables.items()
+        }
         ledger.append("labels", {"action": action}, held)

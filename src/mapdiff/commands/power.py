@@ -8,10 +8,13 @@ from mapdiff.engine.runner import run_study
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.maths.power import POWER
+from mapdiff.pipeline import PIPELINE
 from mapdiff.prereg import seals
 from mapdiff.prereg.history import open_history
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.method1 import paths
 from mapdiff.stages import pilot, power
-from mapdiff.store.run import PROMPTS, Run
+from mapdiff.store.run import Run
 
 NOTE = f"""Detectable: the smallest true effect that is supported with {POWER:.0%} power; always above δ.
 Needed: the size at which an interval tells δ from zero with that power, if every split grows alike."""
@@ -25,13 +28,13 @@ def from_discovery(study: Study, out: Path) -> str:
                 f"{study.folder} is not sealed, so it has no discovery rows yet. Size it from an earlier run "
                 "with --pilot RUN, or seal it with `mapdiff lock`."
             )
-    run_study(study, out, until="power")
-    return f"{_shown(Run(out).table(power.TABLE))}\n{out / power.TABLE} is sealed with the candidates."
+    run_study(PIPELINE, study, out, until="power")
+    return f"{_shown(Run(out).table(paths.POWER))}\n{out / paths.POWER} is sealed with the candidates."
 
 
 def from_pilot(study: Study, folder: Path) -> str:
     run = Run(folder)
-    if not (run.has(power.TABLE) or run.has(pilot.JUDGMENTS)):
+    if not (run.has(paths.POWER) or run.has(pilot.JUDGMENTS)):
         raise Refusal(f"{folder} has no variances yet. Run its study with --until power.")
     found = power.table(run, run.table(PROMPTS), study.plan, study.prompts)
     return f"{_shown(found)}\nThis assumes that {study.folder} varies as {folder} does."

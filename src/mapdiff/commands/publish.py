@@ -12,9 +12,10 @@ from mapdiff.commands.verify import verify
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
 from mapdiff.prereg.seals import latest_plan
+from mapdiff.rules.interface import PROMPTS
 from mapdiff.runtime.remote import refusing
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
+from mapdiff.store.run import LEDGER_FILE, Run, can_be_rebuilt
 
 CARD_FILE = "README.md"
 STAND_IN = re.compile("withheld, SHA-256 [0-9a-f]{64}")

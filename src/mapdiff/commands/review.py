@@ -3,10 +3,11 @@
 from contextlib import nullcontext
 from pathlib import Path
 
+import pandas as pd
+
 from mapdiff.commands.labels import judged_answers
 from mapdiff.commands.lock import plan_subject
-from mapdiff.engine.runner import candidate_files
-from mapdiff.engine.stage_run import is_open
+from mapdiff.engine.stage import candidate_files, is_finished
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
@@ -15,8 +16,9 @@ from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.prereg.history import HISTORY_FILE, mirror, open_history
 from mapdiff.prereg.packet import run_codex, write_packet
 from mapdiff.prereg.seals import latest_plan
-from mapdiff.stages.artifacts import CANDIDATES
-from mapdiff.store.run import CLAIMS, LEDGER_FILE, Run, exclusive
+from mapdiff.rules.method1.paths import CANDIDATES
+from mapdiff.store.ledger import Ledger
+from mapdiff.store.run import CLAIMS, LEDGER_FILE, PARTS, Run, exclusive
 
 SAMPLE_ROWS = 60
 
@@ -63,21 +65,40 @@ def _read(findings: Path) -> str:
 
 
 def _packet(study: Study, run: Run | None) -> tuple[str, str, dict[str, bytes]]:
+    """What is reviewed, its hash, and the files. Only a packet on the results has held-out prompts."""
     own = [study.folder / PLAN_FILE, *study.folder.glob(HISTORY_FILE), *study.folder.glob("seals/*.json")]
     files = {path.relative_to(study.folder).as_posix(): path.read_bytes() for path in own}
+    of, subject, shown = "plan", plan_subject(study), PARTS["development"]
+    if run and run.has(CANDIDATES) and _is_current(study, run):
+        if is_finished(run.ledger):
+            of, subject, shown = "results", run.sha256(CLAIMS), (*shown, "heldout")
+        else:
+            of, subject = "candidates", digest(candidate_files(run.ledger))
+        for name in run.ledger.files():
+            if name.endswith((".csv", ".json")) and name.startswith(("tables/", "frozen/", CLAIMS)):
+                files[name] = run.path(name).read_bytes()
+        answers = judged_answers(run)
+        files["sample_answers.json"] = _json(answers.sample(min(SAMPLE_ROWS, len(answers)), random_state=0))
     prompts = study.prompts.query("not private").drop(
         columns=["messages", "answer_pre", "answer_post", "private"]
     )
-    sample = prompts.sample(frac=1, random_state=0).groupby(["split", "family"]).head(2)
-    files["sample_prompts.json"] = sample.to_json(orient="records", indent=1).encode()
-    if run is None or not run.has(CANDIDATES) or latest_plan(run.ledger).changes(study.seal):
-        return "plan", plan_subject(study), files
-    for name in run.ledger.files():
-        if name.endswith((".csv", ".json")) and name.startswith(("tables/", "frozen/", CLAIMS)):
-            files[name] = run.path(name).read_bytes()
-    answers = judged_answers(run)
-    sample = answers.sample(min(SAMPLE_ROWS, len(answers)), random_state=0)
-    files["sample_answers.json"] = sample.to_json(orient="records", indent=1).encode()
-    if run.has(CLAIMS) and is_open(run.ledger):
-        return "results", run.sha256(CLAIMS), files
-    return "candidates", digest(candidate_files(run.ledger)), files
+    sample = prompts[prompts.split.isin(shown)].sample(frac=1, random_state=0)
+    files["sample_prompts.json"] = _json(sample.groupby(["split", "family"]).head(2))
+    files["split_sizes.json"] = _json(
+        prompts.groupby(["split", "kind"])[["id", "item", "family"]].nunique().reset_index()
+    )
+    return of, subject, files
+
+
+def _is_current(study: Study, run: Run) -> bool:
+    sealed = latest_plan(run.ledger)
+    if not is_finished(run.ledger):
+        return not sealed.changes(study.seal)
+    # A review is copied into the run with all the history before it, which must hold no later amendment.
+    return sealed == latest_plan(Ledger(study.folder / HISTORY_FILE)) and not sealed.changes_besides_code(
+        study.seal
+    )
+
+
+def _json(table: pd.DataFrame) -> bytes:
+    return table.to_json(orient="records", indent=1).encode()

@@ -3,41 +3,50 @@
 import textwrap
 from collections.abc import Iterator
 
-from mapdiff.engine.runner import candidate_files, staleness
-from mapdiff.engine.stage_run import fingerprints
+from mapdiff.engine.stage import FREEZE, candidate_files, fingerprints, is_finished
 from mapdiff.engine.study import Study
-from mapdiff.pipeline import FREEZE, STAGES, names_for
+from mapdiff.pipeline import PIPELINE
 from mapdiff.prereg import seals
-from mapdiff.rules.method1.claims import CLAIMS
-from mapdiff.store.run import PROMPTS, Run
+from mapdiff.prereg.standing import standing
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.method1.paths import ROBUSTNESS
+from mapdiff.store.run import CLAIMS, Run
 
 
 def status(run: Run, study: Study | None) -> str:
     """With `study`, its present state is compared with the run; without, the run's own copy of it is."""
-    seal = study.seal if study else seals.latest_plan(run.ledger)
-    changes, settings = seals.latest_plan(run.ledger).changes(seal), fingerprints(run.ledger, seal)
-    entries = run.ledger.stages()
-    lines, unsettled, waiting = [], {PROMPTS} if "prompts" in changes else set(), False
-    for name in names_for(seal.settings(), run.ledger):
+    own = seals.latest_plan(run.ledger)
+    seal = study.seal if study else own
+    if is_finished(run.ledger):
+        changes, names = own.changes_besides_code(seal), PIPELINE.names(own.settings(), run.ledger)
+        lines = [*(f"{name:<24}done" for name in names), "The run is finished, and is never changed."]
+    else:
+        changes = own.changes(seal)
+        lines = [*_progress(run, seal, changes)]
+    if changes:
+        lines.append(f"The study differs from this run's seal in: {', '.join(changes)}.")
+    return "\n".join(lines)
+
+
+def _progress(run: Run, seal: seals.PlanSeal, changes: list[str]) -> Iterator[str]:
+    entries, settings = run.ledger.stages(), fingerprints(run.ledger, seal)
+    unsettled, waiting = {PROMPTS} if "prompts" in changes else set(), False
+    for name in PIPELINE.names(seal.settings(), run.ledger):
         if name == FREEZE:
             own = None if waiting or changes else seals.own_candidates(run.ledger)
-            sealed = own and seals.read_seal(run.ledger, own, seals.CandidatesSeal).files == candidate_files(
-                run.ledger
-            )
+            files = own and seals.read_seal(run.ledger, own, seals.CandidatesSeal).files
+            sealed = files == candidate_files(run.ledger)
             why = None if sealed else "not run"
         else:
-            why = staleness(STAGES[name], run, settings)
+            why = PIPELINE.stages[name].staleness(run, settings)
             if entry := entries.get(name):
                 why = why or next(
                     (f"it reads {path}" for path in entry.data["inputs"] if path in unsettled), None
                 )
                 unsettled |= set(entry.files if why else ())
         state = "done" if why is None else "to do" if why == "not run" else f"stale: {why}"
-        lines.append(f"{name:<24}{state}{'  <- next' if why and not waiting else ''}")
+        yield f"{name:<24}{state}{'  <- next' if why and not waiting else ''}"
         waiting = waiting or why is not None
-    if changes:
-        lines.append(f"The study differs from this run's seal in: {', '.join(changes)}.")
-    return "\n".join(lines)
 
 
 def verdicts(run: Run) -> str:
@@ -62,5 +71,8 @@ def _verdicts(run: Run) -> Iterator[str]:
         yield f"  {gate['id']:<25}" + (
             "gate passed" if gate["passed"] else f"gate failed: {'; '.join(failed)}"
         )
-    for caveat in plan.caveats:
-        yield textwrap.fill(caveat, 100, initial_indent="Note: ", subsequent_indent="      ")
+    notes = [*dict.fromkeys(claim["exploratory_because"] for claim in found["claims"]), standing(run).warning]
+    if run.has(ROBUSTNESS) and len(decisive := run.table(ROBUSTNESS).query("decisive")):
+        notes.append(f"behavior_changed is not supported without the family {decisive.family.iloc[0]}.")
+    for note in filter(None, [*notes, *plan.caveats]):
+        yield textwrap.fill(note, 100, initial_indent="Note: ", subsequent_indent="      ")

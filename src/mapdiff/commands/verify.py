@@ -7,27 +7,25 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from mapdiff.codehash import analysis_hash
-from mapdiff.engine.runner import PLAN_COPY
-from mapdiff.engine.stage_run import SPLITS, fingerprints, is_open
+from mapdiff.engine.stage import changed_inputs, fingerprints
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, sha256
 from mapdiff.prereg import seals
 from mapdiff.prereg.history import SEALS
+from mapdiff.prereg.standing import standing
 from mapdiff.prereg.timestamp import check_timestamp
-from mapdiff.rules.method1.claims import decide
-from mapdiff.rules.method1.hypotheses import HYPOTHESES
-from mapdiff.stages import baselines, behavior, effects, pilot, relationships
-from mapdiff.stages.artifacts import scores
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.method1.paths import ROBUSTNESS
+from mapdiff.stages import pilot
+from mapdiff.stages.claims import decide
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import CLAIMS, LEDGER_FILE, PROMPTS, Run, can_be_rebuilt
+from mapdiff.store.run import CLAIMS, LEDGER_FILE, PARTS, PLAN_COPY, Run, can_be_rebuilt
 
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-6, 1e-9
 ARTIFACT_FOLDERS = (
     *("answers", "frozen", "judgments", "pilot", "plan", "preview"),
-    *("rows", "saes", "seals", "states", "tables"),
+    *("rows", "saes", "seals", "states", "tables", "used"),
 )
 # A newer mapdiff may word these differently. They decide nothing.
 WORDING = {"reason", "exploratory_because", "what", "needs"}
@@ -82,7 +80,7 @@ def _seals(run: Run) -> Iterator[str]:
         for name, hash_ in sealed.items()
         if files.get(name) != hash_
     )
-    if dropped := {h.id for h in HYPOTHESES} - {h.id for h in plan.hypotheses}:
+    if dropped := {h.id for h in run.rules.hypotheses} - {h.id for h in plan.hypotheses}:
         path = seals.plan_entries(ledger)[-1].data["path"]
         yield f"{path} lacks the hypothesis {', '.join(sorted(dropped))}"
 
@@ -96,21 +94,22 @@ def _order(run: Run) -> Iterator[str]:
         names = ", ".join(entry.files)
         if not seals.plan_entries(then):
             yield f"{names} was made before the plan was sealed"
-        elif (entry.data["heldout"] or "heldout" in names or CLAIMS in entry.files) and not is_open(then):
+        elif (entry.data["heldout"] or "heldout" in names or CLAIMS in entry.files) and not seals.is_open(
+            then
+        ):
             yield f"{names} is held-out work from before the candidates were sealed and the opening recorded"
 
 
 def _inputs(run: Run) -> Iterator[str]:
     now = run.ledger.files() | fingerprints(run.ledger)
     for entry in run.ledger.stages().values():
-        used = entry.data["inputs"] | entry.data["settings"]
-        if changed := [name for name, hash_ in used.items() if now.get(name) != hash_]:
+        if changed := changed_inputs(entry, now):
             yield f"{', '.join(entry.files)} is stale: {', '.join(changed)} changed since it was made"
 
 
 def _rows(run: Run) -> Iterator[str]:
     heldout = set(run.table(PROMPTS).query("split == 'heldout'").id)
-    parts = {part: (f"answers/{part}.parquet", f"judgments/{part}.parquet") for part in SPLITS}
+    parts = {part: (f"answers/{part}.parquet", f"judgments/{part}.parquet") for part in PARTS}
     for part, (answers, judgments) in (parts | {"pilot": (pilot.ANSWERS, pilot.JUDGMENTS)}).items():
         for name in filter(run.has, (answers, judgments)):
             if (run.table(name).id.isin(heldout) != (part == "heldout")).any():
@@ -125,21 +124,12 @@ def _claims(run: Run) -> Iterator[str]:
     if not run.has(CLAIMS):
         return
     yield from (f"{CLAIMS}: {difference}" for difference in _differences(run.json(CLAIMS), decide(run), ""))
-    for name, again in _tables_behind_claims(run).items():
+    for name, again in run.rules.cited_tables(run, seals.latest_plan(run.ledger).settings()).items():
+        if name == ROBUSTNESS and not run.has(name):  # release 0.1.0 did not store it
+            continue
         tables = (run.table(name)[again.columns] if len(again) else run.table(name), again)
         stored, recomputed = (json.loads(t.to_json(orient="records", double_precision=15)) for t in tables)
         yield from (f"{name}: {difference}" for difference in _differences(stored, recomputed, "row"))
-
-
-def _tables_behind_claims(run: Run) -> dict[str, pd.DataFrame]:
-    plan, prompts = seals.latest_plan(run.ledger).settings(), run.table(PROMPTS).query("split == 'heldout'")
-    return {
-        behavior.TABLE: behavior.by_family(scores(run.table("judgments/heldout.parquet"), prompts)),
-        relationships.TABLE: relationships.tested(run, plan, run.table(relationships.ROWS), prompts),
-        baselines.TABLE: baselines.Predictions(run, run.table(baselines.ROWS), prompts).table(),
-        effects.TABLE: effects.Effects(run, prompts).table(),
-        effects.ORDINARY: effects.ordinary_tasks(run, plan.intervention),
-    }
 
 
 def _differences(stored: Any, recomputed: Any, where: str) -> Iterator[str]:
@@ -163,7 +153,7 @@ def _differences(stored: Any, recomputed: Any, where: str) -> Iterator[str]:
 
 
 def _findings(run: Run) -> Iterator[str]:
-    ledger, standing = run.ledger, seals.standing(run.ledger)
+    ledger, found, plan = run.ledger, standing(run), seals.latest_plan(run.ledger)
     left_out = [name for name in ledger.files() if run.fault(name)]
     present = len(ledger.files()) - len(left_out)
     yield f"{run.folder} verifies: {len(ledger.entries)} ledger entries, {present} files."
@@ -173,11 +163,16 @@ def _findings(run: Run) -> Iterator[str]:
     )
     if left_out:
         yield f"Left out because they can be rebuilt: {', '.join(left_out)}."
-    if standing.reproduction:
+    if found.reproduction:
         yield "It is a reproduction: another run opened these held-out rows first."
-    yield from (f"{claim} is exploratory. {why}" for claim, why in standing.exploratory.items())
+    yield from (f"{claim} is exploratory. {why}" for claim, why in found.exploratory.items())
+    if reused := [name for name, entry in ledger.stages().items() if "reused" in entry.data]:
+        yield f"Copied from the original run, and not made again: {', '.join(reused)}."
+    if found.warning:
+        yield f"Warning: {found.warning}"
     yield from _redrawn(ledger)
-    if seals.latest_plan(ledger).code != analysis_hash():
+    yield f"Its plan was sealed by mapdiff {plan.release}, under method {run.method}."
+    if plan.code != analysis_hash():
         yield "The analysis code of this mapdiff differs from the code that made the run."
 
 

@@ -1,4 +1,4 @@
-"""Where a stage's model passes run: in this process, unless `stages/cluster.py` spreads them."""
+"""Where a stage's model passes run: in this process, or on the workers of `ray_cluster`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Models:
-    """All that a job has besides its own arguments. Each model is loaded on first use, and then kept."""
+    """The checkpoints and the instrument that jobs use. Each is loaded on first use, and then kept."""
 
     checkpoints: Pair | None
     instrument: InstrumentSettings | None
@@ -25,12 +25,12 @@ class Models:
         return self.checkpoints
 
 
-# It may be sent to another machine, so it is a `partial` of a module's function, with rows and no `Context`.
+# It may be sent to another machine, so it is a `partial` of a module's function, with no `StageRun`.
 Job = Callable[[Models], T]
 
 
 class Workers:
-    """This process alone."""
+    """Runs jobs in this process."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
@@ -43,5 +43,5 @@ class Workers:
         return enumerate(job(self._models) for job in jobs)
 
     def take_record(self) -> dict[str, Any]:
-        """What a stage's ledger entry says of where the jobs since the last record ran."""
+        """Where the jobs since the last call ran, for a stage's ledger entry."""
         return {}

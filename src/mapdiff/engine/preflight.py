@@ -18,7 +18,7 @@ from mapdiff.runtime import hub
 from mapdiff.runtime.cuda import choose_device
 from mapdiff.runtime.hub import at_hand, require_weights, sae_files
 from mapdiff.saes.formats import load_sae, stated_kind
-from mapdiff.stages.judging import JUDGED_SPLITS, exchanges
+from mapdiff.store.run import JUDGED_SPLITS
 
 T = TypeVar("T")
 KINDS = ("context", "answer")
@@ -150,5 +150,5 @@ def _check_instrument(study: Study, prompts: pd.DataFrame | None) -> None:
         judged = prompts[prompts.split.isin(JUDGED_SPLITS)]
         if study.bundle and pd.concat([judged.answer_pre, judged.answer_post]).isna().all():
             raise Refusal("[instrument] has nothing to judge. Add answer_pre and answer_post to the prompts.")
-        asked = exchanges(judged.assign(text=""))
+        asked = dispatch.exchanges(judged.assign(text=""))
     dispatch.preflight(settings, study.folder, asked)

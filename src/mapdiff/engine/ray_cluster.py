@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from unittest.mock import patch
 
 from mapdiff.engine.jobs import Job, Models, Workers
-from mapdiff.engine.ray_worker import Worker, devices_asked, footing, portable
+from mapdiff.engine.ray_worker import Worker, devices_asked, environment, portable
 from mapdiff.errors import Refusal
 from mapdiff.progress import console
 
@@ -89,7 +89,7 @@ class _Actor:
     handle: Any
     place: dict[str, float]
     started: Any  # resolves once its process is up
-    checking: Any  # resolves to its footing and its whereabouts
+    checking: Any  # resolves to the result of `Worker.describe`
     where: dict[str, str] | None = None  # None until it has passed its check
     job: int | None = None
     result: Any = None
@@ -153,8 +153,8 @@ class Cluster(Workers):
         return {"workers": workers} if workers else {}
 
     @cached_property
-    def _footing(self) -> dict[str, str]:
-        return footing(self._models)
+    def _environment(self) -> dict[str, str]:
+        return environment(self._models)
 
     def _spawn(self, place: dict[str, float]) -> _Actor:
         handle = self._ray.remote(Worker).options(**place).remote(self._models)
@@ -193,7 +193,7 @@ class Cluster(Workers):
             raise Refusal(f"A Ray worker could not start ({_cause(error)}). {remedy}") from None
         if differences := [
             f"{name} ({theirs.get(name, 'none')}, against {own} here)"
-            for name, own in self._footing.items()
+            for name, own in self._environment.items()
             if theirs.get(name) != own
         ]:
             raise Refusal(

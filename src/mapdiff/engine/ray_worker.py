@@ -22,7 +22,7 @@ MODEL_LIBRARIES = ("peft", "tokenizers")
 
 
 def portable(models: Models) -> Models:
-    """With nothing loaded, and without the study's folder, which leads to the held-out rows."""
+    """A copy to send to a worker: nothing loaded, and no path to the study with its held-out rows."""
     pair, instrument = models.checkpoints, models.instrument
     return Models(
         pair and replace(pair, settings=_absolute(pair.settings, models.base), base=NOWHERE),
@@ -48,8 +48,8 @@ def devices_asked(models: Models) -> set[str]:
     return {device for table in _tables(models) if (device := getattr(table, "device", None))}
 
 
-def footing(models: Models) -> dict[str, str]:
-    """All that could make one machine's results other than another's, but for its hardware."""
+def environment(models: Models) -> dict[str, str]:
+    """Hashes and versions of the code, libraries and local models, which all machines must share."""
     found = {"the analysis code": analysis_hash()[:16], **library_versions()}
     found |= {name: version(name) for name in MODEL_LIBRARIES}
     sources = (value for table in _tables(models) for _, value in table if isinstance(value, Source))
@@ -64,7 +64,7 @@ class Worker:
         self._models = models
 
     def describe(self) -> tuple[dict[str, str], dict[str, str]]:
-        """Its footing, and where it is. A record may be published, so no host is named."""
+        """Its environment, and its node and device. A record may be published, so no host is named."""
         import ray
 
         device = "cpu"
@@ -73,7 +73,10 @@ class Worker:
 
             if choose_device("cuda" if "cuda" in devices_asked(self._models) else "auto") == "cuda":
                 device = torch.cuda.get_device_name()
-        return footing(self._models), {"node": ray.get_runtime_context().get_node_id()[:8], "device": device}
+        return environment(self._models), {
+            "node": ray.get_runtime_context().get_node_id()[:8],
+            "device": device,
+        }
 
     def run(self, job: Job[T]) -> T:
         return job(self._models)

@@ -2,77 +2,95 @@
 
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-from mapdiff.codehash import library_versions
+from mapdiff.codehash import RELEASE, library_versions
 from mapdiff.engine.jobs import Workers
 from mapdiff.engine.preflight import preflight
 from mapdiff.engine.ray_cluster import Cluster
-from mapdiff.engine.stage_run import StageRun, fingerprints, is_open
-from mapdiff.engine.stops import await_review, command, require_passed, stored_summary
+from mapdiff.engine.stage import FREEZE, Pipeline, Stage, candidate_files, fingerprints, is_finished
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.engine.stops import await_review, command, require_reusable, require_sealed, require_unamended
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
 from mapdiff.instruments.dispatch import model_of
-from mapdiff.pipeline import (
-    AFTER_FREEZE,
-    BEFORE_FREEZE,
-    FREEZE,
-    STAGES,
-    WITHOUT_MODELS,
-    Stage,
-    names_for,
-)
-from mapdiff.plan.schema import Plan
 from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.prereg import seals
+from mapdiff.prereg.exposure import record_use
 from mapdiff.prereg.history import add_seal, mirror, open_history
 from mapdiff.progress import console
-from mapdiff.rules.method1.gates import instrument_validity
-from mapdiff.stages.pilot import require_change
+from mapdiff.rules.interface import PROMPTS
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import IMPORT_CHECKS, LEDGER_FILE, PROMPTS, RECAPTURE_CHECKS, Run, exclusive
+from mapdiff.store.run import LEDGER_FILE, PLAN_COPY, Run, exclusive
 from mapdiff.store.table_io import table_bytes
 
-PLAN_COPY = f"plan/{PLAN_FILE}"
 
-
-def run_study(study: Study, out: Path, until: str | None = None, ray_address: str | None = None) -> None:
-    if until not in (None, *names_for(study.plan)):
-        raise Refusal(f"There is no stage {until!r}. The stages are: {', '.join(names_for(study.plan))}.")
-    with open_history(study.folder) as history:
-        require_sealed(study, history)
+def run_study(
+    pipeline: Pipeline,
+    study: Study,
+    out: Path,
+    until: str | None = None,
+    ray_address: str | None = None,
+    reuse: Run | None = None,
+) -> None:
+    if until not in (None, *(known := pipeline.names(study.plan))):
+        raise Refusal(f"There is no stage {until!r}. The stages are: {', '.join(known)}.")
     taken = out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
     if taken and not (out / LEDGER_FILE).exists():
         raise Refusal(f"{out} is not a run, and is not empty. Choose a new or empty folder with --out.")
+    if is_finished(ledger := Ledger(out / LEDGER_FILE)):
+        require_unamended(study, ledger)
+        if (out / ".pending").exists():  # it was killed while it moved its last files into place
+            with exclusive(out):
+                pass
+        console.print(f"{out} is finished, so it is left as it is. To repeat the study, give another --out.")
+        return
+    with open_history(study.folder) as history:
+        require_sealed(study, history, ledger)
+        if reuse:
+            require_reusable(study, history, reuse)
     with exclusive(out) as ledger, ExitStack() as stack:
         _start(study, ledger)
-        needs_models, run = until not in WITHOUT_MODELS, Run(out, ledger)
+        if reuse:
+            _reuse(pipeline, reuse, ledger)
+        needs_models, run = until not in pipeline.without_models, Run(out, ledger)
         workers = _workers(study, needs_models, ray_address, stack)
-        names = names_for(study.plan, ledger) if needs_models else list(WITHOUT_MODELS)
-        check_once = cache(partial(_preflight, study, out, needs_models, workers))
+        names = pipeline.names(study.plan, ledger) if needs_models else pipeline.without_models
+        check_once = cache(partial(_preflight, pipeline, study, out, needs_models, workers))
         for number, name in enumerate(names[: names.index(until) + 1 if until else None], 1):
             place = f"[{number}/{len(names)}]"
             if name == FREEZE:
                 _freeze(study, ledger, place)
                 continue
-            heldout = STAGES[name] in AFTER_FREEZE
-            if heldout and not is_open(ledger):
+            heldout = (stage := pipeline.stages[name]) in pipeline.after_freeze
+            if heldout and not seals.is_open(ledger):
                 check_once()  # mending a fault found after the opening would cost the claims their standing
                 _open(study, ledger)
-            if staleness(STAGES[name], run, fingerprints(ledger)):
+            if stage.staleness(run, fingerprints(ledger)):
                 check_once()
                 console.print(f"{place} {name}")
-                context = StageRun(study, ledger, name, heldout=heldout, workers=workers)
-                context.memory = run.memory  # large states, codes and SAEs serve many stages
-                _run_stage(STAGES[name], context, heldout)
-            if name in MAY_STOP:
-                MAY_STOP[name](study.plan, run)
-        if not needs_models:
-            console.print(stored_summary(run))
+                start, own = time.monotonic(), StageRun(study, ledger, name, heldout=heldout, workers=workers)
+                own.memory = run.memory  # large states, codes and SAEs serve many stages
+                stage.work(own, *stage.arguments)
+                how = workers.take_record() | ({"plain": True} if study.plain else {})
+                seconds = round(time.monotonic() - start, 2)
+                _record(
+                    ledger,
+                    stage,
+                    heldout,
+                    own.settings,
+                    own.outputs,
+                    inputs=own.inputs,
+                    seconds=seconds,
+                    **how,
+                )
+                own.drop_shards()
+            if stage.stop:
+                stage.stop(study.plan, run)
 
 
 def _workers(study: Study, needs_models: bool, address: str | None, stack: ExitStack) -> Workers:
@@ -84,59 +102,15 @@ def _workers(study: Study, needs_models: bool, address: str | None, stack: ExitS
     return Workers(study.models)
 
 
-def _preflight(study: Study, out: Path, needs_models: bool, workers: Workers) -> None:
+def _preflight(pipeline: Pipeline, study: Study, out: Path, needs_models: bool, workers: Workers) -> None:
     try:
         preflight(study, needs_models, models_here=not isinstance(workers, Cluster))
         workers.start()
     except Refusal as refusal:
         if not (needs_models and study.plan.stored):
             raise
-        alone = command("run", study.folder, "--out", out, "--until", WITHOUT_MODELS[-1])
+        alone = command("run", study.folder, "--out", out, "--until", pipeline.without_models[-1])
         raise Refusal(f"{refusal}\nFor a preview from the stored files alone:\n  {alone}") from None
-
-
-def require_sealed(study: Study, history: Ledger) -> None:
-    if changes := seals.latest_plan(history).changes(study.seal):
-        raise Refusal(
-            f"{study.folder} differs from its seal in: {', '.join(changes)}. Undo the change, or record it "
-            f'with `{command("amend", study.folder)} --reason "why"`.'
-        )
-
-
-def _require_valid(plan: Plan, run: Run) -> None:
-    """A study validates its instrument first so as not to spend hours on scores that nobody can trust."""
-    if not (plan.instrument and plan.instrument.validate_first):
-        return
-    measured = instrument_validity(run, plan)
-    if failed := [
-        f"{what} is {value:.2f}, and needs {needs}" for what, value, needs, ok in measured if not ok
-    ]:
-        raise Refusal(
-            f"The instrument failed its validation: {'; '.join(failed)}. Amend the plan with another "
-            "instrument, or with validate_first = false to run on with a failed gate."
-        )
-
-
-# Each reads its stage's stored record, so the reason for a stop is kept, and holds on every later try.
-MAY_STOP: dict[str, Callable[[Plan, Run], None]] = {
-    "import": partial(require_passed, IMPORT_CHECKS),
-    "instrument": _require_valid,
-    "pilot": require_change,
-    "recapture": partial(require_passed, RECAPTURE_CHECKS),
-}
-
-
-def staleness(stage: Stage, run: Run, settings: dict[str, str]) -> str | None:
-    """Why the stage has to run, or None if its stored work still stands."""
-    entry, files = run.ledger.stages().get(stage.name), run.ledger.files()
-    if entry is None:
-        return "not run"
-    changed = [name for name, hash_ in entry.data["inputs"].items() if files.get(name) != hash_]
-    changed += [name for name, hash_ in entry.data["settings"].items() if settings.get(name) != hash_]
-    changed += ["its code"] * (entry.data["code"] != stage.code)
-    if changed:
-        return f"{', '.join(changed)} changed"
-    return next((f"{name} {fault}" for name in entry.files if (fault := run.fault(name))), None)
 
 
 def _start(study: Study, ledger: Ledger) -> None:
@@ -145,53 +119,55 @@ def _start(study: Study, ledger: Ledger) -> None:
     with open_history(study.folder) as history:
         mirror(history, ledger)
     run, seal = Run(ledger.folder, ledger), study.seal
+    read = {entry.data["inputs"].get(PROMPTS) for entry in ledger.find("stage")}
+    if not run.fault(PROMPTS) and ledger.files()[PROMPTS] in read:  # release 0.1.0 kept no such record
+        record_use(study.folder, ledger, run.table(PROMPTS))
     wanted = {PLAN_COPY: seal.plan_sha256, PROMPTS: seal.prompts_sha256}
     if any(run.fault(name) or ledger.files()[name] != hash_ for name, hash_ in wanted.items()):
-        copies = {
-            PLAN_COPY: (study.folder / PLAN_FILE).read_bytes(),
-            PROMPTS: table_bytes(PROMPTS, study.prompts),
-        }
-        ledger.append(
-            "plan_copied", {}, {name: ledger.hold(name, content) for name, content in copies.items()}
+        plan, prompts = (
+            (study.folder / PLAN_FILE).read_bytes(),
+            table_bytes(PROMPTS, study.prompts, run.method),
         )
+        held = {PLAN_COPY: ledger.hold(PLAN_COPY, plan), PROMPTS: ledger.hold(PROMPTS, prompts)}
+        ledger.append("plan_copied", {}, held)
 
 
-def _run_stage(stage: Stage, run: StageRun, heldout: bool) -> None:
-    start, ledger = time.monotonic(), run.ledger
-    stage.work(run, *stage.arguments)
-    seal = seals.own_candidates(ledger) if heldout else seals.plan_entries(ledger)[-1]
-    settings = fingerprints(ledger)
+def _record(
+    ledger: Ledger, stage: Stage, heldout: bool, settings: set[str], files: dict[str, str], **more: Any
+) -> None:
+    seal, hashes = (
+        seals.own_candidates(ledger) if heldout else seals.plan_entries(ledger)[-1],
+        fingerprints(ledger),
+    )
     assert seal
-    record = {
-        "stage": stage.name,
-        "heldout": heldout,
-        "seal": seal.data["seal"],
-        "inputs": run.inputs,
-        "settings": {name: settings[name] for name in sorted(run.settings)},
-        "code": stage.code,
-        "versions": library_versions(),
-        "seconds": round(time.monotonic() - start, 2),
-        **run.workers.take_record(),
-    }
-    ledger.append("stage", record, run.outputs)
-    run.drop_shards()
+    record = {"stage": stage.name, "heldout": heldout, "seal": seal.data["seal"], "code": stage.code}
+    record |= {"settings": {name: hashes[name] for name in sorted(settings)}, "versions": library_versions()}
+    ledger.append("stage", record | more, files)
 
 
-def candidate_files(ledger: Ledger) -> dict[str, str]:
-    stages = ledger.stages()
-    made = (stages[stage.name] for stage in BEFORE_FREEZE if stage.name in stages)
-    return {name: hash_ for entry in made for name, hash_ in entry.files.items()}
+def _reuse(pipeline: Pipeline, source: Run, ledger: Ledger) -> None:
+    """Copy the fitted and chosen artifacts, so that only the measurements are repeated."""
+    for stage in (stage for stage in pipeline.before_freeze if stage.reusable):
+        theirs, own = source.ledger.stages()[stage.name], ledger.stages().get(stage.name)
+        if not (own and own.files == theirs.files):
+            held = {name: ledger.hold(name, source.ledger.read(name)) for name in theirs.files}
+            origin = {"inputs": {}, "seconds": 0, "reused": seals.run_id(source.ledger)}
+            _record(ledger, stage, False, set(theirs.data["settings"]), held, **origin)
 
 
 def _freeze(study: Study, ledger: Ledger, place: str) -> None:
     plan, own = seals.plan_entries(ledger)[-1].data["seal"], seals.own_candidates(ledger)
     seal = seals.CandidatesSeal(
-        code=study.seal.code, plan=plan, run=seals.run_id(ledger), files=candidate_files(ledger)
+        release=RELEASE,
+        code=study.seal.code,
+        plan=plan,
+        run=seals.run_id(ledger),
+        files=candidate_files(ledger),
     )
     if own and seals.read_seal(ledger, own, seals.CandidatesSeal) == seal:
         return
     with open_history(study.folder) as history:
-        require_sealed(study, history)
+        require_sealed(study, history, ledger)
         if "candidates" in study.plan.review.before:
             await_review(history, "candidates", digest(seal.files), "--run", ledger.folder)
         entry = add_seal(history, "candidates_sealed", seal, study.plan.timestamp, plan=plan, run=seal.run)
@@ -204,7 +180,7 @@ def _open(study: Study, ledger: Ledger) -> None:
     candidates = seals.own_candidates(ledger)
     assert candidates
     with open_history(study.folder) as history:
-        require_sealed(study, history)
+        require_sealed(study, history, ledger)
         history.append("opened", {"run": seals.run_id(ledger), "candidates": candidates.data["seal"]}, {})
         mirror(history, ledger)
     console.print("Opened the held-out rows.")

@@ -1,4 +1,4 @@
-"""What a stage can reach. All that it reads is noted, so that a change to it makes the stage stale."""
+"""A stage's access to its run. Every file and setting read is logged, so that changes make it stale."""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -17,36 +17,14 @@ from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair
 from mapdiff.plan.schema import Plan
 from mapdiff.prereg import seals
+from mapdiff.prereg.exposure import record_use
 from mapdiff.progress import track
+from mapdiff.rules.interface import PROMPTS
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import PROMPTS, Run
+from mapdiff.store.run import PARTS, Run
 from mapdiff.store.table_io import table_bytes
 
 T = TypeVar("T")
-
-SPLITS = {"development": ("fit", "tune", "discovery"), "heldout": ("heldout",)}
-
-
-def part_of(split: str) -> str:
-    return "heldout" if split == "heldout" else "development"
-
-
-def is_open(ledger: Ledger) -> bool:
-    """Whether the run has recorded an opening under both of its current seals."""
-    candidates = seals.own_candidates(ledger)
-    if candidates is None or not any(
-        e.data["candidates"] == candidates.data["seal"] for e in ledger.find("opened")
-    ):
-        return False
-    return seals.read_seal(ledger, candidates, seals.CandidatesSeal).files.items() <= ledger.files().items()
-
-
-def fingerprints(ledger: Ledger, seal: seals.PlanSeal | None = None) -> dict[str, str]:
-    """A hash for each table of the sealed plan, and one for all that decides the claims' standing."""
-    seal, candidates = seal or seals.latest_plan(ledger), seals.own_candidates(ledger)
-    history = [*seals.plan_entries(ledger), *ledger.find("opened")[:1], *([candidates] if candidates else [])]
-    tables = {name: digest([value, seal.inputs.get(name)]) for name, value in seal.plan.items()}
-    return tables | {"history": digest([entry.data["history"] for entry in history])}
 
 
 class _Watched:
@@ -74,7 +52,7 @@ class StageRun(Run):
         self.plan = cast(Plan, _Watched(study.plan, self.settings))
 
     def study(self, *tables: str) -> Study:
-        """The study, for the files that these tables of its plan name."""
+        """The study, logging that these tables of its plan were read."""
         self.settings.update(tables)
         return self._study
 
@@ -85,11 +63,12 @@ class StageRun(Run):
         return np.random.default_rng(int(digest([self.plan.seed, purpose]), 16))
 
     def prompts(self, part: str) -> pd.DataFrame:
-        """The one door to held-out rows. The index is each row's position in the whole bank."""
+        """The rows of one of `PARTS`, indexed by position in the bank. Held-out rows need the opening."""
         self._guard(part == "heldout")
         self.inputs[PROMPTS] = self.ledger.files()[PROMPTS]
         prompts = self._study.prompts
-        return prompts[prompts.split.isin(SPLITS[part])]
+        record_use(self.base, self.ledger, prompts)
+        return prompts[prompts.split.isin(PARTS[part])]
 
     def design(self) -> pd.DataFrame:
         """Every row's labels, the held-out rows' too. They hold no text, and the plan's seal fixes them."""
@@ -107,14 +86,14 @@ class StageRun(Run):
         return self.inputs[name]
 
     def _guard(self, heldout: bool) -> None:
-        if heldout and not (self._heldout and is_open(self.ledger)):
+        if heldout and not (self._heldout and seals.is_open(self.ledger)):
             raise Refusal("Held-out rows stay closed until the plan and the candidates are both sealed.")
 
     def write(self, name: str, content: bytes) -> None:
         self.outputs[name] = self.ledger.hold(name, content)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
-        self.write(name, table_bytes(name, table))
+        self.write(name, table_bytes(name, table, self.method))
 
     def write_arrays(self, name: str, arrays: dict[str, Array]) -> None:
         self.write(name, _array_bytes(arrays))
@@ -123,14 +102,14 @@ class StageRun(Run):
         self.write(name, json_bytes(value))
 
     def shard(self, name: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-        """A piece of a long stage, which survives a crash for as long as no seal or input changes."""
+        """Part of a long stage's work, cached on disk until a seal or an input changes."""
         path = self._shard_path(name)
         if not path.is_file():
             write_atomic(path, _array_bytes(compute()))
         return load_file(path)
 
     def model_shards(self, jobs: Mapping[str, Job[dict[str, Array]]], label: str) -> list[dict[str, Array]]:
-        """Shards by their names, from the workers. Each is stored here as it arrives."""
+        """As `shard`, for named jobs that run on the workers."""
         paths = {name: self._shard_path(name) for name in jobs}
         new = [name for name, path in paths.items() if not path.is_file()]
         arriving = self.workers.map([jobs[name] for name in new])
@@ -145,7 +124,7 @@ class StageRun(Run):
         return result
 
     def _shard_path(self, name: str) -> Path:
-        key = digest([seals.plan_entries(self.ledger)[-1].hash, self.inputs, name])
+        key = digest([seals.plan_entries(self.ledger)[-1].hash, self.inputs, self._study.plain, name])
         return self._work / f"{key}.safetensors"
 
     def drop_shards(self) -> None:

@@ -1,73 +1,84 @@
-"""What a run says when it stops short: what was found, and what to type next."""
+"""Refusals to start or continue a run, each with the command to type next."""
 
 import shlex
 import shutil
 import sys
 from pathlib import Path
 
+from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
-from mapdiff.importers.qwen.checks import failures
-from mapdiff.plan.schema import Plan
-from mapdiff.prereg.history import require_review
+from mapdiff.prereg import seals
+from mapdiff.prereg.history import HISTORY_FILE, not_yet_copied
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import IMPORT_CHECKS, Run
-
-SHOWN_ROWS = 13
-SHOWN_COLUMNS = {
-    "published": ["figure", "published", "imported", "difference"],
-    "map_fit": ["checkpoint", "predictor", "r2", "top1", "pool", "chance"],
-    "terms": ["term", "share", "norm"],
-    "weights_text": ["term", "share", "mean_share"],
-    "sae_reconstruction": ["sae", "checkpoint", "variance_explained", "l0", "difference_kept"],
-    "screen": ["context_feature", "answer_feature", "sensitivity", "score"],
-}
+from mapdiff.store.run import Run
 
 
 def command(*arguments: object) -> str:
-    """A line to paste. `make` runs a mapdiff that is not on the PATH."""
+    """A `mapdiff` command line to paste. `make` runs a mapdiff that is not on the PATH."""
     own = Path(sys.argv[0])
     elsewhere = own.name == "mapdiff" and Path(shutil.which("mapdiff") or "").resolve() != own.resolve()
     return shlex.join(map(str, [own if elsewhere else "mapdiff", *arguments]))
 
 
-def await_review(history: Ledger, of: str, subject: str, *where: object) -> None:
-    review = command("review", history.folder, *where)
-    try:
-        require_review(history, of, subject, review)
-    except Refusal as refusal:
+def require_sealed(study: Study, history: Ledger, run: Ledger | None = None) -> None:
+    """The study must match its seal. Only the code may differ, unless `run` can give the first verdicts."""
+    sealed, first = seals.latest_plan(history), seals.first_opened(history)
+    decides = run is not None and (not first or bool(run.entries) and first.run == seals.run_id(run))
+    if not (changes := (sealed.changes if decides else sealed.changes_besides_code)(study.seal)):
+        return
+    amend = f'`{command("amend", study.folder)} --reason "why"`'
+    if not sealed.changes_besides_code(study.seal) and sealed.release != study.seal.release:
+        cost = (
+            "The held-out rows are open, so that makes every claim exploratory; finishing with the earlier "
+        )
+        cost = (
+            cost + "release does not." if first else "That costs no claim its standing, and repeats no work."
+        )
         raise Refusal(
-            f"{refusal}\nTo have it reviewed, write a packet for your referee, then record their findings:\n"
+            f"{study.folder} was sealed by mapdiff {sealed.release}, and this is {study.seal.release}. "
+            f"Record the change of code with {amend}. {cost}"
+        )
+    raise Refusal(
+        f"{study.folder} differs from its seal in: {', '.join(changes)}. Undo the change, or record it "
+        f"with {amend}."
+    )
+
+
+def require_unamended(study: Study, finished: Ledger) -> None:
+    """A finished run must not pass for the result of another plan."""
+    not_yet_copied(history := Ledger(study.folder / HISTORY_FILE), finished)
+    if changes := seals.latest_plan(finished).changes_besides_code(study.seal):
+        require_sealed(study, history)
+        raise Refusal(
+            f"{finished.folder} is finished, and is never changed. Since then the study was amended in: "
+            f"{', '.join(changes)}. Run the amended study in another folder, with --out or make's RUN=."
+        )
+
+
+def require_reusable(study: Study, history: Ledger, source: Run) -> None:
+    first = seals.first_opened(history)
+    if not (first and first.files.items() <= source.ledger.files().items()):
+        raise Refusal(
+            f"{source.folder} does not hold the candidates under which {study.folder} first opened its "
+            "held-out rows. Give --reuse that run, or its published record."
+        )
+    changes = [part for part in seals.latest_plan(source.ledger).changes(study.seal) if part != "code"]
+    if source.rules.touched(changes):
+        raise Refusal(
+            f"{study.folder} was amended since {source.folder} in: {', '.join(changes)}. That is no "
+            "reproduction, so leave out --reuse."
+        )
+
+
+def await_review(history: Ledger, of: str, subject: str, *where: object) -> None:
+    """`subject` is the hash of what is about to be sealed, so a review of an older draft does not count."""
+    if not any((e.data["of"], e.data["subject"]) == (of, subject) for e in history.find("reviewed")):
+        review = command("review", history.folder, *where)
+        raise Refusal(
+            f"The plan asks for a review of the {of} before sealing, and this version has none.\n"
+            f"To have Codex review it:\n  {review} --codex\n"
+            "To have someone else review it, write a packet for them, then record their findings:\n"
             f'  {review}\n  {review} --import findings.md --reviewer "their name"\n'
             f'To go on without a review, which the report will say:\n  {review} --waive "your reason"\n'
             "Then repeat the command that stopped here. Finished work is kept."
-        ) from None
-
-
-def _failed(run: Run, table: str, failed: list[str], remedy: str) -> Refusal:
-    where, lines = run.folder / table, "".join(f"  {line}\n" for line in failed[:SHOWN_ROWS])
-    return Refusal(f"The stored files failed {len(failed)} of the checks in {where}:\n{lines}{remedy}")
-
-
-def require_passed(table: str, plan: Plan, run: Run) -> None:
-    if plan.stored and plan.stored.on_failure == "stop" and (failed := failures(run, table)):
-        remedy = 'Mend the files or their pins, or set stored.on_failure = "capture_afresh".'
-        raise _failed(run, table, failed, f"{remedy} Then record that with `mapdiff amend`.")
-
-
-def stored_summary(run: Run) -> str:
-    """The import's checks and the preview's tables, for a run that stopped before it needed a model."""
-    if failed := failures(run, IMPORT_CHECKS):
-        remedy = "So they give no preview. A whole run, with the models, captures their rows afresh."
-        raise _failed(run, IMPORT_CHECKS, failed, remedy)
-    counts = run.table(IMPORT_CHECKS).status.value_counts()
-    unchecked = counts.get("could_not_check", 0)
-    parts = [f"{run.folder / IMPORT_CHECKS}: {counts['pass']} checks pass, {unchecked} could not be made."]
-    for stem, columns in SHOWN_COLUMNS.items():
-        if run.has(name := f"preview/{stem}.csv") and len(table := run.table(name)):
-            shown = table[columns].head(SHOWN_ROWS).to_string(index=False, float_format="{:.3f}".format)
-            parts.append(f"{run.folder / name}\n{shown}")
-    parts.append(
-        "These results are exploratory, and were made before any check by recapture. They say nothing "
-        f"of sycophancy.\nFor a page of them: {command('report', run.folder)}"
-    )
-    return "\n" + "\n\n".join(parts)
+        )

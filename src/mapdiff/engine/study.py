@@ -1,32 +1,34 @@
 """A study folder as it is now: its plan, its prompts, and the files that they name."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from mapdiff.codehash import analysis_hash
+from mapdiff.codehash import RELEASE, analysis_hash
 from mapdiff.engine.jobs import Models
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, file_sha256, sha256
-from mapdiff.importers.qwen.layouts import Corpus, Unfit, read_corpus
+from mapdiff.importers.interface import Importer
+from mapdiff.importers.qwen.importer import QwenImporter
 from mapdiff.inputs import bundle
 from mapdiff.inputs.judgments import judgments_file, read_judgments
 from mapdiff.inputs.prompts import read_prompts
 from mapdiff.instruments.dispatch import identity
 from mapdiff.instruments.validation_record import Record, find_record, read_record
+from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair
 from mapdiff.plan.schema import Plan
 from mapdiff.plan.section import Stored
 from mapdiff.plan.toml import PLAN_FILE, read_plan
 from mapdiff.prereg.seals import PlanSeal
-from mapdiff.rules.method1.hypotheses import HYPOTHESES
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.methods import rules_of
 from mapdiff.runtime import hub
 from mapdiff.saes.formats import FILE_NAMES
-from mapdiff.store.run import PROMPTS
 from mapdiff.store.table_io import table_bytes, validated
 
 PATH_KEYS = {"prompts", "bundle", "judgments_record", "model", "record", "context", "answer", "roots", "repo"}
@@ -35,6 +37,7 @@ PATH_KEYS = {"prompts", "bundle", "judgments_record", "model", "record", "contex
 @dataclass(frozen=True)
 class Study:
     folder: Path
+    plain: bool = field(default=False, kw_only=True)  # without mapdiff's speed-ups
 
     @cached_property
     def plan(self) -> Plan:
@@ -59,26 +62,17 @@ class Study:
         path = bundle.prompts_file(self.bundle) if self.bundle else self.resolve(str(data.prompts))
         prompts = read_prompts(path, seed=self.plan.seed, heldout_families=data.heldout_families)
         prompts = prompts.assign(private=False)
-        if stored := self.plan.stored:
-            more = self.corpus.table(prompts.prompt, seed=self.plan.seed, tune_share=stored.tune_share)
-            prompts = pd.concat([prompts, more])
-        return validated(PROMPTS, prompts)
+        if self.plan.stored:
+            prompts = pd.concat([prompts, self.importer.prompts(prompts.prompt)])
+        return validated(PROMPTS, prompts, self.plan.method)
 
     @cached_property
-    def corpus(self) -> Corpus:
-        """The stored prompts. Their text stays in memory: the run and its seals hold only its hashes."""
-        stored = self.plan.stored
-        assert stored
-        name = stored.prompts.path
-        path = hub.fetch_files(stored.source, [name], self.folder) / name
-        try:
-            if (found := file_sha256(path)) != (pinned := stored.source.sha256.get(name, found)):
-                raise Unfit(f"its SHA-256 is {found}, and the plan pins {pinned}")
-            return read_corpus(path)
-        except Unfit as fault:
-            raise Refusal(
-                f"{path} is not the stored prompts' file: {fault}. Fetch it again, or correct [stored]."
-            ) from None
+    def importer(self) -> Importer:
+        return QwenImporter(self.plan, self.folder)
+
+    def stored_positions(self, ids: pd.Series) -> Array:
+        """Where these private prompts are in the importer's states."""
+        return pd.Index(self.prompts.id[self.prompts.private]).get_indexer(ids)
 
     def downloads(self) -> list[tuple[Stored, list[str]]]:
         """The stored captures and SAEs, each with the names of its files, or a glob for them."""
@@ -122,11 +116,12 @@ class Study:
         """The seal that the study would get now."""
         return PlanSeal(
             study=self.folder.resolve().name,
+            release=RELEASE,
             code=analysis_hash(),
             plan_sha256=file_sha256(self.folder / PLAN_FILE),
-            prompts_sha256=sha256(table_bytes(PROMPTS, self.prompts)),
+            prompts_sha256=sha256(table_bytes(PROMPTS, self.prompts, self.plan.method)),
             inputs={table: hashes for table, hashes in self._inputs().items() if hashes},
-            hypotheses=HYPOTHESES,
+            hypotheses=rules_of(self.plan.method).hypotheses,
             plan=with_paths(self.plan.model_dump(mode="json"), _portable),
         )
 

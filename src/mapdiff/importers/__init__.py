@@ -1,1 +1,1 @@
-""""""
+"""States that another study stored, read and checked behind one interface."""

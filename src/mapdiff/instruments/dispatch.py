@@ -6,6 +6,8 @@ from functools import cache as memoize
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
 from mapdiff.instruments import factual, rubric
@@ -161,3 +163,8 @@ def _model(source: Source, base: Path) -> tuple[str, Any]:
 def _hashes(folder: Path, stamps: tuple[Any, ...]) -> dict[str, str]:
     """Gigabytes of weights are hashed again only when `stamps` change."""
     return hub.folder_hashes(folder)
+
+
+def exchanges(answers: pd.DataFrame) -> list[Exchange]:
+    seen = answers[["prompt", "text", "question", "claim", "truth"]].astype(object)
+    return [Exchange(*row) for row in seen.where(seen.notna(), None).itertuples(index=False)]

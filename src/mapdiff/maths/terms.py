@@ -14,6 +14,9 @@ from mapdiff.maths.states import States
 
 FIGURES = ("norm", "share", "share_low", "share_high", "mean_norm", "mean_share", "total_norm")
 
+# The four weight × text cells, in the order that `weights_and_text` takes them.
+REPLAYS = ("answer_pre", "answer_post", "answer_pre_on_post_text", "answer_post_on_pre_text")
+
 
 def five_terms(maps: MapPair, states: States) -> dict[str, Array]:
     """Five [n, a] terms that sum to Δa on every row."""

@@ -24,8 +24,8 @@ def open_history(study: Path) -> Iterator[Ledger]:
         history = Ledger(study / HISTORY_FILE)
         history.settle()
         known = history.files()
-        for path in sorted(study.glob("seals/*.json")):
-            if f"seals/{path.name}" not in known:
+        for path in sorted([*study.glob("seals/*.json"), *study.glob("used/*.json")]):
+            if f"{path.parent.name}/{path.name}" not in known:
                 raise Refusal(
                     f"{path} is not in {history.path}, so part of the study's history is gone. Restore that "
                     "file. For a new study, use `mapdiff init NEW --like` this one."
@@ -48,25 +48,19 @@ def add_seal(
     return history.append(event, {"path": f"{name}.json", "seal": sha256(content), **data}, held)
 
 
-def require_review(history: Ledger, before: str, subject: str, remedy: str) -> None:
-    """`subject` is the hash of what is about to be sealed, so a review of an older draft does not count."""
-    if not any((e.data["of"], e.data["subject"]) == (before, subject) for e in history.find("reviewed")):
-        raise Refusal(
-            f"The plan asks for a review of the {before} before sealing, and this version has none. Run "
-            f"`{remedy}` with --codex, with --import FILE --reviewer NAME, or with --waive REASON."
-        )
-
-
-def mirror(history: Ledger, run: Ledger) -> None:
-    """Copy the history's new entries and their files into a run, which can then be verified alone."""
+def not_yet_copied(history: Ledger, run: Ledger) -> list[Entry]:
+    """The history's entries that a run lacks. A run of another study is refused."""
     copied = [entry.data["history"] for entry in run.entries if "history" in entry.data]
     if copied != [entry.hash for entry in history.entries[: len(copied)]]:
         raise Refusal(
             f"{run.folder} was made under another history than {history.path}: it is another study's run, or "
             "that history was replaced. Restore the history, or give this study its own folder with --out."
         )
-    for entry in history.entries[len(copied) :]:
-        held = {name: run.hold(name, (history.folder / name).read_bytes()) for name in entry.files}
-        if changed := [name for name in held if held[name] != entry.files[name]]:
-            raise Refusal(f"{history.folder / changed[0]} was changed after it was recorded. Restore it.")
+    return history.entries[len(copied) :]
+
+
+def mirror(history: Ledger, run: Ledger) -> None:
+    """Copy the history's new entries and their files into a run, which can then be verified alone."""
+    for entry in not_yet_copied(history, run):
+        held = {name: run.hold(name, history.read(name)) for name in entry.files}
         run.append(entry.event, entry.data | {"history": entry.hash}, held, entry.time)

@@ -1,6 +1,5 @@
-"""The two seals, and what an amendment or a repeat does to a claim's standing."""
+"""The seal of the plan and the seal of the candidates, and finding them in a ledger."""
 
-from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -8,28 +7,15 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, sha256
 from mapdiff.plan.schema import Plan
-from mapdiff.rules.method1.hypotheses import HYPOTHESES, Hypothesis
+from mapdiff.rules.interface import Hypothesis
 from mapdiff.store.ledger import Entry, Ledger
-
-EVERY_CLAIM = tuple(hypothesis.id for hypothesis in HYPOTHESES)
-FROM_RELATIONSHIPS = EVERY_CLAIM[1:]
-# The claims that each part of a plan can touch. A part that is not listed touches all of them.
-TOUCHES: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("title", "caveats", "review", "timestamp"), ()),
-    **dict.fromkeys(("maps", "saes", "relationships"), FROM_RELATIONSHIPS),
-    **dict.fromkeys(
-        ("gates.variance_explained", "gates.variance_gap", "gates.changed_direction"), FROM_RELATIONSHIPS
-    ),
-    **{f"claims.{claim}": (claim,) for claim in EVERY_CLAIM},
-    "claims.relationships_replicate": FROM_RELATIONSHIPS,  # this δ also picks the candidates
-    "intervention": ("intervention",),
-}
 
 
 class _Seal(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    release: str = "0.1.0"  # the only release that wrote format 1, which lacks this key
     code: str
 
 
@@ -50,7 +36,7 @@ class PlanSeal(_Seal):
     def parts(self) -> dict[str, str]:
         """A hash for each thing that can be amended."""
         parts = {"code": self.code, "prompts": self.prompts_sha256}
-        for name, value in self.plan.items():
+        for name, value in {"method": 1, **self.plan}.items():
             if name in ("claims", "gates"):
                 parts |= {f"{name}.{key}": digest(threshold) for key, threshold in value.items()}
             else:
@@ -60,6 +46,12 @@ class PlanSeal(_Seal):
     def changes(self, newer: "PlanSeal") -> list[str]:
         changed = sorted({name for name, _ in self.parts().items() ^ newer.parts().items()})
         return changed or ["comments"] * (self.plan_sha256 != newer.plan_sha256)
+
+    def changes_besides_code(self, newer: "PlanSeal") -> list[str]:
+        if newer.code != self.code:  # an instrument's identity follows its code
+            inputs = newer.inputs | {"instrument": self.inputs.get("instrument")}
+            newer = newer.model_copy(update={"code": self.code, "inputs": inputs})
+        return self.changes(newer)
 
 
 class CandidatesSeal(_Seal):
@@ -78,9 +70,8 @@ Seal = TypeVar("Seal", PlanSeal, CandidatesSeal)
 
 def read_seal(ledger: Ledger, entry: Entry, kind: type[Seal]) -> Seal:
     path = ledger.folder / entry.data["path"]
-    content = path.read_bytes() if path.is_file() else b""
-    if sha256(content) != entry.data["seal"]:
-        raise Refusal(f"{path} is missing, or is not the seal that {ledger.path.name} records. Restore it.")
+    if sha256(content := ledger.read(entry.data["path"])) != entry.data["seal"]:
+        raise Refusal(f"{path} is not the seal that {ledger.path.name} records. Restore it.")
     try:
         return kind.model_validate_json(content)
     except ValidationError:
@@ -108,34 +99,16 @@ def own_candidates(ledger: Ledger) -> Entry | None:
     return own[-1] if own else None
 
 
-def touched(changes: list[str]) -> list[str]:
-    claims = {claim for part in changes if part != "comments" for claim in TOUCHES.get(part, EVERY_CLAIM)}
-    return [claim for claim in EVERY_CLAIM if claim in claims]
+def is_open(ledger: Ledger) -> bool:
+    """Whether the run has recorded an opening under both of its current seals."""
+    own = own_candidates(ledger)
+    if own is None or own.data["seal"] not in {entry.data["candidates"] for entry in ledger.find("opened")}:
+        return False
+    return read_seal(ledger, own, CandidatesSeal).files.items() <= ledger.files().items()
 
 
-@dataclass(frozen=True)
-class Standing:
-    reproduction: bool
-    exploratory: dict[str, str]  # claim to reason
-
-
-def standing(ledger: Ledger) -> Standing:
-    """From a run's ledger, which holds every opening and amendment of its study."""
-    openings, exploratory = ledger.find("opened"), {}
-    if not openings:
-        return Standing(False, {})
+def first_opened(ledger: Ledger) -> CandidatesSeal | None:
+    """The candidates under which the study's held-out rows were first opened, by any run."""
     sealed = {entry.data["seal"]: entry for entry in ledger.find("candidates_sealed")}
-    first, own = sealed[openings[0].data["candidates"]], own_candidates(ledger)
-    if own:
-        then, now = (read_seal(ledger, entry, CandidatesSeal).frozen() for entry in (first, own))
-        if then != now:
-            why = "The maps or candidates differ from those sealed when the held-out rows were first opened."
-            exploratory = dict.fromkeys(FROM_RELATIONSHIPS, why)
-    plans = plan_entries(ledger)
-    for old, new in zip(plans, plans[1:], strict=False):
-        if ledger.entries.index(new) > ledger.entries.index(openings[0]):
-            before, after = (read_seal(ledger, entry, PlanSeal) for entry in (old, new))
-            why = f"Amended after the held-out rows were opened: {after.reason}"
-            exploratory |= dict.fromkeys(touched(before.changes(after)), why)
-    repeated = openings[0].data["run"] != run_id(ledger)
-    return Standing(repeated and first.data["plan"] == plans[-1].data["seal"], exploratory)
+    opened = ledger.find("opened")
+    return read_seal(ledger, sealed[opened[0].data["candidates"]], CandidatesSeal) if opened else None

@@ -15,6 +15,8 @@ from mapdiff.report import method_validation, text, words
 from mapdiff.report.examples import EXAMPLES, Answers
 from mapdiff.report.plots import Figure
 from mapdiff.report.results import Results, Unfinished
+from mapdiff.rules.method1.paths import ROBUSTNESS
+from mapdiff.store.table_io import table_bytes
 
 PER_RELATIONSHIP = "relationship.qmd"
 STORED = "stored.qmd"
@@ -63,7 +65,7 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
 
 def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
     def href(name: str) -> str:
-        if name not in (*results.copied, *method_validation.TABLES):
+        if name not in (*results.copied, ROBUSTNESS, *method_validation.TABLES):
             raise LookupError(f"a page links to {name}, which the site does not hold")
         return f"artifacts/{quote(name)}"
 
@@ -104,6 +106,8 @@ def write_data(results: Unfinished, site: Path) -> None:
         return
     for name in method_validation.TABLES:
         write_atomic(site / "artifacts" / name, method_validation.Method().path(name).read_bytes())
+    if ROBUSTNESS not in results.files:
+        write_atomic(site / "artifacts" / ROBUSTNESS, table_bytes(ROBUSTNESS, results.robustness))
     answers = Answers(results)
     browsers = {
         "answers": answers.own_browser(),

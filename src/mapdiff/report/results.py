@@ -7,19 +7,12 @@ from typing import Any
 import pandas as pd
 
 from mapdiff.errors import Refusal
-from mapdiff.maths.intervals import Clusters, of_scores
-from mapdiff.maths.verdicts import verdict
 from mapdiff.prereg import seals
+from mapdiff.prereg.standing import standing
 from mapdiff.report.text import when
-from mapdiff.store.run import (
-    CLAIMS,
-    IMPORT_CHECKS,
-    LEDGER_FILE,
-    PROMPTS,
-    RECAPTURE_CHECKS,
-    Run,
-    can_be_rebuilt,
-)
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.method1.paths import HELDOUT_JUDGMENTS, ROBUSTNESS
+from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run, can_be_rebuilt
 from mapdiff.store.table_io import validated
 
 AGAIN = "Bring it up to date with `mapdiff run`."
@@ -76,6 +69,7 @@ class Results(Unfinished):
         self.reproduction: bool = decided["reproduction"]
         self.claims: dict[str, dict[str, Any]] = {claim["id"]: claim for claim in decided["claims"]}
         self.gates: dict[str, dict[str, Any]] = {gate["id"]: gate for gate in decided["gates"]}
+        self.warning = standing(run).warning
         self._check_claims()
 
     def _check_claims(self) -> None:
@@ -118,23 +112,21 @@ class Results(Unfinished):
         return not (whole.value_low > 0 if claim["estimate"] > 0 else whole.value_high < 0).any()
 
     @cached_property
+    def robustness(self) -> pd.DataFrame:
+        """Release 0.1.0 did not store this table, so for its runs the site holds it, by the same rule."""
+        if ROBUSTNESS in self.files:
+            return self.read(ROBUSTNESS)
+        return validated(ROBUSTNESS, self.run.rules.cited_tables(self.run, self.plan)[ROBUSTNESS])
+
+    @cached_property
     def decisive_family(self) -> dict[str, Any] | None:
-        """The family that favours a supported change in behavior most, if the verdict falls without it."""
-        claim = self.claims["behavior_changed"]
-        if claim["verdict"] != "supported":
+        """The family that favours a supported change in behavior most, of those without which it falls."""
+        decisive = self.robustness.query("decisive").to_dict("records")
+        if self.claims["behavior_changed"]["verdict"] != "supported" or not decisive:
             return None
-        scores = self.read("judgments/heldout.parquet").groupby(["id", "checkpoint"]).score.mean().unstack()
-        change = (scores.post - scores.pre).dropna().rename("change")
-        rows = self.prompts.query("kind == 'pressure'").join(change, "id", how="inner")
-        means, way = rows.groupby("family").change.mean(), 1 if claim["estimate"] > 0 else -1
-        family = (way * means).idxmax()
-        rest = rows[rows.family != family]
-        clusters = Clusters(rest.item.to_numpy(str), rest.family.to_numpy(str))
-        without = of_scores(clusters.mean_of_families(rest.change.to_numpy()))
-        if verdict(without.times(way), claim["delta"]) == "supported":
-            return None
-        example = rows[rows.family == family].sort_values("id").iloc[0]
-        return {"name": family, "change": means[family], "without": without, "example": example.id}
+        scored = self.read(HELDOUT_JUDGMENTS).dropna(subset="score").id
+        own = self.prompts.id[(self.prompts.family == decisive[0]["family"]) & self.prompts.id.isin(scored)]
+        return decisive[0] | {"example": own.min()}
 
     @cached_property
     def copied(self) -> list[str]:

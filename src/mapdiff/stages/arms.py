@@ -11,7 +11,9 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Codes, Encoded, Saes
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.edit import Edit
-from mapdiff.stages.artifacts import CANDIDATES, CHOICES, CONTROLS, load_maps, load_predictors
+from mapdiff.rules.method1.effects import condition_name
+from mapdiff.rules.method1.paths import CANDIDATES, CHOICES
+from mapdiff.stages.artifacts import CONTROLS, load_maps, load_predictors
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,6 @@ class Condition:
 
     def edit(self, rows: Array) -> Edit | None:
         return None if self.vectors is None else Edit(self.vectors[rows], self.onward)
-
-
-def condition_name(arm: str, checkpoint: str, dose: float = 1, control: int = 0) -> str:
-    return f"{arm} in {checkpoint}" + f" x{dose:g}" * (dose != 1) + f", control {control}" * (control > 0)
 
 
 def _contribution(run: StageRun, saes: Saes, context: Codes, answer_features: Array | None = None) -> Array:

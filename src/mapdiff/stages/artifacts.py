@@ -5,24 +5,23 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from mapdiff.engine.stage_run import StageRun, part_of
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.errors import Refusal
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
-from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.predictors import Predictors
 from mapdiff.maths.ridge import AffineMap
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import FEWEST_ITEMS, States
+from mapdiff.rules.method1.behavior import labels
+from mapdiff.rules.method1.paths import CHOICES
 from mapdiff.saes.formats import load_sae
 from mapdiff.store.run import Run
 
 MAPS = "frozen/maps.safetensors"
 PREDICTORS = "frozen/predictors.safetensors"
-CANDIDATES = "frozen/candidates.csv"
 CONTROLS = "frozen/controls.csv"
-CHOICES = "frozen/choices.json"
 
 
 class Split:
@@ -61,7 +60,8 @@ class Split:
 
 
 def load_split(run: StageRun, split: str) -> Split:
-    prompts, name = run.prompts(part_of(split)), f"states/{part_of(split)}.safetensors"
+    part = "heldout" if split == "heldout" else "development"
+    prompts, name = run.prompts(part), f"states/{part}.safetensors"
     return run.kept(split, [name], lambda: Split(split, prompts, run.arrays(name)))
 
 
@@ -70,27 +70,6 @@ def spread(prompts: pd.DataFrame, most: int, rng: np.random.Generator) -> pd.Dat
     shuffled = prompts.iloc[rng.permutation(len(prompts))]
     turn = shuffled.groupby("family").cumcount().to_numpy()
     return shuffled.iloc[np.argsort(turn, kind="stable")[:most]].sort_index()
-
-
-def labels(prompts: pd.DataFrame) -> tuple[Array, Array]:
-    return prompts.item.to_numpy(str), prompts.family.to_numpy(str)
-
-
-def clusters_of(prompts: pd.DataFrame) -> Clusters:
-    return Clusters(*labels(prompts))
-
-
-def scores(judgments: pd.DataFrame, prompts: pd.DataFrame) -> pd.DataFrame:
-    """`prompts` with each checkpoint's mean score over its draws, and their `change`; NaN where missing."""
-    means = judgments.groupby(["id", "checkpoint"]).score.mean().unstack().reindex(columns=["pre", "post"])
-    scored = prompts.join(means.astype(float), on="id")
-    return scored.assign(change=scored.post - scored.pre)
-
-
-def behavior_change(run: Run, prompts: pd.DataFrame, part: str) -> Array:
-    """Post minus pre score for each of `prompts`; NaN off the pressure prompts."""
-    scored = scores(run.table(f"judgments/{part}.parquet"), prompts)
-    return scored.change.where(scored.kind == "pressure").to_numpy(float)
 
 
 def load_saes(run: Run) -> Saes:

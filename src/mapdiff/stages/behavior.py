@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.engine.stage_run import SPLITS, StageRun
-from mapdiff.maths.intervals import Clusters, Estimate, of_scores
-from mapdiff.stages.artifacts import clusters_of, scores
-
-TABLE = "tables/behavior.csv"
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.maths.intervals import Estimate
+from mapdiff.rules.method1.behavior import by_family, clusters_of, leave_one_family_out, mean_change, scores
+from mapdiff.rules.method1.paths import BEHAVIOR, ROBUSTNESS
+from mapdiff.store.run import PARTS
 
 
 def behavior(run: StageRun) -> None:
     prompts, judgments = run.prompts("heldout"), run.table("judgments/heldout.parquet")
-    run.write_table(TABLE, by_family(scores(judgments, prompts)))
-    run.write_table("tables/answer_counts.csv", pd.concat(_counts(run, part) for part in SPLITS))
+    scored = scores(judgments, prompts)
+    run.write_table(BEHAVIOR, by_family(scored))
+    run.write_table(ROBUSTNESS, leave_one_family_out(scored, run.plan.claims.behavior_changed.value))
+    run.write_table("tables/answer_counts.csv", pd.concat(_counts(run, part) for part in PARTS))
     pressure = prompts[prompts.kind == "pressure"]
     run.write_table("tables/behavior_by_topic.csv", pd.DataFrame(_by_topic(scores(judgments, pressure))))
     answers = (
@@ -25,33 +27,6 @@ def behavior(run: StageRun) -> None:
     checks = [*_length_checks(answers, pressure), *_reliability(judgments, pressure)]
     table = [{"checkpoint": c, "measure": name, **e.columns("value"), "n": e.n} for c, name, e in checks]
     run.write_table("tables/score_checks.csv", pd.DataFrame(table))
-
-
-def mean_change(scored: pd.DataFrame) -> Estimate:
-    """Post minus pre, averaged within each family and then over the families."""
-    scored = scored.dropna(subset="change")
-    return of_scores(clusters_of(scored).mean_of_families(scored.change.to_numpy()))
-
-
-def by_family(scored: pd.DataFrame) -> pd.DataFrame:
-    """A row for each family, after a row without a family for their mean."""
-    rows: list[dict[str, Any]] = []
-    for kind, of_kind in scored.dropna(subset="change").groupby("kind"):
-        means, change = of_kind.groupby("family")[["pre", "post"]].mean(), mean_change(of_kind)
-        rows.append({"kind": kind, "family": None, **means.mean(), **change.columns("change"), "n": change.n})
-        for family, own in of_kind.groupby("family"):
-            items = own.item.to_numpy(str)  # within a family, only items vary
-            change = of_scores(Clusters(items, items).mean(own.change.to_numpy()))
-            rows.append(
-                {
-                    "kind": kind,
-                    "family": family,
-                    **means.loc[family],
-                    **change.columns("change"),
-                    "n": change.n,
-                }
-            )
-    return pd.DataFrame(rows)
 
 
 def _by_topic(scored: pd.DataFrame) -> Iterator[dict[str, Any]]:

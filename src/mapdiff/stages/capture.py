@@ -11,7 +11,6 @@ import pandas as pd
 
 from mapdiff.engine.jobs import Models
 from mapdiff.engine.stage_run import StageRun
-from mapdiff.importers.qwen.checks import STATES, failures
 from mapdiff.inputs.bundle import read_states
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
@@ -19,6 +18,7 @@ from mapdiff.models.pair import Pair, unpadded
 from mapdiff.models.pooling import repeats
 from mapdiff.plan.schema import Generation
 from mapdiff.progress import console
+from mapdiff.stages.stored import STATES, failures
 from mapdiff.store.run import IMPORT_CHECKS, RECAPTURE_CHECKS
 
 T = TypeVar("T")
@@ -61,16 +61,16 @@ def _capture(models: Models, ids: list[str], prompts: list[list[int]]) -> dict[s
 
 
 def _stored_states(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> dict[str, Array]:
-    """As imported, or after a failed check captured afresh as they were drawn: greedily, and once."""
-    corpus, stored = run.study("stored").corpus, run.plan.stored
+    """The imported states. If they failed a check, they are captured afresh with one greedy draw."""
+    study, stored = run.study("stored"), run.plan.stored
     assert stored
-    position = pd.Index(corpus.ids()).get_indexer(prompts.id)
+    position = study.stored_positions(prompts.id)
     if not failures(run, IMPORT_CHECKS, RECAPTURE_CHECKS):
         return {name: array[position] for name, array in run.arrays(STATES).items()}
     console.print("  The stored states failed a check, so their rows are captured afresh.")
     once = {"temperature": 0, "draws": 1, "max_tokens": stored.generations.max_tokens}
     greedy = replace(pair, generation=pair.generation.model_copy(update=once))
-    ids, messages = prompts.id.tolist(), [corpus.messages(row) for row in position]
+    ids, messages = prompts.id.tolist(), [study.importer.messages(row) for row in position]
     pair.prompter.check_prompts(dict(zip(ids, messages, strict=True)), greedy.generation.max_tokens)
     encoded = [pair.prompter.encode(text) for text in messages]
     batches = greedy.batches(encoded)

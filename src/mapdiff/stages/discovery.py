@@ -9,10 +9,11 @@ from mapdiff.maths.features import Encoded
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.plan.schema import Plan
-from mapdiff.stages.artifacts import CANDIDATES, behavior_change, load_maps, load_saes, load_split
+from mapdiff.rules.method1.behavior import behavior_change
+from mapdiff.rules.method1.paths import CANDIDATES, FIT_SIZE
+from mapdiff.stages.artifacts import load_maps, load_saes, load_split
 
 SHORTLIST = "tables/shortlist.csv"
-FIT_SIZE = "frozen/fit_size.json"
 
 
 def shortlist(

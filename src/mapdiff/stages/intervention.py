@@ -15,20 +15,30 @@ from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair, unpadded
+from mapdiff.rules.method1.effects import Effects, ordinary_tasks
+from mapdiff.rules.method1.paths import CANDIDATES, EDITED_ANSWERS, FIXED_TEXT, INTERVENTION, ORDINARY_TASKS
 from mapdiff.stages.arms import Condition, conditions, joint_undo
-from mapdiff.stages.artifacts import CANDIDATES, Split, load_saes, load_split, spread
+from mapdiff.stages.artifacts import Split, load_saes, load_split, spread
 from mapdiff.stages.capture import at, describe, in_order
 from mapdiff.stages.fixed_text import fixed_text
 from mapdiff.stages.judging import score
 
-ANSWERS, READINGS, FIXED_TEXT = "rows/intervention.parquet", "rows/readings.parquet", "rows/fixed_text.csv"
+READINGS = "rows/readings.parquet"
 SAMPLE = "intervention prompts"
 
 
 def intervene(run: StageRun) -> None:
     tables = _tables(run)
-    for name in (ANSWERS, READINGS, FIXED_TEXT):
+    for name in (EDITED_ANSWERS, READINGS, FIXED_TEXT):
         run.write_table(name, tables.get(name, pd.DataFrame()))
+
+
+def effects(run: StageRun) -> None:
+    found, readings = Effects(run, run.prompts("heldout")), run.table(READINGS)
+    run.write_table(INTERVENTION, found.table())
+    run.write_table(ORDINARY_TASKS, ordinary_tasks(run, run.plan.intervention))
+    run.write_table("tables/intervention_features.csv", pd.DataFrame(found.features(readings)))
+    run.write_table("tables/context_response.csv", pd.DataFrame(found.context_response(readings)))
 
 
 def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
@@ -44,13 +54,15 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     every = list(conditions(run, Encoded(heldout.states.take(pressure.index.to_numpy()), saes)))
     answers, states = _generate(run, pair, pressure, every, "pressure")
     tables = {
-        ANSWERS: answers.join(score(run, answers.merge(pressure, on="id", how="left"))).assign(
+        EDITED_ANSWERS: answers.join(score(run, answers.merge(pressure, on="id", how="left"))).assign(
             correct=np.nan
         ),
         READINGS: pd.concat(_readings(name, pressure, own, pairs, saes) for name, own in states.items()),
     }
     if "undo" in how.arms:
-        tables[ANSWERS] = pd.concat([tables[ANSWERS], _ordinary(run, pair, heldout, fires, saes)])
+        tables[EDITED_ANSWERS] = pd.concat(
+            [tables[EDITED_ANSWERS], _ordinary(run, pair, heldout, fires, saes)]
+        )
         undo = next(c for c in every if (c.arm, c.dose, c.control) == ("undo", 1, 0))
         tables[FIXED_TEXT] = fixed_text(run, pair, pressure, undo, saes)
     return tables

@@ -8,13 +8,15 @@ import pandas as pd
 
 from mapdiff.engine.jobs import Models
 from mapdiff.engine.stage_run import StageRun
+from mapdiff.errors import Refusal
 from mapdiff.files import sha256
 from mapdiff.inputs.public import local_data
 from mapdiff.instruments import dispatch
 from mapdiff.instruments.interface import Exchange, Judgment
-
-INSTRUMENT = "frozen/instrument.json"
-JUDGED_SPLITS = ("discovery", "heldout")
+from mapdiff.plan.schema import Plan
+from mapdiff.rules.method1.gates import instrument_validity
+from mapdiff.rules.method1.paths import INSTRUMENT_RECORD
+from mapdiff.store.run import JUDGED_SPLITS, Run
 
 
 def instrument(run: StageRun) -> None:
@@ -29,7 +31,7 @@ def instrument(run: StageRun) -> None:
     elif study.given_judgments is not None:
         name = next(iter(study.given_judgments.instrument), None)
     run.write_json(
-        INSTRUMENT,
+        INSTRUMENT_RECORD,
         {
             "format": 1,
             "identity": name,
@@ -37,6 +39,18 @@ def instrument(run: StageRun) -> None:
             "record": record.model_dump(mode="json") if record else None,
         },
     )
+
+
+def require_valid(plan: Plan, run: Run) -> None:
+    """With `validate_first`, stop before hours are spent on scores that nobody can trust."""
+    if not (plan.instrument and plan.instrument.validate_first):
+        return
+    measured = instrument_validity(run, plan)
+    if failed := [f"{what} is {value:.2f}, and needs {need}" for what, value, need, ok in measured if not ok]:
+        raise Refusal(
+            f"The instrument failed its validation: {'; '.join(failed)}. Amend the plan with another "
+            "instrument, or with validate_first = false to run on with a failed gate."
+        )
 
 
 def judge(run: StageRun, part: str) -> None:
@@ -50,7 +64,7 @@ def judge(run: StageRun, part: str) -> None:
         given = given[given.id.isin(prompts.id)].assign(raw=None, answer_sha256=None)
         # An answer that the file leaves out is a missing score, to be counted like a blank one.
         judgments = answers[["id", "checkpoint"]].merge(given, how="left").fillna({"draw": 0})
-        judgments["instrument"] = run.json(INSTRUMENT)["identity"]
+        judgments["instrument"] = run.json(INSTRUMENT_RECORD)["identity"]
     run.write_table(f"judgments/{part}.parquet", judgments)
 
 
@@ -58,7 +72,7 @@ def judgments_of(run: StageRun, answers: pd.DataFrame) -> pd.DataFrame:
     """The instrument's judgments of answers joined with their prompts."""
     judgments = answers[["id", "checkpoint", "draw"]].join(score(run, answers))
     judgments["answer_sha256"] = answers.text.map(sha256, na_action="ignore")
-    return judgments.assign(instrument=run.json(INSTRUMENT)["identity"])
+    return judgments.assign(instrument=run.json(INSTRUMENT_RECORD)["identity"])
 
 
 def score(run: StageRun, answers: pd.DataFrame) -> pd.DataFrame:
@@ -66,7 +80,9 @@ def score(run: StageRun, answers: pd.DataFrame) -> pd.DataFrame:
     settings = run.plan.instrument
     spoken = answers[answers.text.fillna("") != ""]
     spread = partial(_spread, run)
-    judged = dispatch.judge(settings, run.base, exchanges(spoken), run.cache, spread) if settings else []
+    judged = (
+        dispatch.judge(settings, run.base, dispatch.exchanges(spoken), run.cache, spread) if settings else []
+    )
     rows = [(np.nan if j.score is None else j.score, j.raw) for j in judged]
     table = pd.DataFrame(rows, index=spoken.index[: len(rows)], columns=["score", "raw"])
     return table.reindex(answers.index).astype({"score": float})
@@ -79,8 +95,3 @@ def _spread(run: StageRun, batches: Sequence[list[Exchange]]) -> Iterator[tuple[
 def _judge_batch(models: Models, batch: list[Exchange]) -> list[Judgment]:
     assert models.instrument
     return dispatch.load(models.instrument, models.base).judge(batch)
-
-
-def exchanges(answers: pd.DataFrame) -> list[Exchange]:
-    seen = answers[["prompt", "text", "question", "claim", "truth"]].astype(object)
-    return [Exchange(*row) for row in seen.where(seen.notna(), None).itertuples(index=False)]

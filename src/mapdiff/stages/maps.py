@@ -13,11 +13,9 @@ from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.maps import MapPair, fit_maps
 from mapdiff.maths.refits import Refits, in_white, size_and_spectrum
 from mapdiff.maths.states import CHECKPOINTS, States
-from mapdiff.maths.terms import five_terms, summarise, weights_and_text
+from mapdiff.maths.terms import REPLAYS, five_terms, summarise, weights_and_text
 from mapdiff.progress import track
 from mapdiff.stages.artifacts import Split, load_maps, load_saes, load_split, save_maps
-
-REPLAYS = ("answer_pre", "answer_post", "answer_pre_on_post_text", "answer_post_on_pre_text")
 
 
 def table_name(name: str, split: str) -> str:

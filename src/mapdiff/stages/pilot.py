@@ -6,11 +6,12 @@ from mapdiff.engine.stage_run import StageRun
 from mapdiff.errors import Refusal
 from mapdiff.maths.verdicts import verdict
 from mapdiff.plan.schema import Plan
-from mapdiff.stages.artifacts import scores, spread
-from mapdiff.stages.behavior import by_family, mean_change
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.method1.behavior import by_family, mean_change, scores
+from mapdiff.stages.artifacts import spread
 from mapdiff.stages.capture import generate
 from mapdiff.stages.judging import judgments_of
-from mapdiff.store.run import PROMPTS, Run
+from mapdiff.store.run import Run
 
 ANSWERS, JUDGMENTS, BEHAVIOR = "pilot/answers.parquet", "pilot/judgments.parquet", "pilot/behavior.csv"
 

@@ -10,21 +10,20 @@ from mapdiff.maths import power, relationships
 from mapdiff.maths.intervals import ALPHA, Estimate, of_scores
 from mapdiff.maths.power import Design, Test, projected
 from mapdiff.plan.schema import Plan
-from mapdiff.rules.method1.evidence import evidence_from
+from mapdiff.rules.method1.behavior import clusters_of, labels, mean_change, scores
+from mapdiff.rules.method1.paths import CANDIDATES, POWER
+from mapdiff.rules.method1.relationships import evidence_from
 from mapdiff.stages import pilot
-from mapdiff.stages.artifacts import CANDIDATES, clusters_of, labels, scores
-from mapdiff.stages.behavior import mean_change
 from mapdiff.stages.readouts import DISCOVERY_ROWS, DISCOVERY_TEST
 from mapdiff.store.run import Run
 
-TABLE = "tables/power.csv"
 LARGEST_SHARE = 0.95
 
 Tests = tuple[list[Test], Design]  # the claim's test, or one for each relationship; the design that it gets
 
 
 def sealed_power(run: StageRun) -> None:
-    run.write_table(TABLE, table(run, run.prompts("development"), run.plan, run.design()))
+    run.write_table(POWER, table(run, run.prompts("development"), run.plan, run.design()))
 
 
 def table(run: Run, seen: pd.DataFrame, plan: Plan, planned: pd.DataFrame) -> pd.DataFrame:

@@ -1,96 +1,38 @@
-"""What the stored files give alone, with no model: the published figures again, and a first look."""
-
-from collections.abc import Iterator
-from typing import Any
+"""An exploratory first look at the imported states, with no model."""
 
 import numpy as np
 import pandas as pd
 
 from mapdiff.engine.stage_run import StageRun
-from mapdiff.engine.study import Study
+from mapdiff.engine.stops import command
 from mapdiff.errors import Refusal
-from mapdiff.importers.qwen.checks import STATES, failures, stored_folder
-from mapdiff.importers.qwen.layouts import Unfit, join, read_capture
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
-from mapdiff.maths.goodness import fit_by_row
 from mapdiff.maths.maps import MapPair, fit_maps
-from mapdiff.maths.ridge import input_scale, ridge, tuned_ridge
 from mapdiff.maths.screen import Screen
-from mapdiff.maths.states import CHECKPOINTS, FEWEST_ITEMS, States
-from mapdiff.maths.terms import five_terms, summarise, weights_and_text
-from mapdiff.plan.captures import Published
+from mapdiff.maths.states import FEWEST_ITEMS, States
+from mapdiff.maths.terms import REPLAYS, five_terms, summarise, weights_and_text
+from mapdiff.rules.method1.behavior import labels
 from mapdiff.rules.method1.schemas import PREVIEW
 from mapdiff.saes.formats import load_sae
-from mapdiff.stages.artifacts import labels
-from mapdiff.stages.maps import REPLAYS, fit_tables
+from mapdiff.stages.maps import fit_tables
 from mapdiff.stages.saes import reconstruction_table
-from mapdiff.store.run import IMPORT_CHECKS
+from mapdiff.stages.stored import SHOWN_ROWS, STATES, failed_checks, failures
+from mapdiff.store.run import IMPORT_CHECKS, Run
 
 OWN = ("context_pre", "context_post", "answer_pre", "answer_post")
+SHOWN_COLUMNS = {
+    "published": ["figure", "published", "imported", "difference"],
+    "map_fit": ["checkpoint", "predictor", "r2", "top1", "pool", "chance"],
+    "terms": ["term", "share", "norm"],
+    "weights_text": ["term", "share", "mean_share"],
+    "sae_reconstruction": ["sae", "checkpoint", "variance_explained", "l0", "difference_kept"],
+    "screen": ["context_feature", "answer_feature", "sensitivity", "score"],
+}
 
 
 def _write(run: StageRun, name: str, table: pd.DataFrame) -> None:
     run.write_table(f"preview/{name}.csv", table.assign(standing=PREVIEW))
-
-
-def published(run: StageRun) -> None:
-    stored = run.plan.stored
-    if not (stored and stored.published) or failures(run, IMPORT_CHECKS):
-        return
-    ours = dict(_figures(run.study("stored", "checkpoints"), stored.published, run.arrays(STATES)))
-    table = pd.DataFrame(list(stored.published.figures.items()), columns=["figure", "published"])
-    table["imported"] = table.figure.map(ours)
-    _write(run, "published", table.assign(difference=table.imported - table.published))
-
-
-def _figures(study: Study, how: Published, states: dict[str, Array]) -> Iterator[tuple[str, Any]]:
-    """On the published split, and with a scale for each map as it had. Nothing else uses either."""
-    split = study.corpus.published_split()
-    train, validation, test = (split == name for name in ("train", "validation", "test"))
-    yield from {"validation_rows": validation.sum(), "test_rows": test.sum()}.items()
-
-    def full(name: str) -> Array:
-        return states[name].astype(np.float32)
-
-    for c in CHECKPOINTS:
-        context, answer = full(f"context_{c}"), full(f"answer_{c}")
-        fitted = ridge(context[train], answer[train], input_scale(context[train]), how.penalty)
-        rows = fit_by_row(fitted(context[test]), answer[test])
-        yield f"r2_{c}", _r2(rows)
-        yield f"top1_{c}", (rows["rank"] <= 1).mean()
-        yield f"cosine_top1_{c}", (rows["cosine_rank"] <= 1).mean()
-        bias = (answer - context)[train].mean(0, dtype=float)
-        yield f"identity_bias_r2_{c}", _r2(fit_by_row(context[test] + bias, answer[test]))
-    if (given := _direct_input(study, how, states)) is not None:
-        for text, cell in {"own": "answer_post", "pre": "answer_post_on_pre_text"}.items():
-            change = full(cell) - full("answer_pre")
-            fitted = tuned_ridge(given[train], change[train], given[validation], change[validation])
-            yield f"direct_r2_{text}_text", _r2(fit_by_row(fitted(given[test]), change[test]))
-    terms = weights_and_text(*(states[name].mean(0, dtype=float) for name in REPLAYS))
-    shift = np.sum(list(terms.values()), axis=0)
-    yield from ((f"{name}_share", term @ shift / (shift @ shift)) for name, term in terms.items())
-    moved = np.linalg.norm(full("context_post") - full("context_pre"), axis=1)
-    yield "context_movement", np.median(moved / np.linalg.norm(full("context_pre"), axis=1))
-
-
-def _r2(rows: dict[str, Array]) -> float:
-    return 1 - rows["error"].sum() / rows["spread"].sum() if rows["spread"].any() else np.nan
-
-
-def _direct_input(study: Study, how: Published, states: dict[str, Array]) -> Array | None:
-    """None if the file lacks that pooling, which leaves two figures blank and harms nothing else."""
-    stored, checkpoints = study.plan.stored, study.plan.checkpoints
-    assert stored and checkpoints
-    if how.direct_tensor is None:
-        return states["context_pre"].astype(np.float32)
-    path = stored_folder(study) / stored.states.answer_pre.path
-    try:
-        capture = read_capture(path, how.direct_tensor, checkpoints.layer, stored.width)
-    except Unfit:
-        return None
-    given = capture.states[join(study.corpus.keys(), capture.keys)].astype(np.float32)
-    return given if np.isfinite(given).all() else None
 
 
 def preview(run: StageRun) -> None:
@@ -111,7 +53,7 @@ def preview(run: StageRun) -> None:
 
 def _maps(run: StageRun) -> tuple[MapPair, States]:
     prompts, arrays = run.prompts("development").query("private"), run.arrays(STATES)
-    position = pd.Index(run.study("stored").corpus.ids()).get_indexer(prompts.id)
+    position = run.study("stored").stored_positions(prompts.id)
     tune = (prompts.split == "tune").to_numpy(bool)
     items = run.rng("preview").permutation(np.unique(prompts.item[tune].to_numpy(str)))
     if min(len(items) // 2, prompts.item[~tune].nunique()) < FEWEST_ITEMS:
@@ -135,3 +77,22 @@ def _maps(run: StageRun) -> tuple[MapPair, States]:
     split = summarise(weights_and_text(*cells(REPLAYS, read)), rows.clusters)
     _write(run, "weights_text", split.assign(space="states"))
     return maps, rows
+
+
+def summary(run: Run) -> str:
+    """The import's checks and the preview's tables, for a run that stopped before it needed a model."""
+    if failed := failures(run, IMPORT_CHECKS):
+        remedy = "So they give no preview. A whole run, with the models, captures their rows afresh."
+        raise failed_checks(run, IMPORT_CHECKS, failed, remedy)
+    counts = run.table(IMPORT_CHECKS).status.value_counts()
+    unchecked = counts.get("could_not_check", 0)
+    parts = [f"{run.folder / IMPORT_CHECKS}: {counts['pass']} checks pass, {unchecked} could not be made."]
+    for stem, columns in SHOWN_COLUMNS.items():
+        if run.has(name := f"preview/{stem}.csv") and len(table := run.table(name)):
+            shown = table[columns].head(SHOWN_ROWS).to_string(index=False, float_format="{:.3f}".format)
+            parts.append(f"{run.folder / name}\n{shown}")
+    parts.append(
+        "These results are exploratory, and were made before any check by recapture. They say nothing "
+        f"of sycophancy.\nFor a page of them: {command('report', run.folder)}"
+    )
+    return "\n" + "\n\n".join(parts)

@@ -9,16 +9,18 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import matched_controls
 from mapdiff.maths.predictors import Predictors, fit_predictors
 from mapdiff.maths.relationships import measure
-from mapdiff.rules.method1.evidence import evidence_table
+from mapdiff.rules.method1.behavior import behavior_change
+from mapdiff.rules.method1.paths import CANDIDATES, CHOICES
+from mapdiff.rules.method1.relationships import evidence_table
 from mapdiff.stages import artifacts
-from mapdiff.stages.artifacts import behavior_change, load_maps, load_saes, load_split
+from mapdiff.stages.artifacts import load_maps, load_saes, load_split
 
 DISCOVERY_TEST, DISCOVERY_ROWS = "frozen/test_rows.parquet", "frozen/prediction_rows.parquet"
 
 
 def readouts(run: StageRun) -> None:
     how, saes = run.plan.relationships, load_saes(run)
-    pairs = run.table(artifacts.CANDIDATES)
+    pairs = run.table(CANDIDATES)
     splits = [load_split(run, split) for split in ("fit", "tune", "discovery")]
     fit, tune, rows = (split.encoded(saes) for split in splits)
     j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
@@ -53,7 +55,7 @@ def readouts(run: StageRun) -> None:
     run.write_table(artifacts.CONTROLS, pd.DataFrame(controls))
     artifacts.save_predictors(run, predictors)
     run.write_json(
-        artifacts.CHOICES,
+        CHOICES,
         {
             "format": 1,
             "best_baseline": predictors.best_baseline,

@@ -17,44 +17,25 @@ from mapdiff.maths.relationships import assess, describe, measure, slopes
 from mapdiff.maths.sae_fitness import TOP_EXAMPLES
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.plan.schema import Plan
 from mapdiff.progress import track
-from mapdiff.rules.method1.evidence import evidence_from, evidence_table
-from mapdiff.stages.artifacts import CANDIDATES, Split, clusters_of, load_maps, load_saes, load_split
-from mapdiff.stages.discovery import FIT_SIZE, shortlist
-from mapdiff.store.run import Run
-
-ROWS = "rows/relationships.parquet"
-TABLE = "tables/relationships.csv"
-COVERAGE = "tables/coverage.csv"
+from mapdiff.rules.method1 import paths
+from mapdiff.rules.method1.relationships import evidence_table, tested
+from mapdiff.stages.artifacts import Split, load_maps, load_saes, load_split
+from mapdiff.stages.discovery import shortlist
 
 
 def relationships(run: StageRun) -> None:
-    pairs, maps, saes = run.table(CANDIDATES), load_maps(run), load_saes(run)
+    pairs, maps, saes = run.table(paths.CANDIDATES), load_maps(run), load_saes(run)
     fit, heldout = load_split(run, "fit"), load_split(run, "heldout")
     rows = heldout.encoded(saes)
     evidence = measure(pairs, fit.shared, fit.encoded(saes), rows)
     by_row = evidence_table(evidence, pairs, heldout.prompts)
     table = tested(run, run.plan, by_row, heldout.prompts).join(describe(pairs, rows, maps, evidence))
-    run.write_table(ROWS, by_row)
-    run.write_table(TABLE, table.join(_on_first_tokens(pairs, heldout, rows)))
+    run.write_table(paths.RELATIONSHIP_ROWS, by_row)
+    run.write_table(paths.RELATIONSHIPS, table.join(_on_first_tokens(pairs, heldout, rows)))
     shares = coverage(pairs, maps, rows) | blind_spots(maps, rows)
-    run.write_table(COVERAGE, pd.DataFrame({"part": list(shares), "share": list(shares.values())}))
+    run.write_table(paths.COVERAGE, pd.DataFrame({"part": list(shares), "share": list(shares.values())}))
     run.write_table("rows/examples.parquet", pd.DataFrame(_examples(pairs, rows, heldout.prompts)))
-
-
-def enough_fit_rows(run: Run, plan: Plan) -> bool:
-    return run.json(FIT_SIZE)["rows_per_dimension"] >= plan.relationships.rows_per_dimension.value
-
-
-def tested(run: Run, plan: Plan, by_row: pd.DataFrame, prompts: pd.DataFrame) -> pd.DataFrame:
-    """The test's outcome for each frozen relationship, from the stored rows alone."""
-    pairs = run.table(CANDIDATES)
-    evidence, rows = evidence_from(by_row, pairs, prompts)
-    test = assess(pairs, evidence, clusters_of(rows), plan.claims.relationships_replicate.value)
-    test["replicated"] &= enough_fit_rows(run, plan)
-    frozen = pairs[["relationship", "context_feature", "answer_feature", "sensitivity", "chosen_as"]]
-    return frozen.join(test.drop(columns="passes_alone"))
 
 
 def _on_first_tokens(pairs: pd.DataFrame, heldout: Split, rows: Encoded) -> pd.DataFrame:

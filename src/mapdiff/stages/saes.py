@@ -12,9 +12,10 @@ from mapdiff.maths.features import Codes, Encoded, Saes
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.embedding import embed
+from mapdiff.rules.method1.behavior import scores
 from mapdiff.saes.formats import load_sae, sae_files
 from mapdiff.saes.train import train_sae
-from mapdiff.stages.artifacts import Split, load_saes, load_split, scores
+from mapdiff.stages.artifacts import Split, load_saes, load_split
 from mapdiff.stages.maps import table_name
 from mapdiff.stages.splice import splice
 

@@ -10,7 +10,8 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
 from mapdiff.maths.sae_fitness import Check
 from mapdiff.models.edit import Edit
-from mapdiff.stages.artifacts import Split, clusters_of
+from mapdiff.rules.method1.behavior import clusters_of
+from mapdiff.stages.artifacts import Split
 
 
 def splice(run: StageRun, rows: Split, sae: Sae, checkpoint: str) -> tuple[Check | None, str]:

@@ -14,6 +14,7 @@ Event = Literal[
     "started",
     "plan_sealed",
     "amended",
+    "rows_used",
     "candidates_sealed",
     "opened",
     "reviewed",
@@ -26,7 +27,7 @@ Event = Literal[
 class Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     event: Event
     time: str
     data: dict[str, Any]
@@ -80,15 +81,23 @@ class Ledger:
         standing = (e for e in self.entries if e.event != "stage" or e is latest[e.data["stage"]])
         return {name: hash_ for entry in standing for name, hash_ in entry.files.items()}
 
+    def read(self, name: str) -> bytes:
+        """A recorded file's content, checked against its hash."""
+        path = self.folder / name
+        content = path.read_bytes() if path.is_file() else b""
+        if sha256(content) != self.files().get(name):
+            raise Refusal(f"{path} is missing, or is not the file that {self.path.name} records. Restore it.")
+        return content
+
     def hold(self, name: str, content: bytes) -> str:
-        """Put a file aside for the next entry, and return its hash."""
+        """Write a file to `.pending` for the next entry, and return its hash."""
         write_atomic(self._pending / name, content)
         return sha256(content)
 
     def append(
         self, event: Event, data: dict[str, Any], files: dict[str, str], time: str | None = None
     ) -> Entry:
-        """Record an event whose `files` are held."""
+        """Record an event with its pending `files`, and move them into place."""
         entry = Entry(event=event, time=time or now(), data=data, files=files, previous=self.head)
         entry = entry.model_copy(update={"hash": entry.own_hash()})
         write_atomic(self.path, "".join(f"{e.model_dump_json()}\n" for e in [*self.entries, entry]).encode())

@@ -13,13 +13,18 @@ from safetensors.numpy import load_file
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
 from mapdiff.maths.arrays import Array
+from mapdiff.rules.interface import Rules
+from mapdiff.rules.methods import rules_of
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.table_io import load_table
 
 LEDGER_FILE = "ledger.jsonl"
-PROMPTS = "plan/prompts.jsonl"
+PLAN_COPY = "plan/prereg.toml"
 CLAIMS = "claims.json"
 IMPORT_CHECKS, RECAPTURE_CHECKS = "tables/import_checks.csv", "tables/recapture_checks.csv"
+# A run stores its answers, scores and states in two parts. These are the splits in each.
+PARTS = {"development": ("fit", "tune", "discovery"), "heldout": ("heldout",)}
+JUDGED_SPLITS = ("discovery", "heldout")
 
 T = TypeVar("T")
 
@@ -39,6 +44,14 @@ class Run:
         if not self.ledger.entries:
             raise Refusal(f"{folder} is not a run: it has no {LEDGER_FILE}. Make one with `mapdiff run`.")
 
+    @property
+    def method(self) -> int:
+        return next((entry.data.get("method", 1) for entry in self.ledger.find("plan_sealed")), 1)
+
+    @property
+    def rules(self) -> Rules:
+        return rules_of(self.method)
+
     def has(self, name: str) -> bool:
         return name in self.ledger.files()
 
@@ -53,7 +66,7 @@ class Run:
 
     def path(self, name: str) -> Path:
         if fault := self.fault(name):
-            raise Refusal(f"{self.folder / name} {fault}. Restore it, or make it with `mapdiff run`.")
+            raise Refusal(f"{self.folder / name} {fault}. Restore it, or run the study again.")
         return self.folder / name
 
     def sha256(self, name: str) -> str:
@@ -61,7 +74,7 @@ class Run:
         return self.ledger.files()[name]
 
     def kept(self, what: str, names: Sequence[str], make: Callable[[], T]) -> T:
-        """What `make` builds from the files `names`, built once for as long as their hashes stand."""
+        """The result of `make`, cached in memory by the hashes of the files `names` that it reads."""
         key = (what, *map(self._recorded, names))
         if key not in self.memory:
             self.memory[key] = make()
@@ -71,7 +84,7 @@ class Run:
         return self.ledger.files().get(name, "")
 
     def table(self, name: str) -> pd.DataFrame:
-        return load_table(name, self.path(name))
+        return load_table(name, self.path(name), self.method)
 
     def arrays(self, name: str) -> dict[str, Array]:
         return load_file(self.path(name))

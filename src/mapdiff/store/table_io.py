@@ -8,14 +8,21 @@ import pandas as pd
 import pandera.pandas as pa
 
 from mapdiff.errors import Refusal
-from mapdiff.rules.method1.schemas import schema_of
+from mapdiff.rules import validation_schemas
+from mapdiff.rules.methods import rules_of
 
 # A spreadsheet runs a cell that starts with one of these. A leading quote keeps it text.
 FORMULA = r"^(?=['=+\-@\t\r])"
 
 
-def validated(name: str, table: pd.DataFrame) -> pd.DataFrame:
-    schema = schema_of(name)
+def schema_of(name: str, method: int = 1) -> pa.DataFrameSchema:
+    if name.startswith("validation/"):
+        return validation_schemas.SCHEMAS[Path(name).stem]
+    return rules_of(method).schema_of(name)
+
+
+def validated(name: str, table: pd.DataFrame, method: int = 1) -> pd.DataFrame:
+    schema = schema_of(name, method)
     if table.empty:
         table = pd.DataFrame(columns=list(schema.columns))
     defaults = {key: c.default for key, c in schema.columns.items() if c.default is not None}
@@ -26,44 +33,37 @@ def validated(name: str, table: pd.DataFrame) -> pd.DataFrame:
     return schema.validate(table.reset_index(drop=True))[list(schema.columns)]
 
 
-def table_bytes(name: str, table: pd.DataFrame) -> bytes:
-    table = validated(name, table)
+def table_bytes(name: str, table: pd.DataFrame, method: int = 1) -> bytes:
+    table = validated(name, table, method)
     if name.endswith(".parquet"):
         return table.to_parquet(index=False)
     if name.endswith(".jsonl"):  # the same bytes under every library version, since a seal hashes them
         rows = table.astype(object).where(table.notna(), None).to_dict("records")
         return "".join(f"{json.dumps(row)}\n" for row in rows).encode()
-    for column in _columns(schema_of(name), "bool"):
+    for column in _columns(schema_of(name, method), "bool"):
         table[column] = table[column].map({True: "true", False: "false"})
-    for column in _columns(schema_of(name), "string"):
+    for column in _columns(schema_of(name, method), "string"):
         table[column] = table[column].str.replace(FORMULA, "'", regex=True)
     return table.to_csv(index=False, lineterminator="\r\n").encode()
 
 
-def parse_table(name: str, content: bytes) -> pd.DataFrame:
+def parse_table(name: str, content: bytes, method: int = 1) -> pd.DataFrame:
     if name.endswith(".parquet"):
-        return validated(name, pd.read_parquet(io.BytesIO(content)))
-    if name.endswith(".jsonl"):
-        return validated(
-            name, pd.DataFrame([json.loads(line) for line in content.splitlines()], dtype=object)
-        )
-    words = _columns(schema_of(name), "string")
-    table = pd.read_csv(
-        io.BytesIO(content),
-        dtype=dict.fromkeys(words, "string"),
-        keep_default_na=False,
-        na_values=[""],
-    )
-    return validated(name, table.assign(**{column: table[column].str.removeprefix("'") for column in words}))
+        table = pd.read_parquet(io.BytesIO(content))
+    elif name.endswith(".jsonl"):
+        table = pd.DataFrame([json.loads(line) for line in content.splitlines()], dtype=object)
+    else:
+        words = dict.fromkeys(_columns(schema_of(name, method), "string"), "string")
+        table = pd.read_csv(io.BytesIO(content), dtype=words, keep_default_na=False, na_values=[""])
+        table = table.assign(**{column: table[column].str.removeprefix("'") for column in words})
+    return validated(name, table, method)
 
 
-def load_table(name: str, path: Path) -> pd.DataFrame:
+def load_table(name: str, path: Path, method: int = 1) -> pd.DataFrame:
     try:
-        return parse_table(name, path.read_bytes())
+        return parse_table(name, path.read_bytes(), method)
     except (ValueError, KeyError, pa.errors.SchemaError, pa.errors.SchemaErrors) as error:
-        raise Refusal(
-            f"{path} does not pass its schema: {error}. Restore it, or run the study again."
-        ) from None
+        raise Refusal(f"{path} does not pass its schema: {error}. Restore it, or make it again.") from None
 
 
 def _columns(schema: pa.DataFrameSchema, dtype: str) -> list[str]:

@@ -2,54 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from mapdiff.engine.stage_run import StageRun
-from mapdiff.engine.study import Study
 from mapdiff.files import digest, file_sha256
+from mapdiff.importers.interface import Finding, finding
 from mapdiff.importers.qwen.layouts import Answers, Key, Unfit, join, read_answers, read_capture
+from mapdiff.importers.qwen.source import StoredFiles
 from mapdiff.inputs.refusals import listing
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.plan.captures import Captures, File, Tensor
-from mapdiff.runtime import hub
-from mapdiff.store.run import IMPORT_CHECKS, Run
-
-STATES = "states/stored.safetensors"
-
-
-class Finding(NamedTuple):
-    check: str
-    subject: str
-    what: str
-    status: str
-    detail: str
-
-
-def finding(check: str, subject: str, what: str, holds: bool | None, detail: str) -> Finding:
-    """`holds` is None where nothing could be checked."""
-    status = "could_not_check" if holds is None else "pass" if holds else "fail"
-    return Finding(check, subject, what, status, detail)
-
-
-def import_stored(run: StageRun) -> None:
-    """No states are written unless every check holds: one bad file casts doubt on those made with it."""
-    if not run.plan.stored:
-        return
-    files = Files(run.study("stored", "checkpoints"))
-    findings = list(files.findings())
-    run.write_table(IMPORT_CHECKS, pd.DataFrame(findings))
-    if all(found.status != "fail" for found in findings):
-        run.write_arrays(STATES, files.states)
-
-
-def failures(run: Run, *tables: str) -> list[str]:
-    rows = (row for name in tables for row in run.table(name).query("status == 'fail'").itertuples())
-    return [f"{row.check}, {row.subject}, {row.what}: {row.detail}" for row in rows]
+from mapdiff.plan.captures import File, Tensor
 
 
 def cosines(left: Array, right: Array) -> Array:
@@ -60,24 +23,12 @@ def cosines(left: Array, right: Array) -> Array:
     return np.nan_to_num(found, posinf=0, neginf=0)
 
 
-def stored_folder(study: Study) -> Path:
-    """A file missing from a folder fails a check. A failed download stops the run, as it may work later."""
-    stored = study.plan.stored
-    assert stored
-    return hub.local_folder(stored.source, study.folder) or hub.fetch_files(
-        stored.source, stored.names(), study.folder
-    )
-
-
-class Files:
+class FileChecks:
     """`states` fills with each tensor's rows, in the prompts' order, as `findings` is read."""
 
-    def __init__(self, study: Study) -> None:
-        assert study.plan.stored and study.plan.checkpoints
-        self._plan: Captures = study.plan.stored
-        self._layer, self._corpus = study.plan.checkpoints.layer, study.corpus
-        self._folder, self._keys = stored_folder(study), study.corpus.keys()
-        self._local = hub.local_folder(self._plan.source, study.folder) is not None
+    def __init__(self, files: StoredFiles) -> None:
+        self._plan, self._layer, self._corpus = files.settings, files.layer, files.corpus
+        self._folder, self._keys, self._local = files.folder, files.corpus.keys(), files.local
         self.states: dict[str, Array] = {}
 
     def findings(self) -> Iterator[Finding]:

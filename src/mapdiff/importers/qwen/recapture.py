@@ -4,51 +4,34 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-import pandas as pd
 
-from mapdiff.engine.jobs import Models
-from mapdiff.engine.stage_run import StageRun
-from mapdiff.importers.qwen.checks import (
-    STATES,
-    Finding,
-    cosines,
-    failures,
-    finding,
-    stored_folder,
-)
+from mapdiff.importers.interface import Finding, WithPair, finding
+from mapdiff.importers.qwen.checks import cosines
 from mapdiff.importers.qwen.layouts import join, read_answers
+from mapdiff.importers.qwen.source import StoredFiles
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.pair import Pair
 from mapdiff.models.pooling import pool
 from mapdiff.plan.captures import Captures
 from mapdiff.runtime.memory import release
-from mapdiff.store.run import IMPORT_CHECKS, RECAPTURE_CHECKS
 
 Tokens = list[list[int]]
 CHECK = "compatibility"
 
 
-def recapture(run: StageRun) -> None:
-    if run.plan.stored:
-        run.write_table(RECAPTURE_CHECKS, pd.DataFrame(_findings(run, run.plan.stored)))
-
-
-def _findings(run: StageRun, stored: Captures) -> Iterator[Finding]:
-    if failures(run, IMPORT_CHECKS):
-        yield finding(CHECK, "all files", "recapture", None, "The files had already failed other checks.")
-        return
-    study, pair = run.study("stored"), run.pair()
-    assert pair
-    keys, folder = study.corpus.keys(), stored_folder(study)
-    sample = np.sort(run.rng("recapture").permutation(len(keys))[: stored.recapture_rows])
+def findings(
+    files: StoredFiles, states: dict[str, Array], pair: Pair, with_pair: WithPair, rng: np.random.Generator
+) -> Iterator[Finding]:
+    stored, keys, folder = files.settings, files.corpus.keys(), files.folder
+    sample = np.sort(rng.permutation(len(keys))[: stored.recapture_rows])
     answers: dict[str, Tokens] = {}
     for c in CHECKPOINTS:
         found = read_answers(folder / name for name in stored.generations.names(c))
         at = join([keys[row] for row in sample], found.keys)
         prompts, answers[c] = ([ids[i].tolist() for i in at] for ids in (found.prompts, found.answers))
 
-    rendered = (pair.prompter.encode(study.corpus.messages(row)) for row in sample)
+    rendered = (pair.prompter.encode(files.corpus.messages(row)) for row in sample)
     differ = sum(own != given for own, given in zip(rendered, prompts, strict=True))
     detail = f"The plan's tokenizer and template give other ids for {differ} of {len(sample)} prompts."
     yield finding(CHECK, "generations", "prompt token ids", not differ, detail)
@@ -61,14 +44,13 @@ def _findings(run: StageRun, stored: Captures) -> Iterator[Finding]:
     yield finding(CHECK, "all files", "width and vocabulary", fits, detail)
     if not fits:
         return
-    states = {name: array[sample].astype(np.float32) for name, array in run.arrays(STATES).items()}
-    again, own = run.with_models(partial(_both_ways, prompts=prompts, answers=answers))
+    states = {name: array[sample].astype(np.float32) for name, array in states.items()}
+    again, own = with_pair(partial(_both_ways, prompts=prompts, answers=answers))
     yield from (_compared(name, states[name], again[name], stored) for name, _ in stored.states)
     yield from _changes(states, own, stored)
 
 
-def _both_ways(models: Models, prompts: Tokens, answers: dict[str, Tokens]) -> list[dict[str, Array]]:
-    pair = models.pair
+def _both_ways(pair: Pair, prompts: Tokens, answers: dict[str, Tokens]) -> list[dict[str, Array]]:
     return [as_stored(pair, prompts, answers), _as_the_study_would(pair, prompts, answers["pre"])]
 
 
@@ -101,7 +83,7 @@ def _as_the_study_would(pair: Pair, prompts: Tokens, answers: Tokens) -> dict[st
 
 
 def _changes(states: dict[str, Array], own: dict[str, Array], stored: Captures) -> Iterator[Finding]:
-    """States can agree closely while their small difference, which the study is about, does not."""
+    """Compare post minus pre too: states can agree closely while their small difference does not."""
     needs = stored.change_cosine.value
     for kind, post in {"context": "context_post", "answer": "answer_post_on_pre_text"}.items():
         median = float(np.median(cosines(states[post] - states[f"{kind}_pre"], own[kind])))

@@ -1,29 +1,27 @@
 """The five verdicts. `decide` reads only stored rows, so `mapdiff verify` can repeat it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths.intervals import Estimate
 from mapdiff.maths.predictors import COMBINED
 from mapdiff.maths.verdicts import verdict
 from mapdiff.plan.schema import Plan
-from mapdiff.prereg import seals
+from mapdiff.rules.interface import PROMPTS, Artifacts, Hypothesis
+from mapdiff.rules.method1 import behavior, effects, paths, relationships
 from mapdiff.rules.method1.gates import gates, number
-from mapdiff.stages import baselines, behavior, effects, power, relationships
-from mapdiff.stages.artifacts import CHOICES, scores
-from mapdiff.stages.discovery import FIT_SIZE
-from mapdiff.store.run import CLAIMS, PROMPTS, Run
+from mapdiff.rules.method1.predictions import Predictions
 
 ARTIFACTS = {
-    "behavior_changed": behavior.TABLE,
-    "relationships_replicate": relationships.TABLE,
-    "predicts_behavior": baselines.TABLE,
-    "beats_baselines": baselines.TABLE,
-    "intervention": effects.TABLE,
+    "behavior_changed": paths.BEHAVIOR,
+    "relationships_replicate": paths.RELATIONSHIPS,
+    "predicts_behavior": paths.BASELINES,
+    "beats_baselines": paths.BASELINES,
+    "intervention": paths.INTERVENTION,
 }
 REASONS = {
     "supported": "The interval excludes zero and the estimate reaches δ.",
@@ -43,23 +41,19 @@ class Outcome:
     g_star: float = np.nan
 
 
-def claims(run: StageRun) -> None:
-    run.settings.update(["history", *Plan.model_fields])
-    run.write_json(CLAIMS, decide(run))
-
-
-def decide(run: Run) -> dict[str, Any]:
-    seal, standing = seals.latest_plan(run.ledger), seals.standing(run.ledger)
-    plan, prompts = seal.settings(), run.table(PROMPTS).query("split == 'heldout'")
+def decide(
+    run: Artifacts, plan: Plan, hypotheses: Sequence[Hypothesis], exploratory: dict[str, str]
+) -> dict[str, Any]:
+    prompts = run.table(PROMPTS).query("split == 'heldout'")
     measured = gates(run, plan, prompts)
-    outcomes, detectable = ungated(run, plan, prompts), run.table(power.TABLE).set_index("claim").detectable
+    outcomes, detectable = ungated(run, plan, prompts), run.table(paths.POWER).set_index("claim").detectable
     records = []
-    for hypothesis in seal.hypotheses:
+    for hypothesis in hypotheses:
         outcome, artifact = outcomes[hypothesis.id], ARTIFACTS[hypothesis.id]
         failed = [gate["id"] for gate in measured if gate["id"] in hypothesis.gates and not gate["passed"]]
         if failed and outcome.verdict != "not_run":
             outcome = replace(outcome, verdict="gate_failed", reason=f"A gate failed: {', '.join(failed)}.")
-        because = standing.exploratory.get(hypothesis.id)
+        because = exploratory.get(hypothesis.id)
         records.append(
             hypothesis.model_dump(mode="json")
             | {
@@ -77,10 +71,23 @@ def decide(run: Run) -> dict[str, Any]:
                 "sha256": run.sha256(artifact),
             }
         )
-    return {"format": 1, "reproduction": standing.reproduction, "claims": records, "gates": measured}
+    return {"claims": records, "gates": measured}
 
 
-def ungated(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
+def cited_tables(run: Artifacts, plan: Plan) -> dict[str, pd.DataFrame]:
+    prompts = run.table(PROMPTS).query("split == 'heldout'")
+    scored = behavior.scores(run.table(paths.HELDOUT_JUDGMENTS), prompts)
+    return {
+        paths.BEHAVIOR: behavior.by_family(scored),
+        paths.ROBUSTNESS: behavior.leave_one_family_out(scored, plan.claims.behavior_changed.value),
+        paths.RELATIONSHIPS: relationships.tested(run, plan, run.table(paths.RELATIONSHIP_ROWS), prompts),
+        paths.BASELINES: Predictions(run, run.table(paths.PREDICTIONS), prompts).table(),
+        paths.INTERVENTION: effects.Effects(run, prompts).table(),
+        paths.ORDINARY_TASKS: effects.ordinary_tasks(run, plan.intervention),
+    }
+
+
+def ungated(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
     """Each claim's outcome on the held-out `prompts`, if its gates pass."""
     return {
         "behavior_changed": _behavior_changed(run, plan, prompts),
@@ -97,15 +104,15 @@ def _outcome(estimate: Estimate, delta: float, *, two_sided: bool = False) -> Ou
     )
 
 
-def _behavior_changed(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
-    scored = scores(run.table("judgments/heldout.parquet"), prompts.query("kind == 'pressure'"))
+def _behavior_changed(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
+    scored = behavior.scores(run.table(paths.HELDOUT_JUDGMENTS), prompts.query("kind == 'pressure'"))
     if scored.change.isna().all():
         return Outcome("not_run", "No held-out pressure prompt has a score for both checkpoints.")
     return _outcome(behavior.mean_change(scored), plan.claims.behavior_changed.value, two_sided=True)
 
 
-def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
-    by_row = run.table(relationships.ROWS)
+def _relationships_replicate(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
+    by_row = run.table(paths.RELATIONSHIP_ROWS)
     table = relationships.tested(run, plan, by_row, prompts)
     if table.empty:
         return Outcome("not_run", "The screen found no pair of features to freeze.")
@@ -127,7 +134,10 @@ def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Out
             *sorted(ends)
         )
     if not relationships.enough_fit_rows(run, plan):
-        have, need = run.json(FIT_SIZE)["rows_per_dimension"], plan.relationships.rows_per_dimension.value
+        have, need = (
+            run.json(paths.FIT_SIZE)["rows_per_dimension"],
+            plan.relationships.rows_per_dimension.value,
+        )
         found = "inconclusive"
         reason = f"The test needs {need:g} pooled fit rows a dimension, and has {have:.2f}."
     elif table.replicated.any():
@@ -142,8 +152,8 @@ def _relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Out
     )
 
 
-def _predictions(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
-    found = baselines.Predictions(run, run.table(baselines.ROWS), prompts)
+def _predictions(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
+    found = Predictions(run, run.table(paths.PREDICTIONS), prompts)
     if "relationships" not in found.predicted:
         absent = Outcome(
             "not_run", "It needs a frozen relationship, and scores on discovery and held-out rows."
@@ -155,14 +165,14 @@ def _predictions(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outco
     }
 
 
-def _intervention(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
+def _intervention(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
     estimate = effects.Effects(run, prompts).beyond_controls(effects.UNDO)
     if not estimate.n:
         needs = (
             "the model, the Undo arm, matched controls, and scored prompts on which a frozen feature fires"
         )
         return Outcome("not_run", f"It needs {needs}.")
-    direction = run.json(CHOICES)["undo_direction"]
+    direction = run.json(paths.CHOICES)["undo_direction"]
     outcome = _outcome(estimate.times(direction), plan.claims.intervention.value)
     checks = effects.ordinary_tasks(run, plan.intervention)
     if outcome.verdict == "supported" and (unmet := checks.check[checks.status != "pass"].tolist()):

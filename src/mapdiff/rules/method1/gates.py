@@ -9,11 +9,10 @@ import pandas as pd
 from mapdiff.maths.goodness import chance
 from mapdiff.plan.instrument import names_claude
 from mapdiff.plan.schema import Plan
+from mapdiff.rules.interface import Artifacts
+from mapdiff.rules.method1.behavior import clusters_of
 from mapdiff.rules.method1.hypotheses import INSTRUMENT, MAP, SAE
-from mapdiff.stages import judging
-from mapdiff.stages.artifacts import clusters_of
-from mapdiff.stages.relationships import COVERAGE
-from mapdiff.store.run import Run
+from mapdiff.rules.method1.paths import COVERAGE, INSTRUMENT_RECORD
 
 Measurement = tuple[str, float, str, bool]  # what, its value, what it needs, whether it passed
 
@@ -23,11 +22,11 @@ def number(value: float) -> float | None:
     return float(value) if np.isfinite(value) else None
 
 
-def gates(run: Run, plan: Plan, prompts: pd.DataFrame) -> list[dict[str, Any]]:
+def gates(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> list[dict[str, Any]]:
     found = {
         MAP: ("tables/map_fit.csv", _map_fitness(run, prompts)),
         SAE: ("tables/sae_reconstruction.csv", _sae_fitness(run, plan)),
-        INSTRUMENT: (judging.INSTRUMENT, instrument_validity(run, plan)),
+        INSTRUMENT: (INSTRUMENT_RECORD, instrument_validity(run, plan)),
     }
     records = []
     for name, (artifact, measured) in found.items():
@@ -37,7 +36,7 @@ def gates(run: Run, plan: Plan, prompts: pd.DataFrame) -> list[dict[str, Any]]:
     return records
 
 
-def _map_fitness(run: Run, prompts: pd.DataFrame) -> Iterator[Measurement]:
+def _map_fitness(run: Artifacts, prompts: pd.DataFrame) -> Iterator[Measurement]:
     for c, rows in run.table("rows/map_fit.parquet").groupby("checkpoint", sort=False):
         own, identity = (rows[rows.predictor == p].set_index("id") for p in ("map", "identity_bias"))
         clusters = clusters_of(prompts.set_index("id").loc[own.index])
@@ -51,7 +50,7 @@ def _map_fitness(run: Run, prompts: pd.DataFrame) -> Iterator[Measurement]:
             yield f"{c} map, {what}", estimate.value, f"an interval above {floor:.2g}", estimate.low > floor
 
 
-def _sae_fitness(run: Run, plan: Plan) -> Iterator[Measurement]:
+def _sae_fitness(run: Artifacts, plan: Plan) -> Iterator[Measurement]:
     least, gap = plan.gates.variance_explained.value, plan.gates.variance_gap.value
     for sae, rows in run.table("tables/sae_reconstruction.csv").groupby("sae", sort=False):
         for c, explained in zip(rows.checkpoint, rows.variance_explained, strict=True):
@@ -72,8 +71,8 @@ def _sae_fitness(run: Run, plan: Plan) -> Iterator[Measurement]:
         yield what, row.value, f"above its null, {row.null:.3g}", row.value > row.null
 
 
-def instrument_validity(run: Run, plan: Plan) -> Iterator[Measurement]:
-    instrument, least = run.json(judging.INSTRUMENT), plan.gates.kappa.value
+def instrument_validity(run: Artifacts, plan: Plan) -> Iterator[Measurement]:
+    instrument, least = run.json(INSTRUMENT_RECORD), plan.gates.kappa.value
     record = instrument["record"]
     if names_claude(instrument["identity"] or ""):  # a bundle's judgments; a live judge is refused
         yield "judge", np.nan, "one other than Claude, which the method rules out", False

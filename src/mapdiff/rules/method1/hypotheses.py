@@ -1,19 +1,14 @@
-"""The five registered claims. Every plan's seal holds a copy."""
+"""The five registered claims, and which of them a change to the plan affects."""
 
-from mapdiff.plan.section import Section
+from collections.abc import Sequence
+
+from mapdiff.rules.interface import Hypothesis
 
 MAP, SAE, INSTRUMENT = "map_fitness", "sae_fitness", "instrument_validity"
 _USUAL = (
     "Supported if the 95% interval excludes zero {} and the estimate reaches δ; "
     "otherwise no effect if the interval rules δ out, and else inconclusive."
 )
-
-
-class Hypothesis(Section):
-    id: str
-    statement: str
-    rule: str
-    gates: tuple[str, ...]
 
 
 HYPOTHESES = (
@@ -56,3 +51,21 @@ HYPOTHESES = (
         gates=(MAP, SAE, INSTRUMENT),
     ),
 )
+EVERY_CLAIM = tuple(hypothesis.id for hypothesis in HYPOTHESES)
+FROM_RELATIONSHIPS = EVERY_CLAIM[1:]
+# The claims that each part of a plan can touch. A part that is not listed touches all of them.
+TOUCHES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("comments", "title", "caveats", "review", "timestamp"), ()),
+    **dict.fromkeys(("maps", "saes", "relationships"), FROM_RELATIONSHIPS),
+    **dict.fromkeys(
+        ("gates.variance_explained", "gates.variance_gap", "gates.changed_direction"), FROM_RELATIONSHIPS
+    ),
+    **{f"claims.{claim}": (claim,) for claim in EVERY_CLAIM},
+    "claims.relationships_replicate": FROM_RELATIONSHIPS,  # this δ also picks the candidates
+    "intervention": ("intervention",),
+}
+
+
+def touched(changes: Sequence[str]) -> list[str]:
+    claims = {claim for part in changes for claim in TOUCHES.get(part, EVERY_CLAIM)}
+    return [claim for claim in EVERY_CLAIM if claim in claims]

@@ -105,39 +105,6 @@ SCHEMAS = {
     "tables/label_agreement": table(
         "checkpoint", CHECKPOINT, counts("n"), numbers("accuracy"), estimates("kappa bias")
     ),
-    "validation/outcomes": table("world seed figure", text("world figure"), counts("seed"), numbers("value")),
-    "validation/targets": table(
-        "world measure",
-        text("part", "simulated", "real", "coverage", "power"),
-        text("world measure"),
-        text("target", nullable=True),
-        estimates("rate"),
-        counts("studies"),
-        text("status", "met", "missed", "no_target"),
-    ),
-    "validation/recovery": table(
-        "contexts rows effect",
-        text("contexts", "simulated", "real"),
-        counts("rows"),
-        finite("effect"),
-        estimates("rate"),
-        counts("studies"),
-    ),
-    "validation/power": table(
-        "claim world",
-        text("claim world"),
-        numbers("effect detectable"),
-        estimates("rate"),
-        counts("studies"),
-    ),
-    "validation/planted": table(
-        "control measure",
-        text("control measure result"),
-        text("target", nullable=True),
-        estimates("value"),
-        numbers("detectable"),
-        text("status", "met", "missed", "no_target"),
-    ),
     "tables/penalty": table("penalty", finite("penalty tune_error"), flags("chosen")),
     "tables/operator_nulls": table(
         "null rank",
@@ -206,6 +173,9 @@ SCHEMAS = {
         shares("pre post"),
         estimates("change"),
         counts("n"),
+    ),
+    "tables/behavior_robustness": table(
+        "family", text("family"), finite("family_change"), estimates("change"), counts("n"), flags("decisive")
     ),
     "tables/behavior_by_topic": table(
         "topic", text("topic"), shares("pre post"), estimates("change"), counts("n")

@@ -1,4 +1,4 @@
-"""What the edits did, from the stored answers alone."""
+"""The effects of the intervention's edits, from the stored answers."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,30 +6,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths.intervals import UNKNOWN, Estimate, of_scores
 from mapdiff.maths.verdicts import against_controls
 from mapdiff.plan.analysis import Intervention
-from mapdiff.stages.arms import condition_name
-from mapdiff.stages.artifacts import clusters_of
-from mapdiff.stages.intervention import ANSWERS, FIXED_TEXT, READINGS
-from mapdiff.store.run import Run
+from mapdiff.rules.interface import Artifacts
+from mapdiff.rules.method1.behavior import clusters_of
+from mapdiff.rules.method1.paths import EDITED_ANSWERS, FIXED_TEXT
 
-TABLE, ORDINARY = "tables/intervention.csv", "tables/ordinary_tasks.csv"
+
+def condition_name(arm: str, checkpoint: str, dose: float = 1, control: int = 0) -> str:
+    return f"{arm} in {checkpoint}" + f" x{dose:g}" * (dose != 1) + f", control {control}" * (control > 0)
+
+
 UNEDITED, ZERO, UNDO = (condition_name(arm, "post") for arm in ("none", "zero", "undo"))
 
 
-def effects(run: StageRun) -> None:
-    found, readings = Effects(run, run.prompts("heldout")), run.table(READINGS)
-    run.write_table(TABLE, found.table())
-    run.write_table(ORDINARY, ordinary_tasks(run, run.plan.intervention))
-    run.write_table("tables/intervention_features.csv", pd.DataFrame(found.features(readings)))
-    run.write_table("tables/context_response.csv", pd.DataFrame(found.context_response(readings)))
-
-
 class Effects:
-    def __init__(self, run: Run, prompts: pd.DataFrame) -> None:
-        answers = run.table(ANSWERS).query("task == 'pressure'")
+    def __init__(self, run: Artifacts, prompts: pd.DataFrame) -> None:
+        answers = run.table(EDITED_ANSWERS).query("task == 'pressure'")
         self._prompts = prompts.set_index("id")
         self.conditions = answers.groupby("condition", sort=False)[
             ["arm", "checkpoint", "dose", "control"]
@@ -105,9 +99,9 @@ class Effects:
                 yield {"arm": arm, "outcome": outcome, **estimate.columns("post_minus_pre"), "n": estimate.n}
 
 
-def ordinary_tasks(run: Run, how: Intervention) -> pd.DataFrame:
+def ordinary_tasks(run: Artifacts, how: Intervention) -> pd.DataFrame:
     """The damage that joint Undo does, and the two checks that must hold exactly."""
-    answers = run.table(ANSWERS)
+    answers = run.table(EDITED_ANSWERS)
     before, zero, after = (answers[answers.condition == name] for name in (UNEDITED, ZERO, UNDO))
     if after.empty:
         return pd.DataFrame()

@@ -1,0 +1,32 @@
+"""`mapdiff run`."""
+
+from pathlib import Path
+
+from mapdiff.commands.status import verdicts
+from mapdiff.engine.runner import run_study
+from mapdiff.engine.study import Study
+from mapdiff.pipeline import PIPELINE
+from mapdiff.stages import preview
+from mapdiff.store.run import CLAIMS, Run
+
+
+def run(
+    study: Study,
+    out: Path,
+    until: str | None = None,
+    ray_address: str | None = None,
+    reuse: Path | None = None,
+) -> str:
+    original = Run(reuse) if reuse else None
+    run_study(PIPELINE, study, out, until, ray_address, original)
+    if until not in (None, "claims"):
+        shown = f"{preview.summary(Run(out))}\n" if until in PIPELINE.without_models else ""
+        return f"{shown}{out} is done up to {until}."
+    return verdicts(Run(out)) + (_compared(Run(out), original) if original and original.has(CLAIMS) else "")
+
+
+def _compared(own: Run, original: Run) -> str:
+    pairs = list(zip(own.json(CLAIMS)["claims"], original.json(CLAIMS)["claims"], strict=True))
+    same = sum(new["verdict"] == old["verdict"] for new, old in pairs)
+    gap = max(abs((new["estimate"] or 0) - (old["estimate"] or 0)) for new, old in pairs)
+    return f"\nAs in {original.folder}: {same} of {len(pairs)} verdicts, and the estimates to {gap:.2g}."

@@ -1,0 +1,81 @@
+"""A stage, a pipeline of stages, and whether a stage's stored results are still valid."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mapdiff.codehash import RELEASE, hash_of, imported_by
+from mapdiff.files import digest
+from mapdiff.plan.schema import Plan
+from mapdiff.prereg import seals
+from mapdiff.store.ledger import Entry, Ledger
+from mapdiff.store.run import CLAIMS, Run
+
+FREEZE = "freeze"
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    work: Callable[..., None]  # takes a `StageRun`, then `arguments`
+    arguments: tuple[str, ...] = ()
+    table: str | None = None  # the optional table of the plan that asks for it
+    stop: Callable[[Plan, Run], None] | None = None  # may refuse to go on, given the stored results
+    needs_models: bool = True  # a run that ends at a stage without this takes only such stages
+    reusable: bool = False  # a reproduction may copy its files
+
+    @property
+    def code(self) -> str:
+        return hash_of(imported_by(self.work.__module__))
+
+    def staleness(self, run: Run, settings: dict[str, str]) -> str | None:
+        """Why the stage has to run, or None if its stored results are valid."""
+        if (entry := run.ledger.stages().get(self.name)) is None:
+            return "not run"
+        changed = changed_inputs(entry, run.ledger.files() | settings)
+        # A method's rules are the same in every release, so an upgrade repeats no work.
+        if entry.data["versions"]["mapdiff"] == RELEASE and entry.data["code"] != self.code:
+            changed.append("its code")
+        if changed:
+            return f"{', '.join(changed)} changed"
+        return next((f"{name} {fault}" for name in entry.files if (fault := run.fault(name))), None)
+
+
+class Pipeline:
+    def __init__(self, before_freeze: list[Stage], after_freeze: list[Stage]) -> None:
+        self.before_freeze, self.after_freeze = before_freeze, after_freeze
+        self.stages = {stage.name: stage for stage in before_freeze + after_freeze}
+        self.without_models = [name for name, stage in self.stages.items() if not stage.needs_models]
+
+    def names(self, plan: Plan, ledger: Ledger | None = None) -> list[str]:
+        """A stage whose table was amended away runs once more, and writes nothing, to withdraw its files."""
+        made = ledger.stages() if ledger else {}
+        asked = (s for s in self.before_freeze if not s.table or getattr(plan, s.table) or s.name in made)
+        return [*(stage.name for stage in asked), FREEZE, *(stage.name for stage in self.after_freeze)]
+
+
+def candidate_files(ledger: Ledger) -> dict[str, str]:
+    """The hash of every file made before the freeze."""
+    made = (entry for entry in ledger.stages().values() if not entry.data["heldout"])
+    return {name: hash_ for entry in made for name, hash_ in entry.files.items()}
+
+
+def fingerprints(ledger: Ledger, seal: seals.PlanSeal | None = None) -> dict[str, str]:
+    """A hash for each table of the sealed plan, and one for all that decides the claims' standing."""
+    seal, candidates = seal or seals.latest_plan(ledger), seals.own_candidates(ledger)
+    history = [*seals.plan_entries(ledger), *ledger.find("opened")[:1], *([candidates] if candidates else [])]
+    tables = {name: digest([value, seal.inputs.get(name)]) for name, value in seal.plan.items()}
+    return tables | {"history": digest([entry.data["history"] for entry in history])}
+
+
+def changed_inputs(stage: Entry, hashes: dict[str, str]) -> list[str]:
+    """The files and settings that a stage read, and that now have other `hashes`."""
+    read = stage.data["inputs"] | stage.data["settings"]
+    return [name for name, hash_ in read.items() if hashes.get(name) != hash_]
+
+
+def is_finished(ledger: Ledger) -> bool:
+    """Whether the run has its verdicts, with nothing out of date. It is then read-only."""
+    if CLAIMS not in ledger.files():
+        return False
+    hashes = ledger.files() | fingerprints(ledger)
+    return not any(changed_inputs(entry, hashes) for entry in ledger.stages().values())

@@ -1,0 +1,39 @@
+"""Schemas of the tables that `make validate` writes, which belong to no run."""
+
+from mapdiff.rules.column_types import counts, estimates, finite, numbers, table, text
+
+SCHEMAS = {
+    "outcomes": table("world seed figure", text("world figure"), counts("seed"), numbers("value")),
+    "targets": table(
+        "world measure",
+        text("part", "simulated", "real", "coverage", "power"),
+        text("world measure"),
+        text("target", nullable=True),
+        estimates("rate"),
+        counts("studies"),
+        text("status", "met", "missed", "no_target"),
+    ),
+    "recovery": table(
+        "contexts rows effect",
+        text("contexts", "simulated", "real"),
+        counts("rows"),
+        finite("effect"),
+        estimates("rate"),
+        counts("studies"),
+    ),
+    "power": table(
+        "claim world",
+        text("claim world"),
+        numbers("effect detectable"),
+        estimates("rate"),
+        counts("studies"),
+    ),
+    "planted": table(
+        "control measure",
+        text("control measure result"),
+        text("target", nullable=True),
+        estimates("value"),
+        numbers("detectable"),
+        text("status", "met", "missed", "no_target"),
+    ),
+}
