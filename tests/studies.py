@@ -1,7 +1,10 @@
 """Small studies, and the `mapdiff` command run in this process."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,6 +64,40 @@ def copy_of(run: Path, folder: Path) -> tuple[Path, Path]:
     """The study and the run of a shared fixture, moved to where a test may change them."""
     shutil.copytree(run.parent, folder, dirs_exist_ok=True)
     return folder / "study", folder / "run"
+
+
+def unfinished_copy_of(run: Path, folder: Path) -> tuple[Path, Path]:
+    """As `copy_of`, with the run stopped just before its verdicts."""
+    study, run = copy_of(run, folder)
+    *lines, _ = (run / "ledger.jsonl").read_bytes().splitlines(keepends=True)
+    (run / "ledger.jsonl").write_bytes(b"".join(lines))
+    (run / "claims.json").unlink()
+    return study, run
+
+
+def exploratory(run: Path) -> set:
+    return {name for name, claim in claims(run).items() if claim["kind"] == "exploratory"}
+
+
+def snapshot(folder: Path) -> dict:
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def other_code(folder: Path, edits: dict):
+    """A function that runs Python on a copy of the package, in which `edits` changed these files' text."""
+    package = shutil.copytree(Path(cli.__file__).parent, folder / "mapdiff")
+    for name, edit in edits.items():
+        before = (package / name).read_text() if (package / name).exists() else ""
+        assert edit(before) != before
+        (package / name).write_text(edit(before))
+
+    def python(*arguments) -> subprocess.CompletedProcess:
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(
+            command, env=os.environ | {"PYTHONPATH": str(folder)}, capture_output=True, text=True
+        )
+
+    return python
 
 
 def bundle_study(folder: Path, **world) -> tuple[Path, list]:

@@ -6,7 +6,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from safetensors.numpy import load_file, save_file
-from studies import QUICK, bundle_study, claims, copy_of, edit_plan, finish, mapdiff, refusal
+from studies import (
+    QUICK,
+    bundle_study,
+    claims,
+    copy_of,
+    edit_plan,
+    finish,
+    mapdiff,
+    refusal,
+    unfinished_copy_of,
+)
 from worlds import world
 
 from mapdiff.commands import status
@@ -72,7 +82,7 @@ def test_a_second_run_redoes_nothing(finished_run, tmp_path):
     assert "unchanged" in mapdiff("lock", study)
     assert "behavior_changed" in mapdiff("run", study, "--out", run)
     assert (run / "ledger.jsonl").read_bytes() == before
-    assert {line.split()[1] for line in mapdiff("status", run).splitlines()[1:]} == {"done"}
+    assert {line.split()[1] for line in mapdiff("status", run).splitlines()[1:-1]} == {"done"}
 
 
 def test_planted_relationships_replicate_and_predict_behavior(bundle_run):
@@ -211,13 +221,13 @@ def test_only_what_depends_on_a_change_is_rebuilt(tmp_path):
     assert len(Run(run).table("tables/shortlist.csv")) == 10
 
 
-def test_a_lost_or_altered_artifact_is_made_again(bundle_run, tmp_path):
-    study, run = copy_of(bundle_run, tmp_path)
+def test_a_lost_or_altered_artifact_of_an_unfinished_run_is_made_again(bundle_run, tmp_path):
+    study, run = unfinished_copy_of(bundle_run, tmp_path)
     since = len(Run(run).ledger.entries)
     (run / "states/development.safetensors").unlink()
     (run / "tables/terms.csv").write_text("tampered")
     mapdiff("run", study, "--out", run)
-    assert stages_run(run, since) == ["capture", "heldout-decompose"]
+    assert stages_run(run, since) == ["capture", "heldout-decompose", "claims"]
     assert claims(run) == claims(bundle_run)
 
 

@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from studies import HOSTILE, copy_of, edit_plan, mapdiff
+from studies import HOSTILE, edit_plan, mapdiff, unfinished_copy_of
 
 from mapdiff import shipped
 from mapdiff.report import figures, pages
@@ -17,7 +17,7 @@ from mapdiff.store.run import Run
 def site(finished_run, tmp_path_factory):
     """The one site that Quarto renders: the tiny run, amended after its opening and then reviewed."""
     folder = tmp_path_factory.mktemp("site [1] é")
-    study, run = copy_of(finished_run, folder)
+    study, run = unfinished_copy_of(finished_run, folder)
     edit_plan(study, caveats=[HOSTILE], claims={"behavior_changed": 0.2})
     mapdiff("amend", study, "--reason", HOSTILE)
     mapdiff("run", study, "--out", run)

@@ -19,6 +19,7 @@ from mapdiff.report import plots, text, words
 from mapdiff.report.examples import Answers
 from mapdiff.report.method_validation import Method
 from mapdiff.report.results import Results
+from mapdiff.rules.method1.behavior import leave_one_family_out
 from mapdiff.store.run import Run
 from mapdiff.store.table_io import table_bytes
 
@@ -191,10 +192,10 @@ def test_a_change_that_whole_answers_do_not_show_gets_a_warning(
 def test_a_verdict_that_falls_without_one_family_gets_a_warning(bundle_run, words_of, way, others, warned):
     results = Results(Run(bundle_run))
     results.claims["behavior_changed"] |= {"verdict": "supported", "estimate": way * 0.2}
-    judgments = results.read("judgments/heldout.parquet")
-    family = judgments.id.map(results.prompts.set_index("id").family)
-    higher = judgments.checkpoint == ("post" if way > 0 else "pre")
-    judgments["score"] = higher * np.where(family == family.max(), 1, others)
+    rows = results.prompts.query("split == 'heldout'")
+    family = rows.family
+    scored = rows.assign(change=way * np.where(family == family.max(), 1, others))
+    results.robustness = leave_one_family_out(scored, results.claims["behavior_changed"]["delta"])
     page = words_of(results)[0]["index"].replace("−", "-")
     assert page.count("rests on one family") == 2 * warned
     told = f"In {family.max()} the change is {way:.3f}. Without it, the estimate is {way * others:.3f}"

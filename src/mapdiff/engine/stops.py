@@ -28,12 +28,9 @@ def require_sealed(study: Study, history: Ledger, run: Ledger | None = None) -> 
         return
     amend = f'`{command("amend", study.folder)} --reason "why"`'
     if not sealed.changes_besides_code(study.seal) and sealed.release != study.seal.release:
-        cost = (
-            "The held-out rows are open, so that makes every claim exploratory; finishing with the earlier "
-        )
-        cost = (
-            cost + "release does not." if first else "That costs no claim its standing, and repeats no work."
-        )
+        cost = "That costs no claim its standing, and repeats no finished stage."
+        if first:
+            cost = "After the opening that makes every claim exploratory, so rather finish with that release."
         raise Refusal(
             f"{study.folder} was sealed by mapdiff {sealed.release}, and this is {study.seal.release}. "
             f"Record the change of code with {amend}. {cost}"

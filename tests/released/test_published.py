@@ -9,7 +9,7 @@ from mapdiff.files import file_sha256
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 RECORD, STUDY = ROOT / "analyses" / "smollm2", ROOT / "prereg" / "smollm2"
 
 

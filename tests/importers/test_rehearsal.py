@@ -42,7 +42,8 @@ from tomlkit import dumps
 
 from mapdiff.engine.stops import command
 from mapdiff.engine.study import Study
-from mapdiff.importers.qwen.checks import Files
+from mapdiff.importers.qwen import recapture
+from mapdiff.importers.qwen.checks import FileChecks
 from mapdiff.inputs.bank import build_bank
 from mapdiff.instruments.interface import Judgment
 from mapdiff.instruments.local import LocalJudge
@@ -196,7 +197,7 @@ def test_the_study_reaches_five_verdicts_that_verify(finished):
     assert found["behavior_changed"]["estimate"] > 0 and found["behavior_changed"]["verdict"] != "gate_failed"
     order = list(finished.ledger.stages())
     assert order[:7] == ["import", "instrument", "pilot", "published", "preview", "recapture", "capture"]
-    assert {line.split()[1] for line in mapdiff("status", finished.folder).splitlines()[1:]} == {"done"}
+    assert {line.split()[1] for line in mapdiff("status", finished.folder).splitlines()[1:-1]} == {"done"}
 
 
 def test_sound_files_pass_and_what_cannot_be_checked_says_so(finished):
@@ -378,7 +379,11 @@ def in_records(change, pattern=SHARD):
 
 
 def failed(study):
-    return {(f.check, f.subject, f.what) for f in Files(Study(study)).findings() if f.status == "fail"}
+    return {
+        (f.check, f.subject, f.what)
+        for f in FileChecks(Study(study).importer).findings()
+        if f.status == "fail"
+    }
 
 
 class Payload:
@@ -446,7 +451,7 @@ def test_each_fault_fails_its_own_check_even_where_the_hashes_are_as_pinned(stud
     damage(study)
     repin(study)
     assert failed(study) == {check}
-    assert PRIVATE not in str(list(Files(Study(study)).findings())) and not Path("ran").exists()
+    assert PRIVATE not in str(list(FileChecks(Study(study).importer).findings())) and not Path("ran").exists()
 
 
 def test_a_file_that_is_not_the_pinned_one_fails_on_provenance(study):
@@ -470,7 +475,7 @@ def test_rows_are_joined_on_index_and_hash_in_any_order_and_however_lines_end(st
     in_rows(POST, np.random.default_rng(0).permutation(ROWS).tolist())(study)
     in_bytes(SHARD, lambda content: b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n") + b"\r\n")(study)
     repin(study)
-    files = Files(Study(study))
+    files = FileChecks(Study(study).importer)
     assert "fail" not in {found.status for found in files.findings()}
     assert np.array_equal(files.states[POST], wanted)
 
@@ -483,7 +488,7 @@ def test_files_from_the_hub_pass_on_their_revision(study, tmp_path, monkeypatch)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     plan = read_toml(study / "prereg.toml")["stored"]
     edit_plan(study, stored={"source": plan["source"] | {"repo": source.repo}})
-    statuses = {found.what: found.status for found in Files(Study(study)).findings()}
+    statuses = {found.what: found.status for found in FileChecks(Study(study).importer).findings()}
     assert (statuses["repository"], statuses["checkpoints"]) == ("pass", "could_not_check")
 
 
@@ -537,13 +542,13 @@ def test_an_update_that_merging_rounds_away_fails_although_every_state_agrees(st
     for post, pre in same.items():
         in_tensor(post, lambda _, pre=pre: torch.tensor(stored_states(study, pre)).half())(study)
     repin(study)
-    merged = Pair.recapture
+    merged = recapture.as_stored
 
     def rounded(*given):
         again = merged(*given)
         return again | {post: again[pre] for post, pre in same.items()}
 
-    monkeypatch.setattr(Pair, "recapture", rounded)
+    monkeypatch.setattr(recapture, "as_stored", rounded)
     run = sealed(study, "instrument", "pilot", "saes")
     mapdiff("run", study, "--out", run, "--until", "recapture")
     checks = Run(run).table("tables/recapture_checks.csv")

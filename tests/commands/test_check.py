@@ -172,6 +172,6 @@ def test_a_bundles_saes_may_be_in_any_format_but_not_swapped(tmp_path):
 
 def test_a_volume_takes_both_the_downloads_and_the_run():
     show = "--eval=show: ; @echo $$HF_HUB_CACHE $$HF_XET_CACHE $(RUN)"
-    make = ["make", "--silent", "-C", Path(__file__).parents[1], show, "show", "STUDY=a/b/", "VOLUME=/big"]
+    make = ["make", "--silent", "-C", Path(__file__).parents[2], show, "show", "STUDY=a/b/", "VOLUME=/big"]
     printed = subprocess.run(make, capture_output=True, text=True, check=True).stdout
     assert printed.split() == ["/big/huggingface/hub", "/big/huggingface/xet", "/big/runs/b"]

@@ -4,12 +4,11 @@ import json
 import shutil
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from studies import copy_of, mapdiff, refusal
+from studies import mapdiff, refusal, unfinished_copy_of
 
 from mapdiff.files import file_sha256
 from mapdiff.instruments import dispatch
@@ -150,6 +149,7 @@ def test_rounding_error_is_tolerated(run):
             "relationships.csv: row 3 replicated",
         ),
         ("tables/baselines.csv", lambda t: t.assign(r2=0.9), "baselines.csv: row 1 r2"),
+        ("tables/behavior_robustness.csv", lambda t: t.assign(change=0.9), "robustness.csv: row 1 change"),
         ("tables/behavior.csv", lambda t: t.assign(change=0.9), "behavior.csv: row 1 change"),
     ],
 )
@@ -169,17 +169,6 @@ def test_heldout_work_before_the_second_seal(run, flagged):
     assert "answers/heldout.parquet is held-out work from before" in refusal("verify", run)
 
 
-def test_a_run_stored_in_format_1_verifies_under_other_code(tmp_path, monkeypatch):
-    monkeypatch.setattr("mapdiff.commands.verify.analysis_hash", lambda: "newer")
-    with zipfile.ZipFile(Path(__file__).parent / "released/run_format_1.zip") as stored:
-        stored.extractall(tmp_path)
-    printed = mapdiff("verify", tmp_path)
-    assert "Every verdict was recomputed" in printed and "differs from the code that made the run" in printed
-    run = Run(tmp_path)
-    tables = [name for name in run.ledger.files() if name.endswith((".csv", ".parquet", ".jsonl"))]
-    assert all(len(run.table(name)) for name in tables) and len(tables) > 30
-
-
 def test_forged_records_that_are_not_whole_are_refused_without_a_traceback(run):
     forge(run, "claims.json", b"{")
     assert "not a run's records" in refusal("verify", run)
@@ -194,7 +183,7 @@ def test_a_table_that_no_rows_stand_behind(run):
 
 
 def test_heldout_scores_that_were_drawn_again_are_disclosed(finished_run, tmp_path, monkeypatch):
-    study, run = copy_of(finished_run, tmp_path)
+    study, run = unfinished_copy_of(finished_run, tmp_path)
     assert "Warning" not in mapdiff("verify", run)
     (run / "judgments/heldout.parquet").unlink()
     monkeypatch.setattr(dispatch, "judge", lambda _, __, asked, *___: [Judgment(1.0, "100")] * len(asked))

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from studies import bundle_study, claims, copy_of, mapdiff, refusal, results
+from studies import bundle_study, claims, copy_of, mapdiff, refusal, results, unfinished_copy_of
 
 from mapdiff.models.pair import Pair
 from mapdiff.store.run import Run, exclusive
@@ -46,6 +46,7 @@ def test_a_run_that_dies_at_many_points_ends_as_an_unbroken_one(bundle_run, tmp_
     crash("SIGKILL", "study/seals/001-plan.json", 1, "lock", study)
     for how, text, count in [
         ("SIGKILL", "run/ledger.jsonl", 1),  # before the run exists
+        ("SIGKILL", "run/.pending/used", 1),  # recorded beside the plan, and not yet in the run
         ("SIGKILL", "run/answers/development", 1),  # recorded, with half of its files in place
         ("full", ".work/nulls", 2),  # between shards
         ("SIGINT", ".pending/frozen/predictors", 1),  # with half of a stage's files written
@@ -73,7 +74,7 @@ def test_a_kill_during_generation_loses_one_shard(finished_run, tmp_path, monkey
 
 
 def test_an_interrupted_intervention_resumes(finished_run, tmp_path, monkeypatch):
-    study, run = copy_of(finished_run, tmp_path)
+    study, run = unfinished_copy_of(finished_run, tmp_path)
     (run / "rows/intervention.parquet").unlink()
     calls, edited = [], Pair.edited
 
@@ -93,7 +94,7 @@ def test_an_interrupted_intervention_resumes(finished_run, tmp_path, monkeypatch
 
 
 def test_a_second_run_is_refused_while_the_first_is_alive(bundle_run, tmp_path):
-    study, run = copy_of(bundle_run, tmp_path)
+    study, run = unfinished_copy_of(bundle_run, tmp_path)
     with exclusive(run):
         command = [sys.executable, "-m", "mapdiff", "run", study, "--out", run]
         done = subprocess.run(command, capture_output=True, text=True)

@@ -15,7 +15,7 @@ from mapdiff.plan.schema import Checkpoints, Pilot, Plan, Timestamp
 from mapdiff.plan.section import Section, Source, Stored
 from mapdiff.plan.toml import plan_text, read_plan
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

@@ -1,10 +1,10 @@
 """The Qwen plan in miniature, with every file on a loopback hub: checked, previewed and published."""
 
 import pytest
+from importers.test_rehearsal import SHARD, pristine, root, study  # noqa: F401
 from mock_hub import serving
 from stored import PRIVATE, read_toml
 from studies import mapdiff, refusal
-from test_rehearsal import SHARD, pristine, root, study  # noqa: F401
 from tomlkit import dumps
 
 LARGE = (".safetensors", ".pt", ".jsonl")

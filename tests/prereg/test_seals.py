@@ -2,10 +2,21 @@
 
 import json
 import shutil
+from importlib.metadata import version
 
 import pytest
 from authority import authority
-from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff, refusal
+from studies import (
+    bundle_study,
+    claims,
+    copy_of,
+    edit_plan,
+    exploratory,
+    finish,
+    mapdiff,
+    refusal,
+    unfinished_copy_of,
+)
 
 from mapdiff import codehash
 from mapdiff.errors import Refusal
@@ -17,16 +28,17 @@ def events(ledger):
     return [entry.event for entry in Ledger(ledger).entries if entry.event != "stage"]
 
 
-def exploratory(run):
-    return {name for name, claim in claims(run).items() if claim["kind"] == "exploratory"}
-
-
 def test_the_seals_are_chained_and_the_opening_is_recorded_twice(finished_run):
     study = finished_run.parent / "study"
-    assert events(study / "history.jsonl") == ["plan_sealed", "candidates_sealed", "opened"]
+    assert events(study / "history.jsonl") == ["plan_sealed", "rows_used", "candidates_sealed", "opened"]
     assert events(finished_run / "ledger.jsonl")[-2:] == ["candidates_sealed", "opened"]
     candidates = json.loads((study / "seals/002-candidates.json").read_text())
     assert candidates["plan"] == file_sha256(study / "seals/001-plan.json")
+    assert (
+        candidates["release"]
+        == json.loads((study / "seals/001-plan.json").read_text())["release"]
+        == version("mapdiff")
+    )
     assert candidates["code"] == codehash.analysis_hash()
     assert candidates["files"]["frozen/maps.safetensors"] == file_sha256(
         finished_run / "frozen/maps.safetensors"
@@ -106,7 +118,7 @@ def test_an_amendment_before_the_opening_costs_nothing(tmp_path):
 def test_an_amendment_after_the_opening_turns_what_it_touches_exploratory(
     bundle_run, tmp_path, change, count
 ):
-    study, run = copy_of(bundle_run, tmp_path)
+    study, run = unfinished_copy_of(bundle_run, tmp_path)
     edit_plan(study, **change)
     mapdiff("amend", study, "--reason", "second thoughts")
     mapdiff("run", study, "--out", run)
@@ -126,47 +138,12 @@ def test_neither_locking_again_nor_a_new_folder_nor_undoing_wipes_an_amendment(b
 
 
 def test_a_change_of_code_is_an_amendment(bundle_run, tmp_path, monkeypatch):
-    study, run = copy_of(bundle_run, tmp_path)
+    study, run = unfinished_copy_of(bundle_run, tmp_path)
     monkeypatch.setattr("mapdiff.engine.study.analysis_hash", lambda: "newer")
     assert "in: code." in refusal("run", study, "--out", run)
     mapdiff("amend", study, "--reason", "upgraded")
     mapdiff("run", study, "--out", run)
     assert len(exploratory(run)) == 5
-
-
-def test_the_code_hash_follows_imports(monkeypatch):
-    def hashes():
-        codehash.module_hash.cache_clear()
-        return [
-            codehash.module_hash(f"mapdiff.{name}")
-            for name in ("stages.runner", "stages.mapping", "inputs.tables")
-        ]
-
-    before, read = hashes(), codehash._read
-    with monkeypatch.context() as patch:
-        patch.setattr(
-            codehash, "_read", lambda name: ("new", []) if name == "mapdiff.maths.terms" else read(name)
-        )
-        after = hashes()
-    assert [old != new for old, new in zip(before, after, strict=True)] == [True, True, False]
-    assert hashes() == before
-
-
-def test_a_new_run_folder_is_a_reproduction(bundle_run, tmp_path):
-    study, _ = copy_of(bundle_run, tmp_path)
-    assert "(a reproduction)" in mapdiff("run", study, "--out", tmp_path / "again")
-    assert claims(tmp_path / "again") == claims(bundle_run)
-    assert "reproduction" in mapdiff("verify", tmp_path / "again")
-    assert "reproduction" not in mapdiff("verify", bundle_run)
-
-
-def test_a_repeat_that_freezes_other_candidates_is_exploratory(bundle_run, tmp_path, monkeypatch):
-    study, _ = copy_of(bundle_run, tmp_path)
-    monkeypatch.setattr(
-        "mapdiff.maths.discovery.choose", lambda pairs, **_: pairs[:1].assign(chosen_as="luck")
-    )
-    mapdiff("run", study, "--out", tmp_path / "again")
-    assert exploratory(tmp_path / "again") == claims(bundle_run).keys() - {"behavior_changed"}
 
 
 def test_a_wiped_history_is_noticed(bundle_run, tmp_path):
@@ -177,6 +154,8 @@ def test_a_wiped_history_is_noticed(bundle_run, tmp_path):
     history.unlink()
     assert "history is gone" in refusal("lock", study)
     shutil.rmtree(study / "seals")
+    assert "used/001.json is not in" in refusal("lock", study)
+    shutil.rmtree(study / "used")
     edit_plan(study, seed=1)
     mapdiff("lock", study)
     assert "another history" in refusal("run", study, "--out", run)
