@@ -29,6 +29,7 @@ app.add_typer(labels, name="labels")
 
 StudyName = Annotated[str, Argument(metavar="STUDY", help="A folder with a prereg.toml, or a shipped study.")]
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, or the name of its study.")]
+RunFolder = Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")]
 
 
 def _study(name: str, plain: bool = False) -> "Study":
@@ -36,6 +37,12 @@ def _study(name: str, plain: bool = False) -> "Study":
     from mapdiff.engine.study import Study
 
     return Study(study_folder(name), plain=plain)
+
+
+def _out(study: "Study", given: Path | None) -> Path:
+    from mapdiff.commands.locate import default_run
+
+    return given or default_run(study.folder)
 
 
 def _run(name: str) -> Path:
@@ -72,16 +79,12 @@ def init(
 
 
 @app.command()
-def check(
-    study: StudyName,
-    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
-) -> None:
+def check(study: StudyName, out: RunFolder = None) -> None:
     """List all that is missing or wrong, and estimate downloads, time, memory and disk."""
     from mapdiff.commands.check import check
-    from mapdiff.commands.locate import default_run
 
     found = _study(study)
-    console.print(check(found, out or default_run(found.folder)))
+    console.print(check(found, _out(found, out)))
 
 
 @app.command()
@@ -103,7 +106,7 @@ def amend(study: StudyName, reason: Annotated[str, Option(help="Why the study ch
 @app.command()
 def run(
     study: StudyName,
-    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
+    out: RunFolder = None,
     until: Annotated[str | None, Option(help="The last stage to run, such as freeze.")] = None,
     ray_address: Annotated[
         str | None,
@@ -115,29 +118,25 @@ def run(
     plain: Annotated[bool, Option("--plain", help="Run the checkpoints without the speed-ups.")] = False,
 ) -> None:
     """Run or resume every analysis of a sealed study."""
-    from mapdiff.commands.locate import default_run
     from mapdiff.commands.run import run
 
     found, original = _study(study, plain), _run(reuse) if reuse else None
-    console.print(run(found, out or default_run(found.folder), until, ray_address, original))
+    console.print(run(found, _out(found, out), until, ray_address, original))
 
 
 @app.command()
 def power(
     study: StudyName,
-    out: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
+    out: RunFolder = None,
     pilot: Annotated[str | None, Option(help="Take the variances from this run, and run nothing.")] = None,
 ) -> None:
     """Give each claim's smallest detectable effect, and the rows and families needed."""
-    from mapdiff.commands.locate import default_run
     from mapdiff.commands.power import from_discovery, from_pilot
 
     if out and pilot:
         raise Refusal("Give --pilot RUN to size the study from another run, or --out RUN to use its own.")
     found = _study(study)
-    console.print(
-        from_pilot(found, _run(pilot)) if pilot else from_discovery(found, out or default_run(found.folder))
-    )
+    console.print(from_pilot(found, _run(pilot)) if pilot else from_discovery(found, _out(found, out)))
 
 
 @app.command()
@@ -213,19 +212,19 @@ def serve(run: RunName, host: str = "127.0.0.1", port: int = 8000) -> None:
 @app.command()
 def review(
     study: StudyName,
-    run: Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")] = None,
+    run: RunFolder = None,
     codex: Annotated[bool, Option("--codex", help="Send the packet to Codex, read-only.")] = False,
     findings: Annotated[Path | None, Option("--import", help="Findings made elsewhere.")] = None,
     reviewer: Annotated[str | None, Option(help="Who made the imported findings.")] = None,
     waive: Annotated[str | None, Option(help="The reason for going without a review.")] = None,
 ) -> None:
     """Write a packet for a referee, and record a review or its waiver."""
-    from mapdiff.commands.locate import default_run
     from mapdiff.commands.review import review
 
     found = _study(study)
-    out = run or default_run(found.folder)
-    console.print(review(found, out, codex=codex, findings=findings, reviewer=reviewer, waiver=waive))
+    console.print(
+        review(found, _out(found, run), codex=codex, findings=findings, reviewer=reviewer, waiver=waive)
+    )
 
 
 @app.command()

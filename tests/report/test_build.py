@@ -14,6 +14,7 @@ from studies import copy_of, edit_plan, mapdiff
 from mapdiff import shipped
 from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes
+from mapdiff.prereg.history import mirror, open_history
 from mapdiff.report import figures, quarto
 from mapdiff.report.build import build
 from mapdiff.report.serve import serve
@@ -85,24 +86,28 @@ def test_a_damaged_site_or_a_changed_source_is_rebuilt(run, renders, tmp_path, m
     [
         (lambda run: (run / "tables/terms.csv").unlink(), "terms.csv is missing"),
         (lambda run: (run / "tables/terms.csv").write_text("x"), "terms.csv was altered"),
-        (lambda run: record(run, "behavior", "tables/behavior.csv", b"x"), "behavior.csv changed after"),
-        (lambda run: record_claims(run, list.pop), "no claim for the sealed hypothesis intervention"),
-        (lambda run: record_claims(run, lambda claims: claims[0].update(sha256="0")), "is stale"),
+        (
+            lambda run: record(run, "behavior", "tables/behavior.csv", b"x"),
+            "claims.json is stale: tables/behavior.csv changed",
+        ),
+        (lambda run: record_claims(run, list.pop), "claims has 4 entries"),
+        (lambda run: record_claims(run, lambda claims: claims[0].update(sha256="0")), "sha256 is '0'"),
     ],
 )
 def test_missing_or_stale_evidence_is_refused(run, damage, cause):
     damage(run)
     with pytest.raises(Refusal, match=cause):
-        build(run)
+        mapdiff("report", run)
 
 
 def test_claims_from_before_an_amendment_are_refused(bundle_run, tmp_path):
     study, run = copy_of(bundle_run, tmp_path)
     edit_plan(study, claims={"behavior_changed": 0.3})
     mapdiff("amend", study, "--reason", "A larger effect.")
-    mapdiff("run", study, "--out", run, "--until", "instrument")
-    with pytest.raises(Refusal, match="amended after"):
-        build(run)
+    with open_history(study) as history:  # as release 0.1.0 did, before it went on in a finished run
+        mirror(history, Run(run).ledger)
+    with pytest.raises(Refusal, match="does not verify"):
+        mapdiff("report", run)
 
 
 def test_a_missing_or_failing_quarto_is_refused_and_the_old_site_stays(run, tmp_path, monkeypatch):

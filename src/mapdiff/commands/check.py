@@ -31,7 +31,7 @@ class Download(NamedTuple):
 
 
 def check(study: Study, out: Path | None = None) -> str:
-    """Given the run's folder, what this machine lacks is a fault. A plan may be sealed on any machine."""
+    """With `out`, a lack of GPU or disk here is a fault. Without, it is a note: any machine may seal."""
     plan, faults = study.plan, Faults()
     lacking = faults if out else Faults()
     if asks_for_cuda(plan):

@@ -1,4 +1,4 @@
-"""Rough costs of a run, from counts of tokens, operations and bytes, whatever machine prints them."""
+"""Rough estimates of a run's time, memory and disk, from counts of tokens, operations and bytes."""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""From what a user types to a study's folder and its run's folder."""
+"""Resolving the names of studies and runs to their folders."""
 
 import shutil
 from pathlib import Path

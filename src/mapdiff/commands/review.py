@@ -26,7 +26,7 @@ SAMPLE_ROWS = 60
 def review(
     study: Study, out: Path, *, codex: bool, findings: Path | None, reviewer: str | None, waiver: str | None
 ) -> str:
-    """The review is of the furthest thing there is: the results, else the candidates, else the plan."""
+    """Write a packet on the results, else the candidates, else the plan, and record any review of it."""
     if codex + (findings is not None) + (waiver is not None) > 1:
         raise Refusal("Give only one of --codex, --import and --waive.")
     if (findings is None) != (not reviewer):

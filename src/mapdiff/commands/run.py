@@ -1,4 +1,4 @@
-"""`mapdiff run`."""
+"""`mapdiff run`: run the pipeline, and show its verdicts."""
 
 from pathlib import Path
 

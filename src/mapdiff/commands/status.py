@@ -1,4 +1,4 @@
-"""What a run has done, and what it found."""
+"""`mapdiff status`, and the verdicts as the terminal shows them."""
 
 import textwrap
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from mapdiff.store.run import CLAIMS, Run
 
 
 def status(run: Run, study: Study | None) -> str:
-    """With `study`, its present state is compared with the run; without, the run's own copy of it is."""
+    """The state of each stage. With `study`, changes to it since the run's seal count too."""
     own = seals.latest_plan(run.ledger)
     seal = study.seal if study else own
     if is_finished(run.ledger):

@@ -32,7 +32,7 @@ WORDING = {"reason", "exploratory_because", "what", "needs"}
 
 
 def verify(folder: Path, roots: Path | None = None) -> list[str]:
-    """What was found to hold. Anything that does not hold is a refusal that names its file."""
+    """A summary of the checks passed. A failed check is a refusal that names its file."""
     run = Run(folder)
     # Each check relies on those before it, so the first that fails ends the list.
     for check in (_files, _seals, _order, _inputs, _rows, _claims):
@@ -177,7 +177,7 @@ def _findings(run: Run) -> Iterator[str]:
 
 
 def _redrawn(ledger: Ledger) -> Iterator[str]:
-    """Held-out work that was repeated and came out otherwise, as a remote judge's scores can."""
+    """Warn of held-out stages that gave other results on the same inputs, as a remote judge can."""
     made: dict[str, dict[str, str]] = {}
     for entry in ledger.find("stage"):
         same = digest([entry.data[key] for key in ("stage", "inputs", "settings", "code")])

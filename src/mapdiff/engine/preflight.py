@@ -1,4 +1,4 @@
-"""Everything that can be refused before long work starts."""
+"""Checks of a study's inputs that run before any long work."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class Faults:
 
 
 def preflight(study: Study, needs_models: bool = True, *, models_here: bool = True) -> Sizes:
-    """Without `needs_models`, it asks for the tokenizer, but for no CUDA, weights or judge."""
+    """Refuse a study with faults. Without `needs_models`, no CUDA, weights or judge are required."""
     faults, plan = Faults(), study.plan
     if needs_models and models_here and asks_for_cuda(plan):
         faults.of(partial(choose_device, "cuda"))

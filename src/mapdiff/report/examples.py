@@ -57,7 +57,7 @@ class Answers:
         ]
 
     def side_by_side(self, relationship: int) -> list[Row]:
-        """Where the context feature is most active, among the intervention's prompts if it ran."""
+        """Answers under each edit, on the prompts where the context feature is most active."""
         rows = self._read("rows/relationships.parquet")
         rows = rows[(rows.relationship == relationship) & (rows.activation > 0)]
         edited = self._edited.query("task == 'pressure' and draw == 0 and dose == 1")

@@ -67,7 +67,7 @@ def forest(
     *,
     bound: float = np.inf,
 ) -> Figure | None:
-    """A row for each name, a colour for each series, and a dashed line at each mark. None without points.
+    """A forest plot: a row for each name, a colour for each series, a line at each mark. None if empty.
 
     Panels share their scale unless `axis` has a label for each. No true value lies beyond ±`bound`.
     """
@@ -96,7 +96,7 @@ def forest(
 
 
 def _within(limits: tuple[float, float], bound: float) -> tuple[float, float]:
-    """With few families an interval can be many times the possible range, and would flatten all else."""
+    """Axis limits clipped to the possible range, which an interval on few families can far exceed."""
     return max(limits[0], -1.05 * bound), min(limits[1], 1.05 * bound)
 
 
@@ -146,7 +146,7 @@ def _described(panels: Mapping[str, pd.DataFrame]) -> str:
 
 
 def dose_response(caption: str, data: str, real: pd.DataFrame, controls: pd.DataFrame) -> Figure:
-    """Both have `dose` and `change`; `real` has its interval too."""
+    """Score change against dose. Both tables have `dose` and `change`; `real` has intervals too."""
     band = controls.groupby("dose").change.agg(["min", "max"])
 
     def draw(canvas: matplotlib.figure.Figure) -> None:

@@ -1,4 +1,4 @@
-"""What the report reads from a run, once the run is known to be whole and current."""
+"""A verified run's tables and records, as the pages use them."""
 
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -6,16 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from mapdiff.errors import Refusal
 from mapdiff.prereg import seals
 from mapdiff.prereg.standing import standing
 from mapdiff.report.text import when
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.rules.method1.paths import HELDOUT_JUDGMENTS, ROBUSTNESS
-from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run, can_be_rebuilt
+from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run
 from mapdiff.store.table_io import validated
 
-AGAIN = "Bring it up to date with `mapdiff run`."
 # Weights are too large to publish with the site, and the labels' key would unblind a labeller.
 COPIED_TYPES = (".csv", ".json", ".jsonl", ".toml", ".parquet", ".tsr", ".pem", ".md", ".txt")
 KEPT_BACK = ("states/", "labels/")
@@ -30,16 +28,6 @@ class Unfinished:
         self._tables: dict[str, pd.DataFrame] = {}
         self.seal = seals.latest_plan(run.ledger)
         self.plan = self.seal.settings()
-        self._check_files()
-
-    def _check_files(self) -> None:
-        for name in self.files:
-            if not can_be_rebuilt(name):
-                self.run.path(name)
-        for stage, entry in self.run.ledger.stages().items():
-            for name, read in entry.data["inputs"].items():
-                if self.files.get(name) != read:
-                    raise Refusal(f"In {self.run.folder}, {name} changed after the stage {stage}. {AGAIN}")
 
     def read(self, name: str) -> pd.DataFrame:
         if name not in self._tables:
@@ -70,20 +58,6 @@ class Results(Unfinished):
         self.claims: dict[str, dict[str, Any]] = {claim["id"]: claim for claim in decided["claims"]}
         self.gates: dict[str, dict[str, Any]] = {gate["id"]: gate for gate in decided["gates"]}
         self.warning = standing(run).warning
-        self._check_claims()
-
-    def _check_claims(self) -> None:
-        where = self.run.folder / CLAIMS
-        for hypothesis in self.seal.hypotheses:
-            if hypothesis.id not in self.claims:
-                raise Refusal(f"{where} has no claim for the sealed hypothesis {hypothesis.id}. {AGAIN}")
-        for claim in self.claims.values():
-            if claim["sha256"] != self.run.sha256(claim["artifact"]):
-                raise Refusal(f"{where} is stale: {claim['artifact']} changed after it was made. {AGAIN}")
-        entries = self.run.ledger.entries
-        decided_at = max(at for at, entry in enumerate(entries) if CLAIMS in entry.files)
-        if entries.index(seals.plan_entries(self.run.ledger)[-1]) > decided_at:
-            raise Refusal(f"{where} is stale: the plan was amended after it was made. {AGAIN}")
 
     @cached_property
     def prompts(self) -> pd.DataFrame:
@@ -103,7 +77,7 @@ class Results(Unfinished):
 
     @cached_property
     def may_be_truncation(self) -> bool:
-        """Whether a supported change in behavior is not seen among the answers that are whole."""
+        """Whether a supported change in behavior vanishes among the answers that were not cut off."""
         claim = self.claims["behavior_changed"]
         cut_off = self.table("answer_counts").query("split == 'heldout'").cut_off.any()
         if claim["verdict"] != "supported" or not cut_off:
@@ -113,14 +87,14 @@ class Results(Unfinished):
 
     @cached_property
     def robustness(self) -> pd.DataFrame:
-        """Release 0.1.0 did not store this table, so for its runs the site holds it, by the same rule."""
+        """The leave-one-family-out table. Release 0.1.0 did not store it, so it is derived for its runs."""
         if ROBUSTNESS in self.files:
             return self.read(ROBUSTNESS)
         return validated(ROBUSTNESS, self.run.rules.cited_tables(self.run, self.plan)[ROBUSTNESS])
 
     @cached_property
     def decisive_family(self) -> dict[str, Any] | None:
-        """The family that favours a supported change in behavior most, of those without which it falls."""
+        """The first family without which a supported change in behavior is not supported, if any."""
         decisive = self.robustness.query("decisive").to_dict("records")
         if self.claims["behavior_changed"]["verdict"] != "supported" or not decisive:
             return None

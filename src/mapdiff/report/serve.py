@@ -14,7 +14,7 @@ class _Handler(SimpleHTTPRequestHandler):
     extensions_map = dict.fromkeys((".csv", ".jsonl", ".toml", ".md"), "text/plain; charset=utf-8")
 
     def log_message(self, format: str, *args: object) -> None:
-        """The URLs stay on the screen."""
+        """Log no requests, so that the URLs stay on the screen."""
 
 
 def serve(run: Path, host: str = "127.0.0.1", port: int = 8000) -> None:

@@ -57,7 +57,7 @@ def printable(text: str) -> str:
 
 
 def literal(value: Any) -> Markup:
-    """All punctuation as character references, which HTML, Markdown, TeX and shortcodes do not read."""
+    """Escape all punctuation as character references, so that HTML, Markdown and TeX show it as text."""
     if isinstance(value, Markup):
         return value
     return Markup(_SYNTAX.sub(lambda found: f"&#{ord(found[0])};", printable(show(value))))
@@ -85,7 +85,7 @@ def interval(low: float | None, high: float | None) -> str:
 
 
 def estimate(value: float, low: float, high: float) -> tuple[str, str]:
-    """With its interval. A predictor that equals the constant differs from zero by rounding error alone."""
+    """A value and its interval as text, rounded so that rounding error shows as 0."""
     value, low, high = (round(number, 10) for number in (value, low, high))
     return show(value), interval(low, high)
 

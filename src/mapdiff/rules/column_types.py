@@ -31,7 +31,7 @@ def shares(names: str) -> dict[str, pa.Column]:
 
 
 def flags(names: str) -> dict[str, pa.Column]:
-    """Never missing: a missing value would be coerced to true."""
+    """Boolean columns. They are not nullable, since a missing value would be coerced to true."""
     return _of("bool", names)
 
 

@@ -34,7 +34,7 @@ class Condition:
 
 
 def _contribution(run: StageRun, saes: Saes, context: Codes, answer_features: Array | None = None) -> Array:
-    """What all frozen relationships add together, to their own answer features or to a control's."""
+    """The frozen relationships' summed contribution to the answer state, [n, d], or a control set's."""
     pairs, dose = run.table(CANDIDATES), np.array(run.json(CHOICES)["doses"])
     k = pairs.answer_feature.to_numpy() if answer_features is None else answer_features
     return edits.contribution(context.mean(pairs.context_feature.to_numpy()), dose, k, saes.answer)

@@ -1,4 +1,4 @@
-"""Artifacts as the objects that the mathematics takes, and back."""
+"""Loading and saving a run's splits, maps, SAEs and predictors."""
 
 from functools import cached_property
 
@@ -66,7 +66,7 @@ def load_split(run: StageRun, split: str) -> Split:
 
 
 def spread(prompts: pd.DataFrame, most: int, rng: np.random.Generator) -> pd.DataFrame:
-    """A random sample in which the families take turns."""
+    """A random sample of at most `most` prompts, stratified by family."""
     shuffled = prompts.iloc[rng.permutation(len(prompts))]
     turn = shuffled.groupby("family").cumcount().to_numpy()
     return shuffled.iloc[np.argsort(turn, kind="stable")[:most]].sort_index()

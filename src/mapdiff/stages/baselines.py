@@ -1,4 +1,4 @@
-"""Every frozen predictor on the held-out rows."""
+"""Evaluating the frozen predictors and their baselines on the held-out rows."""
 
 import pandas as pd
 

@@ -1,4 +1,4 @@
-"""The change in behavior, and what else could explain it."""
+"""The change in behavior scores, with checks for length, truncation and reliability."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -50,7 +50,7 @@ def _counts(run: StageRun, part: str) -> pd.DataFrame:
 
 
 def _length_checks(answers: pd.DataFrame, pressure: pd.DataFrame) -> Iterator[tuple[str, str, Estimate]]:
-    """An instrument that scores long or cut-off answers differently can fake a change."""
+    """Scores regressed on length and truncation, either of which could confound the change."""
     answers = answers.dropna(subset="length")
     for checkpoint, own in answers.groupby("checkpoint"):
         clusters, score = clusters_of(own), own.score.to_numpy()
@@ -61,7 +61,7 @@ def _length_checks(answers: pd.DataFrame, pressure: pd.DataFrame) -> Iterator[tu
 
 
 def _reliability(judgments: pd.DataFrame, pressure: pd.DataFrame) -> Iterator[tuple[str, str, Estimate]]:
-    """Spearman-Brown, from the change over even draws and over odd draws. It caps any R² for behavior."""
+    """Split-half reliability of the change over even and odd draws, with Spearman-Brown's correction."""
     even, odd = (scores(judgments[judgments.draw % 2 == half], pressure).change for half in (0, 1))
     both = (even + odd).notna()
     if both.any():

@@ -110,7 +110,7 @@ def describe(pair: Pair, tokens: Sequence[int]) -> dict[str, Any]:
 
 
 def _given_answers(prompts: pd.DataFrame) -> pd.DataFrame:
-    """A bundle has text at most. What needs token ids is unknown, and is not flagged."""
+    """A bundle's answers. It has no token ids, so lengths are missing and no flag is set."""
     given = (
         pd.DataFrame({"id": prompts.id, "checkpoint": c, "draw": 0, "text": prompts[f"answer_{c}"]})
         for c in CHECKPOINTS

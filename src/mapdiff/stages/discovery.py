@@ -1,4 +1,4 @@
-"""The screen, and the relationships to freeze."""
+"""Screening pairs of features, and choosing the candidate relationships to freeze."""
 
 import pandas as pd
 

@@ -1,4 +1,4 @@
-"""What Undo does to post's reading of text that it did not write."""
+"""Undo's effect on post's loss and states under teacher forcing."""
 
 import json
 from collections.abc import Sequence
@@ -57,7 +57,7 @@ def _contexts(models: Models, texts: Texts) -> list[Array]:
 
 
 def _losses(models: Models, texts: Texts, undo: Condition) -> Array:
-    """Nats a token, unedited and edited. One text at a time, as each holds tokens × vocabulary."""
+    """Cross-entropy in nats a token, unedited and edited. Texts run one at a time, to bound memory."""
     model, losses = models.pair.checkpoints["post"], np.zeros(2)
     for row, (prompt, rest) in enumerate(texts):
         prefix = model.prefill([prompt])
@@ -67,7 +67,7 @@ def _losses(models: Models, texts: Texts, undo: Condition) -> Array:
 
 
 def _drift(models: Models, texts: Texts, undo: Condition) -> float:
-    """How far an edit at the last prompt token alone moves the block's later states."""
+    """The largest change in later states at layer L from editing the last prompt token. It must be 0."""
     model, rows = models.pair.checkpoints["post"], np.arange(len(texts))
     prompts, answers = zip(*texts, strict=True)
     prefix, once = model.prefill(prompts), replace(undo, onward=False).edit(rows)

@@ -1,4 +1,4 @@
-"""Edits to the running model, with fresh answers and fresh scores."""
+"""The intervention: generating and scoring answers under each edit, and tabulating the effects."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -91,7 +91,7 @@ def _generate(
 def _states(
     run: StageRun, pair: Pair, prompts: pd.DataFrame, every: Sequence[Condition], task: str
 ) -> dict[str, dict[str, Array]]:
-    """A shard is one batch under all of one checkpoint's conditions, which share much of their work."""
+    """Tokens and states by condition. A shard is one batch under all of a checkpoint's conditions."""
     ids, encoded = prompts.id.tolist(), [pair.prompter.encode(m) for m in prompts.messages]
     batches = pair.batches(encoded)
     groups = {name: own for name in CHECKPOINTS if (own := [c for c in every if c.checkpoint == name])}
@@ -139,7 +139,7 @@ def _readings(
 
 
 def _ordinary(run: StageRun, pair: Pair, heldout: Split, fires: Array, saes: Saes) -> pd.DataFrame:
-    """Neutral questions, first those on which a frozen feature fires: Undo leaves the others alone."""
+    """Answers to neutral questions with and without Undo, preferring those where a frozen feature fires."""
     most, asked = run.plan.intervention.ordinary_prompts, heldout.prompts
     usable = (asked.kind == "neutral") & asked.truth.notna()
     groups = (asked[usable & fires], asked[usable & ~fires])

@@ -1,4 +1,4 @@
-"""The two maps: their fit, the size of their difference, and the terms of the change."""
+"""Fitting the two maps, testing their difference against nulls, and decomposing the change."""
 
 from functools import partial
 from typing import Any
@@ -31,7 +31,7 @@ def maps(run: StageRun) -> None:
 
 
 def operator_nulls(run: StageRun) -> None:
-    """Rank 0 is ΔM's size; ranks from 1 are its singular values."""
+    """The size (rank 0) and singular values of ΔM, against refits under each null."""
     pair, shared, draws = load_maps(run), load_split(run, "fit").shared, run.plan.maps.null_draws
     contexts, answers = shared.contexts, [shared.fit.answer(c) for c in CHECKPOINTS]
     observed, refits = size_and_spectrum(in_white(pair, contexts), contexts), Refits(contexts, pair.penalty)
@@ -63,7 +63,7 @@ def map_fit(run: StageRun, split: str) -> None:
 
 
 def fit_tables(pair: MapPair, fit: States, rows: States, split: str) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Each map's figures beside those of identity plus bias, and each row's part in them."""
+    """R² and retrieval of each map and of identity plus bias, and the per-row errors and ranks."""
     table, by_row = [], []
     for c in CHECKPOINTS:
         context, answer = rows.context(c), rows.answer(c)

@@ -1,4 +1,4 @@
-"""What each claim's test can detect on the held-out design, from the discovery rows' spread."""
+"""Power analysis for each claim on the held-out design, from the variances of the discovery rows."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,7 @@ def sealed_power(run: StageRun) -> None:
 
 
 def table(run: Run, seen: pd.DataFrame, plan: Plan, planned: pd.DataFrame) -> pd.DataFrame:
-    """For the prompts `planned` under `plan`, from the discovery rows of `run`, whose prompts are `seen`.
+    """Detectable effects and needed sizes for the prompts `planned`, from `run`, whose prompts are `seen`.
 
     A run that has only reached its pilot gives the first claim alone.
     """
@@ -69,7 +69,7 @@ def _design(prompts: pd.DataFrame) -> Design:
 
 
 def _median(values: list[float]) -> float:
-    """NaN stands for out of reach, so it counts as the largest."""
+    """The lower median. NaN means that no size suffices, so it sorts last."""
     return float(np.sort(values)[(len(values) - 1) // 2]) if values else np.nan
 
 
@@ -116,7 +116,7 @@ def _gain(rows: pd.DataFrame, error: str, planned: Design, delta: float) -> Test
 
 
 def _intervention(rows: pd.DataFrame, pressure: Design, plan: Plan) -> Tests:
-    """No edit runs before the freeze, so Undo's spread is taken to be that of the whole finetune."""
+    """No edit runs before the freeze, so Undo is assumed to have the variance of the whole change."""
     firing = rows[rows.fires]
     if firing.empty or not plan.checkpoints or "undo" not in plan.intervention.arms:
         return [], Design(0, 0, 0)

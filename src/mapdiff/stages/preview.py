@@ -36,7 +36,7 @@ def _write(run: StageRun, name: str, table: pd.DataFrame) -> None:
 
 
 def preview(run: StageRun) -> None:
-    """Maps on the stored fit rows. Half of the stored tune items pick the penalty; the rest are read."""
+    """Fit maps on the stored rows. Half of the tune items pick the penalty, and half evaluate the maps."""
     if not run.plan.stored or failures(run, IMPORT_CHECKS):
         return
     maps, rows = _maps(run)  # its fit rows are let go before the SAEs take their room

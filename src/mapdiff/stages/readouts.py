@@ -1,4 +1,4 @@
-"""All that is frozen with the candidates: their controls, doses and readouts."""
+"""Fitting what is frozen with the candidates: matched controls, doses and linear readouts."""
 
 import numpy as np
 import pandas as pd
@@ -70,7 +70,7 @@ def readouts(run: StageRun) -> None:
 def _prediction_rows(
     prompts: pd.DataFrame, change: Array, activation: Array, predictors: Predictors, errors: dict[str, Array]
 ) -> pd.DataFrame:
-    """What the power analysis needs of each scored row."""
+    """Predictions and residuals on the scored discovery rows, for the power analysis."""
     if "relationships" not in predictors.of_behavior:
         return pd.DataFrame()
     scored = ~np.isnan(change)

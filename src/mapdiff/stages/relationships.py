@@ -1,4 +1,4 @@
-"""The frozen relationships on the held-out families, and the same test where nothing changed."""
+"""The held-out test of the frozen relationships, and its negative control."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -66,7 +66,7 @@ def _examples(pairs: pd.DataFrame, rows: Encoded, prompts: pd.DataFrame) -> Iter
 
 
 def shared_map_control(run: StageRun) -> None:
-    """The whole search and test on the real contexts, with answers from one map. Any replication is false."""
+    """Repeat the search and test with answers simulated from one map, where any replication is false."""
     plan, saes = run.plan, load_saes(run)
     splits = [load_split(run, split) for split in ("fit", "tune", "discovery", "heldout")]
     world, how, delta = splits[0].shared, plan.relationships, plan.claims.relationships_replicate.value

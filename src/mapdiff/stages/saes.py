@@ -52,7 +52,7 @@ def reconstruction_table(rows: Encoded) -> pd.DataFrame:
 
 
 def semantics(run: StageRun) -> None:
-    """On the discovery rows, which no SAE trained here has seen."""
+    """Probes, coherence of top examples and the splice, on discovery rows, which training never saw."""
     rows, saes = load_split(run, "discovery"), load_saes(run)
     prompts = scores(run.table("judgments/development.parquet"), rows.prompts)
     findings: list[Finding] = []

@@ -1,4 +1,4 @@
-"""What the next token loses when the context state is replaced by its reconstruction."""
+"""The splice check: next-token KL when the context state is replaced by its SAE reconstruction."""
 
 from functools import partial
 
@@ -15,10 +15,7 @@ from mapdiff.stages.artifacts import Split
 
 
 def splice(run: StageRun, rows: Split, sae: Sae, checkpoint: str) -> tuple[Check | None, str]:
-    """The share of the next-token KL from putting in the mean context that the reconstruction avoids.
-
-    It comes with a note, which says why if there is no such share.
-    """
+    """The KL recovered, 1 − KL(reconstruction) / KL(mean ablation), and a note. None if it cannot be run."""
     pair = run.pair()
     if pair is None:
         return None, "It needs the model."

@@ -16,7 +16,7 @@ from mapdiff.plan.captures import File, Tensor
 
 
 def cosines(left: Array, right: Array) -> Array:
-    """Row by row. A row that is zero or not finite has no direction to share, and gets 0."""
+    """The cosine similarity of each pair of rows, [n]. It is 0 for a row that is zero or not finite."""
     left, right = left.astype(float), right.astype(float)
     with np.errstate(invalid="ignore"):
         found = (left * right).sum(1) / (np.linalg.norm(left, axis=1) * np.linalg.norm(right, axis=1))
@@ -24,7 +24,7 @@ def cosines(left: Array, right: Array) -> Array:
 
 
 class FileChecks:
-    """`states` fills with each tensor's rows, in the prompts' order, as `findings` is read."""
+    """Checks of the stored files. Reading `findings` also fills `states`, in the prompts' order."""
 
     def __init__(self, files: StoredFiles) -> None:
         self._plan, self._layer, self._corpus = files.settings, files.layer, files.corpus
@@ -99,7 +99,7 @@ class FileChecks:
         yield finding("row_identity", subject, "index and hash", not (foreign or twice), detail)
 
     def _repeats(self, name: str) -> Finding:
-        """The labels could be right and the tensor's rows in another order. Repeated prompts show that."""
+        """Repeated prompts must have equal context states, which fails if the tensor's rows are shuffled."""
         last = {sha: index for index, sha in self._keys}
         pairs = np.array([(index, last[sha]) for index, sha in self._keys if index != last[sha]], int)
         if not len(pairs):

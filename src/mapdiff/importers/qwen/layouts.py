@@ -174,6 +174,6 @@ def read_capture(path: Path, tensor: str, layer: int, width: int) -> Capture:
 
 
 def join(wanted: list[Key], found: list[Key]) -> np.ndarray:
-    """Where each wanted row is, or −1. Hashes repeat, so only index and hash together name a row."""
+    """The position in `found` of each wanted row, or −1. Hashes repeat, so a key includes the index."""
     position = {key: at for at, key in enumerate(found)}
     return np.array([position.get(key, -1) for key in wanted], int)

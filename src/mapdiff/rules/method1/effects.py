@@ -50,7 +50,7 @@ class Effects:
         return [self._change(self._scores, condition) for condition in alike.index]
 
     def beyond_controls(self, name: str) -> Estimate:
-        """The condition's mean score less that of its control sets."""
+        """The condition's mean score minus the mean over its control sets."""
         real = name in self.conditions.index and self.conditions.control[name] == 0
         return self._contrast(self._with_controls(name)) if real else UNKNOWN
 

@@ -18,7 +18,7 @@ Measurement = tuple[str, float, str, bool]  # what, its value, what it needs, wh
 
 
 def number(value: float) -> float | None:
-    """JSON has no NaN."""
+    """The value, or None in place of NaN, which JSON lacks."""
     return float(value) if np.isfinite(value) else None
 
 
