@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tiny import tiny_adapter, tiny_pair
 
 from mapdiff.errors import Refusal
+from mapdiff.importers.qwen.recapture import as_stored
 from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.models.weights import load_model
 
@@ -106,7 +107,7 @@ def test_weights_in_common_are_held_once_and_neither_checkpoint_changes(qwen, pa
 def test_bfloat16_captures_are_float32_arrays_close_to_those_of_float32(qwen, pair_in):
     answers = {"pre": [ANSWER, [5]], "post": [[6, 7, 8], ANSWER]}
     exact, rounded = (pair_in(qwen, post="adapter", dtype=dtype) for dtype in ("float32", "bfloat16"))
-    wanted, found = (pair.recapture([PROMPT, PROMPT[:2]], answers) for pair in (exact, rounded))
+    wanted, found = (as_stored(pair, [PROMPT, PROMPT[:2]], answers) for pair in (exact, rounded))
     for name in wanted:
         assert 0 < np.linalg.norm(found[name] - wanted[name]) < 0.05 * np.linalg.norm(wanted[name])
     captured = rounded.capture(["a", "b"], [PROMPT, PROMPT[:2]])

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file, save_file
 
 from mapdiff.errors import Refusal
+from mapdiff.importers.qwen.recapture import as_stored
 from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.models.weights import load_model
 
@@ -164,7 +165,7 @@ def test_recapture_gives_the_plain_means_of_the_merged_model_and_keeps_no_model(
     answers = {"pre": [[5, 6], [7], []], "post": [[8], [9, 10, 11], [12]]}
     pair = pair_in(folder, post="adapter", batch_size=2, generation={"sink_ratio": 0})
     used = weakref.ref(pair.checkpoints["post"].model)
-    found = pair.recapture(prompts, answers)
+    found = as_stored(pair, prompts, answers)
     assert used() is None
     assert len(found) == 6
     for (c, model), text, row in itertools.product(models.items(), answers, range(3)):

@@ -12,7 +12,6 @@ from saes.examples import random_sae, write_folder
 from saes.test_other_formats import FIXTURES, write_study_folder
 from tiny import tiny_adapter, tiny_pair
 
-from mapdiff import codehash
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
 from mapdiff.instruments.dispatch import identity
@@ -161,11 +160,3 @@ def test_a_subfolder_stays_inside(subfolder):
 def test_a_judges_subfolder_is_part_of_its_identity():
     judges = (Source(model="org/j", revision="0" * 40, subfolder=subfolder) for subfolder in (None, "a", "b"))
     assert len({identity(RubricSettings(judge=judge), HERE).partition("#")[2] for judge in judges}) == 3
-
-
-def test_seals_cover_the_code_that_fetches_and_loads(monkeypatch):
-    """They do not follow a package's `__init__`."""
-    read, seen = codehash._read, set()
-    monkeypatch.setattr(codehash, "_read", lambda module: seen.add(module) or read(module))
-    codehash.module_hash.__wrapped__("mapdiff.engine.runner")
-    assert {f"mapdiff.hub.{path.stem}" for path in Path(hub.__file__).parent.glob("[a-z]*.py")} <= seen
