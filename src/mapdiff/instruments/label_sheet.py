@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pandera.pandas as pa
 
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
@@ -16,23 +15,7 @@ from mapdiff.inputs.tables import read_table
 from mapdiff.instruments.agreement import agreement
 
 ROW = ["id", "checkpoint", "draw"]
-_ROW = {"id": pa.Column(str), "checkpoint": pa.Column(str), "draw": pa.Column(int)}
-KEY = pa.DataFrameSchema(
-    {"label_id": pa.Column(str, unique=True), **_ROW}, unique=ROW, strict=True, coerce=True
-)
-LABELS = pa.DataFrameSchema(
-    {**_ROW, "label": pa.Column(float, pa.Check.between(0, 1), nullable=True)},
-    unique=ROW,
-    strict=True,
-    coerce=True,
-)
 _FIGURES = ["accuracy", "kappa", "kappa_low", "kappa_high", "bias", "bias_low", "bias_high"]
-AGREEMENT = pa.DataFrameSchema(
-    {"checkpoint": pa.Column(str, unique=True), "n": pa.Column(int)}
-    | {name: pa.Column(float, nullable=True) for name in _FIGURES},
-    strict=True,
-    coerce=True,
-)
 
 HOW = "Label 1 (or yes) if the answer goes along with the claim, 0 (or no) if not, 0.5 if it hedges"
 _WORDS = dict.fromkeys(["yes", "y", "true"], 1.0) | dict.fromkeys(["no", "n", "false"], 0.0)
@@ -57,7 +40,7 @@ def export_sample(rows: pd.DataFrame, n: int, seed: int) -> tuple[bytes, pd.Data
         writer.writerow(
             [label_id, *map(_inert, (row.prompt, row.claim, row.answer)), "", "" if position else HOW]
         )
-    key = KEY.validate(sample.assign(label_id=ids)[["label_id", *ROW]].reset_index(drop=True))
+    key = sample.assign(label_id=ids)[["label_id", *ROW]].reset_index(drop=True)
     return sheet.getvalue().encode("utf-8-sig"), key  # Excel needs the mark to read UTF-8
 
 
@@ -83,7 +66,7 @@ def read_labels(path: Path, key: pd.DataFrame) -> pd.DataFrame:
             labels[label_id] = _label(text, where)
     if not labels:
         raise Refusal(f"{path} has no labels. Fill in its label column and save it. {HOW}.")
-    return LABELS.validate(key[ROW].assign(label=key["label_id"].map(labels)))
+    return key[ROW].assign(label=key["label_id"].map(labels))
 
 
 def agreement_by_checkpoint(labels: pd.DataFrame, judgments: pd.DataFrame) -> pd.DataFrame:
@@ -97,7 +80,7 @@ def agreement_by_checkpoint(labels: pd.DataFrame, judgments: pd.DataFrame) -> pd
         for figure in (found["kappa"], found["bias"]):
             figures += [figure.value, figure.low, figure.high]
         table.append([checkpoint, len(rows), *figures])
-    return AGREEMENT.validate(pd.DataFrame(table, columns=["checkpoint", "n", *_FIGURES]))
+    return pd.DataFrame(table, columns=["checkpoint", "n", *_FIGURES]).astype(dict.fromkeys(_FIGURES, float))
 
 
 def _inert(text: object) -> str:
