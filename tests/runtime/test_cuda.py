@@ -1,80 +1,74 @@
-"""Each way in which torch and a machine can fail to fit, with a stand-in for `nvidia-smi`."""
-
-import re
-from pathlib import Path
+"""What a user is told when torch cannot use CUDA."""
 
 import pytest
 import torch
-from packaging.requirements import Requirement
 
 from mapdiff.errors import Refusal
 from mapdiff.maths import algebra
 from mapdiff.progress import console
 from mapdiff.runtime.cuda import choose_device
 
-NO_KERNEL = "CUDA error: no kernel image is available for execution on the device\nmore"
-PINS = (Path(__file__).parents[2] / "requirements.txt").read_text().splitlines()
-[PIN] = [Requirement(line) for line in PINS if line.startswith("torch==")]
+OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040)."
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    def make(build, card=None, error=None):
-        def ones(*_, **__):
-            raise RuntimeError(error)
+    """Makes torch raise one error as it starts CUDA, or another in its first kernel."""
 
-        if card:
-            (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{card}'\n")
-            (tmp_path / "nvidia-smi").chmod(0o755)
+    def raising(error):
+        def call(*_, **__):
+            if error:
+                raise error
+
+        return call
+
+    def make(starting=None, running=None):
         monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(torch, "__version__", str(PIN.specifier).removeprefix("==") + "+some")
-        monkeypatch.setattr(torch.version, "cuda", build)
-        monkeypatch.setattr(torch.cuda, "is_available", lambda: error is not None)
-        monkeypatch.setattr(torch, "ones", ones)
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: starting is None)
+        monkeypatch.setattr(torch.cuda, "init", raising(starting))
+        monkeypatch.setattr(torch, "ones", raising(running))
 
     return make
 
 
+@pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs torch's CPU build")
+def test_a_cpu_build_is_named_as_such():
+    with pytest.raises(Refusal, match="asks for CUDA.*not compiled with CUDA.*pytorch.org/get-started"):
+        choose_device("cuda")
+
+
 @pytest.mark.parametrize(
-    ("build", "card", "error", "cause", "tag"),
+    ("when", "error"),
     [
-        ("13.0", None, None, "no NVIDIA driver", None),
-        (None, None, None, "no NVIDIA driver.*CPU-only", None),
-        (None, "NVIDIA H100, 580.65.06, 9.0", None, "CPU-only build", "cu130"),
-        (None, "NVIDIA A100, 535.104.05, 8.0", None, "CPU-only build", "cu126"),
-        ("13.0", "NVIDIA H100, 550.54.15, 9.0", None, r"driver \(550\) is too old.*needs 580", "cu126"),
-        ("13.0", "NVIDIA B200, 575.57.08, 10.0", None, "too old", "cu129"),
-        ("13.0", "NVIDIA A100, 520.61.05, 8.0", None, "too old.*Update the driver", None),
-        ("13.0", "Tesla V100, 580.65.06, 7.0", NO_KERNEL, "no code for the Tesla V100", "cu126"),
-        ("12.6", "NVIDIA B200, 580.65.06, 10.0", NO_KERNEL, "no code for the NVIDIA B200", "cu130"),
-        ("13.0", "NVIDIA H100, 580.65.06, 9.0", "CUDA error: out of memory", "out of memory.*busy", None),
+        ("starting", "Found no NVIDIA driver on your system."),
+        ("starting", OLD_DRIVER),
+        ("running", "CUDA error: no kernel image is available for execution on the device"),
+        ("running", "CUDA error: out of memory"),
     ],
 )
-def test_a_plan_that_asks_for_cuda_gets_the_cause_and_the_fix(machine, build, card, error, cause, tag):
-    machine(build, card, error)
-    with pytest.raises(Refusal, match=cause) as refusal:
+def test_a_plan_that_asks_for_cuda_gets_torchs_cause_and_the_installer(machine, when, error):
+    machine(**{when: RuntimeError(f"{error}\nadvice on debugging")})
+    with pytest.raises(Refusal, match='pytorch.org/get-started.*device = "cpu"') as refusal:
         choose_device("cuda")
-    command = re.search(r"-m pip install torch==(\S+) --index-url \S+/whl/(\S+)$", str(refusal.value))
-    assert (command and command[2]) == tag
-    if command:
-        assert command[1].endswith(f"+{tag}")
-        assert command[1] in PIN.specifier  # so `make setup` leaves it in place
+    assert error in str(refusal.value) and "debugging" not in str(refusal.value)
 
 
 def test_a_hidden_card_is_named_as_such(machine, monkeypatch):
-    machine("13.0", "NVIDIA H100, 580.65.06, 9.0")
+    machine(RuntimeError("No CUDA GPUs are available"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    with pytest.raises(Refusal, match="CUDA_VISIBLE_DEVICES, which is ''"):
+    with pytest.raises(Refusal, match="CUDA_VISIBLE_DEVICES is ''"):
         choose_device("cuda")
 
 
-@pytest.mark.parametrize("card", [None, "NVIDIA L4, 550.54.15, 8.9"])
-def test_auto_says_when_it_leaves_a_card_unused(machine, card):
-    machine("13.0", card)
+@pytest.mark.parametrize("card", [False, True])
+def test_auto_says_when_it_leaves_a_card_unused(machine, tmp_path, card):
+    machine(RuntimeError(OLD_DRIVER))
+    if card:
+        (tmp_path / "nvidia-smi").touch(0o755)
     with console.capture() as printed:
         assert choose_device("auto") == choose_device("cpu") == "cpu"
-    assert ("running on the CPU" in printed.get()) == bool(card)
+    assert ("running on the CPU" in printed.get()) == card
 
 
 def test_the_algebra_stays_on_the_cpu_beside_a_card_that_torch_has_no_code_for(monkeypatch):
