@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from mapdiff.errors import Refusal
 from mapdiff.runtime.cuda import choose_device
+from mapdiff.runtime.mkl import warm_up_mkl
 
 LABELS = ("entailment", "neutral", "contradiction")
 MAX_TOKENS = 192
@@ -38,6 +39,7 @@ class Nli:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+        warm_up_mkl()
         self._order = label_order(folder)
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         self._model = AutoModelForSequenceClassification.from_pretrained(

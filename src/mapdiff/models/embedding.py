@@ -8,6 +8,7 @@ import numpy as np
 from mapdiff.maths.arrays import Array
 from mapdiff.plan.section import Source
 from mapdiff.runtime import hub
+from mapdiff.runtime.mkl import warm_up_mkl
 from mapdiff.runtime.pretrained import load
 
 BATCH = 64
@@ -17,6 +18,7 @@ def embed(source: Source, base: Path, texts: Sequence[str]) -> Array:
     """Unit vectors [n, e]: the mean of the encoder's last states."""
     import torch
 
+    warm_up_mkl()
     folder = hub.fetch(source, base)
     tokenizer, model = (
         load("AutoTokenizer", folder, source),

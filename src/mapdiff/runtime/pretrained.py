@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from mapdiff.errors import Refusal
 from mapdiff.plan.section import Source
 from mapdiff.runtime.hub import name_of
+from mapdiff.runtime.mkl import warm_up_mkl
 
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 TEMPLATE_DATE = datetime(2025, 1, 1)
@@ -42,6 +43,7 @@ def language_model(folder: Path, source: Source, dtype: str) -> Any:
     """On the CPU, with every weight read from its files."""
     import torch
 
+    warm_up_mkl()
     options = {"dtype": getattr(torch, dtype), "use_safetensors": True, "output_loading_info": True}
     model, info = load("AutoModelForCausalLM", folder, source, ignore_mismatched_sizes=True, **options)
     if missing := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
