@@ -45,7 +45,9 @@ class Edited:
         self._base, self._shift, self.prefill = base, shift, base.prefill
 
     def _vectors(self, prefix: Prefix, rows: Array) -> Array:
-        return self._shift(self._base.replay(prefix, rows, [()] * len(rows)).context).astype(np.float32)
+        distinct, copies = np.unique(rows, return_inverse=True)  # a prompt's rows must get the same bits
+        context = self._base.replay(prefix, distinct, [()] * len(distinct)).context
+        return self._shift(context).astype(np.float32)[copies]
 
     def generate(
         self,
@@ -77,7 +79,7 @@ def _plus(answers: list[Array], own: Array) -> list[Array]:
 
 
 def _both(own: Array, edit: Edit | None, *, later: bool) -> Edit:
-    if edit and later and not edit.onward:
+    if edit and later and not np.all(edit.onward):
         raise ValueError("A planted control cannot run the context arm.")
     return Edit(own + edit.vectors if edit else own, onward=True)
 

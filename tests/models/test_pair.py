@@ -1,14 +1,16 @@
 import json
-from itertools import count
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from tiny import WIDTH
+from tiny import WIDTH, ration
 
-from mapdiff.models.edit import Edit, of_rows
+from mapdiff.models.checkpoint import _add
+from mapdiff.models.edit import Edit, by_prompt, of_rows
 from mapdiff.models.embedding import embed
 from mapdiff.models.pair import unpadded
 from mapdiff.models.pooling import mean_of_draws, pool, repeats
@@ -142,9 +144,15 @@ def test_each_edit_is_reached_with_it_on_and_read_with_it_off(saved, pair_in):
         assert_allclose(found["reached"], found["read"] + later, atol=1e-4)
 
 
-@pytest.mark.parametrize("rows_at_once", [4, 7, 100])
-def test_edits_run_together_give_what_each_gives_alone(saved, pair_in, monkeypatch, rows_at_once):
-    pair, batches = pair_in(saved("gemma2"), generation=SAMPLED, batch_size=4), []
+@pytest.mark.parametrize(
+    ("rows_at_once", "batch_size", "largest"),
+    [(4, 4, 3), (7, 4, 6), (12, 100, 11), (100, 9, 16), (100, 100, 22)],
+)
+def test_edits_run_together_give_what_each_gives_alone(
+    saved, pair_in, monkeypatch, rows_at_once, batch_size, largest
+):
+    """The four prompts have 5, 6, 5 and 6 rows."""
+    pair, batches = pair_in(saved("gemma2"), generation=SAMPLED, batch_size=batch_size), []
     prompts, model = encoded(pair), pair.checkpoints["post"]
     monkeypatch.setattr("mapdiff.models.pair.MERGED_TOKENS", rows_at_once * 2 * (max(map(len, prompts)) + 6))
     a, b, c = 3 * np.random.default_rng(0).normal(size=(3, len(TEXTS), WIDTH))
@@ -152,7 +160,7 @@ def test_edits_run_together_give_what_each_gives_alone(saved, pair_in, monkeypat
     edits = [Edit(a, True), Edit(c, False), None, Edit(b, True), Edit(0 * a, True), Edit(c, True)]
     with model.model.base_model.register_forward_hook(lambda *seen: batches.append(len(seen[2][0]))):
         together = pair.edited("post", TEXTS, prompts, edits)
-    assert max(batches) == 2 * min(rows_at_once, 8)
+    assert max(batches) == 2 * largest
     prefix = model.prefill(prompts)
     for edit, found in zip(edits, together, strict=True):
         trace = pair.generate("post", prefix, TEXTS, of_rows(edit, pair.rows(prefix)))
@@ -170,7 +178,56 @@ def test_a_zero_dose_really_runs_and_changes_no_bit(saved, pair_in):
     none, same = pair.edited("post", TEXTS, encoded(pair), [None, zero])
     for name in none:
         assert_array_equal(same[name], none[name])
-    drift = count()  # a model that never does the same twice
-    pair.checkpoints["post"].model.base_model.layers[0].register_forward_hook(lambda *s: s[2] + next(drift))
-    none, drifted = pair.edited("post", TEXTS, encoded(pair), [None, zero])
-    assert (drifted["tokens"] != none["tokens"]).any()
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.integers(2, 9))
+def test_a_prompt_has_one_batch_or_several_of_one_size(counts, size):
+    prompts = np.repeat(np.arange(len(counts)), counts)
+    batches = list(by_prompt(prompts, size))
+    assert list(dict.fromkeys(np.concatenate(batches))) == list(range(len(prompts)))
+    assert max(map(len, batches)) <= size
+    for prompt, count in enumerate(counts):
+        own = [batch for batch in batches if prompt in prompts[batch]]
+        assert len(own) == -(-count // size) and len({len(batch) for batch in own}) == 1
+        assert set(np.flatnonzero(prompts == prompt)[:2]) <= set(own[0])
+
+
+def zero_dose_edits():
+    """Unedited, zero, two edits too small to change a float32 state, and a real one that skips a prompt."""
+    vectors = np.random.default_rng(0).normal(size=(len(TEXTS), WIDTH))
+    real = Edit(3 * vectors * np.arange(len(TEXTS))[:, None], True)
+    return [None, Edit(0 * vectors, True), Edit(1e-20 * vectors, True), Edit(1e-20 * vectors, False), real]
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "rows_in_memory"),
+    [(64, None), (5, None), (2, None), (64, 27)],
+    ids=["one batch", "several", "a prompt in two", "out of memory"],
+)
+def test_batch_shape_cannot_pass_for_an_edits_effect(saved, pair_in, batch_size, rows_in_memory):
+    pair = pair_in(saved("llama"), generation=SAMPLED, batch_size=batch_size)
+    model, prompts = pair.checkpoints["post"].model, encoded(pair)
+    model.base_model.layers[2].register_forward_hook(lambda *s: s[2] + len(s[2]) % 7)
+    failed = ration(model, lambda: (rows_in_memory or np.inf) * max(map(len, prompts)))
+    none, *same, real = pair.edited("post", TEXTS, prompts, zero_dose_edits())
+    assert bool(failed) == bool(rows_in_memory)
+    for found in same:
+        for name in none:
+            assert_array_equal(found[name], none[name])
+    assert (real["tokens"] != none["tokens"]).any()
+    assert (pair.edited("post", TEXTS[:1], prompts[:1], [None])[0]["tokens"] != none["tokens"][:1]).any()
+
+
+@pytest.mark.parametrize(
+    "faulty",
+    [lambda state, vectors: -_add(state, vectors), lambda state, vectors: _add(state, vectors[::-1].copy())],
+    ids=["corrupts states", "mixes up rows"],
+)
+def test_a_zero_dose_shows_up_a_faulty_hook(saved, pair_in, monkeypatch, faulty):
+    pair = pair_in(saved("llama"))
+    wanted = capture(pair)["tokens_post"]
+    monkeypatch.setattr("mapdiff.models.checkpoint._add", faulty)
+    none, zero, *_, real = zero_dose_edits()
+    none, zero, *_ = pair.edited("post", TEXTS, encoded(pair), [none, zero, real, real])
+    assert_array_equal(none["tokens"], wanted)
+    assert (zero["tokens"] != wanted).any()

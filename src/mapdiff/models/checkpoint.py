@@ -95,18 +95,13 @@ class Checkpoint:
         ids, mask = (t.flip(1) for t in self._pad([prompt[-2::-1] for prompt in prompts]))
         history = histories([0] * len(prompts), (prompt[:-1] for prompt in prompts), mask.cpu().numpy() > 0)
         cache = DynamicCache()
-        with once_each(self._every_part, history, self.device), self._tap() as seen:
+        with once_each(self._every_part, history, self.device), self._tap(ids) as seen:
             self.model.base_model(
                 input_ids=ids,
                 attention_mask=mask,
                 position_ids=_positions(mask),
                 past_key_values=cache,
                 use_cache=True,
-            )
-        if seen[0].shape[:-1] != ids.shape:
-            raise Refusal(
-                f"The blocks of {type(self.model).__name__} give more than one state a token. "
-                "Capture the states you want yourself, and give them as a bundle."
             )
         norms = seen[0].norm(dim=2).masked_fill(mask == 0, torch.nan).nanmedian(1).values
         last = torch.tensor([prompt[-1] for prompt in prompts], device=self.device)
@@ -132,6 +127,7 @@ class Checkpoint:
             ),
             len(rows),
             prefix.mask.shape[1] + 1 + uniforms.shape[1],
+            groups=rows,
         )
         return _trace(*zip(*(row for part in parts for row in part), strict=True))
 
@@ -151,9 +147,8 @@ class Checkpoint:
         states: list[list[Array]] = [[] for _ in alive]
         for step in range(most + 1):
             mask = torch.cat([mask, mask.new_ones(len(alive), 1)], dim=1)
-            shift = edit.vectors[alive, None] if edit and (edit.onward or step == 0) else None
             block, logits = self._forward(
-                ids[:, None], mask, cache, history[:, None], shift, logits=step < most
+                ids[:, None], mask, cache, history[:, None], of_rows(edit, alive), step, logits=step < most
             )
             for row, state in zip(alive, block[:, 0], strict=True):
                 states[row].append(state)
@@ -209,19 +204,15 @@ class Checkpoint:
         texts = [[token, *answer] for token, answer in zip(last.tolist(), answers, strict=True)]
         ids, real = self._pad(texts)
         history = histories(rows.tolist(), texts, real.cpu().numpy() > 0)
-        shift = None
-        if edit:
-            edited = edit.onward | (np.arange(ids.shape[1]) == 0)
-            shift = edit.vectors[:, None] * edited[:, None]
-        return self._forward(ids, torch.cat([mask, real], dim=1), cache, history, shift, logits=logits)
+        return self._forward(ids, torch.cat([mask, real], dim=1), cache, history, edit, 0, logits=logits)
 
     def _forward(
-        self, ids: Tensor, mask: Tensor, cache: Any, history: Array, shift: Array | None, *, logits: bool
+        self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
     ) -> tuple[Array, Tensor | None]:
         """The block's output after the edit and before it, [n, t, 2, d], and the logits if asked for."""
         positions, scores = _positions(mask)[:, -ids.shape[1] :], None
         shared = once_each(self._parts_before_edit, history, self.device)
-        with shared, self._tap(shift, stop=not logits) as seen, suppress(_Reached):
+        with shared, self._tap(ids, edit, at, stop=not logits) as seen, suppress(_Reached):
             scores = self.model(
                 input_ids=ids,
                 attention_mask=mask,
@@ -229,22 +220,29 @@ class Checkpoint:
                 past_key_values=cache,
                 use_cache=True,
             ).logits.float()
-        if not seen[0].isfinite().all() or (scores is not None and scores.amax().isnan()):
-            raise Refusal(
-                'The model gave NaN or infinite values. Check its weights, or set dtype = "float32".'
-            )
-        return torch.stack(seen, 2).cpu().numpy(), scores
+        return finite_states(seen, scores), scores
 
     @contextmanager
-    def _tap(self, shift: Array | None = None, *, stop: bool = False) -> Iterator[list[Tensor]]:
-        """Edit and record the block's own output. `hidden_states` can miss edits, and ends normalised."""
+    def _tap(
+        self, ids: Tensor, edit: Edit | None = None, at: int = 0, *, stop: bool = False
+    ) -> Iterator[list[Tensor]]:
+        """Hook that edits the block's output and records it after and before the edit, each [n, t, d].
+
+        `ids` [n, t] start `at` tokens after the last prompt token. transformers' `hidden_states` would not
+        do: they can miss a hook's edit, and the last is normalised.
+        """
         seen: list[Tensor] = []
 
         def hook(_module: Any, _inputs: Any, output: Any) -> Any:
             state = before = output[0] if isinstance(output, tuple) else output
-            if shift is not None:
-                # Added in float32, so that bfloat16 rounds once. What is recorded is what later blocks get.
-                state = (state + torch.as_tensor(shift).to(state.device, torch.float32)).to(state.dtype)
+            if state.shape[:-1] != ids.shape:
+                raise Refusal(
+                    f"The blocks of {type(self.model).__name__} give more than one state a token. "
+                    "Capture the states you want yourself, and give them as a bundle."
+                )
+            if edit:
+                where = torch.as_tensor(edit.mask(at + np.arange(ids.shape[1])), device=state.device)
+                state = torch.where(where[..., None], _add(state, edit.vectors), state)
             seen.extend([state.float(), before.float()])
             if stop:
                 raise _Reached
@@ -267,6 +265,18 @@ class Checkpoint:
         ids = torch.tensor([[*s, *[0] * (longest - len(s))] for s in sequences], device=self.device)
         lengths = torch.tensor([len(s) for s in sequences], device=self.device)
         return ids, (torch.arange(longest, device=self.device) < lengths[:, None]).long()
+
+
+def _add(state: Tensor, vectors: Array) -> Tensor:
+    """Add in float32, so that bfloat16 rounds once."""
+    return (state + torch.as_tensor(vectors[:, None]).to(state.device, torch.float32)).to(state.dtype)
+
+
+def finite_states(seen: list[Tensor], logits: Tensor | None) -> Array:
+    """Stack what `_tap` recorded, [n, t, 2, d], and refuse NaN or infinite values."""
+    if not seen[0].isfinite().all() or (logits is not None and logits.amax().isnan()):
+        raise Refusal('The model gave NaN or infinite values. Check its weights, or set dtype = "float32".')
+    return torch.stack(seen, 2).cpu().numpy()
 
 
 def _trace(answers: Tokens, states: Sequence[Array]) -> Trace:

@@ -1,6 +1,6 @@
-"""Edits to the block's output, and batches of them."""
+"""Steering vectors added to the block's output, and their merging into shared batches."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,26 +10,58 @@ from mapdiff.maths.arrays import Array
 
 @dataclass(frozen=True)
 class Edit:
-    """Vectors [n, d] added to the block's output at the last prompt token, and after it if `onward`."""
+    """Vectors [n, d] added to the block's output at the last prompt token, and after it if `onward`.
+
+    Each flag is one bool, or an array [n] in a merged batch.
+    """
 
     vectors: Array
-    onward: bool
+    onward: bool | Array
+    applied: bool | Array = True  # False bypasses the addition: the zero-dose check's reference
+
+    def mask(self, positions: Array) -> Array:
+        """Where to add, [n, t], for token `positions` [t] counted from the last prompt token."""
+        onward, applied = (np.reshape(flag, (-1, 1)) for flag in (self.onward, self.applied))
+        return applied & np.where(onward, positions >= 0, positions == 0)
 
 
 def of_rows(edit: Edit | None, rows: slice | Array) -> Edit | None:
-    return Edit(edit.vectors[rows], edit.onward) if edit else None
+    if edit is None:
+        return None
+    flags = (flag[rows] if isinstance(flag, np.ndarray) else flag for flag in (edit.onward, edit.applied))
+    return Edit(edit.vectors[rows], *flags)
 
 
-def in_batches(edits: Mapping[int, Edit], size: int) -> Iterator[tuple[Array, Array, Edit]]:
-    """The edits' nonzero vectors, at most `size` at once: the key and the row of each, and all as one edit.
+def merge(edits: Sequence[Edit | None], shape: tuple[int, int]) -> tuple[Edit, Array, Array]:
+    """Stack edits of `shape` (prompts, d) into one of m rows, grouped by prompt.
 
-    Those of one row stay together, since they can share the blocks before the edit.
+    A prompt's rows are its unedited run, each all-zero edit, and then each edit with a nonzero vector for it.
+    Also returns each row's prompt [m], and the row that holds each edit's result, [edits, prompts].
     """
-    for onward in (True, False):
-        keys = np.array([key for key, edit in edits.items() if edit.onward == onward])
-        if len(keys):
-            vectors = np.stack([edits[key].vectors for key in keys], axis=1)
-            acting = np.argwhere(vectors.any(2))
-            for start in range(0, len(acting), size):
-                rows, which = acting[start : start + size].T
-                yield keys[which], rows, Edit(vectors[rows, which], onward)
+    unedited = Edit(np.zeros(shape, np.float32), onward=True, applied=False)
+    every = [unedited, *(edit or unedited for edit in edits)]
+    vectors = np.stack([edit.vectors for edit in every], axis=1)
+    onward, applied = np.array([(edit.onward, edit.applied) for edit in every]).T
+    acts = vectors.any(2)
+    runs = acts | (applied & ~acts.any(0))
+    runs[:, 0] = True
+    order = np.argsort(acts.any(0), kind="stable")
+    prompts, rank = np.nonzero(runs[:, order])
+    which = order[rank]
+    rows = np.tile(np.flatnonzero(which == 0), (len(every), 1))
+    rows[which, prompts] = np.arange(len(prompts))
+    return Edit(vectors[prompts, which], onward[which], applied[which]), prompts, rows[1:]
+
+
+def by_prompt(prompts: Array, size: int) -> Iterator[Array]:
+    """Split rows, whose `prompts` [m] are sorted, into batches of whole prompts and at most `size` rows.
+
+    A prompt with more rows gets batches of equal size to itself; repeats of its last row fill the last one.
+    """
+    start, ends = 0, np.searchsorted(prompts, prompts, side="right")
+    while start < len(prompts):
+        end = ends[ends <= max(start + size, ends[start])].max()
+        count = -(-(end - start) // size)
+        each = -(-(end - start) // count)
+        yield from np.minimum(start + np.arange(count * each), end - 1).reshape(count, each)
+        start = end

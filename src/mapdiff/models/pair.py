@@ -1,7 +1,6 @@
 """The two checkpoints of a study, run on the same prompt ids."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.models.edit import Edit, in_batches, of_rows
+from mapdiff.models.edit import Edit, by_prompt, merge, of_rows
 from mapdiff.models.pooling import mean_of_draws, pool, uniforms
 from mapdiff.models.prompting import Prompter
 from mapdiff.plan.schema import Checkpoints, Generation
@@ -105,28 +104,22 @@ class Pair:
     def edited(
         self, checkpoint: str, ids: Sequence[str], prompts: "Tokens", edits: Sequence[Edit | None]
     ) -> list[dict[str, Array]]:
-        """Each edit's answers, and their states with it on (`reached`) and switched off (`read`).
+        """Generate under each edit, which has one vector a prompt. None is the unedited model.
 
-        An edit has a vector a prompt, and every array has a row a prompt. A prompt whose vector is zero gets
-        the unedited answers. An edit that is zero throughout does run, in a batch like the unedited one, as
-        it is the check that a zero dose changes nothing.
+        Returns for each: `tokens` [n, draws, max_tokens], `context` [n, d], and the answer state [n, d] with
+        the edit added (`reached`) and before it is (`read`). A prompt's conditions share one batch, so the
+        zero-dose check takes the real edits' path. A prompt that an edit skips gets its unedited result.
         """
-        prefix, everyone = self.checkpoints[checkpoint].prefill(prompts), np.arange(len(ids))
-        run = partial(self._edited, checkpoint, prefix, ids)
-        unedited = run(everyone, None)
-        acting = {number: edit for number, edit in enumerate(edits) if edit and edit.vectors.any()}
-        found = [
-            run(everyone, edit) if edit and number not in acting else deepcopy(unedited)
-            for number, edit in enumerate(edits)
-        ]
+        run = partial(self._edited, checkpoint, self.checkpoints[checkpoint].prefill(prompts), ids)
+        merged, prompt_of, row_of = merge(edits, (len(ids), self.prompter.config.hidden_size))
         length = max(map(len, prompts)) + self.generation.max_tokens
         answers = min(MERGED_BATCHES * self.settings.batch_size, MERGED_TOKENS // length)
-        size = max(len(ids), answers // self.generation.draws)
-        for numbers, rows, edit in in_batches(acting, size):
-            for name, array in run(rows, edit).items():
-                for number, row, value in zip(numbers, rows, array, strict=True):
-                    found[number][name][row] = value
-        return found
+        size = max(len(ids), answers // self.generation.draws, 2)  # room for the unedited and zero rows
+        batches = list(by_prompt(prompt_of, size))
+        parts = [run(prompt_of[batch], of_rows(merged, batch)) for batch in batches]
+        arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        found_at = np.searchsorted(np.concatenate(batches), row_of)  # passes over repeated rows
+        return [{name: array[rows] for name, array in arrays.items()} for rows in found_at]
 
     def _edited(
         self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], prompts: Array, edit: Edit | None

@@ -50,14 +50,21 @@ class BackOff:
         self._what, self._make_room = what, make_room
         self._tokens = math.inf
 
-    def run(self, work: Callable[[slice], T], rows: int, length: int) -> list[T]:
-        """The results of `work` on consecutive parts of the rows. It must leave nothing half done."""
+    def run(self, work: Callable[[slice], T], rows: int, length: int, groups: Any = None) -> list[T]:
+        """Call `work` on consecutive slices of `rows` rows of `length` tokens. It must be safe to retry.
+
+        Neighbours with equal `groups` [rows] stay in one slice if they fit.
+        """
         import torch
 
         done: list[T] = []
         start = 0
         while start < rows:
             size = int(min(rows - start, max(self._tokens / length, 1)))
+            if groups is not None and start + size < rows:
+                size = next(
+                    (n for n in range(size, 0, -1) if groups[start + n] != groups[start + n - 1]), size
+                )
             try:
                 done.append(work(slice(start, start + size)))
                 start += size
