@@ -11,7 +11,6 @@ from mapdiff.maths.arrays import Array
 from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
-from mapdiff.models.weights import load_model
 
 Shift = Callable[[Array], Array]  # from context states [n, d] to the vectors [n, d] that their answers gain
 
@@ -92,5 +91,6 @@ class PlantedPair(Pair):
 
     @cached_property
     def checkpoints(self) -> dict[str, Any]:
-        pre = Unedited(load_model(self.settings, "pre", self.base), self.settings.layer)
+        loaded = self.load("pre")
+        pre = loaded if self.plain else Unedited(loaded.model, self.settings.layer)
         return {"pre": pre, "post": Edited(pre, self.edit(pre.model)) if self.edit else pre}

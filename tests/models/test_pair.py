@@ -38,7 +38,7 @@ def test_all_four_cells_are_means_over_the_generated_ids(saved, pair_in, monkeyp
     a, b, ab, end = pair.prompter.tokenizer.convert_tokens_to_ids(["a", "b", "ab", "</s>"])
     assert pair.prompter.tokenizer("ab", add_special_tokens=False)["input_ids"] == [ab]
     script = iter([a, b, end, b, a, b, b])
-    monkeypatch.setattr("mapdiff.models.checkpoint._choose", lambda *_: torch.tensor([next(script)]))
+    monkeypatch.setattr("mapdiff.models.checkpoint.next_tokens", lambda *_: torch.tensor([next(script)]))
     arrays, [prompt] = capture(pair, TEXTS[:1]), encoded(pair, TEXTS[:1])
     answers = {"pre": [a, b], "post": [b, a, b, b]}
     for weights in answers:
@@ -54,7 +54,7 @@ def test_all_four_cells_are_means_over_the_generated_ids(saved, pair_in, monkeyp
 
 
 def test_empty_answers_have_a_context_and_no_answer_state(saved, pair_in, monkeypatch):
-    monkeypatch.setattr("mapdiff.models.checkpoint._choose", lambda logits, *_: logits.argmax(1) * 0)
+    monkeypatch.setattr("mapdiff.models.checkpoint.next_tokens", lambda logits, *_: logits.argmax(1) * 0)
     arrays = capture(pair_in(saved("llama")))
     assert np.isfinite(arrays["context_post"]).all()
     assert np.isnan(arrays["answer_post"]).all() and np.isnan(arrays["answer_pre_on_post_text"]).all()

@@ -1,7 +1,7 @@
-"""Generation, replay and edits at one block of a decoder model.
+"""Batched generation and teacher forcing that read and edit the output of one decoder block.
 
-All but the last token of each prompt run once, into a `Prefix`. Every draw, replay and edit starts from it.
-Each of them runs in parts when the device's memory runs out.
+Prompts are prefilled once, into a `Prefix`; every draw, replay and edit continues from its KV cache.
+A batch is split when the GPU runs out of memory.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,33 +23,38 @@ from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
 from mapdiff.runtime.memory import BackOff
 
 Tokens = Sequence[Sequence[int]]
-REPLAY_ROWS = 32  # answers of like length run together, so that little is spent on padding
+REPLAY_ROWS = 32  # replays run in chunks of similar length, to limit padding
 
 
 @dataclass(frozen=True)
 class Prefix:
-    cache: Any  # None or emptied if there was no room; each use then runs its own prompts again
-    mask: Tensor  # [n, longest − 1], padded on the left
-    last: Tensor  # the prompts' last tokens, [n]
+    """A batch of n prompts, prefilled up to but not including each one's last token."""
+
+    prompts: Tokens
     typical_norm: Array  # the median norm of each prompt's states, [n]
-    prompts: Tokens = ()
+    cache: Any = None  # KV cache; None or emptied when memory ran out, and each use then prefills again
+    mask: Any = None  # the cache's attention mask, [n, longest − 1], padded on the left
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.prompts))
 
 
 @dataclass(frozen=True)
 class Trace:
-    """The block's output over a batch of answers."""
+    """n answers, with the block's output at their tokens."""
 
     answers: list[list[int]]
-    context: Array  # [n, d]
+    context: Array  # at the last prompt token, [n, d]
     tokens: list[Array]  # each [len(answer), d]
-    unedited: list[Array]  # the same before the edit is added, which is what a replay without it gives
+    unedited: list[Array]  # `tokens` before the edit is added; equal to a replay with no edit
 
 
 class _Reached(Exception):
-    """Ends a forward pass at the block, when only states are wanted."""
+    """Early exit from a forward pass at the block, when no logits are needed."""
 
 
-_caches: WeakSet[Any] = WeakSet()  # of every prefix in use: both checkpoints share the device
+_caches: WeakSet[Any] = WeakSet()  # every live prefix's KV cache, since both checkpoints share the device
 
 
 def _drop_caches() -> bool:
@@ -61,6 +66,8 @@ def _drop_caches() -> bool:
 
 
 class Checkpoint:
+    """A causal language model, hooked at the output of block `layer`."""
+
     def __init__(self, model: Any, layer: int) -> None:
         self.model, self.device = model, next(model.parameters()).device
         count = model.config.get_text_config().num_hidden_layers
@@ -79,17 +86,17 @@ class Checkpoint:
 
     @torch.inference_mode()
     def prefill(self, prompts: Tokens) -> Prefix:
+        """Run the prompts once, for any number of continuations."""
+
         def work(part: slice) -> Prefix:
             prefix = self._prefill(prompts[part])
-            return prefix if len(prefix.last) == len(prompts) else replace(prefix, cache=None)
+            return prefix if len(prefix.prompts) == len(prompts) else replace(prefix, cache=None)
 
         parts = self._prefilling.run(work, len(prompts), max(map(len, prompts)))
-        if len(parts) == 1:
-            _caches.add(parts[0].cache)
-            return parts[0]
-        mask = self._pad([prompt[1:] for prompt in prompts])[1].flip(1)
-        last, norms = torch.cat([p.last for p in parts]), np.concatenate([p.typical_norm for p in parts])
-        return Prefix(None, mask, last, norms, prompts)
+        if len(parts) > 1:
+            return Prefix(prompts, np.concatenate([part.typical_norm for part in parts]))
+        _caches.add(parts[0].cache)
+        return parts[0]
 
     def _prefill(self, prompts: Tokens) -> Prefix:
         ids, mask = (t.flip(1) for t in self._pad([prompt[-2::-1] for prompt in prompts]))
@@ -104,8 +111,7 @@ class Checkpoint:
                 use_cache=True,
             )
         norms = seen[0].norm(dim=2).masked_fill(mask == 0, torch.nan).nanmedian(1).values
-        last = torch.tensor([prompt[-1] for prompt in prompts], device=self.device)
-        return Prefix(cache, mask, last, norms.cpu().numpy(), prompts)
+        return Prefix(prompts, norms.cpu().numpy(), cache, mask)
 
     @torch.inference_mode()
     def generate(
@@ -117,16 +123,16 @@ class Checkpoint:
         stop: frozenset[int],
         edit: Edit | None = None,
     ) -> Trace:
-        """Answers to the prefix's `rows`, without their stop token, capturing states on the way.
+        """Generate from the prompts at `rows` [n], recording the block's states. Stop tokens are dropped.
 
-        `uniforms` [n, most tokens] holds each answer's own random numbers, so it ignores its batch mates.
+        `uniforms` [n, max_tokens] are the random numbers, so that sampling does not depend on the batch.
         """
         parts = self._generating.run(
             lambda part: self._generate(
                 prefix, rows[part], uniforms[part], temperature, stop, of_rows(edit, part)
             ),
             len(rows),
-            prefix.mask.shape[1] + 1 + uniforms.shape[1],
+            prefix.longest + uniforms.shape[1],
             groups=rows,
         )
         return _trace(*zip(*(row for part in parts for row in part), strict=True))
@@ -154,7 +160,7 @@ class Checkpoint:
                 states[row].append(state)
             if logits is None:
                 break
-            ids = _choose(logits[:, -1], uniforms[alive, step], temperature)
+            ids = next_tokens(logits[:, -1], uniforms[alive, step], temperature)
             tokens = ids.cpu().numpy()
             going = np.array([token not in stop for token in tokens.tolist()])
             if not going.any():
@@ -170,41 +176,42 @@ class Checkpoint:
 
     @torch.inference_mode()
     def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None = None) -> Trace:
-        """The states over given answer ids."""
+        """Teacher forcing: the block's states when `answers` follow the prompts at `rows`."""
         order = np.argsort([len(answer) for answer in answers], kind="stable")
         states: dict[int, Array] = {}
         for chunk in np.array_split(order, -(-len(order) // REPLAY_ROWS)):
             own = [answers[i] for i in chunk]
             block = self._force_in_parts(prefix, rows[chunk], own, of_rows(edit, chunk), logits=False)
-            states |= {i: row[: len(answers[i]) + 1] for i, row in zip(chunk, block, strict=True)}
+            states.update(zip(chunk, block, strict=True))
         return _trace(answers, [states[i] for i in range(len(answers))])
 
     @torch.inference_mode()
     def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: Edit | None = None) -> Array:
-        """Of the next token, after the prompt and after each answer token: [n, 1 + longest, vocabulary]."""
-        return self._force_in_parts(prefix, np.arange(len(answers)), answers, edit, logits=True)
+        """Teacher-forced next-token log-probabilities, [n, 1 + longest answer, vocabulary], zero-padded."""
+        found = self._force_in_parts(prefix, np.arange(len(answers)), answers, edit, logits=True)
+        return torch.nn.utils.rnn.pad_sequence(list(map(torch.as_tensor, found)), batch_first=True).numpy()
 
     def _force_in_parts(
         self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
-    ) -> Array:
-        """The states, or else the log-probabilities. Positions past an answer's end mean nothing."""
-        length = 1 + max(map(len, answers))
-
-        def work(part: slice) -> Array:
-            block, scores = self._force(prefix, rows[part], answers[part], of_rows(edit, part), logits=logits)
-            found = block if scores is None else scores.log_softmax(2).cpu().numpy()
-            return np.pad(found, [(0, 0), (0, length - found.shape[1])] + [(0, 0)] * (found.ndim - 2))
-
-        return np.concatenate(self._replaying.run(work, len(rows), prefix.mask.shape[1] + length))
+    ) -> list[Array]:
+        parts = self._replaying.run(
+            lambda part: self._force(prefix, rows[part], answers[part], of_rows(edit, part), logits=logits),
+            len(rows),
+            prefix.longest + max(map(len, answers)),
+        )
+        return [row for part in parts for row in part]
 
     def _force(
         self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
-    ) -> tuple[Array, Tensor | None]:
+    ) -> list[Array]:
+        """Each row's states [1 + len(answer), 2, d], or with `logits` its log-probabilities."""
         cache, mask, last = self._select(prefix, rows, 1 + max(map(len, answers)))
         texts = [[token, *answer] for token, answer in zip(last.tolist(), answers, strict=True)]
         ids, real = self._pad(texts)
         history = histories(rows.tolist(), texts, real.cpu().numpy() > 0)
-        return self._forward(ids, torch.cat([mask, real], dim=1), cache, history, edit, 0, logits=logits)
+        block, scores = self._forward(ids, torch.cat([mask, real], dim=1), cache, history, edit, 0, logits)
+        found = block if scores is None else scores.log_softmax(2).cpu().numpy()
+        return [row[: len(text)] for row, text in zip(found, texts, strict=True)]
 
     def _forward(
         self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
@@ -252,12 +259,13 @@ class Checkpoint:
             yield seen
 
     def _select(self, prefix: Prefix, rows: Array, room: int) -> tuple[AnswerCache, Tensor, Tensor]:
-        """A private cache for `rows` with `room` for more tokens, their masks and their last tokens."""
+        """Copy the KV cache of `rows`, with `room` for more tokens; also their masks and last tokens."""
         if prefix.cache is None or not prefix.cache.layers:
             distinct, rows = np.unique(rows, return_inverse=True)
             prefix = self._prefill([prefix.prompts[i] for i in distinct])
         index = torch.as_tensor(rows, device=self.device)
-        return AnswerCache(prefix.cache, index, room), prefix.mask[index], prefix.last[index]
+        last = torch.tensor([prefix.prompts[row][-1] for row in rows], device=self.device)
+        return AnswerCache(prefix.cache, index, room), prefix.mask[index], last
 
     def _pad(self, sequences: Tokens) -> tuple[Tensor, Tensor]:
         """Pad on the right. The mask comes from the lengths, since the pad id may also be a real token."""
@@ -280,7 +288,7 @@ def finite_states(seen: list[Tensor], logits: Tensor | None) -> Array:
 
 
 def _trace(answers: Tokens, states: Sequence[Array]) -> Trace:
-    """From each row's states as `_forward` gives them, starting at the last prompt token."""
+    """Split each row's states [1 + len(answer), 2, d], which start at the last prompt token."""
     context = np.stack([row[0, 0] for row in states])
     return Trace([list(a) for a in answers], context, [s[1:, 0] for s in states], [s[1:, 1] for s in states])
 
@@ -289,7 +297,8 @@ def _positions(mask: Tensor) -> Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)
 
 
-def _choose(logits: Tensor, uniforms: Array, temperature: float) -> Tensor:
+def next_tokens(logits: Tensor, uniforms: Array, temperature: float) -> Tensor:
+    """Greedy or inverse-CDF sampling from `logits` [n, vocabulary], given `uniforms` [n]."""
     if temperature == 0:
         return logits.argmax(1)
     cumulative = (logits.double() / temperature).softmax(1).cumsum(1)

@@ -1,10 +1,10 @@
 """The two checkpoints of a study, run on the same prompt ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Pair:
     generation: Generation
     seed: int
     base: Path
+    plain: bool = field(default=False, kw_only=True)  # turns off every speed-up, to check a result
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -36,12 +37,17 @@ class Pair:
 
     @cached_property
     def checkpoints(self) -> dict[str, "Checkpoint"]:
+        pre = self.load("pre")
+        return {"pre": pre, "post": self.load("post", pre=pre.model)}
+
+    def load(self, checkpoint: str, *, merged: bool = False, pre: Any = None) -> "Checkpoint":
+        """Load one checkpoint afresh. `merged` and `pre` are those of `load_model`."""
         from mapdiff.models.checkpoint import Checkpoint
+        from mapdiff.models.plain import PlainCheckpoint
         from mapdiff.models.weights import load_model
 
-        pre = load_model(self.settings, "pre", self.base)
-        post = load_model(self.settings, "post", self.base, pre=pre)
-        return {"pre": Checkpoint(pre, self.settings.layer), "post": Checkpoint(post, self.settings.layer)}
+        model = load_model(self.settings, checkpoint, self.base, merged, pre=pre, prepack=not self.plain)
+        return (PlainCheckpoint if self.plain else Checkpoint)(model, self.settings.layer)
 
     def batches(self, prompts: Sequence[Sequence[int]]) -> list[Array]:
         """Positions of prompts of like length, with at most `batch_size` answers a batch."""
@@ -51,7 +57,7 @@ class Pair:
 
     def rows(self, prefix: "Prefix") -> Array:
         """Each prompt's position, once for each draw."""
-        return np.repeat(np.arange(len(prefix.last)), self.generation.draws)
+        return np.repeat(np.arange(len(prefix.prompts)), self.generation.draws)
 
     def generate(
         self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: Edit | None = None
@@ -111,6 +117,8 @@ class Pair:
         zero-dose check takes the real edits' path. A prompt that an edit skips gets its unedited result.
         """
         run = partial(self._edited, checkpoint, self.checkpoints[checkpoint].prefill(prompts), ids)
+        if self.plain:
+            return [run(np.arange(len(ids)), edit) for edit in edits]
         merged, prompt_of, row_of = merge(edits, (len(ids), self.prompter.config.hidden_size))
         length = max(map(len, prompts)) + self.generation.max_tokens
         answers = min(MERGED_BATCHES * self.settings.batch_size, MERGED_TOKENS // length)

@@ -17,7 +17,13 @@ from mapdiff.runtime.pretrained import language_model
 
 
 def load_model(
-    settings: Checkpoints, checkpoint: str, base: Path, merged: bool = False, *, pre: Any = None
+    settings: Checkpoints,
+    checkpoint: str,
+    base: Path,
+    merged: bool = False,
+    *,
+    pre: Any = None,
+    prepack: bool = True,
 ) -> Any:
     """An adapter stays unmerged, since merging in bfloat16 rounds small updates away, unless `merged`.
 
@@ -27,7 +33,12 @@ def load_model(
     device, folder, name = choose_device(settings.device), hub.fetch(source, base), hub.name_of(source)
     if not (folder / ADAPTER_CONFIG).is_file():
         model = onto(language_model(folder, source, settings.dtype), device, name)
-        if device == "cpu" and settings.dtype == "float32" and torch.backends.mkldnn.is_available():
+        if (
+            prepack
+            and device == "cpu"
+            and settings.dtype == "float32"
+            and torch.backends.mkldnn.is_available()
+        ):
             _prepack(model)
         return model
     # On its own copy of pre, as loading some adapters changes the weights under them.

@@ -1,0 +1,67 @@
+"""The reference runner: each sequence alone and unpadded, through the model's ordinary forward pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mapdiff.maths.arrays import Array
+from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, finite_states, next_tokens
+from mapdiff.models.edit import Edit, of_rows
+from mapdiff.runtime.memory import fitting
+
+
+class PlainCheckpoint(Checkpoint):
+    """`Checkpoint` with no batching, prefix sharing, preallocated KV cache or early exit."""
+
+    @torch.inference_mode()
+    def prefill(self, prompts: Tokens) -> Prefix:
+        states = (torch.as_tensor(self._run(prompt[:-1])[0][:, 0]) for prompt in prompts)
+        return Prefix(prompts, np.array([own.norm(dim=1).median().item() for own in states], np.float32))
+
+    def _generate(
+        self,
+        prefix: Prefix,
+        rows: Array,
+        uniforms: Array,
+        temperature: float,
+        stop: frozenset[int],
+        edit: Edit | None,
+    ) -> list[tuple[list[int], Array]]:
+        found = []
+        for i, row in enumerate(rows):
+            prompt, own = prefix.prompts[row], of_rows(edit, slice(i, i + 1))
+            block, logits, cache = self._run(prompt, own, at=1 - len(prompt))
+            answer: list[int] = []
+            states = [block[-1]]
+            for uniform in uniforms[i]:
+                if (token := int(next_tokens(logits[-1:], uniform[None], temperature))) in stop:
+                    break
+                answer.append(token)
+                block, logits, cache = self._run([token], own, len(answer), cache)
+                states.append(block[-1])
+            found.append((answer, np.stack(states)))
+        return found
+
+    def _force(
+        self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
+    ) -> list[Array]:
+        found = []
+        for i, (row, answer) in enumerate(zip(rows, answers, strict=True)):
+            last = len(prefix.prompts[row]) - 1
+            block, scores, _ = self._run(
+                [*prefix.prompts[row], *answer], of_rows(edit, slice(i, i + 1)), -last
+            )
+            found.append(scores[last:].log_softmax(1).cpu().numpy() if logits else block[last:])
+        return found
+
+    def _run(
+        self, tokens: Sequence[int], edit: Edit | None = None, at: int = 0, cache: Any = None
+    ) -> tuple[Array, Tensor, Any]:
+        """One pass: the block's states [t, 2, d], logits [t, vocabulary] and transformers' KV cache."""
+        ids = torch.tensor([tokens], device=self.device)
+        with self._tap(ids, edit, at) as seen:
+            output = fitting(lambda: self.model(ids, past_key_values=cache, use_cache=True), "One prompt")
+        return finite_states(seen, output.logits)[0], output.logits[0].float(), output.past_key_values
