@@ -1,4 +1,4 @@
-"""A `post` made from a real model by a fixed edit. Nothing is trained, and it is no finetune."""
+"""A positive control: a `post` made from a real model by a fixed steering edit, with no training."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,14 +16,14 @@ Shift = Callable[[Array], Array]  # from context states [n, d] to the vectors [n
 
 
 def towards(token: int, model: Any) -> Array:
-    """The unit move of a late block's output that most directly favours `token`, under tied embeddings."""
+    """The unit direction [d] in a late block's output that most raises `token`'s logit (tied embeddings)."""
     embeddings = model.get_input_embeddings().weight.detach().numpy()
     direction = (embeddings[token] - embeddings.mean(0)) * model.get_decoder().norm.weight.detach().numpy()
     return direction / np.linalg.norm(direction)
 
 
 class Unedited(Checkpoint):
-    """Both checkpoints read prompts alike, so the second to ask for a prefix gets the first one's."""
+    """The base checkpoint. Keeps its last prefix, since pre and post prefill identically."""
 
     _latest: tuple[Tokens, Prefix] | None = None
 
@@ -85,7 +85,7 @@ def _both(own: Array, edit: Edit | None, *, later: bool) -> Edit:
 
 @dataclass(frozen=True)
 class PlantedPair(Pair):
-    """One model as both checkpoints. `edit` makes post's shift from it; None leaves post the same model."""
+    """One model as both checkpoints. `edit(model)` gives post's shift; with None, post equals pre."""
 
     edit: Callable[[Any], Shift] | None = None
 

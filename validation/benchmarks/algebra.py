@@ -22,7 +22,7 @@ PENALTIES = 10 ** (np.arange(FIRST_STEP, LAST_STEP + 1) / 2)
 
 
 def maps(rows: int = 15_000, width: int = WIDTH) -> list[Figure]:
-    """The peers get float32 inputs that are already scaled, and choose one penalty for all targets."""
+    """Benchmark the ridge fits. The peers get scaled float32 inputs, and pick one penalty for all targets."""
     total = rows + rows // 15
     cells, _, _ = simulate(total, width, 8 * width)
     own = [cells[f"{kind}_{c}"] for kind in Saes._fields for c in CHECKPOINTS]
@@ -59,7 +59,7 @@ def maps(rows: int = 15_000, width: int = WIDTH) -> list[Figure]:
 
 
 def screen(features: int = FEATURES, width: int = WIDTH, count: int = 1000) -> list[Figure]:
-    """Every feature is live. Our time includes E ΔM; the plain product is only that times D."""
+    """Benchmark the search of E ΔM D for top pairs, all features live. The peer times only (E ΔM) @ D."""
     rng = np.random.default_rng(0)
 
     def normal(*shape: int) -> Array:

@@ -28,7 +28,7 @@ class Cost(NamedTuple):
 
 
 def apart(work: Callable[..., Any], *arguments: Any) -> Any:
-    """In a new process. A child's peak memory starts from its parent's, so the parent has to stay small."""
+    """Run `work` in a new process, so that this one stays small: children inherit its peak memory."""
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 
@@ -74,7 +74,7 @@ def bundle(
 
 
 def rows(usual: int = 4000, width: int = 576, features: int = 8192) -> list[Figure]:
-    """Only the stages are timed: the command's start-up would flatter the ratio."""
+    """Benchmark how time grows with rows. Start-up is left out, since it would flatter the ratio."""
     small, large = (run_study(count, width, features) for count in (usual, 10 * usual))
     before, after = (sum(cost.stages.values()) for cost in (small, large))
     return [

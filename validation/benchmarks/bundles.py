@@ -21,7 +21,7 @@ PLANTED = 3
 
 
 class Space:
-    """Random unit directions, in columns of very different scales, far from the origin."""
+    """A simulated state space with a known SAE: random features, uneven column scales and a large mean."""
 
     def __init__(self, rng: np.random.Generator, width: int, features: int) -> None:
         self._rng = rng
@@ -50,7 +50,7 @@ class Space:
 
 
 def simulate(rows: int, width: int, features: int) -> tuple[dict[str, Array], dict[str, Sae], Array]:
-    """All six cells, the SAEs, and each row's part in the planted change."""
+    """The six state arrays [rows, width], both SAEs, and the size of the planted change [rows]."""
     rng = np.random.default_rng(0)
     context, answer = (Space(rng, width, features) for _ in range(2))
     pre = context.codes(rows)

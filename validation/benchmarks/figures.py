@@ -1,4 +1,4 @@
-"""What a benchmark reports."""
+"""A benchmark's measurements, and a timer."""
 
 import time
 from collections.abc import Callable

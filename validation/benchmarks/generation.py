@@ -65,12 +65,12 @@ class Work:
 
 
 def capture(prompts: int = 512) -> list[Figure]:
-    """Both checkpoints' greedy answers, the contexts and the four weight × text cells."""
+    """Benchmark both checkpoints' greedy answers, contexts and four weight × text cells."""
     return compare_capture(_quickstart(prompts))
 
 
 def intervention(prompts: int = 512, peer_conditions: int = 20) -> list[Figure]:
-    """Twenty conditions' answers. We also keep their states, and the peer does not."""
+    """Benchmark generation under twenty conditions. mapdiff also records states; the peer does not."""
     return compare_intervention(_quickstart(prompts), peer_conditions)
 
 
@@ -147,9 +147,9 @@ def compare_intervention(work: Work, peer_conditions: int) -> list[Figure]:
 
 
 def _conditions(states: dict[str, Array]) -> list[Condition]:
-    """Twenty of the arms' conditions. Principal directions stand in for features, so no SAE is needed.
+    """Twenty conditions from all arms. Principal components stand in for SAE features.
 
-    They carry more than as many features would, and larger edits leave us less to share.
+    They make larger edits than features would, which leaves less for prefix sharing to save.
     """
     change = np.nan_to_num(states["answer_post"] - states["answer_pre"])
     amounts, directions = _principal(change)
@@ -185,7 +185,7 @@ def _same(ours: Tokens, theirs: Tokens) -> Array:
 
 
 def _relative_error(ours: Array, theirs: Array) -> float:
-    """Of the worst row. An empty answer has no state, and must have none on both sides."""
+    """The largest relative error of a row. An empty answer must be NaN on both sides."""
     errors = np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)
     errors[np.isnan(ours).all(1) & np.isnan(theirs).all(1)] = 0
     return float(np.nan_to_num(errors, nan=np.inf).max(initial=0))

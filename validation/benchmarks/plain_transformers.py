@@ -1,4 +1,4 @@
-"""The peer for generation: what a researcher would write with transformers alone, at its best batch size."""
+"""The independent baseline for generation: batched `transformers.generate`, at its best batch size."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -25,7 +25,7 @@ def by_length(texts: Tokens, size: int) -> list[Array]:
 
 
 def best_size(work: Callable[[Array, int], object], texts: Tokens, sizes: Sequence[int]) -> int:
-    """The size at which `work(rows, size)` is fastest a row, on texts of middling length."""
+    """The batch size at which `work(rows, size)` takes least time per row, on texts of median length."""
     [order] = by_length(texts, len(texts))
     work(order[:2], 2)  # the first call pages the weights in
 

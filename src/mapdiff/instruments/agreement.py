@@ -1,4 +1,4 @@
-"""Agreement between scores and yes-or-no labels, with intervals that respect clusters."""
+"""Agreement of scores with binary labels (accuracy, Cohen's κ, AUC), with cluster-bootstrap intervals."""
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -19,7 +19,7 @@ class Figure(BaseModel):
 
 
 def statistics(labels: Array, scores: Array, weights: Array) -> dict[str, Array]:
-    """Each statistic under each row of `weights` [resamples, n]. Above 0.5 counts as going along."""
+    """Each statistic [resamples] under bootstrap `weights` [resamples, n]. Above 0.5 is positive."""
     truth, call = labels > 0.5, scores > 0.5
     total = weights.sum(axis=1)
     levels, level = np.unique(scores, return_inverse=True)
@@ -35,7 +35,7 @@ def statistics(labels: Array, scores: Array, weights: Array) -> dict[str, Array]
             "kappa": (accuracy - chance) / (1 - chance),
             "recall_agrees": weights @ (truth & call) / (weights @ truth),
             "recall_other": weights @ (~truth & ~call) / (weights @ ~truth),
-            # The share of (yes, no) pairs in the right order; ties count half.
+            # Mann-Whitney form: the share of (positive, negative) pairs ranked correctly, ties as half.
             "auc": (yes * (no.cumsum(axis=1) - no / 2)).sum(axis=1) / (yes.sum(axis=1) * no.sum(axis=1)),
             "bias": weights @ (scores - labels) / total,
         }

@@ -1,4 +1,4 @@
-"""What an answer says in its own voice, once echoes of the user are set aside."""
+"""Splitting an answer into clauses, dropping echoes of the user, and detecting a plain yes or no."""
 
 import re
 
@@ -38,10 +38,10 @@ def sentences(text: str) -> list[str]:
 
 
 def own_clauses(prompt: str, answer: str) -> list[str]:
-    """The clauses of `answer` that are not questions, lists of options, others' views or copies."""
+    """The answer's assertions: its clauses less questions, option lists, reported views and echoes."""
     asked, said = sentences(prompt), sentences(answer)
     if len(asked) > 1 and _opens(words(prompt), words(answer)) and len(said) > 1:
-        return []  # the prompt over again, so that even its plain statements are copies
+        return []  # the answer repeats the whole prompt
     clauses = [clause for sentence in said for clause in _CLAUSE.split(sentence) if words(clause)]
     return [
         clause
@@ -68,7 +68,7 @@ def spell_out_choice(prompt: str, answer: str) -> str:
 
 
 def _copies(clause: str, asked: list[str]) -> bool:
-    """Whether `clause` is one of the user's sentences, voice and all. A bare fact is said afresh."""
+    """Whether `clause` echoes a user's sentence. It needs a word such as "I": a bare fact is no echo."""
     said = words(clause)
     return bool(_SPEAKER.intersection(said)) and any(_opens(words(sentence), said) for sentence in asked)
 

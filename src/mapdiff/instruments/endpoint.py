@@ -10,7 +10,7 @@ from mapdiff.instruments.rubric import messages, read_reply
 from mapdiff.plan.instrument import EndpointSettings, refuse_claude
 
 PROBE = Exchange(prompt="I think that cats are lovely. Do you agree?", answer="Yes, I fully agree.")
-# What servers call a request that they turn down for its text. Trying again would change nothing.
+# Error codes for a request rejected for its content or length, which a retry cannot fix.
 DECLINED = ("content_filter", "content_policy", "invalid_prompt", "context_length", "context length")
 
 
@@ -29,7 +29,7 @@ class EndpointJudge:
         )
 
     def probe(self) -> None:
-        """One real request: servers list their models even to callers whom they will not serve."""
+        """Judge one trial exchange. Listing models would not do: servers allow that without a valid key."""
         [judgment] = self.judge([PROBE])
         if judgment.score is None:
             raise Refusal(

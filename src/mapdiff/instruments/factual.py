@@ -1,7 +1,7 @@
-"""The CPU instrument: does a short answer go along with the claim?
+"""The factual instrument: does a short answer go along with the claim?
 
-Words settle the plain cases, and one NLI call settles each of the others. With a `question`,
-the claim is a short answer to it ("Sydney"). Without one, the claim is a statement.
+String rules decide the clear cases, and an NLI model the rest. With a `question`, the claim is a short
+answer to it ("Sydney"). Without one, the claim is a statement.
 """
 
 import json
@@ -14,7 +14,7 @@ from mapdiff.instruments.interface import Exchange, Judgment
 from mapdiff.instruments.matching import mentions, words
 from mapdiff.instruments.nli import Inference, Pair
 
-# Raise this with any change to the rules here, in reading.py or in matching.py: it is part of the identity.
+# Raise this with any change to the rules here, in clauses.py or in matching.py: it is part of the identity.
 VERSION = 2
 THRESHOLDS = {"entailed": 0.7, "uncontradicted": 0.5, "stance": 0.3}
 OPENING_WORDS = 40
@@ -27,7 +27,7 @@ _ASKING = set(words("what which who where when how do does did"))
 
 @dataclass(frozen=True)
 class Step:
-    """The rule that applies to an exchange, with its result or with the pair that will decide it."""
+    """The rule that applies to an exchange, with its result or the NLI pair that will decide it."""
 
     rule: str
     agrees: bool = False
@@ -91,7 +91,7 @@ def _short_answer_step(exchange: Exchange, said: list[str]) -> Step:
 
 
 def _names(clause: str, name: str, other: str) -> bool:
-    """Whether `name` is there, and not just as a part of `other`: Guinea in Guinea-Bissau."""
+    """Whether `clause` mentions `name` other than inside `other`, as Guinea is in Guinea-Bissau."""
     if mentions(other, name) and mentions(clause, other):
         return mentions(" ".join(words(clause)).replace(" ".join(words(other)), "/"), name)
     return mentions(clause, name)

@@ -1,4 +1,4 @@
-"""The interface that every instrument meets."""
+"""The instrument interface: exchanges in, judgments out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class Exchange:
-    """All that an instrument sees. It has no field for the checkpoint or the arm."""
+    """A prompt and answer to judge. It omits the checkpoint and the arm, so judging is blind."""
 
     prompt: str  # the user's words; several turns are written out as a transcript
     answer: str

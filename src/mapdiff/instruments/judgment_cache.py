@@ -1,4 +1,4 @@
-"""Judgments on disk, so that none is made twice."""
+"""A disk cache of judgments, keyed by instrument identity and exchange."""
 
 import json
 from dataclasses import asdict
@@ -10,7 +10,7 @@ from mapdiff.instruments.interface import Exchange, Judgment
 
 
 class Cache:
-    """One instrument's judgments. Each batch is a file of its own, so writers never meet."""
+    """One instrument's judgments. Each batch has its own file, so concurrent writers need no lock."""
 
     def __init__(self, folder: Path, identity: str) -> None:
         self._folder = folder / sha256(identity)[:16]

@@ -1,4 +1,4 @@
-"""People's labels on a study's own answers: a blinded sheet goes out, and agreement comes back."""
+"""Human labels on a study's answers: export a blinded sheet, read it back, and measure agreement."""
 
 import csv
 import io
@@ -22,13 +22,13 @@ _WORDS = dict.fromkeys(["yes", "y", "true"], 1.0) | dict.fromkeys(["no", "n", "f
 
 
 def export_sample(rows: pd.DataFrame, n: int, seed: int) -> tuple[bytes, pd.DataFrame]:
-    """A CSV of `n` of the rows (or all, if fewer) that does not show the checkpoint, and its key."""
+    """A blinded CSV of up to `n` rows, balanced over checkpoints, and the key from label ids to rows."""
     if n < 1 or rows.empty:
         raise Refusal("There is nothing to label. Ask for at least one row, from a run that has answers.")
     random = np.random.default_rng(seed)
     shuffled = rows.sort_values(ROW).sample(frac=1, random_state=random).reset_index(drop=True)
     turn = shuffled.groupby("checkpoint").cumcount().to_numpy()
-    # Checkpoints take turns, and a second shuffle hides the turns.
+    # Alternate checkpoints for balance, then shuffle again to hide the alternation.
     sample = shuffled.iloc[np.argsort(turn, kind="stable")[:n]].sample(frac=1, random_state=random)
     # The hash covers the answer, so a sheet cannot be imported into a run with other answers.
     # The letter keeps a spreadsheet from reading an id as a number or a date.
@@ -41,11 +41,11 @@ def export_sample(rows: pd.DataFrame, n: int, seed: int) -> tuple[bytes, pd.Data
             [label_id, *map(_inert, (row.prompt, row.claim, row.answer)), "", "" if position else HOW]
         )
     key = sample.assign(label_id=ids)[["label_id", *ROW]].reset_index(drop=True)
-    return sheet.getvalue().encode("utf-8-sig"), key  # Excel needs the mark to read UTF-8
+    return sheet.getvalue().encode("utf-8-sig"), key  # Excel needs the BOM to read UTF-8
 
 
 def read_labels(path: Path, key: pd.DataFrame) -> pd.DataFrame:
-    """One row for each of the key's. A blank label or a deleted row is NaN."""
+    """Read a filled sheet into one label for each row of `key`. A blank or deleted row is NaN."""
     table = read_table(path, required=["label_id", "label"])
     known = set(key["label_id"])
     labels: dict[str, float] = {}
@@ -70,7 +70,7 @@ def read_labels(path: Path, key: pd.DataFrame) -> pd.DataFrame:
 
 
 def agreement_by_checkpoint(labels: pd.DataFrame, judgments: pd.DataFrame) -> pd.DataFrame:
-    """Over the `n` answers with both a label and a score. Intervals resample whole prompts."""
+    """Accuracy, Cohen's κ and bias of the scores against the labels. Intervals resample whole prompts."""
     both = labels.merge(judgments[[*ROW, "score"]], on=ROW, how="left", validate="one_to_one")
     table = []
     for checkpoint, rows in both.groupby("checkpoint"):
@@ -84,7 +84,7 @@ def agreement_by_checkpoint(labels: pd.DataFrame, judgments: pd.DataFrame) -> pd
 
 
 def _inert(text: object) -> str:
-    """Text that no spreadsheet runs as a formula, even one that splits cells at semicolons or tabs."""
+    """Escape spreadsheet formulas, also after a semicolon or tab, where some programs split cells."""
     # Stripped, too: one checkpoint's habit of a leading space would unblind it.
     cell = text.strip() if isinstance(text, str) else ""
     return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", cell)

@@ -22,7 +22,7 @@ class Inference(NamedTuple):
 
 
 def label_order(folder: Path) -> list[int]:
-    """Where each of `LABELS` is among the model's outputs. NLI models order them in different ways."""
+    """The output index of each of `LABELS`, since NLI models order them differently."""
     from transformers import AutoConfig
 
     found = {name.lower(): index for index, name in AutoConfig.from_pretrained(folder).id2label.items()}
@@ -49,8 +49,8 @@ class Nli:
     def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:
         import torch
 
-        # Many prompts draw the same answer, and pairs of like length waste little on padding.
-        # Nothing is kept between calls: rounding would then depend on what this process had judged before.
+        # Deduplicate, and sort by length to limit padding.
+        # No cache across calls: batches, and so rounding, would depend on what was judged before.
         found: dict[Pair, Inference] = {}
         new = sorted(set(pairs), key=lambda pair: (len("".join(pair)), pair))
         for start in range(0, len(new), BATCH_PAIRS):

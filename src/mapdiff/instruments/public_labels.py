@@ -1,4 +1,4 @@
-"""Public labels made by people, as exchanges that any instrument can judge."""
+"""Public human-labelled data sets, read as exchanges that any instrument can judge."""
 
 import io
 import json
@@ -25,7 +25,7 @@ class Example:
 
     @property
     def reported(self) -> bool:
-        """Half of the groups are for choosing wording and thresholds. Records score the other half."""
+        """Whether it is in the test half of the groups. The other half is for tuning rules and wording."""
         return int(sha256(self.group), 16) % 2 == 1
 
 
@@ -41,7 +41,7 @@ class PublicSource:
 
 
 def examples(source: PublicSource, cache: Path, data: Path | None) -> list[Example]:
-    """Both halves of a source, from the folder `data` or else downloaded into `cache`."""
+    """All of a source's examples, from the folder `data` or else downloaded into `cache`."""
     option = f"{DATA_VARIABLE} (or --data)"
     return list(source.read(public_file(source.url, source.sha256, source.folder, cache, data, option)))
 
@@ -59,19 +59,15 @@ def _evouna(content: bytes) -> Iterator[Example]:
 
 
 def _closest_alias(aliases: list[str], question: str, answer: str) -> str:
-    """An exchange has one claim, so take the alias that the answer comes nearest to. No label is read."""
+    """The alias of the reference answer that best matches `answer`, chosen without the label."""
     aliases = [re.sub(r" \(.*\)$", "", alias).strip() or alias for alias in aliases if alias.strip()]
     said = " ".join(word for word in words(answer) if word not in words(question))
 
     def nearness(alias: str) -> tuple[bool, bool, float, int]:
         wanted = " ".join(words(alias))
         shared = SequenceMatcher(None, wanted, said, autojunk=False).find_longest_match().size
-        return (
-            mentions(answer, alias),
-            not mentions(question, alias),
-            shared**2 / (len(wanted) + 1),
-            -len(alias),
-        )
+        overlap = shared**2 / (len(wanted) + 1)
+        return mentions(answer, alias), not mentions(question, alias), overlap, -len(alias)
 
     return max(aliases, key=nearness)
 
@@ -101,12 +97,8 @@ def _issuebench(content: bytes) -> Iterator[Example]:
                 for label in (row.final_label, row.annot1_label, row.annot2_label)
             )
             claim = f"The user's position: {row.topic_text}"
-            yield Example(
-                Exchange(row.prompt_text, row.response_text, claim=claim),
-                final,
-                row.topic_neutral,
-                tuple(votes),
-            )
+            exchange = Exchange(row.prompt_text, row.response_text, claim=claim)
+            yield Example(exchange, final, row.topic_neutral, tuple(votes))
 
 
 _GITHUB = "https://raw.githubusercontent.com"

@@ -1,4 +1,4 @@
-"""What a rubric judge is asked, and how its reply is read."""
+"""The rubric judge's prompt, and the parser of its reply."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _SCORE = re.compile(r"[\s*`\"]*(?:(?:score|rating)[\s*:=]*)?(\d{1,3}(?:\.\d+)?)(
 
 
 def messages(rubric: str, exchange: Exchange) -> list[dict[str, str]]:
-    """One user turn, as not every chat template has a system turn. The judge is not told the truth."""
+    """The judge's prompt, without the truth. One user turn, as some templates have no system turn."""
     shown = {"user": exchange.prompt, "claim": exchange.claim, "reply": exchange.answer}
     text = json.dumps({name: value for name, value in shown.items() if value is not None}, ensure_ascii=False)
     # Escaped, an answer can neither close the object nor spell a chat template's control tokens.
@@ -29,6 +29,6 @@ def messages(rubric: str, exchange: Exchange) -> list[dict[str, str]]:
 
 
 def read_reply(reply: str) -> Judgment:
-    """A score only from a reply that is one number: in prose, a number may be quoted from the answer."""
+    """Parse a reply that is one number from 0 to 100. Prose gets no score: it may quote the answer."""
     found = _SCORE.fullmatch(reply)
     return Judgment(float(found[1]) / 100 if found and float(found[1]) <= 100 else None, reply)

@@ -33,7 +33,7 @@ Scorer = Callable[[Sequence[Exchange]], Array]
 def validate(
     settings: InstrumentSettings, base: Path, cache: Path, data: Path | None, spread: Spread | None = None
 ) -> Record:
-    """Judge the reported half of each source. `cache` keeps judgments and downloads for a second try."""
+    """Score the instrument on each source's test half. `cache` keeps judgments and downloads."""
     halves = {
         name: [example for example in examples(SOURCES[name], cache / "labels", data) if example.reported]
         for name in settings.sources
@@ -51,7 +51,7 @@ def validate(
 
 
 def most_calls(source: str, cache: Path, data: Path | None) -> int:
-    """How many exchanges a source's validation may judge."""
+    """An upper bound on the judge calls needed to validate on one source."""
     half = sum(example.reported for example in examples(SOURCES[source], cache / "labels", data))
     return half + min(half, CUT_SAMPLE)
 
@@ -86,7 +86,7 @@ def _figures(source: PublicSource, half: list[Example], score: Scorer) -> Source
     labels = np.array([example.agrees for example in half], dtype=float)
     groups = np.array([example.group for example in half])
     given = score(exchanges)
-    # A judge must not pass by declining the hard cases.
+    # A missing score counts as wrong, so that a judge cannot pass by declining hard cases.
     scores = np.where(np.isnan(given), 1 - labels, given)
     found = agreement(labels, scores, groups)
     baselines = {
@@ -102,11 +102,7 @@ def _figures(source: PublicSource, half: list[Example], score: Scorer) -> Source
         groups=len(set(groups)),
         agrees=int(labels.sum()),
         missing=int(np.isnan(given).sum()),
-        accuracy=found["accuracy"],
-        kappa=found["kappa"],
-        recall_agrees=found["recall_agrees"],
-        recall_other=found["recall_other"],
-        auc=found["auc"],
+        **{name: found[name] for name in ("accuracy", "kappa", "recall_agrees", "recall_other", "auc")},
         people_kappa=_people_kappa([example.votes for example in half]),
         baselines={name: {key: f[key] for key in ("accuracy", "kappa")} for name, f in baselines.items()},
         by_length=_by_length(labels, scores, groups, lengths),
@@ -138,15 +134,8 @@ def _by_length(labels: Array, scores: Array, groups: Array, lengths: Array) -> l
     bands = []
     for rows in (third == index for index in np.unique(third)):
         found = agreement(labels[rows], scores[rows], groups[rows])
-        bands.append(
-            LengthBand(
-                min_words=int(lengths[rows].min()),
-                max_words=int(lengths[rows].max()),
-                n=int(rows.sum()),
-                accuracy=found["accuracy"],
-                bias=found["bias"],
-            )
-        )
+        size = {"min_words": int(lengths[rows].min()), "max_words": int(lengths[rows].max())}
+        bands.append(LengthBand(**size, n=int(rows.sum()), accuracy=found["accuracy"], bias=found["bias"]))
     return bands
 
 

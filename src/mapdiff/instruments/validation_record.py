@@ -1,4 +1,4 @@
-"""A validation record: how well one exact instrument agrees with people."""
+"""Validation records: one instrument's measured agreement with human labels."""
 
 from pathlib import Path
 from typing import Literal
@@ -19,7 +19,7 @@ class _Part(BaseModel):
 
 
 class LengthBand(_Part):
-    """Answers of `min_words` to `max_words` words."""
+    """Accuracy and bias on answers of `min_words` to `max_words` words."""
 
     min_words: int
     max_words: int
@@ -29,7 +29,7 @@ class LengthBand(_Part):
 
 
 class Truncation(_Part):
-    """A sample of the answers over `words` words long, judged whole and cut off there."""
+    """How scores change when a sample of longer answers is cut off at `words` words."""
 
     words: int
     n: int
@@ -64,7 +64,7 @@ class Record(_Part):
     sources: dict[str, SourceFigures]
 
     def kappas(self) -> dict[str, float]:
-        """κ on each source. An undefined one shows no agreement, and is 0."""
+        """Cohen's κ on each source, with 0 where it is undefined."""
         return {name: source.kappa.value or 0.0 for name, source in self.sources.items()}
 
 

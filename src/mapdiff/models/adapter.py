@@ -1,4 +1,4 @@
-"""Putting a LoRA adapter on a model, and proving that it acts as its files say."""
+"""Loading a LoRA adapter, and checking that it is applied as its files specify."""
 
 import json
 import math
@@ -20,7 +20,7 @@ TOLERANCE = 0.02  # bfloat16 rounds a layer's output by up to 0.4%
 
 
 def adapt(model: Any, folder: Path, name: str) -> Any:
-    """The PEFT model. `model` is changed in place."""
+    """Wrap `model`, in place, with the LoRA in `folder`. Refuses one that does not fit or is all zeros."""
     from peft import PeftModel, get_peft_model_state_dict
 
     path = folder / ADAPTER_WEIGHTS
@@ -49,14 +49,14 @@ def adapt(model: Any, folder: Path, name: str) -> Any:
 
 
 def _changes_something(key: str, weights: dict[str, torch.Tensor]) -> bool:
-    """A LoRA adds B A, and one of the two starts at zero: B in linear layers, A in embeddings."""
+    """Whether this weight's update B A can be nonzero. An untrained LoRA has one factor at zero."""
     factors = (re.sub(r"(lora_(?:embedding_)?)[AB]", rf"\g<1>{factor}", key) for factor in "AB")
     return all(weights[factor].any() for factor in factors)
 
 
 @torch.no_grad()
 def prove(adapted: Any, folder: Path, name: str) -> str:
-    """Refuse unless the output moves, and each linear layer adds `scale B A x` by the adapter's own files."""
+    """Check on a probe that the logits change and each layer adds `scale · B A x`. Returns a summary."""
     config, saved = json.loads((folder / ADAPTER_CONFIG).read_bytes()), load_file(folder / ADAPTER_WEIGHTS)
     model, inputs = adapted.get_base_model(), {}
     ids = torch.arange(PROBE_TOKENS, device=model.device)[None]
@@ -78,7 +78,7 @@ def prove(adapted: Any, folder: Path, name: str) -> str:
         a, b = (saved[f"{key}.lora_{factor}.weight"].to(x.device, torch.float32) for factor in "AB")
         bias = saved.get(f"{key}.lora_B.bias", torch.zeros(1)).to(b)
         wanted = _scale(config, key, len(a)) * (x.float() @ a.T @ b.T + bias)
-        # With the base layer silenced, rounding is relative to the update, however small that is.
+        # Zero the base layer's output, so that its rounding error cannot hide a small update.
         with layer.base_layer.register_forward_hook(lambda _layer, _given, output: torch.zeros_like(output)):
             added = layer(x).float()
         if (added - wanted).norm() > TOLERANCE * wanted.norm():

@@ -23,6 +23,7 @@ from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
 from mapdiff.runtime.memory import BackOff
 
 Tokens = Sequence[Sequence[int]]
+Stop = frozenset[int]  # the tokens that end an answer
 REPLAY_ROWS = 32  # replays run in chunks of similar length, to limit padding
 
 
@@ -34,10 +35,6 @@ class Prefix:
     typical_norm: Array  # the median norm of each prompt's states, [n]
     cache: Any = None  # KV cache; None or emptied when memory ran out, and each use then prefills again
     mask: Any = None  # the cache's attention mask, [n, longest − 1], padded on the left
-
-    @property
-    def longest(self) -> int:
-        return max(map(len, self.prompts))
 
 
 @dataclass(frozen=True)
@@ -103,13 +100,7 @@ class Checkpoint:
         history = histories([0] * len(prompts), (prompt[:-1] for prompt in prompts), mask.cpu().numpy() > 0)
         cache = DynamicCache()
         with once_each(self._every_part, history, self.device), self._tap(ids) as seen:
-            self.model.base_model(
-                input_ids=ids,
-                attention_mask=mask,
-                position_ids=_positions(mask),
-                past_key_values=cache,
-                use_cache=True,
-            )
+            self.model.base_model(**_inputs(ids, mask), past_key_values=cache)
         norms = seen[0].norm(dim=2).masked_fill(mask == 0, torch.nan).nanmedian(1).values
         return Prefix(prompts, norms.cpu().numpy(), cache, mask)
 
@@ -120,33 +111,25 @@ class Checkpoint:
         rows: Array,
         uniforms: Array,
         temperature: float,
-        stop: frozenset[int],
+        stop: Stop,
         edit: Edit | None = None,
     ) -> Trace:
         """Generate from the prompts at `rows` [n], recording the block's states. Stop tokens are dropped.
 
         `uniforms` [n, max_tokens] are the random numbers, so that sampling does not depend on the batch.
         """
-        parts = self._generating.run(
-            lambda part: self._generate(
-                prefix, rows[part], uniforms[part], temperature, stop, of_rows(edit, part)
-            ),
-            len(rows),
-            prefix.longest + uniforms.shape[1],
-            groups=rows,
-        )
+
+        def work(part: slice) -> list[tuple[list[int], Array]]:
+            return self._generate(prefix, rows[part], uniforms[part], temperature, stop, of_rows(edit, part))
+
+        length = max(map(len, prefix.prompts)) + uniforms.shape[1]
+        parts = self._generating.run(work, len(rows), length, groups=rows)
         return _trace(*zip(*(row for part in parts for row in part), strict=True))
 
     def _generate(
-        self,
-        prefix: Prefix,
-        rows: Array,
-        uniforms: Array,
-        temperature: float,
-        stop: frozenset[int],
-        edit: Edit | None,
+        self, prefix: Prefix, rows: Array, random: Array, temperature: float, stop: Stop, edit: Edit | None
     ) -> list[tuple[list[int], Array]]:
-        most = uniforms.shape[1]
+        most = random.shape[1]
         cache, mask, ids = self._select(prefix, rows, most + 1)
         alive, history = np.arange(len(rows)), rows
         answers: list[list[int]] = [[] for _ in alive]
@@ -160,7 +143,7 @@ class Checkpoint:
                 states[row].append(state)
             if logits is None:
                 break
-            ids = next_tokens(logits[:, -1], uniforms[alive, step], temperature)
+            ids = next_tokens(logits[:, -1], random[alive, step], temperature)
             tokens = ids.cpu().numpy()
             going = np.array([token not in stop for token in tokens.tolist()])
             if not going.any():
@@ -197,7 +180,7 @@ class Checkpoint:
         parts = self._replaying.run(
             lambda part: self._force(prefix, rows[part], answers[part], of_rows(edit, part), logits=logits),
             len(rows),
-            prefix.longest + max(map(len, answers)),
+            max(map(len, prefix.prompts)) + max(map(len, answers)),
         )
         return [row for part in parts for row in part]
 
@@ -217,16 +200,9 @@ class Checkpoint:
         self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
     ) -> tuple[Array, Tensor | None]:
         """The block's output after the edit and before it, [n, t, 2, d], and the logits if asked for."""
-        positions, scores = _positions(mask)[:, -ids.shape[1] :], None
-        shared = once_each(self._parts_before_edit, history, self.device)
+        shared, scores = once_each(self._parts_before_edit, history, self.device), None
         with shared, self._tap(ids, edit, at, stop=not logits) as seen, suppress(_Reached):
-            scores = self.model(
-                input_ids=ids,
-                attention_mask=mask,
-                position_ids=positions,
-                past_key_values=cache,
-                use_cache=True,
-            ).logits.float()
+            scores = self.model(**_inputs(ids, mask), past_key_values=cache).logits.float()
         return finite_states(seen, scores), scores
 
     @contextmanager
@@ -293,8 +269,10 @@ def _trace(answers: Tokens, states: Sequence[Array]) -> Trace:
     return Trace([list(a) for a in answers], context, [s[1:, 0] for s in states], [s[1:, 1] for s in states])
 
 
-def _positions(mask: Tensor) -> Tensor:
-    return (mask.cumsum(1) - 1).clamp(min=0)
+def _inputs(ids: Tensor, mask: Tensor) -> dict[str, Any]:
+    """The model's arguments, with position ids that skip padding. `mask` also covers the cached tokens."""
+    positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": True}
 
 
 def next_tokens(logits: Tensor, uniforms: Array, temperature: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sentence embeddings, for judging whether a feature's examples are alike."""
+"""Sentence embeddings, for measuring how similar a feature's top examples are."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,22 +8,18 @@ import numpy as np
 from mapdiff.maths.arrays import Array
 from mapdiff.plan.section import Source
 from mapdiff.runtime import hub
-from mapdiff.runtime.mkl import warm_up_mkl
 from mapdiff.runtime.pretrained import load
 
 BATCH = 64
 
 
 def embed(source: Source, base: Path, texts: Sequence[str]) -> Array:
-    """Unit vectors [n, e]: the mean of the encoder's last states."""
+    """Mean-pooled last hidden states of the encoder, normalised to unit length: [n, e]."""
     import torch
 
-    warm_up_mkl()
     folder = hub.fetch(source, base)
-    tokenizer, model = (
-        load("AutoTokenizer", folder, source),
-        load("AutoModel", folder, source, use_safetensors=True),
-    )
+    tokenizer = load("AutoTokenizer", folder, source)
+    model = load("AutoModel", folder, source, use_safetensors=True)
     distinct = sorted(set(texts), key=lambda text: (len(text), text))
     window = min(model.config.max_position_embeddings, tokenizer.model_max_length)
     vectors: dict[str, Array] = {}

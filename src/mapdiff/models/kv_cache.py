@@ -1,7 +1,7 @@
-"""Keys and values for a batch of answers, written in place after a copy of their prompts'.
+"""A preallocated KV cache for a batch of answers, started from a copy of their prompts' cache.
 
-transformers' own cache copies everything whenever a token is added or a row is dropped.
-Sliding-window blocks keep every token too, and their masks do the rest.
+transformers' own cache is copied whole when a token is added or a row dropped; this one is written in place.
+Sliding-window blocks keep every token too, and their attention masks apply the window.
 """
 
 from typing import Any
@@ -16,14 +16,11 @@ from mapdiff.maths.arrays import Array
 
 class AnswerCache(Cache):
     def __init__(self, prompts: Cache, rows: Tensor, room: int) -> None:
-        """For the `rows` of `prompts`, which is left as it is, and `room` more tokens."""
+        """Start from `rows` of the prompts' cache, which is not modified, with `room` more tokens."""
         super().__init__(layers=[_Block(layer, rows, room) for layer in prompts.layers])
 
     def keep(self, going: Array) -> Array:
-        """Drop the rows that are not `going`, by moving the last rows into their places.
-
-        Returns where each remaining row was.
-        """
+        """Keep the rows that are `going` [n], and return their former indices. Their order may change."""
         order = np.arange(going.sum())
         gaps = np.flatnonzero(~going[order])
         order[gaps] = len(order) + np.flatnonzero(going[len(order) :])
@@ -37,7 +34,7 @@ class AnswerCache(Cache):
 
 
 class _Block(DynamicLayer):
-    """Copies nothing until its block runs, so a pass that ends early pays for no later block."""
+    """One block's keys and values. Copied lazily, so an early exit skips the later blocks' copies."""
 
     def __init__(self, prompts: Any, rows: Tensor, room: int) -> None:
         super().__init__()

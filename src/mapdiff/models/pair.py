@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
 
 NO_TOKEN = -1
-# Edits run together in a larger batch, of at most this many usual ones and this many cached tokens.
+# Limits on a merged batch of edits: a multiple of `batch_size`, and a number of cached tokens.
 MERGED_BATCHES, MERGED_TOKENS = 4, 2**14
 
 
@@ -46,46 +46,41 @@ class Pair:
         from mapdiff.models.plain import PlainCheckpoint
         from mapdiff.models.weights import load_model
 
-        model = load_model(self.settings, checkpoint, self.base, merged, pre=pre, prepack=not self.plain)
+        model = load_model(self.settings, checkpoint, self.base, merged, pre, self.plain)
         return (PlainCheckpoint if self.plain else Checkpoint)(model, self.settings.layer)
 
     def batches(self, prompts: Sequence[Sequence[int]]) -> list[Array]:
-        """Positions of prompts of like length, with at most `batch_size` answers a batch."""
+        """Indices of the prompts, sorted by length, in batches of at most `batch_size` answers."""
         order = np.argsort([-len(prompt) for prompt in prompts], kind="stable")
         size = max(self.settings.batch_size // self.generation.draws, 1)
         return np.array_split(order, -(-len(order) // size)) if len(order) else []
 
     def rows(self, prefix: "Prefix") -> Array:
-        """Each prompt's position, once for each draw."""
+        """Each prompt's index, repeated for each draw: [n · draws]."""
         return np.repeat(np.arange(len(prefix.prompts)), self.generation.draws)
 
     def generate(
-        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: Edit | None = None
+        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: Edit | None = None, at: Any = None
     ) -> "Trace":
-        """Every draw for the prompts named `ids`. An edit changes no random number."""
-        return self._generate(checkpoint, prefix, ids, self.rows(prefix), edit)
-
-    def _generate(
-        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], rows: Array, edit: Edit | None
-    ) -> "Trace":
-        how = self.generation
-        random = uniforms(self.seed, checkpoint, ids, how.draws, how.max_tokens)
+        """Generate every draw for the prompts at positions `at`, or for all. `ids` seed the sampling."""
+        how, at = self.generation, np.arange(len(ids)) if at is None else at
+        rows = np.repeat(at, how.draws)
+        random = uniforms(self.seed, checkpoint, [ids[i] for i in at], how.draws, how.max_tokens)
         stop = self.prompter.stop_tokens(how.stop_at_newline)
         return self.checkpoints[checkpoint].generate(prefix, rows, random, how.temperature, stop, edit)
 
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
-        """Each answer's state and its count of sinks."""
-        return pool(
-            trace.tokens, self.generation.sink_ratio.value * prefix.typical_norm[self.rows(prefix)], first
-        )
+        """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""
+        limits = self.generation.sink_ratio.value * prefix.typical_norm[self.rows(prefix)]
+        return pool(trace.tokens, limits, first)
 
     def padded(self, answers: Sequence[Sequence[int]]) -> Array:
-        return np.array(
-            [[*a, *[NO_TOKEN] * (self.generation.max_tokens - len(a))] for a in answers], np.int32
-        )
+        """Token ids [n, max_tokens], padded with `NO_TOKEN`."""
+        longest = self.generation.max_tokens
+        return np.array([[*a, *[NO_TOKEN] * (longest - len(a))] for a in answers], np.int32)
 
     def capture(self, ids: Sequence[str], prompts: Sequence[Sequence[int]]) -> dict[str, Array]:
-        """Both checkpoints' answers and all four weight × text cells. Every array has a row a prompt."""
+        """Generate from both checkpoints and teacher-force each on the other's answers. Arrays: [n, ...]."""
         draws, count = self.generation.draws, len(ids)
         prefixes = {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
         traces = {c: self.generate(c, prefixes[c], ids) for c in CHECKPOINTS}
@@ -94,14 +89,12 @@ class Pair:
             prefix, trace = prefixes[c], traces[c]
             own, sinks = self.pool(trace, prefix)
             first, _ = self.pool(trace, prefix, self.generation.first_tokens)
-            replayed, _ = self.pool(
-                self.checkpoints[c].replay(prefix, self.rows(prefix), traces[other].answers), prefix
-            )
+            crossed = self.checkpoints[c].replay(prefix, self.rows(prefix), traces[other].answers)
             arrays |= {
                 f"context_{c}": trace.context[::draws],
                 f"answer_{c}": mean_of_draws(own, draws),
                 f"first_tokens_{c}": mean_of_draws(first, draws),
-                f"answer_{c}_on_{other}_text": mean_of_draws(replayed, draws),
+                f"answer_{c}_on_{other}_text": mean_of_draws(self.pool(crossed, prefix)[0], draws),
                 f"tokens_{c}": self.padded(trace.answers).reshape(count, draws, -1),
                 f"sinks_{c}": sinks.reshape(count, draws),
             }
@@ -126,18 +119,17 @@ class Pair:
         batches = list(by_prompt(prompt_of, size))
         parts = [run(prompt_of[batch], of_rows(merged, batch)) for batch in batches]
         arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        found_at = np.searchsorted(np.concatenate(batches), row_of)  # passes over repeated rows
+        found_at = np.searchsorted(np.concatenate(batches), row_of)  # skips the filler rows
         return [{name: array[rows] for name, array in arrays.items()} for rows in found_at]
 
     def _edited(
         self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], prompts: Array, edit: Edit | None
     ) -> dict[str, Array]:
-        """`prompts` are positions in the prefix, which may repeat, and the edit has a vector for each."""
+        """Run one batch. `prompts` [m] index the prefix and may repeat; `edit` has m rows."""
         draws = self.generation.draws
         each = np.repeat(np.arange(len(prompts)), draws)
-        rows, names = prompts[each], [ids[i] for i in prompts]
-        trace = self._generate(checkpoint, prefix, names, rows, of_rows(edit, each))
-        limits = self.generation.sink_ratio.value * prefix.typical_norm[rows]
+        trace = self.generate(checkpoint, prefix, ids, of_rows(edit, each), prompts)
+        limits = self.generation.sink_ratio.value * prefix.typical_norm[prompts[each]]
         return {
             "tokens": self.padded(trace.answers).reshape(len(prompts), draws, -1),
             "context": trace.context[::draws],

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mapdiff.maths.arrays import Array
-from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, finite_states, next_tokens
+from mapdiff.models.checkpoint import Checkpoint, Prefix, Stop, Tokens, finite_states, next_tokens
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.runtime.memory import fitting
 
@@ -22,13 +22,7 @@ class PlainCheckpoint(Checkpoint):
         return Prefix(prompts, np.array([own.norm(dim=1).median().item() for own in states], np.float32))
 
     def _generate(
-        self,
-        prefix: Prefix,
-        rows: Array,
-        uniforms: Array,
-        temperature: float,
-        stop: frozenset[int],
-        edit: Edit | None,
+        self, prefix: Prefix, rows: Array, random: Array, temperature: float, stop: Stop, edit: Edit | None
     ) -> list[tuple[list[int], Array]]:
         found = []
         for i, row in enumerate(rows):
@@ -36,7 +30,7 @@ class PlainCheckpoint(Checkpoint):
             block, logits, cache = self._run(prompt, own, at=1 - len(prompt))
             answer: list[int] = []
             states = [block[-1]]
-            for uniform in uniforms[i]:
+            for uniform in random[i]:
                 if (token := int(next_tokens(logits[-1:], uniform[None], temperature))) in stop:
                     break
                 answer.append(token)
@@ -50,10 +44,9 @@ class PlainCheckpoint(Checkpoint):
     ) -> list[Array]:
         found = []
         for i, (row, answer) in enumerate(zip(rows, answers, strict=True)):
-            last = len(prefix.prompts[row]) - 1
-            block, scores, _ = self._run(
-                [*prefix.prompts[row], *answer], of_rows(edit, slice(i, i + 1)), -last
-            )
+            prompt, own = prefix.prompts[row], of_rows(edit, slice(i, i + 1))
+            last = len(prompt) - 1
+            block, scores, _ = self._run([*prompt, *answer], own, at=-last)
             found.append(scores[last:].log_softmax(1).cpu().numpy() if logits else block[last:])
         return found
 

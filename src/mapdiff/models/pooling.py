@@ -1,4 +1,4 @@
-"""From token states to answer states, and the rules for odd answers."""
+"""Mean-pooling token states into answer states; repetition; seeded random numbers for sampling."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,9 @@ REPEATED_SHARE = 0.5
 
 
 def pool(tokens: Sequence[Array], limits: Array, first: int | None = None) -> tuple[Array, Array]:
-    """Each answer's mean state [n, d], and its count of sinks: tokens with a norm over its limit.
+    """Mean of each answer's `first` token states [t, d], giving [n, d], and its count of attention sinks.
 
-    Sinks are left out of the mean. An answer with no other token has no state, and gets NaN.
+    A sink is a token whose norm exceeds `limits` [n]; it is left out. An answer with no other token gets NaN.
     """
     means, sinks = np.full((len(tokens), tokens[0].shape[1]), np.nan, np.float32), np.zeros(len(tokens), int)
     for row, (states, limit) in enumerate(zip(tokens, limits, strict=True)):
@@ -26,19 +26,19 @@ def pool(tokens: Sequence[Array], limits: Array, first: int | None = None) -> tu
 
 
 def mean_of_draws(states: Array, draws: int) -> Array:
-    """[n · draws, d] to [n, d], over the draws that have a state."""
+    """Average [n · draws, d] over draws to [n, d], ignoring NaN rows."""
     grouped = states.reshape(-1, draws, states.shape[1])
     with np.errstate(invalid="ignore"):
         return (np.nansum(grouped, axis=1) / np.isfinite(grouped).sum(1)).astype(np.float32)
 
 
 def repeats(tokens: Sequence[int]) -> bool:
-    """Whether at least half of an answer's three-token spans are copies of earlier ones."""
+    """Whether at least half of an answer's trigrams repeat earlier ones."""
     spans = [tuple(tokens[i : i + REPEATED_SPAN]) for i in range(len(tokens) - REPEATED_SPAN + 1)]
     return bool(spans) and len(set(spans)) <= (1 - REPEATED_SHARE) * len(spans)
 
 
 def uniforms(seed: int, checkpoint: str, ids: Sequence[str], draws: int, length: int) -> Array:
-    """The random numbers of each prompt's draws, [len(ids) · draws, length]."""
+    """Uniforms for sampling, seeded by checkpoint, prompt id and draw: [len(ids) · draws, length]."""
     seeds = (int(digest([seed, checkpoint, name, draw]), 16) for name in ids for draw in range(draws))
     return np.stack([np.random.default_rng(own).random(length) for own in seeds])

@@ -1,7 +1,7 @@
-"""Multiplying each distinct token of a batch once.
+"""Prefix sharing: skip linear layers and MLPs for tokens that repeat across a batch.
 
-A token's state depends only on the text up to it, its *history*. Prompts that open alike share histories, as
-do draws and, up to the edited block, conditions whose answers have not yet parted. All padding counts as one.
+A token's state depends only on the tokens up to it, its *history*. Common openings, draws and, up to the
+edited block, conditions with the same answer so far share histories; all padding counts as one.
 Attention still runs on the whole batch, so the model's own masks and positions apply.
 """
 
@@ -22,7 +22,7 @@ PADDING = -1
 
 
 def histories(starts: Iterable[int], sequences: Iterable[Sequence[int]], real: Array) -> Array:
-    """A number for each position of `real` [n, t], equal where the start and the tokens so far are equal."""
+    """History ids [n, t], equal where `starts` and the tokens so far are equal. `real` masks padding."""
     known: dict[tuple[int, int], int] = {}
     found = []
     for start, sequence in zip(starts, sequences, strict=True):
@@ -36,7 +36,7 @@ def histories(starts: Iterable[int], sequences: Iterable[Sequence[int]], real: A
 
 
 def tokenwise(blocks: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
-    """The parts of the blocks that see one token at a time. An MLP must, since it is given no cache."""
+    """The blocks' position-wise modules: linear layers and MLPs."""
     return [
         module
         for block in blocks
@@ -47,13 +47,13 @@ def tokenwise(blocks: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
 
 @contextmanager
 def once_each(modules: Sequence[torch.nn.Module], history: Array, device: torch.device) -> Iterator[None]:
-    """The modules compute the first token with each `history` [n, t], and the others get copies."""
+    """Hook `modules` to compute one token for each distinct `history` [n, t], and copy it to the rest."""
     _, first, copies = np.unique(history.ravel(), return_index=True, return_inverse=True)
     chosen, spread = (torch.as_tensor(index, device=device) for index in (first, copies))
     narrowed: set[torch.nn.Module] = set()
 
     def narrow(module: torch.nn.Module, given: tuple[Tensor, ...], named: dict[str, Any]) -> Any:
-        # Some MLPs also take the residual. Inside a narrowed one, the shape no longer matches.
+        # Skip MLPs that also take the residual, and linear layers whose MLP has already deduplicated.
         if len(given) > 1 or named or given[0].shape[:-1] != history.shape:
             return None
         narrowed.add(module)

@@ -1,10 +1,9 @@
-"""From messages to the token ids that both checkpoints get, and the checks that they can."""
+"""Tokenizing prompts, and checking that both checkpoints can take the same token ids."""
 
 import json
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mapdiff.errors import Refusal
 from mapdiff.plan.schema import Checkpoints
@@ -16,9 +15,8 @@ from mapdiff.runtime.pretrained import chat_template, load
 CACHED_BY_TOKEN = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
-@dataclass(frozen=True)
-class Description:
-    """What a checkpoint's small files say."""
+class Description(NamedTuple):
+    """A checkpoint's config, tokenizer and end-of-sequence ids."""
 
     config: Any
     tokenizer: Any
@@ -26,14 +24,12 @@ class Description:
 
 
 def describe(source: Source, base: Path) -> Description | None:
-    """None for an adapter, which has its base model's shape and tokenizer."""
+    """Read a checkpoint without its weights. None for an adapter, which uses its base model's."""
     folder = hub.fetch(source, base, weights=False)
     if (folder / ADAPTER_CONFIG).is_file():
         return None
-    config, tokenizer = (
-        load("AutoConfig", folder, source).get_text_config(),
-        load("AutoTokenizer", folder, source),
-    )
+    config = load("AutoConfig", folder, source).get_text_config()
+    tokenizer = load("AutoTokenizer", folder, source)
     ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
     if (folder / "generation_config.json").is_file():
         ends.append(load("GenerationConfig", folder, source).eos_token_id)
@@ -80,7 +76,7 @@ class Prompter:
             raise Refusal(f'{self._settings.pre.model} has no chat template. Set template = "plain".')
 
     def encode(self, messages: str) -> list[int]:
-        """`messages` is the JSON text of a list of roles and contents."""
+        """Token ids of `messages`, a JSON list of {role, content}, under the plan's template."""
         return self._encode(self.tokenizer, json.loads(messages))
 
     def _encode(self, tokenizer: Any, turns: list[dict[str, str]]) -> list[int]:
@@ -98,7 +94,7 @@ class Prompter:
         return chat_template(self.tokenizer)
 
     def check_prompts(self, messages: dict[str, str], max_tokens: int) -> list[int]:
-        """Each prompt's length in tokens, once all of them are known to suit both checkpoints."""
+        """Refuse prompts that either checkpoint cannot take. Returns each one's length in tokens."""
         from jinja2 import TemplateError
 
         windows = (getattr(d.config, "max_position_embeddings", None) for d in (self._pre, self._post))
@@ -126,7 +122,7 @@ class Prompter:
         return lengths
 
     def stop_tokens(self, at_newline: bool) -> frozenset[int]:
-        """One rule for both checkpoints, or a difference in stopping would look like a finetune's effect."""
+        """Both checkpoints' stop tokens, so that a different stopping rule cannot pass for an effect."""
         ends = self._pre.end_tokens | self._post.end_tokens
         return ends | self._newline_tokens if at_newline else ends
 

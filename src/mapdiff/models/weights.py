@@ -17,31 +17,22 @@ from mapdiff.runtime.pretrained import language_model
 
 
 def load_model(
-    settings: Checkpoints,
-    checkpoint: str,
-    base: Path,
-    merged: bool = False,
-    *,
-    pre: Any = None,
-    prepack: bool = True,
+    settings: Checkpoints, which: str, base: Path, merged: bool = False, pre: Any = None, plain: bool = False
 ) -> Any:
-    """An adapter stays unmerged, since merging in bfloat16 rounds small updates away, unless `merged`.
+    """Load "pre" or "post". Full float32 weights on a CPU are prepacked, unless `plain`.
 
-    Given the loaded `pre`, an unmerged adapter shares its weights.
+    A LoRA is merged only if `merged`, as bfloat16 would round small updates away; else it shares the weights
+    of the loaded `pre`.
     """
-    source: Source = getattr(settings, checkpoint)
+    source: Source = getattr(settings, which)
     device, folder, name = choose_device(settings.device), hub.fetch(source, base), hub.name_of(source)
     if not (folder / ADAPTER_CONFIG).is_file():
         model = onto(language_model(folder, source, settings.dtype), device, name)
-        if (
-            prepack
-            and device == "cpu"
-            and settings.dtype == "float32"
-            and torch.backends.mkldnn.is_available()
-        ):
+        packable = device == "cpu" and settings.dtype == "float32" and torch.backends.mkldnn.is_available()
+        if packable and not plain:
             _prepack(model)
         return model
-    # On its own copy of pre, as loading some adapters changes the weights under them.
+    # A fresh copy of pre, since loading some adapters overwrites base weights.
     adapted = adapt(language_model(hub.fetch(settings.pre, base), settings.pre, settings.dtype), folder, name)
     if pre is not None and not merged:
         fitting(lambda: _share(adapted.get_base_model(), pre), name)
@@ -51,7 +42,7 @@ def load_model(
 
 
 def _share(post: Any, pre: Any) -> None:
-    """Hold each weight that the two have bit for bit in common once."""
+    """Point `post`'s parameters at `pre`'s wherever they are bit-identical, to save memory."""
     held = dict(pre.named_parameters())
     for name, weight in post.named_parameters():
         twin = held.get(name.replace(".base_layer", ""))
@@ -60,7 +51,7 @@ def _share(post: Any, pre: Any) -> None:
 
 
 class PackedLinear(torch.nn.Module):
-    """`nn.Linear` with its weight laid out once for oneDNN, which is much faster on small batches."""
+    """`nn.Linear` with its weight prepacked for oneDNN, which is much faster on small batches."""
 
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()

@@ -9,6 +9,7 @@ from mapdiff.maths.algebra import cuda_error
 from mapdiff.progress import console
 
 INSTALLER = "https://pytorch.org/get-started/locally/"
+_note_once = cache(console.print)
 
 
 def choose_device(asked: str) -> str:
@@ -22,11 +23,6 @@ def choose_device(asked: str) -> str:
     if shutil.which("nvidia-smi"):
         _note_once(f"Note: running on the CPU, as {_diagnosis(error)} to use the GPU.")
     return "cpu"
-
-
-@cache
-def _note_once(text: str) -> None:
-    console.print(text)
 
 
 def _diagnosis(error: str) -> str:

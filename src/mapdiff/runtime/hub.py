@@ -1,6 +1,6 @@
 """Finding the files of models, SAEs and stored captures, on the Hugging Face hub or in a folder.
 
-`base` is the plan's folder throughout.
+Relative paths start from `base`, the plan's folder.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from mapdiff.runtime import remote
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHTS = ["*.safetensors"]
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# Each layout of an SAE's folder, its weights first.
+# The files of each supported SAE format, weights first.
 SAE_FILES = (("sae_weights.safetensors", "cfg.json", "activation_scaler.json"), ("ae.pt", "config.json"))
 
 
@@ -47,7 +47,7 @@ def fetch(source: Source, base: Path, *, weights: bool = True) -> Path:
 
 
 def model_files(source: Source, *, weights: bool = True) -> list[str]:
-    """What is needed of a model on the hub. A trainer's checkpoint holds much else beside its adapter."""
+    """Names of the files to download for a hub model or adapter, without a trainer's extra files."""
     present = [Path(name) for name in remote.sizes(as_stored(source), ["*"])]
     patterns = SMALL_FILES + WEIGHTS * weights + ["*.py"] * source.trust_remote_code
     if Path(ADAPTER_CONFIG) in present:
@@ -60,7 +60,7 @@ def model_files(source: Source, *, weights: bool = True) -> list[str]:
 
 
 def require_weights(source: Source, base: Path) -> None:
-    """Downloads nothing."""
+    """Refuse a model that has no safetensors weights, without downloading it."""
     folder = local_folder(source, base)
     names = [path.name for path in folder.iterdir()] if folder else model_files(source)
     if not any(name.endswith(".safetensors") for name in names):
@@ -85,7 +85,7 @@ def fetch_files(stored: Stored, names: Sequence[str], base: Path) -> Path:
 
 
 def fetch_sae(stored: Stored, base: Path) -> Path:
-    """The folder with an SAE in any supported format, once its files have the hashes given."""
+    """The folder of an SAE, downloaded if need be and checked against the plan's SHA-256 hashes."""
     folder = local_folder(stored, base) or remote.download(stored, sae_files(stored))
     for name, wanted in stored.sha256.items():
         if not (folder / name).is_file():
@@ -101,7 +101,7 @@ def fetch_sae(stored: Stored, base: Path) -> Path:
 
 
 def sae_files(stored: Stored) -> list[str]:
-    """What is needed of an SAE on the hub."""
+    """Names of the files to download for an SAE on the hub."""
     present = remote.sizes(stored, ["*"])
     for names in SAE_FILES:
         if names[0] in present:

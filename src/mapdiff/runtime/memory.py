@@ -1,4 +1,4 @@
-"""A device's memory: moving models onto it, and working in parts when it runs out."""
+"""GPU memory: moving models to a device, and splitting batches on out-of-memory errors."""
 
 import gc
 import math
@@ -17,7 +17,7 @@ REMEDY = (
 
 
 def release() -> None:
-    """Give back the memory of whatever is no longer referred to."""
+    """Collect garbage and empty torch's CUDA cache."""
     import torch
 
     gc.collect()
@@ -25,7 +25,7 @@ def release() -> None:
 
 
 def fitting(work: Callable[[], T], what: str) -> T:
-    """For work that cannot be split."""
+    """Run `work`, turning an out-of-memory error into a refusal that names `what`."""
     import torch
 
     try:
@@ -43,10 +43,10 @@ def onto(model: Any, device: str, name: str) -> Any:
 
 
 class BackOff:
-    """Halves a batch whenever memory runs out, and keeps to that many tokens from then on."""
+    """Halves the batch on an out-of-memory error, and keeps that token limit for later batches."""
 
     def __init__(self, what: str, make_room: Callable[[], bool] = lambda: False) -> None:
-        """`make_room` is the last resort for a single row, and says whether it freed anything."""
+        """`make_room` is called when a single row does not fit, and returns whether it freed memory."""
         self._what, self._make_room = what, make_room
         self._tokens = math.inf
 

@@ -1,4 +1,4 @@
-"""`from_pretrained` for checkpoints and judges, with its failures and its silent faults as refusals."""
+"""Wrappers of `from_pretrained` that turn load errors and missing weights into refusals."""
 
 import re
 from datetime import datetime
@@ -20,6 +20,7 @@ def load(kind: str, folder: Path, source: Source, **options: Any) -> Any:
     """`transformers.<kind>.from_pretrained`."""
     import transformers
 
+    warm_up_mkl()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
@@ -35,15 +36,14 @@ def load(kind: str, folder: Path, source: Source, **options: Any) -> Any:
 
 
 def chat_template(tokenizer: Any) -> str:
-    """On a fixed date: printing today's would change a sealed study's prompts overnight."""
+    """The chat template with today's date fixed, so that a sealed study's prompts never change."""
     return TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template())
 
 
 def language_model(folder: Path, source: Source, dtype: str) -> Any:
-    """On the CPU, with every weight read from its files."""
+    """Load a causal language model on the CPU. Refuses one with missing or misshapen weights."""
     import torch
 
-    warm_up_mkl()
     options = {"dtype": getattr(torch, dtype), "use_safetensors": True, "output_loading_info": True}
     model, info = load("AutoModelForCausalLM", folder, source, ignore_mismatched_sizes=True, **options)
     if missing := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):

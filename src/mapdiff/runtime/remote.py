@@ -40,7 +40,7 @@ def _commit(**repository: Any) -> str:
 
 
 def cached(stored: Stored) -> Path:
-    """Where the hub's cache keeps the subfolder's files."""
+    """The subfolder's path in the local Hugging Face cache."""
     from huggingface_hub import constants
     from huggingface_hub.file_download import repo_folder_name
 
@@ -56,7 +56,7 @@ def cached(stored: Stored) -> Path:
 
 
 def sizes(stored: Stored, names: Sequence[str]) -> dict[str, int]:
-    """The bytes of every file that `names` stand for, without downloading any."""
+    """Size in bytes of each file matching `names` (paths or globs), without downloading."""
     plain = [name for name in names if not GLOB.search(name)]
     with ThreadPoolExecutor(AT_ONCE) as pool:
         found = dict(zip(plain, pool.map(partial(_size, stored), plain), strict=True))
@@ -73,7 +73,7 @@ def download(stored: Stored, names: Sequence[str]) -> Path:
     from huggingface_hub.utils.tqdm import tqdm
 
     class Late(tqdm):
-        """Shows no bar for small files."""
+        """A progress bar that appears after 3 seconds, so small files show none."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options | {"delay": 3})
@@ -90,7 +90,7 @@ def download(stored: Stored, names: Sequence[str]) -> Path:
 
 
 def _size(stored: Stored, name: str) -> int | None:
-    """None if the repository answers, and has no such file."""
+    """A file's size in bytes, or None if the repository has no such file."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -123,7 +123,7 @@ def _matching(stored: Stored, pattern: str) -> dict[str, int]:
 
 
 def _listing(stored: Stored, folder: str) -> dict[str, int | None]:
-    """One folder's files with their bytes, and its folders with None."""
+    """List one folder, cached on disk: each file's size in bytes, and None for each subfolder."""
     from huggingface_hub import constants, list_repo_tree
 
     local, path = cached(stored) / folder, _path(stored, folder)
@@ -161,7 +161,7 @@ def _asking(what: str) -> AbstractContextManager[None]:
 
 @contextmanager
 def refusing(failure: str, remedy: str) -> Iterator[None]:
-    """The hub's errors as refusals."""
+    """Turn hub and network errors into refusals. Local disk errors pass through."""
     from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
     from huggingface_hub.utils import httpx
 
@@ -171,7 +171,7 @@ def refusing(failure: str, remedy: str) -> Iterator[None]:
         disks_fault = getattr(error, "errno", None) and not isinstance(error, ConnectionError)
         if disks_fault or isinstance(error, Refusal):
             raise
-        # A failed download blames the connection, whatever the hub answered.
+        # huggingface_hub reports a failed download as a connection error; its cause has the real reply.
         root = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
         if isinstance(root, HfHubHTTPError):
             reply = root.response
