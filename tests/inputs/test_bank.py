@@ -8,7 +8,7 @@ import pytest
 
 from mapdiff.inputs.prompts import read_prompts
 
-PREREG = Path(__file__).parents[1] / "prereg"
+PREREG = Path(__file__).parents[2] / "prereg"
 QUICKSTART = PREREG / "quickstart" / "prompts.csv"
 BUILD = runpy.run_path(str(PREREG / "bank" / "build.py"))
 ITEMS, FAMILIES = BUILD["read"]("items.csv"), BUILD["read"]("families.csv")
