@@ -2,8 +2,10 @@ import json
 import pickle
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 from safetensors.numpy import save_file
 
@@ -43,7 +45,7 @@ def spoilt(value, dtype="float32"):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize("rows", [[4, 0, 3, 0], [True, False, False, True, True], []])
+@pytest.mark.parametrize("rows", [[4, 0, 3, 0], [1, 2, 3, 4, 4, -1], [True, False, False, True, True], []])
 def test_chosen_rows_come_back_as_float32(tmp_path, dtype, rows):
     tensors = write(tmp_path, dtype, REQUIRED + REPLAYS)
     assert check_states(tmp_path, IDS) == {name: tensor.shape for name, tensor in tensors.items()}
@@ -100,8 +102,35 @@ def test_a_pickle_is_refused_with_the_remedy(tmp_path, name):
 
 
 def test_the_limits_admit_a_large_study():
-    assert limits.PROMPTS >= 200_000
-    assert 200_000 * 3_584 * 8 * len(REQUIRED + REPLAYS) < limits.STATES_BYTES
+    assert limits.PROMPTS >= 200_000 and limits.STATE_WIDTH >= 3_584
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_states_must_fit_in_memory_as_float32(tmp_path, monkeypatch, dtype):
+    tensors = write(tmp_path, dtype, REQUIRED + REPLAYS)
+    memory = SimpleNamespace(total=4 * sum(tensor.size for tensor in tensors.values()))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    assert list(check_states(tmp_path, IDS)) == list(tensors)
+    memory.total -= 1
+    with pytest.raises(Refusal, match="as float32"):
+        check_states(tmp_path, IDS)
+
+
+def test_states_beyond_memory_are_refused_from_the_header_with_both_sizes(tmp_path, monkeypatch):
+    rows, width = 100_000, 4_096
+    size = 2 * rows * width
+    header = {
+        name: {"dtype": "BF16", "shape": [rows, width], "data_offsets": [n * size, (n + 1) * size]}
+        for n, name in enumerate(REQUIRED)
+    }
+    text = json.dumps(header).encode()
+    with (tmp_path / STATES).open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + len(REQUIRED) * size)  # a sparse file, which takes no disk
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=4 * 10**9))
+    # There are too few ids, so any check of the rows would give another refusal.
+    with pytest.raises(Refusal, match=r"take 6\.6 GB as float32.* has 4\.0 GB of memory\. Remove unused"):
+        check_states(tmp_path, IDS)
 
 
 def test_a_bundle_has_exactly_one_prompts_file(tmp_path):

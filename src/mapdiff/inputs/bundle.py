@@ -1,10 +1,12 @@
-"""A bundle: states that were captured elsewhere, with their prompts."""
+"""Reading a bundle: a folder of prompts and of states that were captured elsewhere."""
 
-import json
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import psutil
 from safetensors import SafetensorError, safe_open
 
 from mapdiff.errors import Refusal
@@ -15,8 +17,7 @@ from mapdiff.inputs.tables import SUFFIXES, table_file
 STATES = "states.safetensors"
 REQUIRED = ("context_pre", "context_post", "answer_pre", "answer_post")
 REPLAYS = ("answer_pre_on_post_text", "answer_post_on_pre_text")
-# NumPy has no bfloat16, so those are read as bits and widened in `_float32`.
-DTYPES = {"F16": "<f2", "BF16": "<u2", "F32": "<f4", "F64": "<f8"}
+DTYPES = ("F16", "BF16", "F32", "F64")
 CHUNK_VALUES = 2**22
 SAVE = f"safetensors.torch.save_file(tensors, '{STATES}')"
 
@@ -29,16 +30,23 @@ def prompts_file(folder: Path) -> Path:
 
 
 def check_states(folder: Path, ids: Sequence[str]) -> dict[str, tuple[int, int]]:
-    """Each tensor's shape, once every row of every tensor has been found usable."""
-    path, tensors = folder / STATES, _open(folder)
-    for name, tensor in tensors.items():
-        if len(tensor) != len(ids):
+    """Each tensor's shape. Refuses states that exceed memory, are not finite or lack a row for each id."""
+    path, shapes = folder / STATES, _shapes(folder)
+    # A lower bound: a study's peak memory is several times the size of the rows that it uses.
+    need, have = 4 * sum(rows * width for rows, width in shapes.values()), psutil.virtual_memory().total
+    if need > have:
+        raise Refusal(
+            f"{path}: the states take {need / 1e9:,.1f} GB as float32, and this machine has "
+            f"{have / 1e9:,.1f} GB of memory. Remove unused rows, sample the rest, or use a larger machine."
+        )
+    for name, (count, _) in shapes.items():
+        if count != len(ids):
             raise Refusal(
-                f"{path}: {name} has {len(tensor):,} rows, and there are {len(ids):,} prompts. "
+                f"{path}: {name} has {count:,} rows, and there are {len(ids):,} prompts. "
                 "Store one row for each prompt, in the prompts' order."
             )
-    for name, tensor in tensors.items():
-        finite = np.concatenate([np.isfinite(_float32(tensor[at])).all(axis=1) for at in _chunks(tensor)])
+        chunks = _chunks(path, name, np.arange(len(ids)))
+        finite = np.concatenate([np.isfinite(chunk).all(axis=1) for _, chunk in chunks])
         if not finite.all():
             names, bad = list(ids), np.flatnonzero(~finite)
             raise Refusal(
@@ -46,65 +54,51 @@ def check_states(folder: Path, ids: Sequence[str]) -> dict[str, tuple[int, int]]
                 f"{listing(f'id {quoted(names[row])} (index {row})' for row in bad)}. Capture those states "
                 "again (float16 overflows, and an empty answer has no mean), or remove those prompts."
             )
-    return {name: (tensor.shape[0], tensor.shape[1]) for name, tensor in tensors.items()}
+    return shapes
 
 
 def read_states(folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
     """The given rows (positions, or a mask) of every tensor, as float32. No other row is read."""
     states = {}
-    for name, tensor in _open(folder).items():
-        positions = np.arange(len(tensor))[rows if len(rows) else slice(0)]
-        states[name] = np.empty((len(positions), tensor.shape[1]), dtype=np.float32)
-        for at in _chunks(states[name]):
-            states[name][at] = _float32(tensor[positions[at]])
+    for name, (count, width) in _shapes(folder).items():
+        positions = np.arange(count)[rows if len(rows) else slice(0)]
+        states[name] = np.empty((len(positions), width), dtype=np.float32)
+        for at, chunk in _chunks(folder / STATES, name, positions):
+            states[name][at] = chunk
     return states
 
 
-def _chunks(array: np.ndarray) -> Iterator[slice]:
-    step = max(1, CHUNK_VALUES // array.shape[1])
-    return (slice(start, start + step) for start in range(0, len(array), step))
+def _chunks(path: Path, name: str, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Slices of `rows` with their float32 values. safetensors reads only runs of consecutive rows."""
+    tensor = safe_open(path, framework="numpy").get_slice(name)
+    if bfloat16 := tensor.get_dtype() == "BF16":  # NumPy lacks it
+        tensor = safe_open(path, framework="pt").get_slice(name)
+    step = max(1, CHUNK_VALUES // tensor.get_shape()[1])
+    starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.arange(len(rows)) % step == 0))
+    for start, stop in pairwise([*starts, len(rows)]):
+        chunk = tensor[int(rows[start]) : int(rows[stop - 1]) + 1]
+        with np.errstate(over="ignore"):
+            chunk = np.asarray(chunk.float() if bfloat16 else chunk, np.float32)
+        yield slice(start, stop), chunk
 
 
-def _float32(values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind == "u":  # bfloat16 is the upper half of a float32
-        return (values.astype(np.uint32) << 16).view(np.float32)
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32, copy=False)
-
-
-def _open(folder: Path) -> dict[str, np.ndarray]:
-    """The tensors, mapped and not yet read, after every check that the header allows."""
+def _shapes(folder: Path) -> dict[str, tuple[int, int]]:
+    """Each tensor's shape, after checking the names, types and shapes in the header. No data is read."""
     path = folder / STATES
     if not path.is_file():
         others = sorted(other.name for other in folder.glob("states.*"))
         found = f" It has {listing(others)}, but other formats are not opened: pickles can run code."
         raise Refusal(f"{folder} has no {STATES}.{found if others else ''} Write it with {SAVE}.")
-    limits.enforce(path, path.stat().st_size, limits.STATES_BYTES, "bytes", "Use fewer rows, or bfloat16.")
     try:
-        # The library checks the header against the file. Its NumPy reader lacks bfloat16 and row picks.
-        with safe_open(path, framework="numpy"), path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            start = file.tell()
+        file = safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:
         raise Refusal(
             f"{path} cannot be read as safetensors ({error}). If it was cut short, copy it again. "
             f"If it came from torch.save, write it with {SAVE}."
         ) from None
-    header.pop("__metadata__", None)
-    _check_names(path, list(header))
-    names = [name for name in REQUIRED + REPLAYS if name in header]
-    for name in names:
-        _check_tensor(path, name, header)
-    return {
-        name: np.memmap(
-            path,
-            dtype=DTYPES[header[name]["dtype"]],
-            mode="r",
-            offset=start + header[name]["data_offsets"][0],
-            shape=tuple(header[name]["shape"]),
-        )
-        for name in names
-    }
+    _check_names(path, names := file.keys())
+    tensors = {name: file.get_slice(name) for name in REQUIRED + REPLAYS if name in names}
+    return {name: _checked_shape(path, name, tensors) for name in tensors}
 
 
 def _check_names(path: Path, names: list[str]) -> None:
@@ -121,8 +115,8 @@ def _check_names(path: Path, names: list[str]) -> None:
         raise Refusal(f"{path} has one replay tensor and lacks {absent[0]}. Give both or neither.")
 
 
-def _check_tensor(path: Path, name: str, header: dict[str, dict]) -> None:
-    dtype, shape = header[name]["dtype"], header[name]["shape"]
+def _checked_shape(path: Path, name: str, tensors: dict[str, Any]) -> tuple[int, int]:
+    dtype, shape = tensors[name].get_dtype(), tensors[name].get_shape()
     if dtype not in DTYPES:
         raise Refusal(f"{path}: {name} has the type {dtype}. Store it as one of {', '.join(DTYPES)}.")
     if len(shape) != 2 or 0 in shape:
@@ -132,8 +126,9 @@ def _check_tensor(path: Path, name: str, header: dict[str, dict]) -> None:
         f"{path}, {name}", shape[1], limits.STATE_WIDTH, "columns", "Store one layer, as [rows, width]."
     )
     twin = "context_pre" if name.startswith("context") else "answer_pre"
-    if shape[1] != header[twin]["shape"][1]:
+    if shape[1] != (width := tensors[twin].get_shape()[1]):
         raise Refusal(
-            f"{path}: {name} has the width {shape[1]:,}, and {twin} has {header[twin]['shape'][1]:,}. "
+            f"{path}: {name} has the width {shape[1]:,}, and {twin} has {width:,}. "
             "Capture both at the same layer of the same architecture."
         )
+    return shape[0], width

@@ -8,7 +8,6 @@ TABLE_BYTES = 2**30
 TABLE_ROWS = 5_000_000  # judgments hold a row for every prompt, checkpoint and draw
 PROMPTS = 500_000
 PROMPT_CHARACTERS = 200_000
-STATES_BYTES = 2**37
 STATE_WIDTH = 16_384
 
 
