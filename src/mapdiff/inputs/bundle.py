@@ -71,9 +71,9 @@ def read_states(folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
 def _chunks(path: Path, name: str, rows: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
     """Slices of `rows` with their float32 values. safetensors reads only runs of consecutive rows."""
     tensor = safe_open(path, framework="numpy").get_slice(name)
-    if bfloat16 := tensor.get_dtype() == "BF16":  # NumPy lacks it
-        tensor = safe_open(path, framework="pt").get_slice(name)
     step = max(1, CHUNK_VALUES // tensor.get_shape()[1])
+    if bfloat16 := tensor.get_dtype() == "BF16":  # NumPy lacks it; torch's tensor is memory-mapped
+        tensor = safe_open(path, framework="pt").get_tensor(name)
     starts = np.flatnonzero((np.diff(rows, prepend=-2) != 1) | (np.arange(len(rows)) % step == 0))
     for start, stop in pairwise([*starts, len(rows)]):
         chunk = tensor[int(rows[start]) : int(rows[stop - 1]) + 1]
