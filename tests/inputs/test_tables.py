@@ -71,6 +71,16 @@ def test_json_values_become_text_and_a_unicode_line_break_survives(read):
     }
 
 
+@pytest.mark.parametrize("orient", ["records", "columns", "split", "list"])
+def test_json_numbers_keep_their_spelling_and_order_beside_a_null(read, orient):
+    frame = pd.DataFrame({"id": [2**60 + 1, None, 7], "score": [1, 0.5, 0]}, ["2", "10", "1"], dtype=object)
+    content = json.dumps(frame.to_dict("dict" if orient == "columns" else orient))
+    assert read("a.json", content).to_dict("list") == {
+        "id": [str(2**60 + 1), None, "7"],
+        "score": ["1", "0.5", "0"],
+    }
+
+
 @given(
     st.lists(st.text(' a,;|"\t\r\n\u2028é', min_size=1).filter(str.strip), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
@@ -100,6 +110,15 @@ def test_cells_survive_a_round_trip(tmp_path_factory, cells, delimiter):
         ("a.jsonl", '{"id": 1, "ID": 2}', "row 1: two keys"),
         ("a.jsonl", '{"id": 1, "prompt": "\\ud83d"}', "row 1: a cell is not valid Unicode"),
         ("a.json", '{"id": [1, 2], "prompt": ["a"]}', "differ in length"),
+        ("a.json", '{"columns": ["id", "prompt"], "data": [[1, "a"], [2]]}', "differ in length"),
+        ("a.json", '{"columns": ["id", "prompt", "id"], "data": [[1, "a", 2]]}', "'id' is given twice"),
+        ("a.json", '[{"id": 1, "prompt": "a", "id": 2}]', "'id' is given twice"),
+        ("a.jsonl", '{"id": 1}\n{"id": 2, "prompt": "a", "prompt": "b"}', "line 2.*'prompt' is given twice"),
+        ("a.json", '[\n{"id": 1}\n{"id": 2}\n]', "line 3, column 1: not valid JSON"),
+        ("a.json", '[\n{"id": 1}\n]\n]', "line 4, column 1: not valid JSON"),
+        ("a.json", pd.DataFrame(ROWS).to_json(orient="index"), "no column 'id'"),
+        ("a.json", pd.DataFrame(ROWS).to_json(orient="values"), "row 1: .* is not an object"),
+        ("a.jsonl", "\n", "no rows"),
         ("a.json", "[" * 100_000, "not usable JSON"),
         ("a.parquet", pd.DataFrame(ROWS).to_parquet()[:-9], "not a whole Parquet file"),
     ],

@@ -1,11 +1,12 @@
 """Any table a user may bring, as text cells with the row numbers the user sees."""
 
+import io
 import json
 import math
-import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import pandas as pd
@@ -104,48 +105,54 @@ def _parquet_rows(path: Path) -> Rows:
 
 
 def _json_rows(path: Path, text: str) -> Rows:
-    """One document or a run of them, whatever the suffix: pandas and `datasets` write lines to `.json`."""
-    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
-    documents, end, counted, line = [], 0, 0, 1
-    while (gap := space.match(text, end)) and (start := gap.end()) < len(text):
-        line += text.count("\n", counted, start)
-        counted = start
+    """One document or JSON Lines, whatever the suffix: pandas and `datasets` write lines to `.json`."""
+    decoder, number = json.JSONDecoder(object_pairs_hook=_object), 1
+    try:
         try:
-            document, end = decoder.raw_decode(text, start)
+            yield from enumerate(_records(decoder.decode(text.rstrip() or "[]")), 1)
         except json.JSONDecodeError as error:
-            raise Refusal(
-                f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-                "Correct it there, or export the file again."
-            ) from None
-        except (ValueError, RecursionError) as error:
-            raise at_rows(path, [line], f"not usable JSON ({error}). Export the file again.") from None
-        documents.append((line, document))
-    if len(documents) == 1 and (records := _records(path, documents[0][1])) is not None:
-        return enumerate(records, 1)
-    return iter(documents)
+            if error.msg != "Extra data" or "\n" in text[: error.pos].strip():
+                raise
+            for number, line in enumerate(io.StringIO(text, newline=None), 1):
+                if line.strip():
+                    yield number, decoder.decode(line.rstrip("\n"))
+    except json.JSONDecodeError as error:
+        raise Refusal(
+            f"{path}, line {number + error.lineno - 1}, column {error.colno}: not valid JSON ({error.msg}). "
+            "Correct it there, or export the file again as one list or as one object a line."
+        ) from None
+    except (ValueError, TypeError, RecursionError) as error:
+        where = f"{path}, line {number}" if number > 1 else path
+        raise Refusal(f"{where}: not usable JSON ({error}). Write it as a list of objects.") from None
 
 
-def _records(path: Path, document: Any) -> list[Any] | None:
-    """The rows of a document that is a whole table; None if it is a single row."""
-    if isinstance(document, list):
-        return document
-    if not isinstance(document, dict) or not document:
-        return None
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):  # json would silently keep the last value
+        raise ValueError(f"the key {quoted(mode(key for key, _ in pairs))} is given twice")
+    return found
+
+
+def _records(document: Any) -> list[Any]:
+    """The rows of one JSON document. pandas' reader would turn the id 7 into 7.0 in a column with a null."""
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
     values = list(document.values())
-    if all(isinstance(value, dict) for value in values):  # DataFrame.to_json()
+    lists = [value for value in values if isinstance(value, list)]
+    if all(isinstance(value, dict) for value in values):  # orient="columns"
         keys = dict.fromkeys(key for value in values for key in value)
         return [{name: value.get(key) for name, value in document.items()} for key in keys]
-    try:
-        if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):
-            return [dict(zip(document["columns"], row, strict=True)) for row in document["data"]]
-        lists = [value for value in values if isinstance(value, list)]
-        if len(lists) == len(values) > 1:
-            return [dict(zip(document, row, strict=True)) for row in zip(*lists, strict=True)]
-    except (ValueError, TypeError):
-        raise Refusal(f"{path}: its columns differ in length. Write it as a list of objects.") from None
+    if document.get("columns") in lists and document.get("data") in lists:  # orient="split"
+        names, rows = document["columns"], document["data"]
+        if any(not isinstance(row, list) or len(row) != len(names) for row in rows):
+            raise ValueError("its columns differ in length")
+        return [_object(list(zip(names, row, strict=True))) for row in rows]
+    if len(lists) == len(values) > 1:
+        if len(set(map(len, lists))) > 1:
+            raise ValueError("its columns differ in length")
+        return pd.DataFrame(document, dtype=object).to_dict("records")
     # {"prompts": [...]}, but not one row that holds a list of chat messages.
     tables = [rows for rows in lists if rows and isinstance(rows[0], dict) and "content" not in rows[0]]
-    return tables[0] if len(tables) == 1 else None
+    return tables[0] if len(tables) == 1 else [document]
 
 
 def _cells(path: Path, number: int, record: Any) -> dict[str, str | None]:
