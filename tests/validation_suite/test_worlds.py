@@ -20,7 +20,7 @@ from validation.jobs import OUTCOMES, Job, run_all
 from validation.memory import Memory
 from validation.real_contexts import RealContexts
 from validation.trials import SEARCH, SIMULATED, Trial, outcomes, real_trials
-from validation.worlds import Recipe, simulate
+from validation.worlds import ITEMS, Recipe, simulate
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +64,21 @@ def test_simulation_error_is_wilsons(count):
 def test_intervals_cover_on_a_subset_of_the_seeds():
     covered = pd.DataFrame(map(coverage, range(150))).mean()
     assert (covered > 0.9).all() and covered.mean() < 0.99
+
+
+def test_selected_pairs_intervals_cover_only_with_the_widening(monkeypatch):
+    """The map is shared, so every adjusted slope is zero, and the search picks pairs for M₀'s error."""
+    monkeypatch.setitem(ITEMS, "fit", 40)  # few fit rows and a large movement make that error dominate
+
+    def miss_rate():
+        runs = (Memory(simulate(Recipe(movement=3), seed), seed, scored=False) for seed in range(24))
+        table = pd.concat(run.run(*SEARCH).table(relationships.TABLE) for run in runs)
+        assert len(table) >= 72 and table.adjusted_low.notna().all()
+        return ((table.adjusted_low > 0) | (table.adjusted_high < 0)).mean()
+
+    assert miss_rate() <= 0.05
+    monkeypatch.setattr("mapdiff.maths.relationships.widening", lambda searched, tested: 1.0)
+    assert miss_rate() > 0.1
 
 
 def test_a_study_in_memory_decides_as_the_sealed_pipeline_does(tmp_path):
