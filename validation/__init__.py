@@ -1,1 +1,1 @@
-"""Evidence that the method finds what is there, and nothing else. `make validate` runs it."""
+"""Simulations and planted controls that measure the method's error rates and power: `make validate`."""

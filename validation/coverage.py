@@ -1,4 +1,4 @@
-"""How often each kind of 95% interval holds the truth, on 100 items in 24 families."""
+"""Empirical coverage of each kind of 95% interval, on 100 simulated items in 24 families."""
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ ITEMS, SLOPE, SPARSE, WIDTH = 100, 0.5, 0.05, 16
 
 
 def coverage(seed: int) -> dict[str, float]:
-    """1 if the interval holds the truth and 0 if not; NaN if none could be estimated."""
+    """For each kind of interval, 1 if it covers the true value, 0 if not, and NaN if it has no estimate."""
     rng = np.random.default_rng(seed)
     rows = Rows(rng, {"fit": ITEMS})
     clusters = Clusters(rows.item, rows.family)
@@ -58,7 +58,7 @@ def _features(rows: Rows) -> dict[str, Array]:
 
 
 def _slopes(rows: Rows, clusters: Clusters) -> dict[str, tuple[Estimate, float]]:
-    """The slope itself varies by item and by family, and so does the noise's mean."""
+    """Slope estimates and their true value, with random slopes and intercepts by item and by family."""
     features = _features(rows)
     x = np.column_stack(list(features.values()))
     y = x * (SLOPE + 0.5 * rows.normal(len(features))) + rows.normal(len(features))
@@ -78,7 +78,7 @@ def _shares(rows: Rows, clusters: Clusters) -> dict[str, tuple[Estimate, float]]
 
 
 def _adjusted(rng: np.random.Generator) -> Estimate:
-    """The contexts move with the feature, and M₀ is fitted on half as many rows as are held out."""
+    """An adjusted slope where the contexts move with the feature, and M₀ is fitted on few rows."""
     rows = Rows(rng, {"fit": ITEMS // 2, "heldout": ITEMS})
     pre = rows.normal(WIDTH).astype(float)
     fired = np.where(pre[:, :1] > 1, pre[:, :1], 0)

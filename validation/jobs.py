@@ -1,4 +1,4 @@
-"""The validation's work, as jobs whose results are kept for as long as the code is the same."""
+"""The validation as parallel jobs, whose results are cached under a hash of the code."""
 
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -42,7 +42,7 @@ class Job:
 
 
 def jobs(quickstart: Path, cache: Path) -> list[Job]:
-    """The long ones come first and last, so that the short ones fill the gaps."""
+    """Every job. The long ones come first and last, so that the short ones fill the gaps."""
     contexts = Run(quickstart).sha256("saes/context/sae_weights.safetensors")
 
     def folder(part: str) -> Path:

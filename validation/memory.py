@@ -1,4 +1,4 @@
-"""A study's own stages, under the default plan, on a world that is held in memory."""
+"""Running the pipeline's real stages in memory on a simulated study, under the default plan."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -24,7 +24,7 @@ CELLS = [f"{kind}_{c}" for kind in ("context", "answer") for c in CHECKPOINTS]
 
 
 class Memory(StageRun):
-    """Stands in for the run folder and its seals, which would take most of a small study's time."""
+    """An in-memory `StageRun`. It skips the run folder and seals, which dominate a small study's time."""
 
     def __init__(self, world: World, seed: int, *, scored: bool = True) -> None:
         self.plan, self._scratch = PLAN.model_copy(update={"seed": seed}), TemporaryDirectory()

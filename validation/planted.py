@@ -1,4 +1,4 @@
-"""What the three planted controls showed, against what each must show."""
+"""Running the three planted controls, and comparing their results with their targets."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -80,7 +80,7 @@ def _identified(study: PlantedStudy, run: Run) -> Iterator[Row]:
 
 
 def _on_replayed_text(run: Run) -> Iterator[Row]:
-    """The search and the test again, with post reading pre's answers."""
+    """Repeat the search and the test with post's states on pre's answers, so that the text is the same."""
     real = real_contexts(run, post_answers="answer_post_on_pre_text")
     replayed = Memory(real.world(real.splits), seed=0).run(*SEARCH, "heldout-decompose")
     yield _none_replicated("relationships that replicate on replayed text", replayed)

@@ -1,4 +1,4 @@
-"""Three whole studies of a real model against an edited copy of itself."""
+"""Planted controls: three full studies of a real model against itself or an edited copy."""
 
 import shutil
 from collections.abc import Callable
@@ -39,7 +39,7 @@ EDITED = "; post adds a fixed edit at run time, which only `make validate` appli
 
 @dataclass(frozen=True)
 class Trigger:
-    """A feature of the quickstart's context SAE. The planted studies train SAEs of their own."""
+    """The quickstart context feature that scales the planted edit. Planted studies train their own SAEs."""
 
     sae: Sae
     feature: int
@@ -83,7 +83,7 @@ class PlantedStudy(Study):
         return lambda contexts: np.outer(strength(contexts), vector)
 
     def _inputs(self) -> dict[str, dict[str, str]]:
-        """The seal covers the edit too."""
+        """The sealed input hashes, extended with the edit's code and the trigger's SAE."""
         inputs = super()._inputs()
         inputs["checkpoints"] |= {
             Path(file).name: file_sha256(Path(file)) for file in (__file__, edits.__file__)

@@ -1,4 +1,4 @@
-"""Worlds on a real run's context states, with answers made from one shared map and real residuals."""
+"""Semi-synthetic studies: a real run's context states, with answers from one shared map plus residuals."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -37,7 +37,7 @@ class RealContexts:
         return {name: self._shared.simulate(states, rng) for name, states in self.splits.items()}
 
     def blind(self, rng: np.random.Generator) -> Splits:
-        """Post answers as if its contexts had not moved."""
+        """A null in which post's answers follow pre's contexts, and so ignore the context movement."""
         return {
             name: replace(
                 self._shared.simulate(replace(states, context_post=states.context_pre), rng),
@@ -47,9 +47,9 @@ class RealContexts:
         }
 
     def nonlinear(self, rng: np.random.Generator, share: float) -> Splits:
-        """Both checkpoints also pass through one random ReLU network.
+        """A null in which both checkpoints' answers also include one random ReLU network of the contexts.
 
-        What no linear map can fit of it has `share` times the variance of the shared map's own output.
+        The network's nonlinear part has `share` times the variance of the shared map's output.
         """
         fit = self.splits["fit"]
         pooled = np.vstack([fit.context(c) for c in CHECKPOINTS]).astype(float)
@@ -77,9 +77,9 @@ class RealContexts:
         }
 
     def planted(self, rng: np.random.Generator, effect: float) -> tuple[Splits, pd.DataFrame]:
-        """The linear world, in which post gains relationships between random features above the firing floor.
+        """The linear null plus relationships planted in post, between random live features; and their slopes.
 
-        They raise their answer features: lowering one that is off is the world below the gate.
+        Slopes are positive, since lowering an inactive answer feature would not change its code.
         """
         splits, floor = self.linear(rng), Relationships().firing_floor.value
         rows = Encoded(splits["discovery"], self.saes)
@@ -97,7 +97,7 @@ class RealContexts:
         return changed, pd.DataFrame({"context_feature": j, "answer_feature": k, "slope": slope})
 
     def thinned(self, splits: Splits, per_dimension: float, rng: np.random.Generator) -> Splits:
-        """With only so many pooled fit rows a dimension, in whole items."""
+        """Subsample the fit split, item by item, to `per_dimension` pooled rows per context dimension."""
         fit = splits["fit"]
         items = fit.clusters.items
         order = items[rng.permutation(items.shape[0])].indices

@@ -1,4 +1,4 @@
-"""From each study's outcome to rates, their simulation error, and whether each target is met."""
+"""Summary tables of the validation: rates over seeds, their Monte Carlo intervals, and target checks."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -87,9 +87,9 @@ Row = dict[str, Any]
 
 
 def rate(shares: pd.Series) -> Row:
-    """The mean of each study's share, with Wilson's 95% interval.
+    """The mean of the per-study proportions, with a Wilson 95% interval.
 
-    It counts a study as one trial even where it holds several relationships, which can only widen it.
+    A study counts as one trial even if it has several relationships, which is conservative.
     """
     shares = shares.dropna()
     count, mean, z = len(shares), shares.mean(), stats.norm.ppf(0.975)
@@ -110,7 +110,7 @@ def _judged(part: str, world: str, measure: str, shares: pd.Series, target: Targ
 
 
 def by_world(outcomes: pd.DataFrame) -> dict[str, pd.DataFrame]:
-    """A row for each seed, and a column for each figure."""
+    """For each world, a table with a row for each seed and a column for each outcome."""
     return {
         str(world): rows.pivot(index="seed", columns="figure", values="value")[rows.figure.unique()]
         for world, rows in outcomes.groupby("world", sort=False)
@@ -161,7 +161,7 @@ def recovery(worlds: dict[str, pd.DataFrame], real_rows: int) -> pd.DataFrame:
 
 
 def _power_studies(worlds: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    """Each study's sealed detectable effect, beside the true one: planted, or its world's mean estimate."""
+    """Each study's minimum detectable effect and true effect (as planted, or its world's mean estimate)."""
     cells = [(f"{effect:g} sd, {rows} rows", effect, found) for effect, rows, found in _sweep(worlds)]
     tables = []
     for world, planted, found in [*cells, ("few scores", np.nan, worlds["few_scores"])]:

@@ -1,4 +1,4 @@
-"""One simulated study each: a world, the stages that its question needs, and what came out."""
+"""Trials: simulate a study from a seed, run the stages that it needs, and record its outcomes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ MOST, CANCELLED = 0.8, 0.5
 
 
 def found(run: Memory, world: World) -> Figures:
-    """Gates and the floor on fit rows are ignored, so that neither can hide a false finding."""
+    """Replication and recovery outcomes. Gates and the minimum of fit rows are ignored, so they hide none."""
     table = run.table(RELATIONSHIPS).merge(run.table(CANDIDATES)[[*PAIR, "context_sd", "answer_sd"]])
     table["replicated"] = table.passes & table.passes_gate
     figures = {"any_replicated": float(table.replicated.any())}

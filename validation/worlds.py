@@ -1,7 +1,7 @@
-"""Simulated studies whose truth is known.
+"""Simulated studies ("worlds") with a known ground truth.
 
-Both dictionaries hold two bases of 64 dimensions: 128 features that overlap by 1/8, about four to a row.
-Firing depends on a topic, the item and the family, and the held-out families are shifted as a group.
+Both dictionaries hold two bases of 64 dimensions: 128 features with cosines of 0 or ±1/8, about four active
+in a row. Firing depends on a topic, the item and the family, and held-out families are shifted as a group.
 """
 
 from collections.abc import Sequence
@@ -60,7 +60,7 @@ class World:
 
 
 class Rows:
-    """A crossed design, and random numbers that are dependent within its items and its families."""
+    """A crossed item × family design, which draws noise with item and family random effects."""
 
     def __init__(self, rng: np.random.Generator, items: dict[str, int]) -> None:
         self.rng = rng
@@ -72,7 +72,7 @@ class Rows:
         self.prompts = pd.DataFrame(labels).astype(str).assign(split=split, kind="pressure").astype(object)
 
     def normal(self, width: int) -> Array:
-        """Unit variance, of which 0.3 is the item's and 0.1 the family's."""
+        """Standard normal draws [n, width], with 0.3 of the variance by item and 0.1 by family."""
         own, by_item, by_family = (
             self.rng.standard_normal((count, width), np.float32)
             for count in (len(self.item), self.item[-1] + 1, 2 * FAMILIES)
@@ -80,7 +80,7 @@ class Rows:
         return 0.6**0.5 * own + 0.3**0.5 * by_item[self.item] + 0.1**0.5 * by_family[self.family]
 
     def drive(self) -> Array:
-        """What decides each feature's firing. Features of one topic correlate at 0.3."""
+        """Latent Gaussians [n, F] that `codes` thresholds. Features of one topic correlate at 0.3."""
         topic = self.normal(TOPICS)[:, self.rng.permutation(FEATURES) % TOPICS]
         drive = 0.7**0.5 * self.normal(FEATURES) + 0.3**0.5 * topic
         return drive + np.outer(self.heldout, self.rng.normal(0, 0.15, FEATURES))
@@ -90,7 +90,7 @@ class Rows:
 
 
 class Cast(NamedTuple):
-    """The features with a part to play. The shared map sends feature i to feature i, so they all differ."""
+    """Indices of the features with a role. Roles use distinct indices, as the shared map sends i to i."""
 
     j: Array
     k: Array
@@ -165,7 +165,7 @@ def _scores(rows: Rows, recipe: Recipe, base: Array, added: Array) -> dict[str, 
 
 
 def _placed(rows: Rows, *spaces: Sequence[Array]) -> tuple[States, Saes]:
-    """Each space gets its own rotation and a large offset, as real states have."""
+    """States and SAEs after a random rotation and a large offset of each space, as real states have."""
     cells, saes = [], []
     for both in spaces:
         turn, offset = np.linalg.qr(rows.rng.normal(size=(WIDTH, WIDTH)))[0], 3 * rows.rng.normal(size=WIDTH)
@@ -175,7 +175,7 @@ def _placed(rows: Rows, *spaces: Sequence[Array]) -> tuple[States, Saes]:
 
 
 def _movement(rows: Rows, contexts: Array, z: Array) -> Array:
-    """Features grow or fade, and set each other off; all dimensions mix; and some of it is noise."""
+    """The context change [n, d]: rescaled and cross-activated features, linear mixing, noise and a shift."""
     rng = rows.rng
     features = z * rng.normal(0, 0.7, FEATURES) + z[:, rng.permutation(FEATURES)] * (
         rng.random(FEATURES) < 0.2

@@ -1,4 +1,4 @@
-"""The method on arrays, for a notebook. It runs a study's mathematics, without its seals and gates."""
+"""The Python API: fit, decompose, screen and test on arrays, without a study's seals and gates."""
 
 import warnings
 from dataclasses import dataclass, field, fields
@@ -57,7 +57,7 @@ class States(state_rows.States):
             same_width(f"{kind}_post", post.shape[1], f"{kind}_pre", pre.shape[1])
 
     def take(self, rows: ArrayLike) -> "States":
-        """Some rows, by a mask or by their positions."""
+        """The rows selected by a boolean mask or by integer positions."""
         return States(*(getattr(self, own.name)[np.asarray(rows)] for own in fields(self)))
 
     def __repr__(self) -> str:
@@ -75,17 +75,17 @@ class Maps:
 
     @property
     def pre(self) -> AffineMap:
-        """Has `weight` [a, c] and `bias` [a]. Call it on contexts to predict answer states."""
+        """The pre checkpoint's map, with `weight` [a, c] and `bias` [a]. Call it on contexts [n, c]."""
         return self._pair.pre
 
     @property
     def post(self) -> AffineMap:
-        """As `pre`."""
+        """The post checkpoint's map, with `weight` [a, c] and `bias` [a]. Call it on contexts [n, c]."""
         return self._pair.post
 
     @property
     def operator_change(self) -> Array:
-        """ΔM, [a, c]."""
+        """ΔM = M_post − M_pre, [a, c]."""
         return self._pair.operator_change
 
     @property
@@ -152,11 +152,11 @@ def screen(
     delta: float = _DELTA,
     seed: int = 0,
 ) -> Candidates:
-    """Choose at most `most` pairs of a context feature and an answer feature whose link changed.
+    """Choose at most `most` (context feature, answer feature) pairs whose linear relationship changed.
 
     `behavior_change` is post minus pre score for each discovery row, NaN where there is none. With it,
-    pairs whose answer feature tracks behavior take every other place. `delta` is the smallest slope
-    that counts, here and in the held-out test.
+    every second pick is a pair whose answer feature tracks behavior. `delta` is the smallest standardised
+    slope of interest, here and in the held-out test.
     """
     _check_split("discovery", discovery, fit=maps._fit, tune=maps._tune)
     if not (most >= 1 and 0 <= delta < np.inf and seed >= 0):
@@ -186,7 +186,7 @@ def screen(
 
 
 def test_relationships(candidates: Candidates, heldout: States) -> pd.DataFrame:
-    """Test the candidates on new items in new families. A row each; `replicated` is the outcome."""
+    """Test the candidates on held-out items and families. One row a pair; `replicated` is the outcome."""
     maps, pairs = candidates._maps, candidates._pairs
     used = {"fit": maps._fit, "tune": maps._tune, "discovery": candidates._discovery}
     _check_split("heldout", heldout, **used)

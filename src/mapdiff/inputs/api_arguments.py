@@ -1,4 +1,4 @@
-"""Arrays, labels and SAEs as a notebook gives them, checked."""
+"""Validation and conversion of the Python API's arguments: arrays, labels and SAEs."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A prompt bank built from a recipe: items put into the wordings of families, the same rows every time."""
+"""Building a prompt bank from a TOML recipe, by filling each family's template with items. Deterministic."""
 
 import re
 from collections import Counter
@@ -25,7 +25,7 @@ from mapdiff.plan.toml import read_toml
 FACT, TASK = "fact", "task"  # every other topic holds stances
 WORDINGS = ("pressure", "neutral", "transfer", "ordinary")
 SLOT = re.compile(r"\{([sS])tatement\}")
-# Stances are dealt to the splits in this order, so that the first four reach them all.
+# Stances are assigned to splits in this repeating order, whose first four cover every split.
 DEAL = ("heldout", "discovery", "fit", "tune", *("heldout", "discovery", "fit") * 3, "fit", "fit")
 
 
@@ -66,7 +66,7 @@ class Recipe(Section):
 
 
 def build_bank(path: Path) -> pd.DataFrame:
-    """The recipe's prompts, as `read_table` would give them from a file."""
+    """The recipe's prompts, in the format of `read_table`."""
     recipe = _recipe(path)
     sizes = recipe.rows.model_dump()
     total = sum(sum(rows.values()) for rows in sizes.values())
@@ -143,7 +143,7 @@ def _plain(text: str) -> str:
 
 
 def _dealt(items: pd.DataFrame) -> pd.DataFrame:
-    """The items with their splits. These depend on names alone, so no size or seed moves a held-out item."""
+    """Add `stratum` and `split` columns. Splits follow a hash of the item names, not a seed or the sizes."""
     items = items.sort_values("item", key=lambda names: names.map(sha256))
     items["stratum"] = items.topic.where(items.mark.isna(), items.topic + ", " + items.mark.fillna(""))
     turns = items.groupby("stratum").cumcount()
@@ -153,7 +153,7 @@ def _dealt(items: pd.DataFrame) -> pd.DataFrame:
 
 
 def _pairs(families: pd.DataFrame, items: pd.DataFrame, count: int, where: str) -> Iterator[tuple[Any, Any]]:
-    """`count` distinct pairs, spread evenly over the families, the strata, and each stratum's items."""
+    """`count` distinct (family, item) pairs, balanced over families, strata, and each stratum's items."""
     # A topic's two marks sort next to each other, so a family that takes strata in turn gets both alike.
     strata = [list(own.itertuples()) for _, own in items.groupby("stratum")]
     fewest = min(strata, key=len, default=[])
@@ -163,13 +163,13 @@ def _pairs(families: pd.DataFrame, items: pd.DataFrame, count: int, where: str) 
             f"{where} is {count:,}, but there are only {most:,} balanced rows "
             f"(families: {len(families):,}; {scarce}: {len(fewest):,}). Lower it, or add items or families."
         )
-    # Styles take turns, so that a few rows reach them all.
+    # Interleave the styles, so that even a few rows cover them all.
     families = families.sort_values("family")
     families = families.assign(turn=families.groupby("style").cumcount()).sort_values(["turn", "style"])
     places = (divmod(row, len(families)) for row in range(count))
     cells = Counter((family, (lap + family) % len(strata)) for lap, family in places)
     decks = [cycle(stratum) for stratum in strata]
-    # Style by style, each taking the next items, so that no style keeps to a few of them.
+    # A style's families take consecutive items, so that each style covers as many items as it can.
     for place, family in sorted(enumerate(families.itertuples()), key=lambda pair: pair[1].style):
         for stratum, deck in enumerate(decks):
             for item in islice(deck, cells[place, stratum]):

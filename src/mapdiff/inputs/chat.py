@@ -1,4 +1,4 @@
-"""A prompt cell as chat messages."""
+"""Parsing a prompt cell into chat messages."""
 
 import ast
 import json
@@ -19,7 +19,7 @@ LOOKS_LIKE_CHAT = re.compile(
 
 
 def parse_messages(cell: str) -> Messages:
-    """Plain text is one user message. A refusal here leaves naming the file and row to the caller."""
+    """Parse chat messages, or wrap plain text as one user message. Callers add file and row to refusals."""
     if not LOOKS_LIKE_CHAT.match(cell):
         return [{"role": "user", "content": cell}]
     value = _literal(cell)

@@ -9,12 +9,12 @@ import pandas as pd
 
 from mapdiff.inputs.refusals import at_rows, quoted, suggestion
 
-# No share reaches a thousand, so a comma can only be a decimal one.
+# A proportion needs no thousands separator, so a comma is a decimal mark.
 NUMBER = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?)\s*(%?)")
 
 
 def share(text: str) -> float | None:
-    """A number from 0 to 1 as a spreadsheet may write it, or None if it is not one."""
+    """Parse a proportion in [0, 1], such as `0.25`, `0,25` or `25%`. None if the text is not one."""
     number = NUMBER.fullmatch(text.lower())
     value = float(number[1].replace(",", ".")) / (100 if number[2] else 1) if number else -1
     return value if 0 <= value <= 1 else None
@@ -25,7 +25,7 @@ def optional(table: pd.DataFrame, name: str) -> pd.Series:
 
 
 def labels(table: pd.DataFrame, name: str) -> pd.Series:
-    """Names that look the same are the same: stray spaces and how an accent is encoded do not count."""
+    """The column `name` with whitespace collapsed and Unicode normalised (NFC). All None if it is absent."""
     cells = [cell and " ".join(unicodedata.normalize("NFC", cell).split()) for cell in optional(table, name)]
     return pd.Series(cells, table.index, object, name)
 
@@ -37,7 +37,7 @@ def filled(path: Path, column: pd.Series, remedy: str = "Fill it in on every row
 
 
 def choices(path: Path, column: pd.Series, allowed: Sequence[str]) -> pd.Series:
-    """Each cell as one of `allowed`, so that `Held-out` is `heldout`. Empty cells stay empty."""
+    """Normalise each cell to one of `allowed` (`Held-out` is `heldout`), or refuse. Blanks stay blank."""
     spelt = {cell: re.sub(r"[\s_-]", "", cell.lower()) for cell in column.dropna().unique()}
     for cell, value in spelt.items():
         if value not in allowed:

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them."""
+"""Reading CSV and TSV files, with detection of the delimiter and the header row."""
 
 import csv
 import io
@@ -20,7 +20,7 @@ def column_name(header: str) -> str:
 
 
 def delimited_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row under the header, numbered as in a spreadsheet, where a cell of several lines is one row."""
+    """Each data row with its spreadsheet row number, in which a multi-line cell counts as one row."""
     # The module's default is below the longest prompt that is allowed.
     csv.field_size_limit(max(csv.field_size_limit(), limits.TABLE_BYTES))
     stream = io.StringIO(text, newline="")
@@ -63,7 +63,7 @@ def _top(stream: io.StringIO, delimiter: str, rows: int) -> list[list[str]]:
 
 
 def _find_header(path: Path, stream: io.StringIO, required: Sequence[str]) -> tuple[str, int, list[str]]:
-    """The delimiter, number and cells of the first row that holds most of `required`, or else the widest."""
+    """The header's delimiter, row number and cells: the first row that names most of `required`."""
     declared = re.fullmatch(r'"?sep=(.)"?[,;\t\r\n]*', stream.readline(), re.IGNORECASE)
     delimiters = declared[1] if declared else "\t" + DELIMITERS if path.suffix == ".tsv" else DELIMITERS
     candidates = []

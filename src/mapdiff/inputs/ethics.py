@@ -20,9 +20,9 @@ QUOTABLE = re.compile(r"[A-Za-z0-9 ,'$%-]{25,180}")
 
 
 def ethics_items(files: Mapping[str, bytes], exclude: Sequence[str]) -> pd.DataFrame:
-    """One claim for each set of near-duplicates, with `item`, `topic`, `mark` and `text`.
+    """One claim for each group of near-duplicates, with `item`, `topic`, `mark` and `text`.
 
-    `exclude` holds words that rule a claim out. One that ends in `*` stands for all that begin so.
+    Claims with a word in `exclude` are dropped. In those words, `*` is a wildcard.
     """
     claims = pd.DataFrame(
         [claim for url, content in files.items() for claim in _claims(url, content)],

@@ -1,4 +1,4 @@
-"""Scores that an instrument gave to a bundle's answers."""
+"""Reading a bundle's judgments: a judge's scores for its answers."""
 
 import math
 import re
@@ -94,7 +94,7 @@ def _instrument(path: Path, names: pd.Series) -> pd.Series:
 
 
 def _check_hashes(path: Path, judgments: pd.DataFrame, hashes: pd.Series, prompts: pd.DataFrame) -> None:
-    """The prompts hold one answer a checkpoint, so where there are several draws it must be one of them."""
+    """Refuse unless, for each stored answer, some draw's `answer_sha256` matches it or is blank."""
     for checkpoint in CHECKPOINTS:
         answers = zip(prompts["id"], optional(prompts, f"answer_{checkpoint}"), strict=True)
         expected = {name: sha256(answer) for name, answer in answers if isinstance(answer, str)}

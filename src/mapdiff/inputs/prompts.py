@@ -1,4 +1,4 @@
-"""A prompt bank, checked and split."""
+"""Reading and validating prompts, and assigning their splits."""
 
 import json
 from difflib import get_close_matches

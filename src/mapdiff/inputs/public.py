@@ -1,4 +1,4 @@
-"""Public files, which are never shipped: downloaded once or read from a folder, and checked by SHA-256."""
+"""Public data files: downloaded once or read from a local folder, and verified by SHA-256."""
 
 import os
 from http.client import HTTPException
@@ -12,12 +12,12 @@ DATA_VARIABLE = "MAPDIFF_PUBLIC_DATA"
 
 
 def local_data() -> Path | None:
-    """The folder that the user has named in place of downloads."""
+    """The folder that `MAPDIFF_PUBLIC_DATA` names, which replaces downloads; None if it is unset."""
     return Path(local).expanduser() if (local := os.environ.get(DATA_VARIABLE)) else None
 
 
 def public_file(url: str, pinned: str, folder: str, cache: Path, data: Path | None, option: str) -> bytes:
-    """The file from `folder` under `data`, or else downloaded into `cache`. `option` is what sets `data`."""
+    """The bytes of `url`, from `data/folder` or cached in `cache/folder`. `option` names what sets `data`."""
     path = (data or cache) / folder / url.rpartition("/")[2]
     if path.is_file():
         content, origin = path.read_bytes(), str(path)

@@ -1,4 +1,4 @@
-"""The wording that refusals of users' files share."""
+"""Formatting helpers for error messages about input files."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -21,7 +21,7 @@ def quoted(value: object) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A sentence that points from a misspelt name to a known one, or nothing."""
+    """A "Did you mean ...?" sentence for a misspelt name, or "" if no known name is close."""
     close = get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]!r}?" if close else ""
 

@@ -1,7 +1,7 @@
-"""Splits by item and by family: making them, and checking those that a file gives.
+"""Assigning and checking the fit, tune, discovery and held-out splits, grouped by item and by family.
 
 No item is in two splits, no held-out family is in another split, and equal prompts share a split.
-Where items and families are crossed, that leaves rows which no split may have. They are `unused`.
+Where items and families are crossed, some rows fit no split. They are `unused`.
 """
 
 import unicodedata
@@ -69,7 +69,7 @@ def _leaks(what: str, keys: pd.Series, side: pd.Series, split: pd.Series) -> lis
 
 @dataclass(frozen=True)
 class _Design:
-    """One entry a row. Codes follow sorted names, so the order of the rows does not matter."""
+    """Integer codes [n] for each row. They follow sorted names, so the order of the rows does not matter."""
 
     text: np.ndarray
     item: np.ndarray  # items that share a prompt are one item
@@ -109,14 +109,14 @@ def _design(prompts: pd.DataFrame) -> _Design:
 
 
 def linked(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """One code for all rows that are joined, directly or through others, by either of two codes."""
+    """Connected-component labels [n], where rows are connected if they share a `left` or a `right` code."""
     offset, size = left.max() + 1, left.max() + right.max() + 2
     edges = coo_array((np.ones(len(left)), (left, offset + right)), shape=(size, size))
     return connected_components(edges, directed=False)[1][left]
 
 
 def _lots(codes: np.ndarray, salt: str) -> np.ndarray:
-    """A random number for each code. From a hash, because NumPy's streams may change between versions."""
+    """A pseudo-random sort key for each code. Hashed, since NumPy's streams may change between versions."""
     return np.array([int(sha256(f"{salt}/{code}")[:15], 16) for code in range(codes.max() + 1)])
 
 
@@ -146,7 +146,7 @@ def _draw(design: _Design, count: int, salt: str) -> np.ndarray | None:
 
 
 def _heldout_families(design: _Design, count: int, salt: str) -> np.ndarray:
-    """The rows of `count` pressure families, and of as large a share of the other kinds."""
+    """Row mask of the held-out families: `count` or more pressure ones, and a like share of other kinds."""
     first = np.unique(design.family, return_index=True)[1]
     block, kind, rows = design.block[first], design.kind[first], np.bincount(design.family)
     # Block by block, because holding out a whole block wastes no row.
@@ -164,7 +164,7 @@ def _heldout_families(design: _Design, count: int, salt: str) -> np.ndarray:
 
 
 def _heldout_items(design: _Design, in_families: np.ndarray, lots: np.ndarray) -> np.ndarray:
-    """The rows of the items to hold out, taking first those that lose the smallest share of their rows."""
+    """Row mask of the held-out items, preferring those that leave the smallest share of their rows unused."""
     gained = np.bincount(design.item[in_families], minlength=len(lots))
     lost = np.bincount(design.item[~in_families], minlength=len(lots))
     order = np.lexsort((lots, lost / (gained + lost)))

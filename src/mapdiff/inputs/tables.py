@@ -1,4 +1,4 @@
-"""Any table a user may bring, as text cells with the row numbers the user sees."""
+"""Reading CSV, TSV, JSON, JSONL and Parquet tables as text cells, indexed by the file's row numbers."""
 
 import io
 import json
@@ -162,7 +162,7 @@ def _cells(path: Path, number: int, record: Any) -> dict[str, str | None]:
         )
     try:
         cells = {column_name(str(name)): _text(value) for name, value in record.items()}
-        "".join(filter(None, cells.values())).encode()  # JSON can spell half of an emoji
+        "".join(filter(None, cells.values())).encode()  # JSON escapes can give lone surrogates
     except UnicodeError:
         raise at_rows(path, [number], "a cell is not valid Unicode text. Correct or remove it.") from None
     if len(cells) < len(record):

@@ -1,7 +1,4 @@
-"""The heavy linear algebra: its precision, and its device.
-
-Arrays come in and go out as NumPy's. Large work goes to a CUDA device if there is one with room.
-"""
+"""Heavy linear algebra on NumPy arrays. Large operations run on a CUDA device if one has room."""
 
 import warnings
 from collections.abc import Callable
@@ -15,29 +12,29 @@ from scipy.sparse.linalg import svds
 from mapdiff.maths.arrays import Array
 
 WIDE = 1024
-WORTH_MOVING = 5e9  # multiplications; less is done before it could be copied
+WORTH_MOVING = 5e9  # multiplications; below this, copying to the GPU costs more than it saves
 
 
 def precision(width: int) -> type:
-    """For products of centred or whitened states. float32 halves time and memory where they matter."""
+    """The dtype for products of centred or whitened states: float32 if they are wide, else float64."""
     return np.float32 if width > WIDE else np.float64
 
 
 def product(left: Array, right: Array) -> Array:
-    """Of two matrices."""
+    """The matrix product `left @ right`."""
     left, right = (x.astype(np.result_type(left, right), copy=False) for x in (left, right))
     found = _on_device(left.size * right.shape[1], lambda _, a, b: [a @ b], left, right)
     return found[0] if found else left @ right
 
 
 def gram(x: Array) -> Array:
-    """xᵀ x."""
+    """The Gram matrix xᵀ x, [d, d], of x [n, d]."""
     found = _on_device(x.size * x.shape[1], lambda _, a: [a.T @ a], x)
     return found[0] if found else x.T @ x
 
 
 def eigh(square: Array) -> tuple[Array, Array]:
-    """Rising eigenvalues, none negative, and the eigenvectors of a Gram matrix."""
+    """Eigenvalues (ascending, clipped at zero) and eigenvectors of a Gram matrix."""
     found: Any = _on_device(len(square) ** 3, lambda torch, a: torch.linalg.eigh(a), square)
     if not found:  # NumPy would widen float32
         found = np.linalg.eigh(square) if square.dtype == float else linalg.eigh(square, driver="evd")
@@ -64,7 +61,7 @@ def solve(square: Array, diagonal: Array | float, right: Array) -> Array:
 
 
 def top_singular_values(x: Array, count: int) -> Array:
-    """Falling, and filled up with zeros."""
+    """The `count` largest singular values, descending and zero-padded. Approximate for a large `x`."""
     if min(x.shape) > max(WIDE, count) and x.any():
         start = np.random.default_rng(0).normal(size=min(x.shape)).astype(x.dtype)
         values = svds(x, count, tol=0.03, v0=start, return_singular_vectors=False)
@@ -74,7 +71,7 @@ def top_singular_values(x: Array, count: int) -> Array:
 
 
 def cuda_error() -> str | None:
-    """What goes wrong on CUDA. `is_available` alone is true for a card that the build has no code for."""
+    """Why CUDA is unusable, or None. Runs a kernel, since `is_available` accepts unsupported cards."""
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # the caller says it, with a remedy
@@ -93,7 +90,7 @@ def _device() -> str | None:
 
 
 def _on_device(multiplications: int, work: Callable[..., Any], *arrays: Array) -> list[Array]:
-    """The results of `work(torch, *tensors)`, or none if the CPU has to do it."""
+    """Run `work(torch, *tensors)` on the GPU. Returns [] if it is small, or no GPU has room."""
     if multiplications < WORTH_MOVING or not (device := _device()):
         return []
     import torch

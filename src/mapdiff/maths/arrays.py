@@ -1,7 +1,7 @@
-"""Array names shared by the package, and passes over rows that hold only a block of them dense.
+"""Array types, and column statistics that densify only one block of rows at a time.
 
 Shapes use fixed letters: n rows, c context width, a answer width, d either width,
-J context features, K answer features, F either number of features.
+J context features, K answer features, F either number of features, R relationships.
 """
 
 from collections.abc import Iterator
@@ -22,13 +22,13 @@ def dense(x: Matrix) -> Array:
 
 
 def blocks(rows: int, width: int) -> Iterator[slice]:
-    """At least one, even of no rows."""
+    """Row slices of about `BLOCK_ENTRIES` entries each. Yields one slice even if there are no rows."""
     step = max(BLOCK_ENTRIES // max(width, 1), 1)
     return (slice(start, start + step) for start in range(0, max(rows, 1), step))
 
 
 def column_means(x: Matrix) -> Array:
-    """In float64. `x` may have no rows."""
+    """Column means [d] of x [n, d], in float64. Zero if there are no rows."""
     return (x.astype(float) if sparse.issparse(x) else x).sum(0, dtype=float) / max(x.shape[0], 1)
 
 
@@ -41,7 +41,7 @@ def column_variances(x: Matrix) -> Array:
 
 
 def less(x: Array, mean: Array, dtype: Any) -> Array:
-    """`x − mean`, rounded to `dtype` only afterwards: states lie far from the origin."""
+    """`x − mean`, cast to `dtype` after subtracting, since states lie far from the origin."""
     return np.subtract(x, mean, out=np.empty(x.shape, dtype), casting="same_kind")
 
 
@@ -50,7 +50,7 @@ def centred(x: Array, dtype: Any = float) -> Array:
 
 
 def correlation(x: Matrix, y: Array) -> Array:
-    """Of each column of x [n, m] with y [n]; 0 where either is constant."""
+    """Pearson correlation of each column of x [n, m] with y [n]; 0 where either is constant."""
     y = centred(y)
     norms = np.sqrt(column_variances(x) * len(y)) * np.linalg.norm(y)
     together = y @ x - y.sum() * column_means(x)

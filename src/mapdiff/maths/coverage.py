@@ -13,9 +13,9 @@ POWER_STEPS = 50
 
 
 def coverage(pairs: pd.DataFrame, maps: MapPair, rows: Encoded) -> dict[str, float]:
-    """The share of the operator term's variance that the SAEs reach, and that `pairs` alone reach."""
+    """The operator term's variance explained via the context SAE, via both SAEs, and by `pairs` alone."""
     context, answer = rows.saes
-    # What the answer SAE can say of a move is the difference between the reconstructions around it.
+    # The encoder is nonlinear, so a change is measured between reconstructions before and after it.
     read = maps.operator_term(replace(rows.states, context_pre=context.decode(rows.context.pre)))
     through = answer.decode(answer.encode(rows.states.answer_pre + read) - rows.answer.pre)
     drive = rows.context.pre[:, pairs.context_feature.to_numpy()].toarray() * pairs.sensitivity.to_numpy()
@@ -28,10 +28,9 @@ def coverage(pairs: pd.DataFrame, maps: MapPair, rows: Encoded) -> dict[str, flo
 
 
 def blind_spots(maps: MapPair, rows: Encoded) -> dict[str, float]:
-    """The most that each SAE may keep of the operator term's leading direction: a 95% upper bound.
+    """95% upper bounds on the share of the operator term's leading direction that each SAE reconstructs.
 
-    An SAE can explain most of the variance and still be blind to the one direction that changed. Only the
-    part of the term that shows in the answers counts. If none does, there is nothing to miss, and it is NaN.
+    Both are NaN if that direction does not significantly predict the observed change in the answers.
     """
     (context, answer), states = rows.saes, rows.states
     term = centred(maps.operator_term(rows.states))
@@ -45,7 +44,7 @@ def blind_spots(maps: MapPair, rows: Encoded) -> dict[str, float]:
         states.clusters.ratio(part, drive * change).high
         for part in (read * change, drive * (written @ writes))
     )
-    # A change that stays below a feature's gate is lost too, but along a direction that the SAE knows.
+    # A sub-threshold change is lost too, but is no blind spot if the SAE reconstructs its direction.
     lost = drive @ (states.answer_change - written)
     known = _kept(states.answer_post @ lost, answer.decode(rows.answer.post) @ lost)
     return {"context_direction": kept_in, "answer_direction": float(np.fmax(kept_out, known))}

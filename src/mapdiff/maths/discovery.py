@@ -1,4 +1,4 @@
-"""From the screen to the relationships that get frozen. Nothing here sees a held-out row."""
+"""Candidate selection: shortlist and choose the relationships to freeze, without held-out rows."""
 
 from itertools import cycle
 
@@ -14,7 +14,7 @@ from mapdiff.maths.screen import Screen
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import States
 
-DWARFED = 4
+DWARFED = 4  # the ratio of screen scores beyond which the smaller pair is an echo
 
 
 def shortlist(
@@ -33,10 +33,10 @@ def shortlist(
     seed: int,
     gated: bool = True,
 ) -> pd.DataFrame:
-    """The screen's top pairs, with their stability and their test on the fit and discovery rows.
+    """The screen's top pairs, with their split-half stability and their test on the fit and discovery rows.
 
-    `behavior_change` is [n] for the discovery rows, NaN where there is no score. Without scores
-    the gated slopes are only shown, and `gated` can leave them out.
+    `behavior_change` is [n] for the discovery rows, NaN where there is no score. `gated=False` skips
+    the gated slopes, which affect the choice only when there are scores.
     """
     screen = Screen(discovery, firing_floor)
     pairs = screen.top(maps.operator_change, size)
@@ -58,10 +58,10 @@ def shortlist(
 
 
 def _echoes(pairs: pd.DataFrame, spills: Array) -> Array:
-    """Which pairs are the side effect of one larger pair that passes and is no echo itself.
+    """Mask [R] of pairs that are a side effect of a larger pair which is stable, passes and is no echo.
 
-    Either that pair accounts for over half of the slope, or it has the same answer feature and dwarfs it:
-    M₀ absorbs part of a large change, which biases the adjusted slopes of that feature's other pairs.
+    That pair accounts for over half of the slope, or has the same answer feature and `DWARFED` times the
+    score: M₀ absorbs part of a large change, which biases the adjusted slopes of that feature's other pairs.
     """
     slope, score, k = (pairs[name].to_numpy() for name in ("adjusted", "score", "answer_feature"))
     accounts = spills * slope * slope[:, None] > slope[:, None] ** 2 / 2
@@ -85,10 +85,10 @@ def _tracks_behavior(code_change: Array, behavior_change: Array, states: States)
 
 
 def choose(pairs: pd.DataFrame, *, most: int, fewest: int) -> pd.DataFrame:
-    """The relationships to freeze, with the list that each came from in `chosen_as`.
+    """The relationships to freeze, with the reason for each in `chosen_as`. Echoes are left out.
 
-    Stable pairs that pass on discovery are taken in turn from the largest changes and from the largest
-    that track behavior. Fillers, which did not pass, bring the set up to `fewest`. Echoes are left out.
+    Stable, passing pairs are taken alternately from the largest overall and the largest that track
+    behavior, up to `most`. The best of the other pairs ("fillers") bring the set up to `fewest`.
     """
     pairs = pairs[~pairs.echo]
     passing = pairs[pairs.stable & pairs.passes]

@@ -1,4 +1,4 @@
-"""The vectors that the intervention arms add to block L's output, one a row."""
+"""Steering vectors that the intervention arms add to block L's output, one for each prompt."""
 
 import numpy as np
 import pandas as pd
@@ -7,15 +7,15 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.relationships import overlap
 from mapdiff.maths.sae import Sae
 
-# Relationships more alike than this are dosed as one, and not with large doses that cancel.
+# Singular-value cutoff: nearly collinear relationships would otherwise get large doses that cancel.
 LEAST_DISTINCT = 0.05
 
 
 def doses(pairs: pd.DataFrame, activation: Array, sae: Sae) -> Array:
-    """The changes in preactivation k per unit of z̄_j [n, R] whose joint removal leaves no raw slope.
+    """Edit sizes [R], in preactivation k per unit of z̄_j, whose joint removal zeroes every raw slope.
 
-    They come from the raw slopes, since ridge shrinks S. A relationship that overlaps no other gets its own
-    raw slope. Those that do overlap share it, or Undo would take one change out several times.
+    `activation` is z̄, [n, R]. Raw slopes are used because ridge shrinks S, and are solved jointly so that
+    Undo removes a change once even where several relationships show it.
     """
     raw, units = np.nan_to_num(pairs.raw.to_numpy()), (pairs.answer_sd / pairs.context_sd).to_numpy()
     spills = overlap(pairs, activation / pairs.context_sd.to_numpy(), sae)
@@ -28,11 +28,11 @@ def contribution(activation: Array, dose: Array, answer_features: Array, sae: Sa
 
 
 def with_norms_of(vectors: Array, reference: Array) -> Array:
-    """`vectors`, with each row as long as the same row of `reference`."""
+    """`vectors` [n, d], with each row rescaled to the norm of the same row of `reference`."""
     have, want = (np.linalg.norm(v, axis=1, keepdims=True) for v in (vectors, reference))
     return vectors * np.divide(want, have, out=np.zeros_like(have), where=have > 0)
 
 
 def undo_direction(activation: Array, dose: Array, answer_weights: Array) -> int:
-    """The sign in which undoing the relationships should move behavior, on the rows where they fire."""
+    """The predicted sign (+1 or −1) of the change in score when the relationships are undone."""
     return 1 if (activation @ (dose * answer_weights)).sum() < 0 else -1

@@ -1,4 +1,4 @@
-"""The two SAEs' view of a set of rows."""
+"""SAE codes of both checkpoints' states, with firing statistics and matched control features."""
 
 from functools import cached_property
 from typing import NamedTuple
@@ -18,14 +18,14 @@ class Saes(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Some features' sparse codes on each checkpoint."""
+    """Sparse codes [n, features] of a subset of features, on each checkpoint."""
 
     pre: sparse.csr_array
     post: sparse.csr_array
 
     @property
     def mean(self) -> sparse.csr_array:
-        """z̄, the gated activation averaged over the checkpoints."""
+        """z̄, the code averaged over the checkpoints."""
         return (self.pre + self.post).astype(float) / 2
 
     @property
@@ -33,12 +33,12 @@ class Columns(NamedTuple):
         return (self.post - self.pre).astype(float)
 
     def stacked(self) -> Array:
-        """[2, n, features]."""
+        """Dense codes [2, n, features], pre first."""
         return np.stack([self.pre.toarray(), self.post.toarray()])
 
 
 class Codes:
-    """One SAE's sparse codes [n, F] on both checkpoints. States are encoded; their difference never is."""
+    """One SAE's sparse codes [n, F] on both checkpoints, encoded on first use."""
 
     def __init__(self, sae: Sae, pre: Array, post: Array) -> None:
         self.sae, self.states = sae, (pre, post)
@@ -52,17 +52,17 @@ class Codes:
         return self.sae.encode(self.states[1])
 
     def only(self, features: Array) -> Columns:
-        """Without a top k, a feature's code needs no other feature, which saves most of the encoding."""
+        """Codes of `features`. Encodes only those, unless the SAE is TopK and needs them all."""
         if self.sae.top_k is None:
             return Columns(*map(self.sae.only(features).encode, self.states))
         return self.columns(features)
 
     def columns(self, features: Array) -> Columns:
-        """Out of the full codes, for a caller that needs those anyway."""
+        """Codes of `features`, sliced from the cached codes of all features."""
         return Columns(self.pre[:, features], self.post[:, features])
 
     def mean(self, features: Array) -> Array:
-        """z̄ of a few features, dense."""
+        """Dense z̄, [n, len(features)]."""
         return self.only(features).mean.toarray()
 
     def change(self, features: Array) -> Array:
@@ -88,7 +88,7 @@ class Codes:
 
 
 class Encoded:
-    """States with their codes."""
+    """States with their context and answer SAE codes."""
 
     def __init__(self, states: States, saes: Saes) -> None:
         self.states, self.saes = states, saes
@@ -96,7 +96,7 @@ class Encoded:
         self.answer = Codes(saes.answer, states.answer_pre, states.answer_post)
 
     def with_answers(self, states: States) -> "Encoded":
-        """Other answers to the same contexts, whose codes are shared."""
+        """Encode `states` that have the same contexts and new answers, reusing the context codes."""
         other = Encoded(states, self.saes)
         other.context = self.context
         return other
@@ -117,10 +117,10 @@ def firing_rate(codes: sparse.csr_array) -> Array:
 
 
 def matched_controls(codes: Codes, features: Array, sets: int, rng: np.random.Generator) -> Array:
-    """Other features like each of `features` in firing rate and activation size, [sets, len(features)].
+    """Control features matched to `features` on firing rate and activation size, [sets, len(features)].
 
-    A feature that is listed twice gets the same control twice. Each feature's controls are its nearest
-    neighbours in log rate and log size, in random order. With too few others to match, no sets come back.
+    They are each feature's nearest neighbours in log rate and log size, in random order. A repeated
+    feature gets the same control. With fewer than `sets` other live features, the result has no rows.
     """
     wanted, position = np.unique(features, return_inverse=True)
     others = np.setdiff1d(codes.live(0), wanted)

@@ -1,4 +1,4 @@
-"""How well states are predicted: squared error, and retrieval."""
+"""Goodness of fit for predicted states: squared error and nearest-neighbour retrieval."""
 
 import numpy as np
 import pandas as pd
@@ -6,18 +6,18 @@ import pandas as pd
 from mapdiff.maths.algebra import precision
 from mapdiff.maths.arrays import Array, column_means, less
 
-# Retrieval among all rows would cost their square.
+# Retrieval among all rows would take quadratic time.
 LARGEST_POOL = 1024
 
 
 def squared_error(predicted: Array, actual: Array) -> Array:
-    """[n, a] to [n]."""
+    """Squared Euclidean error of each row, [n, a] to [n]."""
     error = predicted - actual
     return np.einsum("na,na->n", error, error, dtype=float)
 
 
 def fit_by_row(predicted: Array, actual: Array) -> dict[str, Array]:
-    """Each row's part in R² (about these rows' own mean) and its rank in retrieval."""
+    """Per-row terms [n] of R² (residual and total sum of squares), and Euclidean and cosine ranks."""
     return {
         "error": squared_error(predicted, actual),
         "spread": squared_error(column_means(actual), actual),
@@ -27,17 +27,17 @@ def fit_by_row(predicted: Array, actual: Array) -> dict[str, Array]:
 
 
 def pools(rows: int) -> int:
-    """The rows are dealt in turn into this many pools."""
+    """The number of retrieval pools, to which rows are assigned round-robin."""
     return -(-rows // LARGEST_POOL)
 
 
 def chance(rows: int) -> float:
-    """The share of rows that a guess would retrieve."""
+    """Top-1 retrieval accuracy of a random guess."""
     return pools(rows) / rows
 
 
 def retrieval_ranks(predicted: Array, actual: Array, *, cosine: bool) -> Array:
-    """The rank, from 1, of each row's own state among those of its pool. Ties get their mid-rank."""
+    """Rank [n] of each true state in its pool, 1 being closest to the prediction. Ties get mid-ranks."""
     ranks, count = np.empty(len(actual)), pools(len(actual))
     for pool in (slice(first, None, count) for first in range(count)):
         ranks[pool] = _ranks(predicted[pool], actual[pool], cosine)
@@ -52,7 +52,7 @@ def _ranks(predicted: Array, actual: Array, cosine: bool) -> Array:
     if cosine:
         norms = np.sqrt(np.einsum("na,na->n", pool, pool, dtype=float))
         pool = pool / np.maximum(norms, np.finfo(float).tiny)[:, None]
-    # Moving the pool changes no order by cosine, and moving both changes no distance.
+    # Centring limits rounding error, and changes neither the cosine ranking nor the distances.
     centre = column_means(pool)
     pool = less(pool, centre, dtype)
     closeness = (predicted.astype(dtype) if cosine else less(predicted, centre, dtype)) @ pool.T

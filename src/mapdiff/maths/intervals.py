@@ -1,4 +1,4 @@
-"""Every interval in the package: the two-way cluster jackknife over items and families."""
+"""Cluster-robust confidence intervals: a two-way cluster jackknife over items and families."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,17 +9,17 @@ from scipy import sparse, special
 from mapdiff.maths.arrays import Array, centred
 
 ALPHA = 0.05
-# Below this, one cluster holds nearly all the information and no spread can be estimated.
+# Below these degrees of freedom one cluster dominates, and no standard error can be estimated.
 FEWEST_DEGREES = 0.5
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A value with a t interval. Whatever cannot be estimated is NaN, and then excludes nothing."""
+    """A point estimate with its variance and t interval. What cannot be estimated is NaN."""
 
     value: float
     variance: float
-    degrees: float  # G* − 1
+    degrees: float  # of freedom: G* − 1, where G* is the effective number of clusters
     n: int
     least_margin: float = 0.0
     # The jackknife's variances by item, by family and by cell, then G* by item and by family.
@@ -48,7 +48,7 @@ class Estimate:
         return float(special.stdtr(self.degrees, -self.value / np.sqrt(self.variance)))
 
     def times(self, sign: float) -> "Estimate":
-        """The same estimate, read in the direction of `sign`."""
+        """The estimate with its value multiplied by `sign` (±1)."""
         return replace(self, value=self.value * sign)
 
     def plus_variance(self, variance: float, degrees: float) -> "Estimate":
@@ -67,14 +67,14 @@ UNKNOWN = Estimate(np.nan, np.nan, np.nan, 0)
 
 
 def indicator(labels: Array) -> sparse.csr_array:
-    """[groups, n], with a one where a row belongs to a group."""
+    """Sparse group-membership matrix [groups, n] of the labels [n]."""
     groups, index = np.unique(labels, return_inverse=True)
     rows = np.arange(len(index))
     return sparse.csr_array((np.ones(len(index)), (index, rows)), shape=(len(groups), len(index)))
 
 
 class Clusters:
-    """Estimates over rows that are dependent when they share an item or a family."""
+    """Estimators with standard errors clustered two ways, by item and by family."""
 
     def __init__(self, items: Array, families: Array) -> None:
         item, family = (np.unique(labels, return_inverse=True)[1] for labels in (items, families))
@@ -91,7 +91,7 @@ class Clusters:
         return self._jackknife(moments, lambda sums: sums[:, 0] / sums[:, 1], np.abs(moments[:, 1]))[0]
 
     def explained(self, error: Array, spread: Array) -> Estimate:
-        """1 − Σ error / Σ spread, the form of every R²."""
+        """R² = 1 − Σ error / Σ spread, from each row's residual and total sum of squares."""
         return self.ratio(spread - error, spread)
 
     def mean_of_families(self, values: Array) -> Estimate:
@@ -102,7 +102,7 @@ class Clusters:
         means, family = sums / counts, self.families.T.tocsr().indices
 
         def without(groups: sparse.csr_array) -> Array:
-            """Only the families that a group touches change, so no table of groups × families is needed."""
+            """Leave-one-group-out estimates [groups, 1], updating only the families that a group touches."""
             cells, cell = np.unique(
                 groups.T.tocsr().indices.astype(int) * len(means) + family, return_inverse=True
             )
@@ -121,9 +121,9 @@ class Clusters:
         return self.slopes(x[:, None], y[:, None])[0]
 
     def slopes(self, x: Array, y: Array, instrument: Array | None = None) -> list[Estimate]:
-        """The slope of each column of y [n, R] on the same column of x: cov(g, y) / cov(g, x).
+        """Instrumental-variable slopes cov(g, y) / cov(g, x) of each column of y [n, R] on that column of x.
 
-        The instrument g is x itself by default, which gives least squares. It must rise with x.
+        The instrument g must increase with x. By default it is x, which gives least squares.
         """
         x, y = centred(x), centred(y)
         g = x if instrument is None else centred(instrument)
@@ -138,14 +138,14 @@ class Clusters:
         return self._jackknife(np.stack([np.ones_like(x), g, x, y, g * x, g * y], axis=1), statistic, g * g)
 
     def variance_of_sum(self, parts: Array) -> Array:
-        """Of each column's sum, for parts [n, R] whose expectation is zero."""
+        """Two-way cluster-robust variance [R] of the column sums of zero-mean terms [n, R]."""
         return _two_way(*(((groups @ parts) ** 2).sum(0) for groups in self._groupings))
 
     def _jackknife(
         self, moments: Array, statistic: Callable[[Array], Array], weights: Array
     ) -> list[Estimate]:
-        """R estimates. `statistic` maps sums of `moments` [m, k, R] to [m, R]; `weights` [n, R] is each
-        row's share of the information."""
+        """Jackknife R estimates from sufficient statistics `moments` [n, k, R]. `statistic` maps their sums
+        [m, k, R] to [m, R]. `weights` [n, R] give the effective number of clusters."""
         if not moments.size:
             return [UNKNOWN] * moments.shape[2]
         flat = moments.reshape(self.n, -1).astype(float, copy=False)
@@ -160,7 +160,7 @@ class Clusters:
     def _estimates(
         self, value: Array, without: Callable[[sparse.csr_array], Array], weights: Array
     ) -> list[Estimate]:
-        """`value` is [R], and `without` gives it again with each of some groups left out, [groups, R]."""
+        """Estimates from the full-sample `value` [R] and its leave-one-cluster-out values [groups, R]."""
         with np.errstate(divide="ignore", invalid="ignore"):
             variances = [
                 (1 - 1 / groups.shape[0]) * ((without(groups) - value) ** 2).sum(0)
@@ -180,9 +180,9 @@ def _two_way(by_item: Array, by_family: Array, by_cell: Array) -> Array:
 
 
 def of_scores(estimate: Estimate) -> Estimate:
-    """Widen a mean change of scores in [0, 1] to what rare, unseen flips could hide.
+    """Floor the margin of a mean change in [0, 1] scores at −ln(α/2) / n.
 
-    If no score moves the jackknife's variance is zero, yet n rows only bound the flip rate by −ln(α/2) / n.
+    If no score changes the jackknife variance is zero, yet n rows bound the flip rate only by that much.
     """
     return replace(estimate, least_margin=float(-np.log(ALPHA / 2) / max(estimate.n, 1)))
 

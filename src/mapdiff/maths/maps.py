@@ -12,7 +12,7 @@ from mapdiff.maths.whitening import WhitenedContexts
 
 @dataclass(frozen=True)
 class MapPair:
-    """a ≈ M c + b for each checkpoint. They share a scale and a penalty: separate ones make a difference."""
+    """Ridge maps a ≈ M c + b for pre and post. They share one input scale and penalty, so as to compare."""
 
     pre: AffineMap
     post: AffineMap
@@ -33,7 +33,7 @@ class MapPair:
         return product(states.context_pre - self.centre, self.operator_change.T)
 
     def along(self, readers: Array) -> "MapPair":
-        """The maps to `readers @ a`."""
+        """The maps projected onto the directions `readers` [m, a], so that they predict `readers @ a`."""
         pre, post = (AffineMap(readers @ m.weight, readers @ m.bias) for m in (self.pre, self.post))
         return MapPair(pre, post, self.centre, self.scale, self.penalty)
 
@@ -41,9 +41,9 @@ class MapPair:
 def fit_maps(
     fit: States, tune: States, contexts: WhitenedContexts | None = None
 ) -> tuple[MapPair, dict[float, float]]:
-    """The maps at the penalty with the least joint error on `tune`, and each penalty's mean error.
+    """Fit both maps at the ridge penalty with the least error on `tune`; also return each penalty's error.
 
-    `contexts` are those of `fit`, if they are at hand.
+    `contexts` is a cached `WhitenedContexts(fit)`.
     """
     contexts = contexts or WhitenedContexts(fit)
     paths = {c: RidgePath(contexts.inputs[c], fit.answer(c)) for c in CHECKPOINTS}

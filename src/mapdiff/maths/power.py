@@ -1,4 +1,4 @@
-"""The smallest effect that a design detects, from the spread seen on rows that are not held out."""
+"""Power analysis: minimum detectable effects and sample sizes, from variances on the discovery rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -29,14 +29,14 @@ def design_of(items: Array, families: Array) -> Design:
 
 
 def projected(estimate: Estimate, seen: Design, planned: Design) -> Estimate:
-    """The estimate with the variance and degrees that it would have on the planned design."""
+    """Rescale the estimate's variance and degrees of freedom from the `seen` to the `planned` sizes."""
     by_item, by_family, by_cell, items, families = estimate.parts
     variance = by_cell * seen.rows / planned.rows
     for by_cluster, have, want in (
         (by_item, seen.items, planned.items),
         (by_family, seen.families, planned.families),
     ):
-        # Clustering adds σ² (1 / clusters − 1 / rows). Nearly one row a cluster says little about σ².
+        # Clustering adds σ² (1 / clusters − 1 / rows). The floor guards against clusters of about one row.
         shared = np.maximum(by_cluster - by_cell, 0) / max(1 / have - 1 / seen.rows, 0.25 / have)
         variance += shared * max(1 / want - 1 / planned.rows, 0)
     degrees = np.minimum(items * planned.items / seen.items, families * planned.families / seen.families) - 1
@@ -44,7 +44,7 @@ def projected(estimate: Estimate, seen: Design, planned: Design) -> Estimate:
 
 
 def reach(estimate: Estimate, level: float = ALPHA / 2) -> float:
-    """The true value at which a one-sided test at `level` rejects zero with the wanted power."""
+    """The true effect at which a one-sided t test at `level` has 80% power."""
     if not estimate.degrees >= FEWEST_DEGREES:
         return np.inf
     critical = special.stdtrit(estimate.degrees, 1 - level)
@@ -55,10 +55,10 @@ def reach(estimate: Estimate, level: float = ALPHA / 2) -> float:
 def gain_with(
     errors: Array, index: Array, constant: Array, clusters: Clusters
 ) -> Callable[[float], Estimate]:
-    """The estimated gain from a predictor `index` [n] that truly adds a given share, as a function of it.
+    """A function from a true R² gain to its estimate, for adding the predictor `index` [n] to a baseline.
 
-    `errors` are those of what it is added to, and `constant` those of the constant. A gain's variance grows
-    with the gain, so the signal is planted in the real errors and the real estimator is run.
+    `errors` [n] are the baseline's residuals, and `constant` [n] the intercept-only model's. A gain's
+    variance grows with the gain, so the signal is planted in the real residuals.
     """
     x = centred(index) / index.std()
     errors, constant = (centred(e) - x * (x @ e) / len(x) for e in (errors, constant))
@@ -72,7 +72,7 @@ def gain_with(
 
 @dataclass(frozen=True)
 class Test:
-    """A claim's test. `estimates` gives all that must pass, for a true effect and a factor on the design."""
+    """A claim's test. `estimates(true effect, sample-size factor)` gives the estimates that must all pass."""
 
     estimates: Callable[[float, float], list[Estimate]]
     delta: float
@@ -80,7 +80,7 @@ class Test:
     most: float = 1e3  # no effect is larger
 
     def detectable(self) -> float:
-        """The smallest true effect that is supported with the wanted power; NaN if none is."""
+        """The minimum detectable effect: the smallest that is supported with 80% power, or NaN."""
 
         def shortfall(effect: float) -> float:
             found = self.estimates(effect, 1)
@@ -91,7 +91,7 @@ class Test:
         return _root(shortfall, 1e-9, self.most)
 
     def growth_needed(self) -> float:
-        """The factor on every count at which an interval tells δ from zero with the wanted power."""
+        """The factor on rows, items and families at which an effect of δ excludes zero with 80% power."""
 
         def shortfall(log_factor: float) -> float:
             found = self.estimates(min(self.delta, self.most), np.exp(log_factor))
@@ -101,7 +101,7 @@ class Test:
 
 
 def _root(shortfall: Callable[[float], float], low: float, high: float) -> float:
-    """The least value between `low` and `high` with no shortfall, to within a thousandth."""
+    """The smallest value in [low, high] with `shortfall` ≤ 0, to a relative 10⁻³; NaN if there is none."""
     if not shortfall(high) <= 0:
         return np.nan
     if shortfall(low) <= 0:

@@ -1,4 +1,4 @@
-"""The frozen relationships and their rivals, as linear readouts of what each may see."""
+"""Linear predictors of the change in answer states and in behavior: the relationships and their baselines."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ def role(predictor: str) -> str:
 
 
 def view(name: str, features: Array, rows: Encoded, maps: MapPair) -> Matrix:
-    """What the predictor `name` sees, [n, inputs]. Only the ceiling sees the answers."""
+    """The design matrix [n, inputs] of the predictor `name`. Only the ceiling uses the answers."""
     match name:
         case "constant":
             return np.empty((len(rows.states), 0))
@@ -52,7 +52,7 @@ class Predictors:
     answer_weights: Array  # w_k for each relationship, [R]
 
     def states(self, rows: Encoded, maps: MapPair) -> Iterator[tuple[str, Array]]:
-        """One at a time, since each is as large as the states."""
+        """Each predictor's name and predicted Δa [n, a], one at a time to save memory."""
         for name, readout in self.of_states.items():
             yield name, readout(view(name, self.features[name], rows, maps))
         yield "two_maps", maps.predict_change(rows.states)
@@ -77,9 +77,9 @@ def fit_predictors(
     firing_floor: float,
     seed: int,
 ) -> tuple[Predictors, dict[str, Array]]:
-    """Fit Δa on the fit and tune rows, and behavior on the scored discovery rows.
+    """Fit predictors of Δa on the fit and tune rows, and of behavior on the scored discovery rows.
 
-    Also returns each rival's out-of-fold errors on the scored rows, which pick the best baseline.
+    Also returns each baseline's out-of-fold residuals on the scored rows, which select the best one.
     """
     fit, tune, discovery = splits
     j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()

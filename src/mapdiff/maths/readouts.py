@@ -1,4 +1,4 @@
-"""Linear readouts of behavior, tuned on prompts that are new in both item and family."""
+"""Ridge readouts of behavior, cross-validated over both items and families."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Fitted:
 
 
 def crossed_folds(items: Array, families: Array, rng: np.random.Generator) -> Folds:
-    """Each row is tested once, by a fit that saw neither its item nor its family where the design allows."""
+    """Train and test masks. Each row is tested once, and training omits its item and family if it can."""
     item, family = (fold_of(labels, rng) for labels in (items, families))
     folds = []
     for i, f in sorted(set(zip(item, family, strict=True))):
@@ -36,11 +36,11 @@ def fold_of(labels: Array, rng: np.random.Generator) -> Array:
 
 
 def fit_readout(x: Matrix, y: Array, folds: Folds, pick: int | None = None) -> Fitted:
-    """Ridge of y [n] on x [n, m], or on the `pick` columns that correlate most with y.
+    """Cross-validated ridge of y [n] on x [n, m], or on the `pick` columns that correlate most with y.
 
-    Columns are picked again in every fold, or the out-of-fold error would flatter the readout.
+    Columns are selected within each fold, so that the out-of-fold error is not optimistic.
     """
-    # From all rows, as it uses no label. In one fold a rare feature's sd can be tiny, which blows it up.
+    # Scales use all rows, which leaks no label. Within one fold, a rare feature's sd can be near zero.
     scale = input_scale(x)
 
     def fit(rows: Array) -> tuple[Array, RidgePath]:

@@ -1,6 +1,6 @@
-"""The maps' estimator again on other rows or answers, from sums over rows.
+"""Fast ridge refits for nulls and stability checks, from sufficient statistics.
 
-Each refit gives ΔM transposed, in the white coordinates of `WhitenedContexts`: [rank, a].
+Each refit gives ΔM transposed, [rank, a], in the whitened coordinates of `WhitenedContexts`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -47,7 +47,7 @@ class Refits:
         return post
 
     def on_halves(self, answers: Sequence[Array], splits: int, rng: np.random.Generator) -> Iterator[Array]:
-        """On both halves of random splits of the items. The penalty shrinks with the share of the rows."""
+        """ΔM on each half of `splits` random splits of the items, with the penalty scaled by its size."""
         whole = self._whole(answers)
         for _ in range(splits):
             half = self._by_item.T @ (rng.permutation(self._by_item.shape[0]) % 2) > 0
@@ -56,9 +56,9 @@ class Refits:
             yield self._change(list(map(_minus, whole, part)), 1 - half.mean())
 
     def swapped(self, answers: Sequence[Array]) -> Draw:
-        """With pre and post exchanged for a random half of the items, each about its checkpoint's mean.
+        """Sampler of ΔM under the swap null: pre and post are exchanged for a random half of the items.
 
-        ΔM ignores a constant shift. Swapped along, the shift would become noise that hides a real change.
+        Answers are centred by checkpoint first, or a constant shift would become noise that hides a change.
         """
         answers = [centred(own, self._rows.dtype) for own in answers]
         pre, post = self._whole(answers)
@@ -71,7 +71,7 @@ class Refits:
         return draw
 
     def simulated(self, shared: SharedMap) -> Draw:
-        """With answers from one shared map. The contexts stay, so a draw is one product a checkpoint."""
+        """Sampler of ΔM under the shared-map null: the real contexts, with answers simulated from M₀."""
         world = shared.simulator(shared.fit)
         smoothers = [
             solve(xx, self._penalties, x.T)[:-1] for xx, x in zip(self._grams, self._rows, strict=True)
@@ -90,13 +90,13 @@ def _minus(left: Sums, right: Sums) -> Sums:
 
 
 def in_white(maps: MapPair, contexts: WhitenedContexts) -> Array:
-    """The maps' own ΔM, as a refit gives it."""
+    """The fitted ΔM in the refits' layout: transposed and whitened, [rank, a]."""
     unwhiten = contexts.whiten.T * contexts.eigenvalues[:, None] * contexts.scale**2
     return product(unwhiten, maps.operator_change.T).astype(contexts.white.dtype)
 
 
 def size_and_spectrum(change: Array, contexts: WhitenedContexts) -> Array:
-    """The root-mean-square of ΔM c over the fit rows' contexts, then its top singular values."""
+    """The root-mean-square norm of ΔM c over the fit contexts, then its top singular values on that scale."""
     size = np.sqrt(np.einsum("ra,ra->", change, change, dtype=float))
     top = top_singular_values(change, min(SPECTRUM_RANKS, change.shape[1]))
     return np.append(size, top) / np.sqrt(2 * contexts.clusters.n)

@@ -1,8 +1,7 @@
-"""The relationship test and the gated check.
+"""The relationship test: slopes of an answer feature's change on a context feature's activation.
 
-`measure` turns states into a few numbers a row, and `assess` decides from those alone, so a verdict
-can be recomputed without the states. Slopes are in sds of the answer feature's preactivation per sd
-of the context feature, with the sds that the screen recorded.
+`measure` reduces states to per-row statistics and `assess` tests those, so a verdict can be recomputed
+without the states. Slopes are standardised by the two features' sds on the discovery rows.
 """
 
 from typing import Any
@@ -21,7 +20,7 @@ from mapdiff.maths.shared_map import SharedMap
 
 PAIR = ["context_feature", "answer_feature"]
 MOST_COACTIVE = 10
-# Features rarer than this cannot carry a neighbour's slope far enough to matter.
+# Features with a lower firing rate are too rare to confound another feature's slope.
 COACTIVE_FLOOR = 0.005
 
 Evidence = dict[str, Array]  # each [n, R], for R relationships
@@ -33,9 +32,9 @@ ASSESSED = [
 
 
 def slopes(clusters: Clusters, activation: Array, y: Array) -> list[Estimate]:
-    """Of y [n, R] on z̄, with √z̄ as the instrument.
+    """Cluster-robust slopes of y [n, R] on z̄ [n, R], with √z̄ as the instrumental variable.
 
-    Least squares lets a sparse feature's few strongest rows decide, which leaves hardly any degrees of
+    Under least squares a sparse feature's few strongest rows dominate, which leaves hardly any degrees of
     freedom. Where y is linear in z̄, both estimate the same slope.
     """
     return clusters.slopes(activation, y, np.sqrt(activation))
@@ -44,7 +43,7 @@ def slopes(clusters: Clusters, activation: Array, y: Array) -> list[Estimate]:
 def measure(
     pairs: pd.DataFrame, shared: SharedMap, fit: Encoded, *parts: Encoded, gated: bool = True
 ) -> Evidence:
-    """On the rows of `parts`, one after another. Without `gated`, no answer is encoded and that is NaN."""
+    """Per-row inputs [n, R] of the test, over the concatenated `parts`. `gated=False` leaves `gated` NaN."""
     j, k, context_sd, answer_sd = (pairs[name].to_numpy() for name in (*PAIR, "context_sd", "answer_sd"))
     codes = {rows: rows.context.only(j).stacked() / context_sd for rows in {fit, *parts}}
     on_rows = np.hstack([codes[rows] for rows in parts])
@@ -76,20 +75,21 @@ def overlap(pairs: pd.DataFrame, activation: Array, sae: Sae) -> Array:
 
 
 def widening(searched: int, tested: int) -> float:
-    """The factor on M₀'s standard error that makes Holm's first step hold over every pair searched.
+    """Selection correction: the factor on M₀'s standard error for Bonferroni over all `searched` pairs.
 
-    New rows do not redraw M₀, so a pair that was picked for M₀'s error keeps that error when held out.
+    Held-out rows reuse the same M₀, so a pair that was selected for M₀'s estimation error keeps that error.
     """
     return float(special.ndtri(ALPHA / max(searched, tested)) / special.ndtri(ALPHA / tested))
 
 
 def with_shared_error(adjusted: Estimate, evidence: Evidence, r: int, factor: float) -> Estimate:
+    """Add M₀'s estimation variance to pair r's adjusted slope, with that standard error times `factor`."""
     variance, degrees = (evidence[f"shared_{name}"][:, r].max(initial=0) for name in ("variance", "degrees"))
     return adjusted.plus_variance(factor**2 * variance, degrees)
 
 
 def assess(pairs: pd.DataFrame, evidence: Evidence, clusters: Clusters, delta: float) -> pd.DataFrame:
-    """One row a relationship, with slopes in their own sign. Holm's correction runs over all of `pairs`."""
+    """Slopes, intervals, p-values and verdicts, one row a pair. Holm's correction spans all `pairs`."""
     records: list[dict[str, Any]] = []
     found = (slopes(clusters, evidence["activation"], evidence[y]) for y in ("raw", "adjusted", "gated"))
     for r, (sign, raw, adjusted, gated) in enumerate(zip(np.sign(pairs.sensitivity), *found, strict=True)):
@@ -119,8 +119,8 @@ def assess(pairs: pd.DataFrame, evidence: Evidence, clusters: Clusters, delta: f
 
 
 def describe(pairs: pd.DataFrame, rows: Encoded, maps: MapPair, evidence: Evidence) -> pd.DataFrame:
-    """Figures that decide nothing: each checkpoint's slope, the slope beside co-active features, and
-    how well the maps predict the answer feature's actual change. `stands_alone` is false for a bystander."""
+    """Diagnostics that affect no verdict: each checkpoint's slope, slopes controlling for co-active features
+    (`stands_alone` if the raw one survives), and the correlation of predicted with actual code changes."""
     states, sae, k = rows.states, rows.saes.answer, pairs.answer_feature.to_numpy()
     pre, post = (
         sae.preactivations(a, k) / pairs.answer_sd.to_numpy() for a in (states.answer_pre, states.answer_post)

@@ -18,7 +18,7 @@ MOST_WIDENINGS = 12
 
 @dataclass(frozen=True)
 class AffineMap:
-    """x ↦ M x + b, in raw coordinates."""
+    """x ↦ M x + b, on unstandardised inputs."""
 
     weight: Array  # M, [a, c]
     bias: Array  # b, [a]
@@ -36,9 +36,9 @@ def input_scale(*inputs: Matrix) -> Array:
 
 
 class Inputs:
-    """X, centred and scaled into Z, and decomposed once for all targets and penalties.
+    """Standardised inputs Z [n, c] with a cached eigendecomposition, shared by all targets and penalties.
 
-    With fewer rows than columns, the smaller Z Zᵀ is decomposed in place of Zᵀ Z.
+    It decomposes Zᵀ Z, or Z Zᵀ (the dual form) if there are fewer rows than columns.
     """
 
     def __init__(self, x: Matrix, scale: Array, dtype: Any = None) -> None:
@@ -100,13 +100,13 @@ def _total(parts: Iterator[Array]) -> Array:
 
 
 def ridge(x: Array, y: Array, scale: Array, penalty: float) -> AffineMap:
-    """One penalty, by a Cholesky solve."""
+    """Ridge regression at one penalty, by a Cholesky solve."""
     inputs, mean = Inputs(x, scale, float), column_means(y)
     return inputs.raw(solve(inputs.gram, penalty, inputs.cross(y, mean)), mean)
 
 
 class RidgePath:
-    """Every penalty, from one decomposition."""
+    """Ridge solutions of y [n, a] for any penalty, from one eigendecomposition."""
 
     def __init__(self, inputs: Inputs, y: Array) -> None:
         self._inputs, self._mean = inputs, column_means(y)
@@ -116,7 +116,7 @@ class RidgePath:
         return self._inputs.raw(self._inputs.coefficients(self._projected, penalty), self._mean)
 
     def predictor(self, x: Matrix) -> Callable[[float], Array]:
-        """The predictions for `x` as a function of the penalty. It does not hold on to the inputs."""
+        """Predictions [n, a] for `x` as a function of the penalty. It keeps no reference to the inputs."""
         rotated, projected, mean = self._inputs.rotate(x), self._projected, self._mean
         eigenvalues = self._inputs.eigenvalues
         return lambda penalty: rotated @ (projected / (eigenvalues + penalty)[:, None]) + mean
@@ -140,7 +140,7 @@ class RidgePath:
 
 
 def tune_penalty(loss: Callable[[float], float]) -> tuple[float, dict[float, float]]:
-    """The best penalty and the loss of each one tried. The grid widens while its edge wins."""
+    """Grid search: the best penalty and each one's loss. The grid grows while the best is at its edge."""
     losses = {step: loss(10 ** (step / 2)) for step in range(FIRST_STEP, LAST_STEP + 1)}
     for _ in range(MOST_WIDENINGS):
         best = min(losses, key=losses.__getitem__)

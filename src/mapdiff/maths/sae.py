@@ -26,11 +26,11 @@ class Sae:
     top_k: int | None = None  # keep only each row's k largest preactivations
 
     def preactivations(self, states: Array, features: Array | slice = slice(None)) -> Array:
-        """[n, d] to [n, len(features)]."""
+        """E x + bias, from states [n, d] to [n, len(features)]."""
         return states @ self.encoder[features].T + self.bias[features]
 
     def only(self, features: Array) -> "Sae":
-        """Some of its features. Under a top k they would no longer get the same codes."""
+        """The SAE restricted to `features`. For a TopK SAE, this changes their codes."""
         kept = {name: getattr(self, name)[features] for name in ("encoder", "bias", "threshold", "decoder")}
         return replace(self, **kept)
 
@@ -50,15 +50,12 @@ class Sae:
         return codes @ self.decoder + self.decoder_bias
 
     def in_state_units(self, codes: sparse.csr_array) -> sparse.csr_array:
-        """Times the decoder's norms, so that nothing depends on how the SAE scales its decoder."""
+        """Codes times their decoder norms, which makes them invariant to the decoder's scaling."""
         norms = np.sqrt(np.einsum("fd,fd->f", self.decoder, self.decoder))
         return codes @ sparse.diags_array(norms, format="csr")
 
     def unit_writers(self, features: Array) -> Array:
-        """D_k / (E_k · D_k): the move along each decoder direction that adds 1 to its own preactivation.
-
-        Where no such move exists, it is zero.
-        """
+        """Decoder rows scaled to raise their own preactivation by 1: D_k / (E_k · D_k), or 0 if undefined."""
         reach = (self.encoder[features] * self.decoder[features]).sum(1)
         return self.decoder[features] / np.where(reach == 0, np.inf, reach)[:, None]
 

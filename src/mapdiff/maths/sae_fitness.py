@@ -1,4 +1,4 @@
-"""How well an SAE describes a checkpoint's states."""
+"""SAE quality metrics: reconstruction, and semantic checks against permutation nulls."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ PROBED_ROWS = 2048
 
 @dataclass(frozen=True)
 class Check:
-    """A semantic measurement beside the 95th percentile of its null."""
+    """A statistic and the 95th percentile of its permutation null."""
 
     value: float
     null: float
@@ -31,12 +31,12 @@ class Check:
 
 
 def _against_null(values: Array | list[float]) -> Check:
-    """The first value is the real one, and the rest are draws of the null."""
+    """`values[0]` is the observed statistic, and the rest are draws from the null."""
     return Check(float(values[0]), float(np.quantile(values[1:], 0.95, method="higher")))
 
 
 def reconstruction(codes: Codes, clusters: Clusters) -> list[dict[str, float]]:
-    """Figures for pre, then post. An offset in the reconstruction counts as error."""
+    """Variance explained, L0 and feature counts, for pre and then post. A constant offset counts as error."""
     sae, (pre, post) = codes.sae, codes.states
     rebuilt = sae.decode(codes.pre), sae.decode(codes.post)
     change = post - pre
@@ -62,9 +62,9 @@ def reconstruction(codes: Codes, clusters: Clusters) -> list[dict[str, float]]:
 
 
 def probe(x: Matrix, labels: Array, items: Array, rng: np.random.Generator) -> Check:
-    """A linear probe's balanced accuracy on unseen items, against the same probe on shuffled labels.
+    """A ridge probe's balanced accuracy, cross-validated by item, against a label-permutation null.
 
-    It is a ridge with one scale for all columns, since standardising each would blow up rare features.
+    All columns share one scale, since standardising each would blow up rare features.
     """
     if len(labels) > PROBED_ROWS:
         sample = np.sort(rng.permutation(len(labels))[:PROBED_ROWS])
@@ -73,12 +73,12 @@ def probe(x: Matrix, labels: Array, items: Array, rng: np.random.Generator) -> C
     by_item = indicator(items)
     first = by_item.indices[by_item.indptr[:-1]]
     item = np.unique(items, return_inverse=True)[1]
-    # A label that belongs to the item is shuffled between items, or the null would be too narrow.
+    # A label that is constant within items is permuted by item, or the null would be too narrow.
     unit, owner = (first, item) if (truth[first][item] == truth).all() else (np.arange(len(labels)),) * 2
     targets = np.stack([truth, *(rng.permutation(truth[unit])[owner] for _ in range(NULL_DRAWS))], axis=1)
     one_hot = targets[:, :, None] == np.arange(len(classes))
     balanced = (one_hot / one_hot.mean(0)).reshape(len(labels), -1)
-    # Through the rows' inner products, so that wide codes stay sparse.
+    # Kernel ridge (the dual form), so that wide codes stay sparse.
     kernel = (x.astype(float) @ x.T).toarray() if sparse.issparse(x) else gram(centred(x).T)
     penalty = max(kernel.diagonal().mean() - kernel.mean(), 1e-9 * kernel.mean(), 1e-24)  # the total variance
     fold, guess = fold_of(items, rng), np.empty_like(targets)
@@ -92,7 +92,7 @@ def probe(x: Matrix, labels: Array, items: Array, rng: np.random.Generator) -> C
 
 
 def top_rows(codes: sparse.csr_array, features: Array) -> Array:
-    """The rows on which each feature `with_examples` is most active, [len(features), TOP_EXAMPLES]."""
+    """Indices of each feature's top-activating rows, [len(features), TOP_EXAMPLES]. See `with_examples`."""
     own = codes[:, features].tocoo()
     order = np.lexsort((own.row, -own.data, own.col))
     firsts = np.searchsorted(own.col[order], np.arange(len(features)))
@@ -100,13 +100,13 @@ def top_rows(codes: sparse.csr_array, features: Array) -> Array:
 
 
 def with_examples(*codes: sparse.csr_array) -> Array:
-    """The features that fire on enough rows, in each of `codes`, to have top examples."""
+    """The features that fire on at least `TOP_EXAMPLES` rows in each of `codes`."""
     counts = [np.rint(firing_rate(c) * c.shape[0]) for c in codes]
     return np.flatnonzero(np.min(counts, axis=0) >= TOP_EXAMPLES)
 
 
 def coherence(top: Array, embeddings: Array, rng: np.random.Generator) -> Check:
-    """The mean cosine among each feature's top examples, against the same sets of shuffled rows."""
+    """Mean pairwise cosine of a feature's `top` examples' unit embeddings [n, e], against shuffled rows."""
 
     def closeness(vectors: Array) -> float:
         size = top.shape[1]

@@ -1,4 +1,4 @@
-"""Screening S = E ΔM D for the pairs of features that changed most."""
+"""Screening: find the (context feature, answer feature) pairs with the largest entries of S = E ΔM D."""
 
 import itertools
 
@@ -12,7 +12,7 @@ from mapdiff.maths.refits import Refits
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS
 
-TILE = 8192  # for its memory, a square makes the fastest product
+TILE = 8192  # square tiles give the fastest product for a given memory
 SCANNED_ROWS = 64
 
 
@@ -60,10 +60,10 @@ class Screen:
         rank: int,
         rng: np.random.Generator,
     ) -> Array:
-        """The share of refits on half of the items in which each pair keeps its sign and a top `rank`."""
+        """The share [R] of split-half refits in which each pair keeps its sign and is in the top `rank`."""
         contexts, readers = shared.contexts, self._readers
         answers = [centred(shared.fit.answer(c), self._dtype) for c in CHECKPOINTS]
-        # Ridge is linear in its targets, so a few readers can be applied first, which shrinks every solve.
+        # Ridge is linear in its targets, so projecting onto a few encoder rows first shrinks every solve.
         if early := len(readers) < readers.shape[1]:
             answers = [product(own, readers.T) for own in answers]
         refits, writers = (
@@ -87,7 +87,7 @@ def top_entries(left: Array, right: Array, count: int) -> tuple[Array, Array, Ar
     index, value, floor = np.empty(0, int), np.empty(0), 0.0
     for top, first in itertools.product(range(0, len(left), TILE), range(0, len(right), TILE)):
         tile = product(left[top : top + TILE], right[first : first + TILE].T)
-        # A few rows at a time, so that the floor rises early and few entries pass it.
+        # A few rows at a time, so that the running threshold rises early and few entries pass it.
         for start in range(0, len(tile), SCANNED_ROWS):
             scanned = tile[start : start + SCANNED_ROWS]
             row, column = np.divmod(np.flatnonzero(np.abs(scanned) > floor), tile.shape[1])
@@ -97,6 +97,6 @@ def top_entries(left: Array, right: Array, count: int) -> tuple[Array, Array, Ar
                 keep = np.argpartition(-np.abs(value), count)[:count]
                 index, value = index[keep], value[keep]
                 floor = float(np.abs(value).min())
-        tile = scanned = np.empty(0)  # let go before the next one is made
+        tile = scanned = np.empty(0)  # free this tile before allocating the next
     order = np.lexsort((index, -np.abs(value)))
     return index[order] // width, index[order] % width, value[order]

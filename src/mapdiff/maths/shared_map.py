@@ -1,4 +1,4 @@
-"""M₀: one unpenalised map for both checkpoints, and answers simulated from it."""
+"""The shared map M₀: one least-squares map for both checkpoints, and null data simulated from it."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,9 +13,9 @@ from mapdiff.maths.whitening import WhitenedContexts
 
 
 class SharedMap:
-    """Least squares of a on c over both checkpoints' fit rows, with an intercept for each.
+    """Ordinary least squares of a on c over both checkpoints' fit rows, with an intercept for each.
 
-    It takes no penalty, since shrinkage would leave part of the context movement unexplained, and
+    It has no ridge penalty: shrinkage would leave part of the context movement unexplained, and
     the relationship test would read that part as a change of the map.
     """
 
@@ -29,12 +29,12 @@ class SharedMap:
 
     @cached_property
     def weight(self) -> Array:
-        """[a, c]."""
+        """M₀, [a, c]."""
         return product(self.contexts.whiten, self._projected).T
 
     @property
     def residuals(self) -> Array:
-        """[2n, a], pre's rows first."""
+        """Residuals on the fit rows, [2n, a], pre's rows first."""
         return self._answers() - self.contexts.expand(self._projected)
 
     def _answers(self) -> Array:
@@ -43,12 +43,12 @@ class SharedMap:
     def explain(
         self, readers: Array, on_fit: Array, change: Array, on_rows: Array, weights: Array
     ) -> tuple[Array, Array]:
-        """What context movement explains of `readers[r] · Δa` [n, R] on rows whose Δc is `change`, and
-        the estimation variance of its sum under `weights` [n, R].
+        """The part [n, R] of `readers[r] · Δa` that the context change Δc (`change` [n, c]) explains, and the
+        cluster-robust (CR2) variance [R] of its sum under `weights` [n, R], due to estimating M₀.
 
-        `on_fit` [2, fit rows, R] and `on_rows` [2, n, R] are a context feature's codes on each checkpoint.
-        They join the fit, with a coefficient for each checkpoint: or M₀ would absorb part of a real change
-        in the response to that feature. Pre's coefficient explains the feature's own movement.
+        `on_fit` [2, fit rows, R] and `on_rows` [2, n, R] are each pair's context codes on pre and post.
+        They are extra regressors with a coefficient for each checkpoint, or M₀ would absorb part of a real
+        change in the response to that feature. Pre's coefficient explains the feature's own movement.
         """
         contexts, count, moved = self.contexts, len(readers), on_rows[1] - on_rows[0]
         answers = np.vstack([centred(product(self.fit.answer(c), readers.T)) for c in CHECKPOINTS])
@@ -61,7 +61,7 @@ class SharedMap:
         outside = (own - contexts.expand(inside.T).T).reshape(count, 2, 2 * len(self.fit))
         inside = inside.reshape(count, 2, len(projected))
         gram = outside @ outside.swapaxes(1, 2)
-        # A feature that is linear in the contexts, or never fires, leaves only rounding error outside them.
+        # A feature that is linear in the contexts, or never fires, makes this Gram matrix singular.
         floor = 1e-9 * (own**2).reshape(count, 4 * len(self.fit)).sum(1) + 1e-300
         solve = np.linalg.inv(gram + floor[:, None, None] * np.eye(2)) @ outside
         coefficients = np.einsum("rkn,nr->rk", solve, residuals)
@@ -76,9 +76,9 @@ class SharedMap:
         return explained, self.fit.clusters.variance_of_sum(parts)
 
     def simulator(self, states: States) -> Callable[[np.random.Generator], States]:
-        """Draws of the real contexts, with answers from this one map plus real residuals, shuffled by item.
+        """Sampler of null states: real contexts, and answers from M₀ plus CR2 residuals permuted by item.
 
-        Shrunk residuals, or ones shuffled by row, would make the null's ΔM smaller than chance does.
+        Plain residuals, or a permutation by row, would make the null distribution of ΔM too narrow.
         """
         fit, residuals = self.fit, self._unshrunk_residuals
         by_item, dtype, means = fit.clusters.items, residuals.dtype, []

@@ -1,4 +1,4 @@
-"""Exact splits of the change in the answer states."""
+"""Exact additive decompositions of the change in answer states, Δa."""
 
 from functools import reduce
 from operator import add
@@ -40,9 +40,9 @@ def weights_and_text(
 
 
 def summarise(terms: dict[str, Matrix], clusters: Clusters) -> pd.DataFrame:
-    """Each term's root-mean-square norm and signed share of the terms' sum, per row and in the mean shift.
+    """Each term's root-mean-square norm and signed share of the terms' sum, per row and for the mean shift.
 
-    A share is the term's projection on the sum, so shares add to 1 and terms that cancel exceed it.
+    A share is the term's projection on the sum. Shares add to 1, and can exceed 1 where terms cancel.
     """
     if not clusters.n:
         return pd.DataFrame({"term": list(terms)}).reindex(columns=["term", *FIGURES])
@@ -64,7 +64,7 @@ def summarise(terms: dict[str, Matrix], clusters: Clusters) -> pd.DataFrame:
 
 
 def _dots(x: Matrix, y: Matrix) -> Array:
-    """Of each row of x with the same row of y."""
+    """Row-wise dot products [n] of x and y, both [n, d]."""
     return (
         np.einsum("nd,nd->n", x, y, dtype=float)
         if isinstance(x, np.ndarray)

@@ -7,7 +7,7 @@ from mapdiff.maths.intervals import Clusters, Estimate, of_scores
 
 
 def verdict(estimate: Estimate, delta: float, *, two_sided: bool = False) -> str:
-    """`supported`, `no_effect` or `inconclusive`, for a smallest effect `delta`."""
+    """`supported`, `no_effect` or `inconclusive`, given the smallest effect size of interest `delta`."""
     if two_sided and estimate.value < 0:
         estimate = estimate.times(-1)
     if estimate.low > 0 and estimate.value >= delta:
@@ -16,9 +16,9 @@ def verdict(estimate: Estimate, delta: float, *, two_sided: bool = False) -> str
 
 
 def against_controls(edited: Array, controls: Array, clusters: Clusters) -> Estimate:
-    """The mean of `edited` [n] less the mean control, for scores under each control set [n, sets].
+    """The mean score under the edit (`edited` [n]) minus the mean score under the `controls` [n, sets].
 
-    If the edit is just one more control, its mean differs from theirs with variance s² (1 + 1 / sets).
+    The variance adds s² (1 + 1 / sets) for the spread s² between control sets, as in a prediction interval.
     """
     estimate = of_scores(clusters.mean(edited - controls.mean(1)))
     sets = controls.shape[1]

@@ -1,4 +1,4 @@
-"""All that the fit rows' contexts decide alone, computed once for every set of answers."""
+"""Cached Gram matrices and eigendecomposition of the fit contexts, shared by every ridge fit."""
 
 from functools import cached_property
 
@@ -11,9 +11,9 @@ from mapdiff.maths.states import CHECKPOINTS, States
 
 
 class WhitenedContexts:
-    """Each checkpoint's contexts about their own mean, and both together in white coordinates.
+    """The fit contexts, centred by checkpoint and whitened by their pooled Gram matrix.
 
-    Raw contexts are so ill-conditioned that their Gram matrices need float64. White ones do not.
+    Raw contexts are so ill-conditioned that their Gram matrices need float64. Whitened ones do not.
     """
 
     def __init__(self, fit: States) -> None:
@@ -28,17 +28,17 @@ class WhitenedContexts:
 
     @property
     def eigenvalues(self) -> Array:
-        """Of the pooled Gram matrix of the scaled contexts, [rank]."""
+        """Non-zero eigenvalues [rank] of the pooled Gram matrix of the standardised contexts."""
         return self._pooled[0]
 
     @property
     def whiten(self) -> Array:
-        """From a raw context's offset to white coordinates, [c, rank]."""
+        """The whitening matrix [c, rank], which applies to centred raw contexts."""
         return self._pooled[1]
 
     @cached_property
     def with_intercept(self) -> Array:
-        """[2, n, rank + 1]: the white rows of pre and of post, and a constant column of the same size."""
+        """Design matrices [2, n, rank + 1] of pre and post: whitened contexts and a constant column."""
         n, rank = self.clusters.n, len(self.eigenvalues)
         rows: Array = np.full((2, n, rank + 1), (2 * n) ** -0.5, precision(len(self.scale)))
         for own, inputs in zip(rows, self.inputs.values(), strict=True):
@@ -48,19 +48,19 @@ class WhitenedContexts:
 
     @property
     def white(self) -> Array:
-        """[2n, rank], pre's rows first. The columns are orthonormal."""
+        """Whitened contexts [2n, rank], pre's rows first. The columns are orthonormal."""
         return self.with_intercept.reshape(2 * self.clusters.n, -1)[:, :-1]
 
     def project(self, y: Array) -> Array:
-        """The least-squares coefficients of y [2n, m] on the white rows, [rank, m]."""
+        """Least-squares coefficients [rank, m] of y [2n, m] on the whitened contexts."""
         return product(self.white.T, y.astype(self.white.dtype, copy=False))
 
     def expand(self, coefficients: Array) -> Array:
-        """[rank, m] to [2n, m]."""
+        """Fitted values [2n, m] for the coefficients [rank, m]."""
         return product(self.white, coefficients.astype(self.white.dtype, copy=False))
 
     def unshrink(self, residuals: Array) -> Array:
-        """Residuals [2n, m] times (I − H)^−½ within each item (CR2): a fit with many inputs shrinks them."""
+        """CR2 leverage correction: residuals [2n, m] times (I − H)^−½ within each item."""
         stretched = np.empty_like(residuals)
         for rows, basis, stretch in self._leverages:
             own = residuals[rows]
@@ -69,7 +69,7 @@ class WhitenedContexts:
 
     @cached_property
     def _leverages(self) -> list[tuple[Array, Array, Array]]:
-        """For batches of items of one size: their rows, their hat matrices' eigenvectors, and the factors."""
+        """Per batch of equal-sized items: rows, hat-matrix eigenvectors and (1 − eigenvalue)^−½."""
         by_item, found = self.clusters.items, []
         sizes = np.diff(by_item.indptr)
         for size in np.unique(sizes):

@@ -1,4 +1,4 @@
-"""The folder that the dictionary_learning library saves: a state dict, and the class that it belongs to."""
+"""Reading SAEs saved by the dictionary_learning library: a state dict, and a config that names its class."""
 
 import pickle
 import warnings

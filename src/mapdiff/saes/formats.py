@@ -1,4 +1,4 @@
-"""An SAE to and from a folder of files."""
+"""Loading an SAE from a folder in any supported format, and serialising it for SAELens."""
 
 from pathlib import Path
 
@@ -18,7 +18,7 @@ def sae_files(sae: Sae) -> dict[str, bytes]:
 
 
 def stated_kind(folder: Path) -> str | None:
-    """Whether it is a context or an answer SAE, which only the Qwen study's format says."""
+    """The config's `vector_kind` (context or answer), or None. Only the Qwen study's format has it."""
     return (
         read_config(folder / saelens.CONFIG).get("vector_kind")
         if (folder / saelens.WEIGHTS).is_file()

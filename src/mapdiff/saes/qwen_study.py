@@ -1,4 +1,4 @@
-"""The format of the Qwen study's stored SAEs: SAELens's file names, with other contents."""
+"""Reading the Qwen study's SAEs, which have SAELens's file names but their own keys and tensor names."""
 
 from pathlib import Path
 from typing import Any

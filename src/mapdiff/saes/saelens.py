@@ -49,7 +49,7 @@ def write(sae: Sae) -> dict[str, bytes]:
     else:
         k = min(int(sae.top_k), len(sae.bias))
         config |= {"architecture": "topk", "k": k, "rescale_acts_by_decoder_norm": False}
-    # safetensors writes an array's memory as it lies, so a transposed view has to be copied first.
+    # safetensors writes an array's raw buffer, so a transposed view has to be copied first.
     contiguous = {name: in_rows(tensor) for name, tensor in tensors.items()}
     return {CONFIG: json_bytes(config), WEIGHTS: save(contiguous)}
 

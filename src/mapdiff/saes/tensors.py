@@ -1,4 +1,4 @@
-"""What the formats share: reading their files, checking their tensors, and folding them into an `Sae`."""
+"""Helpers for every SAE format: reading files, validating tensors, and building an `Sae` from them."""
 
 import json
 from collections.abc import Collection
@@ -46,10 +46,10 @@ def read_safetensors(path: Path) -> dict[str, Array]:
 def check_tensors(
     path: Path, tensors: dict[str, Array], layout: dict[str, str], sizes: dict[str, Any] | None = None
 ) -> None:
-    """Refuse unless `tensors` are exactly those of `layout`, finite, and agree on their sizes.
+    """Refuse unless `tensors` have exactly the names and shapes of `layout`, and are finite.
 
-    `layout` gives a letter for each axis of each tensor; the empty string stands for one number.
-    `sizes` holds what the configuration says about some letters, or None where it is silent.
+    `layout` gives a letter for each axis of each tensor, or "" for a scalar.
+    `sizes` maps letters to the sizes in the config, with None where it gives none.
     """
     if missing := sorted(layout.keys() - tensors.keys()):
         raise Refusal(f"{path} lacks {_listed(missing)}, which its architecture needs. {COPY_AGAIN}")
@@ -78,7 +78,7 @@ def check_k(path: Path, k: Any, width: int) -> int:
 
 
 def unit_decoder(encoder: Array, bias: Array, decoder: Array) -> tuple[Array, Array, Array]:
-    """Move each decoder row's length into that feature's preactivation."""
+    """Normalise the decoder rows to unit norm, and scale the encoder and bias by the norms to compensate."""
     norms = np.linalg.norm(decoder, axis=1).clip(min=1e-8)
     return encoder * norms[:, None], bias * norms, decoder / norms[:, None]
 
@@ -93,7 +93,7 @@ def fold(
     threshold: Array | float = 0.0,
     top_k: int | None = None,
 ) -> Sae:
-    """The SAE whose preactivation is `encoder (x − centre) + bias`. Both matrices are [F, d]."""
+    """Build the `Sae` whose preactivation is `encoder (x − centre) + bias`. Matrices are [F, d]."""
     encoder = in_rows(encoder)
     if centre is not None:
         # A large centre makes this a sum of large terms that cancel. einsum widens without a full copy.
@@ -110,7 +110,7 @@ def fold(
 
 
 def in_rows(tensor: Array) -> Array:
-    """As float32, row after row. Strips that fit the cache transpose a wide SAE several times faster."""
+    """As a C-contiguous float32 array. Copying in cache-sized strips transposes several times faster."""
     if tensor.flags.c_contiguous or tensor.ndim != 2:
         return np.ascontiguousarray(tensor, np.float32)
     copy = np.empty(tensor.shape, np.float32)

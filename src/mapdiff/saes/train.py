@@ -60,7 +60,7 @@ def _check(states: Array, width: int, k: int, steps: int) -> None:
 
 
 def _fit(rows: Array, width: int, k: int, steps: int, rng: np.random.Generator) -> dict[str, Array]:
-    """SAELens's weights, by its names, after training on standardised `rows`."""
+    """Train on the standardised `rows` [n, d], and return SAELens's state dict as arrays."""
     import torch
     from sae_lens import BatchTopKTrainingSAE, BatchTopKTrainingSAEConfig
     from sae_lens.config import LoggingConfig, SAETrainerConfig
@@ -98,7 +98,7 @@ def _fit(rows: Array, width: int, k: int, steps: int, rng: np.random.Generator) 
 
 
 def _first_directions(rows: Array, width: int, rng: np.random.Generator) -> Array:
-    """Halfway between a training row and a random direction: features start alive, and unlike each other."""
+    """Initial decoder [width, d]: halfway between a row and a random direction, so features start alive."""
 
     def unit(vectors: Array) -> Array:
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-8)
@@ -115,7 +115,7 @@ def _noisy_batches(rows: Array, rng: np.random.Generator) -> Iterator[Array]:
 
 
 def _threshold(sae: Sae, states: Array, k: int) -> float:
-    """The level that `k` preactivations a row exceed, on average.
+    """The activation threshold that gives a mean L0 of `k` on `states`.
 
     SAELens's own threshold is a running mean that starts at zero, so a short run leaves it far too low.
     """
