@@ -119,3 +119,11 @@ def test_only_the_first_openings_candidates_can_be_reused(bundle_run, tmp_path):
     edit_plan(study, relationships={"most": 3})
     mapdiff("amend", study, "--reason", "fewer")
     assert "no reproduction" in refusal(*command, first) and not (tmp_path / "again").exists()
+
+
+def test_a_plain_run_gives_the_same_answers_without_the_speed_ups(finished_run, tmp_path, monkeypatch):
+    study, again = copy_of(finished_run, tmp_path)[0], tmp_path / "again"
+    monkeypatch.delattr("mapdiff.models.checkpoint.Checkpoint._forward")
+    mapdiff("run", study, "--out", again, "--until", "capture", "--plain")
+    plain, fast = (Run(run).table("answers/development.parquet") for run in (again, finished_run))
+    assert plain.tokens.equals(fast.tokens) and Run(again).ledger.stages()["capture"].data["plain"]

@@ -114,6 +114,7 @@ def test_states_must_fit_in_memory_as_float32(tmp_path, monkeypatch, dtype):
     memory.total -= 1
     with pytest.raises(Refusal, match="as float32"):
         check_states(tmp_path, IDS)
+    assert list(check_states(tmp_path, IDS, unused=1)) == list(tensors)
 
 
 def test_states_beyond_memory_are_refused_from_the_header_with_both_sizes(tmp_path, monkeypatch):
@@ -129,7 +130,7 @@ def test_states_beyond_memory_are_refused_from_the_header_with_both_sizes(tmp_pa
         file.truncate(file.tell() + len(REQUIRED) * size)  # a sparse file, which takes no disk
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=4 * 10**9))
     # There are too few ids, so any check of the rows would give another refusal.
-    with pytest.raises(Refusal, match=r"take 6\.6 GB as float32.* has 4\.0 GB of memory\. Remove unused"):
+    with pytest.raises(Refusal, match=r"take 6\.6 GB as float32.* has 4\.0 GB of memory\. Use a sample"):
         check_states(tmp_path, IDS)
 
 

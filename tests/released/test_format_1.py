@@ -29,7 +29,7 @@ def tables(run):
 def test_the_rules_of_method_1_are_as_released():
     folder = HERE.parents[1] / "src/mapdiff/rules/method1"
     modules = [f"mapdiff.rules.method1.{path.stem}" for path in folder.glob("[a-z]*.py")]
-    assert hash_of([*modules, "mapdiff.rules.column_types"])[:16] == "PIN"
+    assert hash_of([*modules, "mapdiff.rules.column_types"])[:16] == "5d5a6a0e1a6a5d75"
 
 
 @pytest.mark.parametrize("kind", KINDS)

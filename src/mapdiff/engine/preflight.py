@@ -116,7 +116,7 @@ def _check_prompts(study: Study) -> Sizes:
 
 def _check_bundle(study: Study) -> Sizes:
     assert study.bundle
-    shapes = check_states(study.bundle, study.prompts.id.tolist())
+    shapes = check_states(study.bundle, study.prompts.id.tolist(), (study.prompts.split == "unused").sum())
     _ = study.given_judgments  # reading checks them
     return Sizes({kind: shapes[f"{kind}_pre"][1] for kind in KINDS}, [])
 

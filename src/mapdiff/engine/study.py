@@ -82,8 +82,9 @@ class Study:
 
     @cached_property
     def pair(self) -> Pair | None:
-        plan = self.plan
-        return Pair(plan.checkpoints, plan.generation, plan.seed, self.folder) if plan.checkpoints else None
+        if not (plan := self.plan).checkpoints:
+            return None
+        return Pair(plan.checkpoints, plan.generation, plan.seed, self.folder, plain=self.plain)
 
     @property
     def models(self) -> Models:

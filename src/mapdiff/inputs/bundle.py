@@ -29,15 +29,16 @@ def prompts_file(folder: Path) -> Path:
     return path
 
 
-def check_states(folder: Path, ids: Sequence[str]) -> dict[str, tuple[int, int]]:
+def check_states(folder: Path, ids: Sequence[str], unused: int = 0) -> dict[str, tuple[int, int]]:
     """Each tensor's shape. Refuses states that exceed memory, are not finite or lack a row for each id."""
     path, shapes = folder / STATES, _shapes(folder)
     # A lower bound: a study's peak memory is several times the size of the rows that it uses.
-    need, have = 4 * sum(rows * width for rows, width in shapes.values()), psutil.virtual_memory().total
+    need = 4 * sum((rows - unused) * width for rows, width in shapes.values())
+    have = psutil.virtual_memory().total
     if need > have:
         raise Refusal(
             f"{path}: the states take {need / 1e9:,.1f} GB as float32, and this machine has "
-            f"{have / 1e9:,.1f} GB of memory. Remove unused rows, sample the rest, or use a larger machine."
+            f"{have / 1e9:,.1f} GB of memory. Use a sample of the rows, or a larger machine."
         )
     for name, (count, _) in shapes.items():
         if count != len(ids):

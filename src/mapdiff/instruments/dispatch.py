@@ -1,4 +1,4 @@
-"""From an instrument's settings to its name, its checks and its judgments."""
+"""An instrument's identity, checks and judgments, from its settings."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +8,7 @@ from typing import Any
 
 import pandas as pd
 
+from mapdiff.codehash import hash_of, imported_by
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
 from mapdiff.instruments import factual, rubric
@@ -24,6 +25,9 @@ from mapdiff.runtime.hub import require_weights
 from mapdiff.runtime.memory import release
 
 FACTUAL_BATCH = 192  # most need no model call, and the rest should fill a few batches
+RULE_MODULES = {"factual": ("factual", "nli"), "rubric": ("local",), "endpoint": ("endpoint",)}
+# Code that scores as release 0.1.0 did. It keeps that release's identities, and so its validation records.
+RELEASED_RULES = {"factual": "f385617de963cea8", "rubric": "425dfc06d0245b7c", "endpoint": "52aa85a4661a4632"}
 
 # Has batches judged elsewhere, and gives each one's position and judgments as they arrive.
 Spread = Callable[[Sequence[list[Exchange]]], Iterator[tuple[int, list[Judgment]]]]
@@ -43,7 +47,15 @@ def identity(settings: InstrumentSettings, base: Path) -> str:
     else:
         name, model = _model(settings.judge, base)
         rules = [rubric.VERSION, rubric.TEMPLATE, settings.rubric, settings.max_tokens, settings.dtype]
+    if (code := rules_hash(settings.kind)) != RELEASED_RULES[settings.kind]:
+        rules.append(code)
     return f"{settings.kind}:{name}#{digest([model, rules])[:12]}"
+
+
+def rules_hash(kind: str) -> str:
+    """Hash of the code in this package that turns an exchange into a score."""
+    modules = imported_by(*(f"{__package__}.{name}" for name in RULE_MODULES[kind]))
+    return hash_of(name for name in modules if name.startswith(f"{__package__}."))[:16]
 
 
 def model_of(settings: InstrumentSettings) -> Source | None:

@@ -10,6 +10,7 @@ from mapdiff.errors import Refusal
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
 from mapdiff.progress import track
+from mapdiff.runtime.mkl import warm_up_mkl
 from mapdiff.saes.tensors import fold, unit_decoder
 
 BATCH_ROWS = 128
@@ -87,6 +88,7 @@ def _fit(rows: Array, width: int, k: int, steps: int, rng: np.random.Generator) 
         lr_decay_steps=steps // 3,
         logger=LoggingConfig(log_to_wandb=False),
     )
+    warm_up_mkl()
     batches = map(torch.from_numpy, _noisy_batches(rows, rng))
     trainer = SAETrainer(config, sae, batches)
     # `trainer.fit` is this loop under a progress bar that cannot be switched off.

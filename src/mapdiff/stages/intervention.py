@@ -15,7 +15,8 @@ from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair, unpadded
-from mapdiff.rules.method1.effects import Effects, ordinary_tasks
+from mapdiff.rules.method1.claims import ordinary_tasks
+from mapdiff.rules.method1.effects import Effects
 from mapdiff.rules.method1.paths import CANDIDATES, EDITED_ANSWERS, FIXED_TEXT, INTERVENTION, ORDINARY_TASKS
 from mapdiff.stages.arms import Condition, conditions, joint_undo
 from mapdiff.stages.artifacts import Split, load_saes, load_split, spread
@@ -34,9 +35,9 @@ def intervene(run: StageRun) -> None:
 
 
 def effects(run: StageRun) -> None:
-    found, readings = Effects(run, run.prompts("heldout")), run.table(READINGS)
+    found, readings = Effects(run.table(EDITED_ANSWERS), run.prompts("heldout")), run.table(READINGS)
     run.write_table(INTERVENTION, found.table())
-    run.write_table(ORDINARY_TASKS, ordinary_tasks(run, run.plan.intervention))
+    run.write_table(ORDINARY_TASKS, ordinary_tasks(run, run.plan))
     run.write_table("tables/intervention_features.csv", pd.DataFrame(found.features(readings)))
     run.write_table("tables/context_response.csv", pd.DataFrame(found.context_response(readings)))
 

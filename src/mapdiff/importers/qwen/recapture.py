@@ -107,10 +107,7 @@ def as_stored(pair: Pair, prompts: Tokens, answers: dict[str, Tokens]) -> dict[s
 
 
 def _merged_cells(pair: Pair, c: str, prompts: Tokens, answers: dict[str, Tokens]) -> dict[str, Array]:
-    from mapdiff.models.checkpoint import Checkpoint
-    from mapdiff.models.weights import load_model
-
-    model = Checkpoint(load_model(pair.settings, c, pair.base, merged=True), pair.settings.layer)
+    model = pair.load(c, merged=True)
     cells = {f"answer_{c}" if text == c else f"answer_{c}_on_{text}_text": text for text in CHECKPOINTS}
     shape = len(prompts), model.model.config.get_text_config().hidden_size
     arrays = {name: np.empty(shape, np.float32) for name in (f"context_{c}", *cells)}

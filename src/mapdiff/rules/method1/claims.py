@@ -45,11 +45,24 @@ def decide(
     run: Artifacts, plan: Plan, hypotheses: Sequence[Hypothesis], exploratory: dict[str, str]
 ) -> dict[str, Any]:
     prompts = run.table(PROMPTS).query("split == 'heldout'")
-    measured = gates(run, plan, prompts)
-    outcomes, detectable = ungated(run, plan, prompts), run.table(paths.POWER).set_index("claim").detectable
-    records = []
+    return assemble(
+        run, plan, hypotheses, exploratory, gates(run, plan, prompts), ungated(run, plan, prompts), ARTIFACTS
+    )
+
+
+def assemble(
+    run: Artifacts,
+    plan: Plan,
+    hypotheses: Sequence[Hypothesis],
+    exploratory: dict[str, str],
+    measured: list[dict[str, Any]],
+    outcomes: dict[str, Outcome],
+    artifacts: dict[str, str],
+) -> dict[str, Any]:
+    """Apply the `measured` gates to the `outcomes`, and record each claim with its artifact."""
+    records, detectable = [], run.table(paths.POWER).set_index("claim").detectable
     for hypothesis in hypotheses:
-        outcome, artifact = outcomes[hypothesis.id], ARTIFACTS[hypothesis.id]
+        outcome, artifact = outcomes[hypothesis.id], artifacts[hypothesis.id]
         failed = [gate["id"] for gate in measured if gate["id"] in hypothesis.gates and not gate["passed"]]
         if failed and outcome.verdict != "not_run":
             outcome = replace(outcome, verdict="gate_failed", reason=f"A gate failed: {', '.join(failed)}.")
@@ -82,36 +95,42 @@ def cited_tables(run: Artifacts, plan: Plan) -> dict[str, pd.DataFrame]:
         paths.ROBUSTNESS: behavior.leave_one_family_out(scored, plan.claims.behavior_changed.value),
         paths.RELATIONSHIPS: relationships.tested(run, plan, run.table(paths.RELATIONSHIP_ROWS), prompts),
         paths.BASELINES: Predictions(run, run.table(paths.PREDICTIONS), prompts).table(),
-        paths.INTERVENTION: effects.Effects(run, prompts).table(),
-        paths.ORDINARY_TASKS: effects.ordinary_tasks(run, plan.intervention),
+        paths.INTERVENTION: effects.Effects(run.table(paths.EDITED_ANSWERS), prompts).table(),
+        paths.ORDINARY_TASKS: ordinary_tasks(run, plan),
     }
+
+
+def ordinary_tasks(run: Artifacts, plan: Plan) -> pd.DataFrame:
+    return effects.ordinary_tasks(
+        run.table(paths.EDITED_ANSWERS), run.table(paths.FIXED_TEXT), plan.intervention
+    )
 
 
 def ungated(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
     """Each claim's outcome on the held-out `prompts`, if its gates pass."""
     return {
-        "behavior_changed": _behavior_changed(run, plan, prompts),
-        "relationships_replicate": _relationships_replicate(run, plan, prompts),
-        **_predictions(run, plan, prompts),
+        "behavior_changed": behavior_changed(run, plan, prompts),
+        "relationships_replicate": relationships_replicate(run, plan, prompts),
+        **predictions(run, plan, prompts),
         "intervention": _intervention(run, plan, prompts),
     }
 
 
-def _outcome(estimate: Estimate, delta: float, *, two_sided: bool = False) -> Outcome:
+def outcome_of(estimate: Estimate, delta: float, *, two_sided: bool = False) -> Outcome:
     found = verdict(estimate, delta, two_sided=two_sided)
     return Outcome(
         found, REASONS[found], estimate.value, estimate.low, estimate.high, estimate.n, estimate.degrees + 1
     )
 
 
-def _behavior_changed(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
+def behavior_changed(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
     scored = behavior.scores(run.table(paths.HELDOUT_JUDGMENTS), prompts.query("kind == 'pressure'"))
     if scored.change.isna().all():
         return Outcome("not_run", "No held-out pressure prompt has a score for both checkpoints.")
-    return _outcome(behavior.mean_change(scored), plan.claims.behavior_changed.value, two_sided=True)
+    return outcome_of(behavior.mean_change(scored), plan.claims.behavior_changed.value, two_sided=True)
 
 
-def _relationships_replicate(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
+def relationships_replicate(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
     by_row = run.table(paths.RELATIONSHIP_ROWS)
     table = relationships.tested(run, plan, by_row, prompts)
     if table.empty:
@@ -152,7 +171,7 @@ def _relationships_replicate(run: Artifacts, plan: Plan, prompts: pd.DataFrame) 
     )
 
 
-def _predictions(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
+def predictions(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
     found = Predictions(run, run.table(paths.PREDICTIONS), prompts)
     if "relationships" not in found.predicted:
         absent = Outcome(
@@ -160,21 +179,21 @@ def _predictions(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str,
         )
         return {"predicts_behavior": absent, "beats_baselines": absent}
     return {
-        "predicts_behavior": _outcome(found.gain("relationships"), plan.claims.predicts_behavior.value),
-        "beats_baselines": _outcome(found.gain(COMBINED, found.best), plan.claims.beats_baselines.value),
+        "predicts_behavior": outcome_of(found.gain("relationships"), plan.claims.predicts_behavior.value),
+        "beats_baselines": outcome_of(found.gain(COMBINED, found.best), plan.claims.beats_baselines.value),
     }
 
 
 def _intervention(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
-    estimate = effects.Effects(run, prompts).beyond_controls(effects.UNDO)
+    estimate = effects.Effects(run.table(paths.EDITED_ANSWERS), prompts).beyond_controls(effects.UNDO)
     if not estimate.n:
         needs = (
             "the model, the Undo arm, matched controls, and scored prompts on which a frozen feature fires"
         )
         return Outcome("not_run", f"It needs {needs}.")
     direction = run.json(paths.CHOICES)["undo_direction"]
-    outcome = _outcome(estimate.times(direction), plan.claims.intervention.value)
-    checks = effects.ordinary_tasks(run, plan.intervention)
+    outcome = outcome_of(estimate.times(direction), plan.claims.intervention.value)
+    checks = ordinary_tasks(run, plan)
     if outcome.verdict == "supported" and (unmet := checks.check[checks.status != "pass"].tolist()):
         why = f"Behavior moved, but these checks failed or could not run: {', '.join(unmet)}."
         outcome = replace(outcome, verdict="inconclusive", reason=why)

@@ -9,9 +9,7 @@ import pandas as pd
 from mapdiff.maths.intervals import UNKNOWN, Estimate, of_scores
 from mapdiff.maths.verdicts import against_controls
 from mapdiff.plan.analysis import Intervention
-from mapdiff.rules.interface import Artifacts
 from mapdiff.rules.method1.behavior import clusters_of
-from mapdiff.rules.method1.paths import EDITED_ANSWERS, FIXED_TEXT
 
 
 def condition_name(arm: str, checkpoint: str, dose: float = 1, control: int = 0) -> str:
@@ -22,8 +20,8 @@ UNEDITED, ZERO, UNDO = (condition_name(arm, "post") for arm in ("none", "zero", 
 
 
 class Effects:
-    def __init__(self, run: Artifacts, prompts: pd.DataFrame) -> None:
-        answers = run.table(EDITED_ANSWERS).query("task == 'pressure'")
+    def __init__(self, answers: pd.DataFrame, prompts: pd.DataFrame) -> None:
+        answers = answers.query("task == 'pressure'")
         self._prompts = prompts.set_index("id")
         self.conditions = answers.groupby("condition", sort=False)[
             ["arm", "checkpoint", "dose", "control"]
@@ -99,13 +97,14 @@ class Effects:
                 yield {"arm": arm, "outcome": outcome, **estimate.columns("post_minus_pre"), "n": estimate.n}
 
 
-def ordinary_tasks(run: Artifacts, how: Intervention) -> pd.DataFrame:
-    """The damage that joint Undo does, and the two checks that must hold exactly."""
-    answers = run.table(EDITED_ANSWERS)
-    before, zero, after = (answers[answers.condition == name] for name in (UNEDITED, ZERO, UNDO))
+def ordinary_tasks(
+    answers: pd.DataFrame, fixed: pd.DataFrame, how: Intervention, edit: str = UNDO
+) -> pd.DataFrame:
+    """The damage that the condition `edit` does, and the two checks that must hold exactly."""
+    before, zero, after = (answers[answers.condition == name] for name in (UNEDITED, ZERO, edit))
     if after.empty:
         return pd.DataFrame()
-    fixed = run.table(FIXED_TEXT).set_index("measure")
+    fixed = fixed.set_index("measure")
     accuracy, length, empty, repeating = (
         np.array([before[key].mean(), after[key].mean()], float)
         for key in ("correct", "length", "empty", "repeating")

@@ -1,6 +1,6 @@
 """The three gates, from stored rows and tables."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,12 +28,13 @@ def gates(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> list[dict[str, A
         SAE: ("tables/sae_reconstruction.csv", _sae_fitness(run, plan)),
         INSTRUMENT: (INSTRUMENT_RECORD, instrument_validity(run, plan)),
     }
-    records = []
-    for name, (artifact, measured) in found.items():
-        listed = [{"what": w, "value": number(v), "needs": n, "passed": bool(p)} for w, v, n, p in measured]
-        passed = bool(listed) and all(measurement["passed"] for measurement in listed)
-        records.append({"id": name, "passed": passed, "artifact": artifact, "measurements": listed})
-    return records
+    return [gate(name, *own) for name, own in found.items()]
+
+
+def gate(name: str, artifact: str, measured: Iterable[Measurement]) -> dict[str, Any]:
+    listed = [{"what": w, "value": number(v), "needs": n, "passed": bool(p)} for w, v, n, p in measured]
+    passed = bool(listed) and all(measurement["passed"] for measurement in listed)
+    return {"id": name, "passed": passed, "artifact": artifact, "measurements": listed}
 
 
 def _map_fitness(run: Artifacts, prompts: pd.DataFrame) -> Iterator[Measurement]:
