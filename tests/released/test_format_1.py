@@ -68,7 +68,7 @@ def test_an_unfinished_study_goes_on_after_one_amendment_to_the_same_numbers(sto
     for name, claim in claims(wanted).items():
         assert claims(run)[name]["verdict"] == claim["verdict"]
         for key in ("n", "estimate", "interval"):
-            assert claims(run)[name][key] == pytest.approx(claim[key], rel=1e-3, abs=1e-5)
+            assert claims(run)[name][key] == (claim[key] and pytest.approx(claim[key], rel=1e-3, abs=1e-5))
     for name in (name for name in tables(Run(wanted)) if name.startswith("tables/")):
         pd.testing.assert_frame_equal(
             Run(run).table(name), Run(wanted).table(name), rtol=1e-2, atol=1e-3, obj=name
