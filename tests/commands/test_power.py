@@ -8,6 +8,7 @@ from studies import bundle_study, claims, mapdiff, refusal
 
 from mapdiff.engine.study import Study
 from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.method1.paths import POWER
 from mapdiff.stages import power
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
@@ -16,8 +17,8 @@ from mapdiff.store.run import Run
 def test_the_detectable_effects_are_sealed_and_stand_beside_the_verdicts(bundle_run):
     run = Run(bundle_run)
     sealed = json.loads(next(bundle_run.glob("seals/*candidates.json")).read_text())["files"]
-    assert sealed[power.TABLE] == run.sha256(power.TABLE)
-    table, found = run.table(power.TABLE).set_index("claim"), claims(bundle_run)
+    assert sealed[POWER] == run.sha256(POWER)
+    table, found = run.table(POWER).set_index("claim"), claims(bundle_run)
     assert found.pop("intervention")["detectable"] is None
     for claim, record in found.items():
         assert record["delta"] < record["detectable"] == table.detectable[claim] < 1
@@ -47,5 +48,5 @@ def test_a_larger_design_detects_smaller_effects_and_needs_no_more(bundle_run):
 
 
 def test_a_model_study_has_a_figure_for_the_intervention(finished_run):
-    row = Run(finished_run).table(power.TABLE).set_index("claim").loc["intervention"]
+    row = Run(finished_run).table(POWER).set_index("claim").loc["intervention"]
     assert 0 < row.rows <= 24 and row.rows_needed > row.rows

@@ -7,7 +7,7 @@ import sys
 import pandas as pd
 import pytest
 from mock_hub import serving
-from studies import HOSTILE, copy_of, edit_plan, mapdiff, refusal
+from studies import HOSTILE, copy_of, edit_plan, mapdiff, refusal, unfinished_copy_of
 
 from mapdiff.commands.publish import _require_fit_for_public
 from mapdiff.errors import Refusal
@@ -68,7 +68,7 @@ def test_other_work_is_never_overwritten(bundle_run, finished_run, tmp_path, ser
 
 
 def test_an_earlier_copy_is_brought_up_to_date_and_a_later_one_is_kept(bundle_run, tmp_path, server):
-    study, run = copy_of(bundle_run, tmp_path / "own")
+    study, run = unfinished_copy_of(bundle_run, tmp_path / "own")
     places = (("--to", tmp_path / "copy"), TO_HUB)
     for place in places:
         mapdiff("publish", run, *place)

@@ -18,7 +18,7 @@ from studies import copy_of, edit_plan, mapdiff, refusal, results, tiny_study
 
 from mapdiff.engine import ray_cluster, runner
 from mapdiff.engine.jobs import Models
-from mapdiff.engine.ray_worker import footing, portable
+from mapdiff.engine.ray_worker import environment, portable
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.store.run import Run
@@ -163,12 +163,12 @@ def test_a_worker_with_other_code_or_libraries_is_refused(one_worker, address, s
         ray_cluster.Cluster(NO_MODELS, address, stack).start()
 
 
-def test_a_local_models_files_are_part_of_a_workers_footing(finished_run, tmp_path):
+def test_a_local_models_files_are_part_of_a_workers_environment(finished_run, tmp_path):
     models = portable(Study(copy_of(finished_run, tmp_path)[0]).models)
-    before = footing(models)
+    before = environment(models)
     shutil.copy(tmp_path / "pre/model.safetensors", tmp_path / "post")
     shutil.rmtree(tmp_path / "nli")
-    changed = {name for name, _ in before.items() ^ footing(models).items()}
+    changed = {name for name, _ in before.items() ^ environment(models).items()}
     assert changed == {f"the files of {tmp_path / name}" for name in ("post", "nli")}
 
 

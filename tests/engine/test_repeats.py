@@ -55,7 +55,7 @@ def test_a_comment_needs_no_amendment_and_repeats_no_stage(bundle_run, tmp_path)
     study, run = unfinished_copy_of(bundle_run, tmp_path)
     python = other_code(tmp_path / "later", {"maths/ridge.py": lambda text: text + "# A remark.\n"})
     done = python("-m", "mapdiff", "run", study, "--out", run)
-    assert done.stdout.startswith("[28/28] claims"), done.stderr
+    assert done.stdout.startswith("[29/29] claims"), done.stderr
     assert claims(run) == claims(bundle_run)
 
 

@@ -28,7 +28,7 @@ def amended_run(study, run):
     ("change", "until", "same_folder", "lost"),
     [
         ({"seed": 1}, "freeze", True, 5),
-        ({"data": {"heldout_families": 5}}, "freeze", True, 5),
+        ({"data": {"heldout_families": 20}}, "freeze", True, 5),
         ({"seed": 1}, "screen", False, 5),
         ({"seed": 1}, "instrument", True, 0),  # no row has been read
     ],
@@ -36,6 +36,7 @@ def amended_run(study, run):
 def test_splitting_used_rows_anew_makes_the_claims_exploratory(tmp_path, change, until, same_folder, lost):
     study, run = bundle_study(tmp_path)[0], tmp_path / "run"
     write_bank(study, read_bank(study).drop(columns="split"))
+    edit_plan(study, data={"heldout_families": 5})
     mapdiff("lock", study)
     mapdiff("run", study, "--out", run, "--until", until)
     if not same_folder:

@@ -154,8 +154,6 @@ def test_a_wiped_history_is_noticed(bundle_run, tmp_path):
     history.unlink()
     assert "history is gone" in refusal("lock", study)
     shutil.rmtree(study / "seals")
-    assert "used/001.json is not in" in refusal("lock", study)
-    shutil.rmtree(study / "used")
     edit_plan(study, seed=1)
     mapdiff("lock", study)
     assert "another history" in refusal("run", study, "--out", run)

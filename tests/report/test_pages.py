@@ -188,7 +188,7 @@ def test_a_change_that_whole_answers_do_not_show_gets_a_warning(
 
 
 @pytest.mark.parametrize("way", [1, -1])
-@pytest.mark.parametrize(("others", "warned"), [(0.05, True), (0.5, False)])
+@pytest.mark.parametrize(("others", "warned"), [(0.08, True), (0.5, False)])
 def test_a_verdict_that_falls_without_one_family_gets_a_warning(bundle_run, words_of, way, others, warned):
     results = Results(Run(bundle_run))
     results.claims["behavior_changed"] |= {"verdict": "supported", "estimate": way * 0.2}

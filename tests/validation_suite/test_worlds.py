@@ -10,7 +10,7 @@ from studies import edit_plan, finish, mapdiff
 from worlds import save_bundle
 
 from mapdiff.rules.method1 import claims
-from mapdiff.stages import relationships
+from mapdiff.rules.method1.paths import RELATIONSHIPS
 from mapdiff.store.run import Run
 from mapdiff.store.table_io import load_table, parse_table, table_bytes
 from validation import summary
@@ -72,7 +72,7 @@ def test_selected_pairs_intervals_cover_only_with_the_widening(monkeypatch):
 
     def miss_rate():
         runs = (Memory(simulate(Recipe(movement=3), seed), seed, scored=False) for seed in range(24))
-        table = pd.concat(run.run(*SEARCH).table(relationships.TABLE) for run in runs)
+        table = pd.concat(run.run(*SEARCH).table(RELATIONSHIPS) for run in runs)
         assert len(table) >= 72 and table.adjusted_low.notna().all()
         return ((table.adjusted_low > 0) | (table.adjusted_high < 0)).mean()
 
@@ -89,9 +89,9 @@ def test_a_study_in_memory_decides_as_the_sealed_pipeline_does(tmp_path):
     run, held = Run(finish(tmp_path / "study", tmp_path / "run")), Memory(world, 0)
     held.run(*SEARCH, "readouts", "power", "baselines", "intervene")
     decided = claims.ungated(held, held.plan, held.prompts("heldout"))
-    for claim in run.json(claims.CLAIMS)["claims"][:4]:
+    for claim in run.json("claims.json")["claims"][:4]:
         assert claim["estimate"] == pytest.approx(decided[claim["id"]].value, rel=1e-4, abs=1e-7)
-    stored, in_memory = (r.table(relationships.TABLE) for r in (run, held))
+    stored, in_memory = (r.table(RELATIONSHIPS) for r in (run, held))
     assert stored.replicated.tolist() == in_memory.replicated.tolist() and stored.replicated.any()
 
 

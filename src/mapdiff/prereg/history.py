@@ -24,8 +24,8 @@ def open_history(study: Path) -> Iterator[Ledger]:
         history = Ledger(study / HISTORY_FILE)
         history.settle()
         known = history.files()
-        for path in sorted([*study.glob("seals/*.json"), *study.glob("used/*.json")]):
-            if f"{path.parent.name}/{path.name}" not in known:
+        for path in sorted(study.glob("seals/*.json")):
+            if f"seals/{path.name}" not in known:
                 raise Refusal(
                     f"{path} is not in {history.path}, so part of the study's history is gone. Restore that "
                     "file. For a new study, use `mapdiff init NEW --like` this one."
