@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from studies import copy_of, edit_plan, mapdiff, refusal, results, tiny_study
+from studies import copy_of, edit_plan, mapdiff, refusal, results, tiny_study, unfinished_copy_of
 
 from mapdiff.engine import ray_cluster, runner
 from mapdiff.engine.jobs import Models
@@ -173,7 +173,7 @@ def test_a_local_models_files_are_part_of_a_workers_environment(finished_run, tm
 
 
 def test_a_plan_for_cuda_is_refused_by_a_cluster_without_it(address, finished_run, tmp_path):
-    study, run = copy_of(finished_run, tmp_path)
+    study, run = unfinished_copy_of(finished_run, tmp_path)
     edit_plan(study, checkpoints={"device": "cuda"})
     mapdiff("amend", study, "--reason", "a GPU")
     assert "the Ray cluster has no GPU" in refusal("run", study, "--out", run, "--ray-address", address)
@@ -230,6 +230,6 @@ def test_bad_addresses_and_a_missing_ray_are_refused(spy, finished_run, tmp_path
 
 
 def test_a_study_without_models_needs_no_ray(bundle_run, tmp_path, monkeypatch):
-    study, run = copy_of(bundle_run, tmp_path)
+    study, run = unfinished_copy_of(bundle_run, tmp_path)
     monkeypatch.setitem(sys.modules, "ray", None)
     assert "no work for Ray's workers" in mapdiff("run", study, "--out", run, "--ray-address", "local")
