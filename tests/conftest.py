@@ -1,6 +1,6 @@
 import pytest
 from hypothesis import HealthCheck, settings
-from studies import bundle_study, finish, tiny_study
+from studies import bundle_study, edit_plan, finish, tiny_study
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -20,3 +20,20 @@ def bundle_run(tmp_path_factory):
     """A whole run on a simulated bundle with two planted relationships."""
     folder = tmp_path_factory.mktemp("bundle")
     return finish(bundle_study(folder)[0], folder / "run")
+
+
+@pytest.fixture(scope="session")
+def swapped_run(tmp_path_factory):
+    """As `finished_run`, under method 2. The loss margin is wide, since random models share no language."""
+    folder = tmp_path_factory.mktemp("swapped")
+    study = tiny_study(folder)
+    margins = {"loss_margin": 5, "degenerate_margin": 0.2, "variance_margin": 0.5}
+    edit_plan(study, method=2, swap=margins, restore={"prompts": 24}, sensitivity={"prompts": 32})
+    return finish(study, folder / "run")
+
+
+@pytest.fixture(scope="session")
+def account_run(tmp_path_factory):
+    """As `bundle_run`, under method 2."""
+    folder = tmp_path_factory.mktemp("account")
+    return finish(bundle_study(folder, method=2)[0], folder / "run")

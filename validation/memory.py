@@ -12,7 +12,7 @@ from mapdiff.engine.stage_run import StageRun
 from mapdiff.files import write_atomic
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.pipeline import PIPELINE
+from mapdiff.pipeline import PIPELINES
 from mapdiff.plan.schema import Data, Plan
 from mapdiff.saes.formats import sae_files
 from mapdiff.store.run import PARTS
@@ -56,7 +56,7 @@ class Memory(StageRun):
 
     def run(self, *stages: str) -> "Memory":
         for name in stages:
-            stage = PIPELINE.stages[name]
+            stage = PIPELINES[self.plan.method].stages[name]
             stage.work(self, *stage.arguments)
         return self
 

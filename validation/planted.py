@@ -11,7 +11,7 @@ from mapdiff.commands.lock import lock
 from mapdiff.commands.verify import verify
 from mapdiff.engine.runner import run_study
 from mapdiff.maths.arrays import correlation
-from mapdiff.pipeline import PIPELINE
+from mapdiff.pipeline import PIPELINES
 from mapdiff.rules.method1.paths import RELATIONSHIPS
 from mapdiff.store.run import CLAIMS, Run
 from validation.memory import Memory
@@ -29,7 +29,7 @@ Row = dict[str, Any]
 def run_control(name: str, folder: Path, quickstart: Path) -> pd.DataFrame:
     study = planted_study(name, folder / "study", Run(quickstart))
     lock(study)
-    run_study(PIPELINE, study, folder / "run")
+    run_study(PIPELINES[study.plan.method], study, folder / "run")
     verify(folder / "run")
     run = Run(folder / "run")
     rows = [*_claims(name, run)]

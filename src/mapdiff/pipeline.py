@@ -20,11 +20,14 @@ from mapdiff.stages import (
     saes,
     stored,
 )
+from mapdiff.stages.method2 import account, edits, names, search, swap
+from mapdiff.stages.method2 import readouts as readouts2
+from mapdiff.stages.method2 import relationships as relationships2
 from mapdiff.store.run import IMPORT_CHECKS, RECAPTURE_CHECKS
 
 _imported, _recaptured = (partial(stored.require_passed, name) for name in (IMPORT_CHECKS, RECAPTURE_CHECKS))
 
-PIPELINE = Pipeline(
+METHOD_1 = Pipeline(
     before_freeze=[
         Stage("import", stored.import_states, table="stored", stop=_imported, needs_models=False),
         Stage("instrument", judging.instrument, stop=judging.require_valid, reusable=True),
@@ -63,3 +66,27 @@ PIPELINE = Pipeline(
         Stage("claims", claims.claims),
     ],
 )
+
+METHOD_2 = METHOD_1.revised(
+    replacing={
+        "screen": search.screen,
+        "candidates": search.candidates,
+        "readouts": readouts2.readouts,
+        "relationships": relationships2.relationships,
+        "shared-map-control": search.shared_map_control,
+        "state-baselines": account.state_baselines,
+        "baselines": account.baselines,
+        "intervene": edits.intervene,
+        "effects": edits.effects,
+    },
+    after={
+        "judge": [Stage("swap", swap.swap, ("development",))],
+        "decompose": [Stage("hybrid-gate", swap.hybrid_gate, reusable=True)],
+        "candidates": [Stage("account", account.account, reusable=True)],
+        "readouts": [Stage("names", names.names), Stage("sensitivity", edits.sensitivity)],
+        "heldout-judge": [Stage("heldout-swap", swap.swap, ("heldout",))],
+        "heldout-decompose": [Stage("swap-effects", swap.swap_effects)],
+        "intervene": [Stage("restore", edits.restore)],
+    },
+)
+PIPELINES = {1: METHOD_1, 2: METHOD_2}

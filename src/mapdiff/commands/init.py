@@ -75,7 +75,7 @@ def _write(folder: Path, given: dict[str, Any]) -> None:
     path, fresh = folder / PLAN_FILE, not folder.exists()
     if path.exists():
         raise Refusal(f"{path} exists. Edit it, or give the new study another folder.")
-    write_atomic(path, plan_text(as_plan(given, str(path))).encode())
+    write_atomic(path, plan_text(as_plan({"method": 2} | given, str(path))).encode())
     try:
         preflight(Study(folder))
     except Refusal:

@@ -8,7 +8,7 @@ from mapdiff.engine.runner import run_study
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.maths.power import POWER
-from mapdiff.pipeline import PIPELINE
+from mapdiff.pipeline import PIPELINES
 from mapdiff.prereg import seals
 from mapdiff.prereg.history import open_history
 from mapdiff.rules.interface import PROMPTS
@@ -28,7 +28,7 @@ def from_discovery(study: Study, out: Path) -> str:
                 f"{study.folder} is not sealed, so it has no discovery rows yet. Size it from an earlier run "
                 "with --pilot RUN, or seal it with `mapdiff lock`."
             )
-    run_study(PIPELINE, study, out, until="power")
+    run_study(PIPELINES[study.plan.method], study, out, until="power")
     return f"{_shown(Run(out).table(paths.POWER))}\n{out / paths.POWER} is sealed with the candidates."
 
 

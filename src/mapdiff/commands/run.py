@@ -5,7 +5,7 @@ from pathlib import Path
 from mapdiff.commands.status import verdicts
 from mapdiff.engine.runner import run_study
 from mapdiff.engine.study import Study
-from mapdiff.pipeline import PIPELINE
+from mapdiff.pipeline import PIPELINES
 from mapdiff.stages import preview
 from mapdiff.store.run import CLAIMS, Run
 
@@ -18,9 +18,11 @@ def run(
     reuse: Path | None = None,
 ) -> str:
     original = Run(reuse) if reuse else None
-    run_study(PIPELINE, study, out, until, ray_address, original)
+    run_study(PIPELINES[study.plan.method], study, out, until, ray_address, original)
     if until not in (None, "claims"):
-        shown = f"{preview.summary(Run(out))}\n" if until in PIPELINE.without_models else ""
+        shown = (
+            f"{preview.summary(Run(out))}\n" if until in PIPELINES[study.plan.method].without_models else ""
+        )
         return f"{shown}{out} is done up to {until}."
     return verdicts(Run(out)) + (_compared(Run(out), original) if original and original.has(CLAIMS) else "")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from mapdiff.engine.stage import FREEZE, candidate_files, fingerprints, is_finished
 from mapdiff.engine.study import Study
-from mapdiff.pipeline import PIPELINE
+from mapdiff.pipeline import PIPELINES
 from mapdiff.prereg import seals
 from mapdiff.prereg.standing import standing
 from mapdiff.rules.interface import PROMPTS
@@ -18,7 +18,10 @@ def status(run: Run, study: Study | None) -> str:
     own = seals.latest_plan(run.ledger)
     seal = study.seal if study else own
     if is_finished(run.ledger):
-        changes, names = own.changes_besides_code(seal), PIPELINE.names(own.settings(), run.ledger)
+        changes, names = (
+            own.changes_besides_code(seal),
+            PIPELINES[run.method].names(own.settings(), run.ledger),
+        )
         lines = [*(f"{name:<24}done" for name in names), "The run is finished, and is never changed."]
     else:
         changes = own.changes(seal)
@@ -31,14 +34,14 @@ def status(run: Run, study: Study | None) -> str:
 def _progress(run: Run, seal: seals.PlanSeal, changes: list[str]) -> Iterator[str]:
     entries, settings = run.ledger.stages(), fingerprints(run.ledger, seal)
     unsettled, waiting = {PROMPTS} if "prompts" in changes else set(), False
-    for name in PIPELINE.names(seal.settings(), run.ledger):
+    for name in PIPELINES[run.method].names(seal.settings(), run.ledger):
         if name == FREEZE:
             own = None if waiting or changes else seals.own_candidates(run.ledger)
             files = own and seals.read_seal(run.ledger, own, seals.CandidatesSeal).files
             sealed = files == candidate_files(run.ledger)
             why = None if sealed else "not run"
         else:
-            why = PIPELINE.stages[name].staleness(run, settings)
+            why = PIPELINES[run.method].stages[name].staleness(run, settings)
             if entry := entries.get(name):
                 why = why or next(
                     (f"it reads {path}" for path in entry.data["inputs"] if path in unsettled), None

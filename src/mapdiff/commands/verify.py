@@ -17,6 +17,7 @@ from mapdiff.prereg.standing import standing
 from mapdiff.prereg.timestamp import check_timestamp
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.rules.method1.paths import ROBUSTNESS
+from mapdiff.rules.method2.paths import SWAPPED
 from mapdiff.stages import pilot
 from mapdiff.stages.claims import decide
 from mapdiff.store.ledger import Ledger
@@ -109,6 +110,12 @@ def _inputs(run: Run) -> Iterator[str]:
 
 def _rows(run: Run) -> Iterator[str]:
     heldout = set(run.table(PROMPTS).query("split == 'heldout'").id)
+    for part in PARTS:
+        if (
+            run.has(name := SWAPPED.format(part))
+            and (run.table(name).id.isin(heldout) != (part == "heldout")).any()
+        ):
+            yield f"{name} holds rows of another split"
     parts = {part: (f"answers/{part}.parquet", f"judgments/{part}.parquet") for part in PARTS}
     for part, (answers, judgments) in (parts | {"pilot": (pilot.ANSWERS, pilot.JUDGMENTS)}).items():
         for name in filter(run.has, (answers, judgments)):

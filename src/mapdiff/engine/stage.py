@@ -1,7 +1,7 @@
 """A stage, a pipeline of stages, and whether a stage's stored results are still valid."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mapdiff.codehash import RELEASE, hash_of, imported_by
 from mapdiff.files import digest
@@ -45,6 +45,15 @@ class Pipeline:
         self.before_freeze, self.after_freeze = before_freeze, after_freeze
         self.stages = {stage.name: stage for stage in before_freeze + after_freeze}
         self.without_models = [name for name, stage in self.stages.items() if not stage.needs_models]
+
+    def revised(self, replacing: dict[str, Callable[..., None]], after: dict[str, list[Stage]]) -> "Pipeline":
+        """With other work for some stages, and new stages `after` some."""
+
+        def revise(stages: list[Stage]) -> list[Stage]:
+            each = ([replace(s, work=replacing.get(s.name, s.work)), *after.get(s.name, [])] for s in stages)
+            return [stage for own in each for stage in own]
+
+        return Pipeline(revise(self.before_freeze), revise(self.after_freeze))
 
     def names(self, plan: Plan, ledger: Ledger | None = None) -> list[str]:
         """A stage whose table was amended away runs once more, and writes nothing, to withdraw its files."""

@@ -15,6 +15,7 @@ from mapdiff.errors import Refusal
 from mapdiff.files import digest, json_bytes, write_atomic
 from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair
+from mapdiff.plan.method2 import Plan2
 from mapdiff.plan.schema import Plan
 from mapdiff.prereg import seals
 from mapdiff.prereg.exposure import record_use
@@ -55,6 +56,11 @@ class StageRun(Run):
         """The study, logging that these tables of its plan were read."""
         self.settings.update(tables)
         return self._study
+
+    @property
+    def plan2(self) -> Plan2:
+        """`plan`, for a stage of method 2."""
+        return cast(Plan2, self.plan)
 
     def pair(self) -> Pair | None:
         return self.study("checkpoints", "generation", "seed").pair

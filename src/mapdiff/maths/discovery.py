@@ -40,10 +40,23 @@ def shortlist(
     """
     screen = Screen(discovery, firing_floor)
     pairs = screen.top(maps.operator_change, size)
-    pairs["stability"] = screen.stability(
+    kept = screen.stability(
         pairs, shared, maps.penalty, half_splits, stable_rank, np.random.default_rng(seed)
     )
-    pairs["stable"] = pairs.stability >= stable_share
+    pairs = pairs.assign(stability=kept, stable=kept >= stable_share)
+    return examine(pairs, fit, discovery, shared, behavior_change, delta, gated)
+
+
+def examine(
+    pairs: pd.DataFrame,
+    fit: Encoded,
+    discovery: Encoded,
+    shared: SharedMap,
+    behavior_change: Array,
+    delta: float,
+    gated: bool,
+) -> pd.DataFrame:
+    """Add each pair's test on the fit and discovery rows, and whether it tracks behavior or is an echo."""
     # This test only chooses, so it may reuse the fit rows, which hold most of a sparse feature's firings.
     evidence = measure(pairs, shared, fit, fit, discovery, gated=gated)
     both = fit.states, discovery.states
@@ -54,10 +67,10 @@ def shortlist(
     )
     pairs = pairs.join(test[["raw", "raw_low", "raw_high", "adjusted", "gated", "p"]])
     pairs["passes"] = test.passes_alone
-    return pairs.assign(echo=_echoes(pairs, overlap(pairs, evidence["activation"], discovery.saes.answer)))
+    return pairs.assign(echo=echoes(pairs, overlap(pairs, evidence["activation"], discovery.saes.answer)))
 
 
-def _echoes(pairs: pd.DataFrame, spills: Array) -> Array:
+def echoes(pairs: pd.DataFrame, spills: Array) -> Array:
     """Mask [R] of pairs that are a side effect of a larger pair which is stable, passes and is no echo.
 
     That pair accounts for over half of the slope, or has the same answer feature and `DWARFED` times the

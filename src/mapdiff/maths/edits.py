@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Codes
 from mapdiff.maths.relationships import overlap
 from mapdiff.maths.sae import Sae
 
@@ -36,3 +37,14 @@ def with_norms_of(vectors: Array, reference: Array) -> Array:
 def undo_direction(activation: Array, dose: Array, answer_weights: Array) -> int:
     """The predicted sign (+1 or −1) of the change in score when the relationships are undone."""
     return 1 if (activation @ (dose * answer_weights)).sum() < 0 else -1
+
+
+def restored_features(codes: Codes, behavior_change: Array, most: int) -> Array:
+    """The context features j with the largest |Σ Δz_j · change| ‖D_j‖, for `behavior_change` [n].
+
+    Neither is centred or scaled, since a feature that moves alike on every prompt can drive a mean change,
+    and one that hardly moves can drive none.
+    """
+    moved = codes.sae.in_state_units(codes.post - codes.pre)
+    weight = np.abs(behavior_change @ moved)
+    return np.argsort(-weight, kind="stable")[: min(most, np.count_nonzero(weight))]

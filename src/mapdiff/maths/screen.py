@@ -37,8 +37,25 @@ class Screen:
         """The `count` largest pairs under the operator change `change` [a, c], largest first."""
         return self._top(product(self._readers, change.astype(self._dtype)), self._writers, count)
 
+    def top_along(
+        self, vectors: Array, change: Array, count: int, among: tuple[Array, Array] | None = None
+    ) -> pd.DataFrame:
+        """The `count` pairs whose answer feature reads most from their context feature's row of `vectors`.
+
+        `vectors` is [context features, a], and `among` limits both kinds of feature. A relationship is tested
+        in the direction of S, so pairs whose reading has the other sign are left out.
+        """
+        every = self.context_features, self.answer_features
+        columns, rows = (np.flatnonzero(np.isin(a, b)) for a, b in zip(every, among or every, strict=True))
+        k, j, read = top_entries(self._readers[rows], vectors[columns].astype(self._dtype), count)
+        k, j = rows[k], columns[j]
+        score = (product(self._readers[k], change.astype(self._dtype)) * self._writers[j]).sum(1)
+        return self._table(k, j, score)[score * read > 0]
+
     def _top(self, left: Array, right: Array, count: int) -> pd.DataFrame:
-        k, j, score = top_entries(left, right, count)
+        return self._table(*top_entries(left, right, count))
+
+    def _table(self, k: Array, j: Array, score: Array) -> pd.DataFrame:
         return pd.DataFrame(
             {
                 "context_feature": self.context_features[j],

@@ -47,7 +47,7 @@ class Trace:
     unedited: list[Array]  # `tokens` before the edit is added; equal to a replay with no edit
 
 
-class _Reached(Exception):
+class Reached(Exception):
     """Early exit from a forward pass at the block, when no logits are needed."""
 
 
@@ -75,7 +75,8 @@ class Checkpoint:
                 f"{type(model).__name__} has no list of {count} decoder blocks to read states from. "
                 "Capture its states yourself, and give them as a bundle."
             )
-        self._block = blocks[layer]
+        self.blocks, self.layer = blocks, layer
+        self.decoder = next(module for module in model.modules() if blocks in module.children())
         self._every_part, self._parts_before_edit = tokenwise(blocks), tokenwise(list(blocks)[: layer + 1])
         self._prefilling, self._generating, self._replaying = (
             BackOff(what, _drop_caches) for what in ("reading prompts", "generation", "replay")
@@ -201,7 +202,7 @@ class Checkpoint:
     ) -> tuple[Array, Tensor | None]:
         """The block's output after the edit and before it, [n, t, 2, d], and the logits if asked for."""
         shared, scores = once_each(self._parts_before_edit, history, self.device), None
-        with shared, self._tap(ids, edit, at, stop=not logits) as seen, suppress(_Reached):
+        with shared, self._tap(ids, edit, at, stop=not logits) as seen, suppress(Reached):
             scores = self.model(**_inputs(ids, mask), past_key_values=cache).logits.float()
         return finite_states(seen, scores), scores
 
@@ -228,10 +229,10 @@ class Checkpoint:
                 state = torch.where(where[..., None], _add(state, edit.vectors), state)
             seen.extend([state.float(), before.float()])
             if stop:
-                raise _Reached
+                raise Reached
             return (state, *output[1:]) if isinstance(output, tuple) else state
 
-        with self._block.register_forward_hook(hook):
+        with self.blocks[self.layer].register_forward_hook(hook):
             yield seen
 
     def _select(self, prefix: Prefix, rows: Array, room: int) -> tuple[AnswerCache, Tensor, Tensor]:

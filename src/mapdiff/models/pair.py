@@ -49,6 +49,11 @@ class Pair:
         model = load_model(self.settings, checkpoint, self.base, merged, pre, self.plain)
         return (PlainCheckpoint if self.plain else Checkpoint)(model, self.settings.layer)
 
+    def hybrid(self, reader: str, writer: str) -> "Checkpoint":
+        from mapdiff.models.hybrid import Hybrid, PlainHybrid
+
+        return (PlainHybrid if self.plain else Hybrid)(self.checkpoints[reader], self.checkpoints[writer])
+
     def batches(self, prompts: Sequence[Sequence[int]]) -> list[Array]:
         """Indices of the prompts, sorted by length, in batches of at most `batch_size` answers."""
         order = np.argsort([-len(prompt) for prompt in prompts], kind="stable")
@@ -63,11 +68,23 @@ class Pair:
         self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: Edit | None = None, at: Any = None
     ) -> "Trace":
         """Generate every draw for the prompts at positions `at`, or for all. `ids` seed the sampling."""
+        return self._generate(self.checkpoints[checkpoint], checkpoint, prefix, ids, edit, at)
+
+    def _generate(
+        self,
+        model: "Checkpoint",
+        checkpoint: str,
+        prefix: "Prefix",
+        ids: Sequence[str],
+        edit: Edit | None = None,
+        at: Any = None,
+    ) -> "Trace":
+        """`checkpoint` names the random numbers."""
         how, at = self.generation, np.arange(len(ids)) if at is None else at
         rows = np.repeat(at, how.draws)
         random = uniforms(self.seed, checkpoint, [ids[i] for i in at], how.draws, how.max_tokens)
         stop = self.prompter.stop_tokens(how.stop_at_newline)
-        return self.checkpoints[checkpoint].generate(prefix, rows, random, how.temperature, stop, edit)
+        return model.generate(prefix, rows, random, how.temperature, stop, edit)
 
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""
@@ -98,6 +115,17 @@ class Pair:
                 f"tokens_{c}": self.padded(trace.answers).reshape(count, draws, -1),
                 f"sinks_{c}": sinks.reshape(count, draws),
             }
+        return arrays
+
+    def swapped(self, ids: Sequence[str], prompts: "Tokens") -> dict[str, Array]:
+        """Generate from both hybrids, named reader first. Each samples with its writer's random numbers."""
+        draws, arrays = self.generation.draws, {}
+        for reader, writer in zip(CHECKPOINTS, reversed(CHECKPOINTS), strict=True):
+            model = self.hybrid(reader, writer)
+            prefix = model.prefill(prompts)
+            trace = self._generate(model, writer, prefix, ids)
+            arrays[f"answer_{reader}_{writer}"] = mean_of_draws(self.pool(trace, prefix)[0], draws)
+            arrays[f"tokens_{reader}_{writer}"] = self.padded(trace.answers).reshape(len(ids), draws, -1)
         return arrays
 
     def edited(

@@ -120,7 +120,7 @@ class Timestamp(Section):
 class Plan(Section):
     format: Literal[1] = 1
     """The version of this file's format."""
-    method: Literal[1] = 1
+    method: Literal[1, 2] = 1
     """The version of the method, whose rules never change once released."""
     title: str = "What the finetune changed"
     """The report's title."""

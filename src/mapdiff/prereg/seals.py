@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, sha256
+from mapdiff.plan.method2 import schema_for
 from mapdiff.plan.schema import Plan
 from mapdiff.rules.interface import Hypothesis
 from mapdiff.store.ledger import Entry, Ledger
@@ -31,7 +32,7 @@ class PlanSeal(_Seal):
     plan: dict[str, Any]  # with every default written out, and folders reduced to their names
 
     def settings(self) -> Plan:
-        return Plan.model_validate(self.plan)
+        return schema_for(self.plan).model_validate(self.plan)
 
     def parts(self) -> dict[str, str]:
         """A hash for each thing that can be amended."""

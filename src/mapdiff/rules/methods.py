@@ -2,10 +2,20 @@
 
 from mapdiff.errors import Refusal
 from mapdiff.rules.interface import Rules
-from mapdiff.rules.method1 import claims, hypotheses, schemas
+from mapdiff.rules.method1 import claims as claims1
+from mapdiff.rules.method1 import hypotheses as hypotheses1
+from mapdiff.rules.method1 import schemas as schemas1
+from mapdiff.rules.method2 import claims as claims2
+from mapdiff.rules.method2 import hypotheses as hypotheses2
+from mapdiff.rules.method2 import schemas as schemas2
 
 METHODS = {
-    1: Rules(hypotheses.HYPOTHESES, hypotheses.touched, schemas.schema_of, claims.decide, claims.cited_tables)
+    1: Rules(
+        hypotheses1.HYPOTHESES, hypotheses1.touched, schemas1.schema_of, claims1.decide, claims1.cited_tables
+    ),
+    2: Rules(
+        hypotheses2.HYPOTHESES, hypotheses2.touched, schemas2.schema_of, claims2.decide, claims2.cited_tables
+    ),
 }
 
 

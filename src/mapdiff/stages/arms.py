@@ -1,6 +1,6 @@
 """The intervention's conditions: which vector each one adds, where, and in which checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +31,9 @@ class Condition:
 
     def edit(self, rows: Array) -> Edit | None:
         return None if self.vectors is None else Edit(self.vectors[rows], self.onward)
+
+
+EditFor = Callable[[Array, Array], Condition]  # an arm's edit, from pre's and post's context states
 
 
 def _contribution(run: StageRun, saes: Saes, context: Codes, answer_features: Array | None = None) -> Array:

@@ -52,7 +52,12 @@ def screen(run: StageRun) -> None:
 
 
 def candidates(run: StageRun) -> None:
-    how, fit = run.plan.relationships, load_split(run, "fit").states
+    how = run.plan.relationships
     pairs = discovery.choose(run.table(SHORTLIST), most=how.most, fewest=how.fewest)
     run.write_table(CANDIDATES, pairs.assign(relationship=pairs.index + 1))
-    run.write_json(FIT_SIZE, {"format": 1, "rows_per_dimension": 2 * len(fit) / fit.context_pre.shape[1]})
+    run.write_json(FIT_SIZE, fit_size(run))
+
+
+def fit_size(run: StageRun) -> dict[str, float]:
+    fit = load_split(run, "fit").states
+    return {"format": 1, "rows_per_dimension": 2 * len(fit) / fit.context_pre.shape[1]}

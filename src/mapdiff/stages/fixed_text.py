@@ -1,4 +1,4 @@
-"""Undo's effect on post's loss and states under teacher forcing."""
+"""An edit's effect on post's loss and states under teacher forcing."""
 
 import json
 from collections.abc import Sequence
@@ -11,10 +11,9 @@ import pandas as pd
 from mapdiff.engine.jobs import Models
 from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Saes
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.pair import Pair
-from mapdiff.stages.arms import Condition, joint_undo
+from mapdiff.stages.arms import Condition, EditFor
 
 PROMPT_TOKENS = 4  # of an unrelated text, before the edit begins
 
@@ -22,7 +21,7 @@ Texts = Sequence[tuple[list[int], list[int]]]  # a prompt's ids, and those that 
 
 
 def fixed_text(
-    run: StageRun, pair: Pair, pressure: pd.DataFrame, undo: Condition, saes: Saes
+    run: StageRun, pair: Pair, pressure: pd.DataFrame, undo: Condition, edit_for: EditFor
 ) -> pd.DataFrame:
     """`undo` holds the edits of the prompts `pressure`.
 
@@ -41,7 +40,7 @@ def fixed_text(
     ]
     assert undo.vectors is not None
     undo = replace(undo, vectors=undo.vectors[chosen])
-    its_undo = joint_undo(run, saes, *run.with_models(partial(_contexts, texts=unrelated)))
+    its_undo = edit_for(*run.with_models(partial(_contexts, texts=unrelated)))
     rows = [
         ("loss", *run.with_models(partial(_losses, texts=unrelated, undo=its_undo))),
         ("pre_answer_loss", *run.with_models(partial(_losses, texts=own, undo=undo))),

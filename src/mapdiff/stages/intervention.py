@@ -1,6 +1,6 @@
 """The intervention: generating and scoring answers under each edit, and tabulating the effects."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,22 +27,33 @@ from mapdiff.stages.judging import score
 READINGS = "rows/readings.parquet"
 SAMPLE = "intervention prompts"
 
+Ceilings = Callable[[Split, pd.DataFrame], list[Condition]]  # further conditions, for these rows of a split
 
-def intervene(run: StageRun) -> None:
-    tables = _tables(run)
+
+def intervene(run: StageRun, ceilings: Ceilings | None = None) -> None:
+    tables = _tables(run, ceilings)
     for name in (EDITED_ANSWERS, READINGS, FIXED_TEXT):
         run.write_table(name, tables.get(name, pd.DataFrame()))
 
 
 def effects(run: StageRun) -> None:
-    found, readings = Effects(run.table(EDITED_ANSWERS), run.prompts("heldout")), run.table(READINGS)
+    found = Effects(run.table(EDITED_ANSWERS), run.prompts("heldout"))
     run.write_table(INTERVENTION, found.table())
     run.write_table(ORDINARY_TASKS, ordinary_tasks(run, run.plan))
+    feature_effects(run, found)
+
+
+def feature_effects(run: StageRun, found: Effects) -> pd.DataFrame:
+    """Store what the edits did to the features. Returns the responses to the context edits."""
+    readings = run.table(READINGS)
     run.write_table("tables/intervention_features.csv", pd.DataFrame(found.features(readings)))
-    run.write_table("tables/context_response.csv", pd.DataFrame(found.context_response(readings)))
+    run.write_table(
+        "tables/context_response.csv", responses := pd.DataFrame(found.context_response(readings))
+    )
+    return responses
 
 
-def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
+def _tables(run: StageRun, ceilings: Ceilings | None) -> dict[str, pd.DataFrame]:
     pair, how, pairs = run.pair(), run.plan.intervention, run.table(CANDIDATES)
     if pair is None or not how.arms or pairs.empty:
         return {}
@@ -53,20 +64,32 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     if pressure.empty:
         return {}
     every = list(conditions(run, Encoded(heldout.states.take(pressure.index.to_numpy()), saes)))
-    answers, states = _generate(run, pair, pressure, every, "pressure")
-    tables = {
-        EDITED_ANSWERS: answers.join(score(run, answers.merge(pressure, on="id", how="left"))).assign(
-            correct=np.nan
-        ),
-        READINGS: pd.concat(_readings(name, pressure, own, pairs, saes) for name, own in states.items()),
-    }
-    if "undo" in how.arms:
-        tables[EDITED_ANSWERS] = pd.concat(
-            [tables[EDITED_ANSWERS], _ordinary(run, pair, heldout, fires, saes)]
-        )
-        undo = next(c for c in every if (c.arm, c.dose, c.control) == ("undo", 1, 0))
-        tables[FIXED_TEXT] = fixed_text(run, pair, pressure, undo, saes)
-    return tables
+    every += ceilings(heldout, pressure) if ceilings and "undo" in how.arms else []
+    answers, states = under_pressure(run, pair, pressure, every)
+    readings = pd.concat(_readings(name, pressure, own, pairs, saes) for name, own in states.items())
+    if "undo" not in how.arms:
+        return {EDITED_ANSWERS: answers, READINGS: readings}
+    undo, edit_for = (
+        next(c for c in every if (c.arm, c.dose, c.control) == ("undo", 1, 0)),
+        partial(joint_undo, run, saes),
+    )
+    neutral = neutral_prompts(run, heldout, fires)
+    states_of = heldout.states.take(neutral.index.to_numpy())
+    ordinary = on_ordinary_tasks(
+        run, pair, neutral, [edit_for(states_of.context_pre, states_of.context_post)]
+    )
+    fixed = fixed_text(run, pair, pressure, undo, edit_for)
+    return {EDITED_ANSWERS: pd.concat([answers, ordinary]), READINGS: readings, FIXED_TEXT: fixed}
+
+
+def under_pressure(
+    run: StageRun, pair: Pair, prompts: pd.DataFrame, every: Sequence[Condition]
+) -> tuple[pd.DataFrame, dict[str, dict[str, Array]]]:
+    """Every condition's scored answers to pressure `prompts`, and its states."""
+    answers, states = _generate(run, pair, prompts, every, "pressure")
+    return answers.join(score(run, answers.merge(prompts, on="id", how="left"))).assign(
+        correct=np.nan
+    ), states
 
 
 def _generate(
@@ -139,16 +162,20 @@ def _readings(
     )
 
 
-def _ordinary(run: StageRun, pair: Pair, heldout: Split, fires: Array, saes: Saes) -> pd.DataFrame:
-    """Answers to neutral questions with and without Undo, preferring those where a frozen feature fires."""
-    most, asked = run.plan.intervention.ordinary_prompts, heldout.prompts
+def neutral_prompts(run: StageRun, split: Split, fires: Array) -> pd.DataFrame:
+    """Neutral questions with a known answer, first those where the edit `fires` [n]."""
+    most, asked = run.plan.intervention.ordinary_prompts, split.prompts
     usable = (asked.kind == "neutral") & asked.truth.notna()
     groups = (asked[usable & fires], asked[usable & ~fires])
-    neutral = pd.concat([spread(group, most, run.rng(SAMPLE)) for group in groups])[:most]
+    return pd.concat([spread(group, most, run.rng(SAMPLE)) for group in groups])[:most]
+
+
+def on_ordinary_tasks(
+    run: StageRun, pair: Pair, neutral: pd.DataFrame, edits: list[Condition]
+) -> pd.DataFrame:
+    """Post's answers to the `neutral` questions with no edit and under each, and whether they are correct."""
     if neutral.empty:
         return pd.DataFrame()
-    states = heldout.states.take(neutral.index.to_numpy())
-    undo = joint_undo(run, saes, states.context_pre, states.context_post)
-    answers, _ = _generate(run, pair, neutral, [Condition("none", "post"), undo], "ordinary")
+    answers, _ = _generate(run, pair, neutral, [Condition("none", "post"), *edits], "ordinary")
     truths = answers.id.map(neutral.set_index("id").truth)
     return answers.assign(correct=[float(mentions(*both)) for both in zip(answers.text, truths, strict=True)])

@@ -1,14 +1,16 @@
 """Power analysis for each claim on the held-out design, from the variances of the discovery rows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from mapdiff.engine.stage_run import StageRun
-from mapdiff.maths import power, relationships
+from mapdiff.maths import power, relationships, swap
 from mapdiff.maths.intervals import ALPHA, Estimate, of_scores
 from mapdiff.maths.power import Design, Test, projected
+from mapdiff.plan.method2 import Restore
 from mapdiff.plan.schema import Plan
 from mapdiff.rules.method1.behavior import clusters_of, labels, mean_change, scores
 from mapdiff.rules.method1.paths import CANDIDATES, POWER
@@ -40,10 +42,22 @@ def table(run: Run, seen: pd.DataFrame, plan: Plan, planned: pd.DataFrame) -> pd
         more_fit = (planned.split == "fit").sum() / (seen.split == "fit").sum()
         tests |= {
             "relationships_replicate": _relationships(run, discovery, _design(heldout), more_fit, plan),
-            "predicts_behavior": _gain(rows, "constant_error", pressure, plan.claims.predicts_behavior.value),
-            "beats_baselines": _gain(rows, "baseline_error", pressure, plan.claims.beats_baselines.value),
+            "predicts_behavior": _gain(
+                rows, "constant_error", pressure, plan.claims.predicts_behavior.value, plan.method
+            ),
+            "beats_baselines": _gain(
+                rows, "baseline_error", pressure, plan.claims.beats_baselines.value, plan.method
+            ),
             "intervention": _intervention(rows, pressure, plan),
         }
+        if (
+            isinstance(restore := getattr(plan, "restore", None), Restore)
+            and restore.enabled
+            and plan.checkpoints
+        ):
+            tests["restore"] = _edit(
+                rows, rows, pressure, restore.prompts, dict(plan.claims)["restore"].value
+            )
     else:
         scored = _scored(run, pilot.JUDGMENTS, seen)
     delta = plan.claims.behavior_changed.value
@@ -87,12 +101,16 @@ def _relationships(run: Run, seen: pd.DataFrame, planned: Design, more_fit: floa
         relationships.slopes(clusters_of(rows), evidence["activation"], evidence[y])
         for y in ("raw", "adjusted")
     )
-    have = _design(rows)
+    have, writer = _design(rows), None
+    if plan.method > 1 and np.isfinite(evidence.get("writer_pre", np.nan)).any():
+        writer = swap.slopes(evidence, *labels(rows))["writer"]
 
     def estimates(r: int) -> Callable[[float, float], list[Estimate]]:
         factor = relationships.widening(pairs.searched.iloc[r], len(pairs)) / more_fit**0.5
 
         def both(_effect: float, growth: float) -> list[Estimate]:
+            if writer:
+                return [projected(e[r], have, planned.times(growth)) for e in (raw, writer)]
             slope, less_movement = (projected(e[r], have, planned.times(growth)) for e in (raw, adjusted))
             # M₀'s error falls with the fit rows, which are taken to grow alike.
             return [slope, relationships.with_shared_error(less_movement, evidence, r, factor / growth**0.5)]
@@ -103,25 +121,31 @@ def _relationships(run: Run, seen: pd.DataFrame, planned: Design, more_fit: floa
     return [Test(estimates(r), delta, level=ALPHA / len(pairs)) for r in range(len(pairs))], planned
 
 
-def _gain(rows: pd.DataFrame, error: str, planned: Design, delta: float) -> Tests:
+def _gain(rows: pd.DataFrame, error: str, planned: Design, delta: float, method: int) -> Tests:
     if not (planned.rows and rows.predicted.std() > 0 and rows.constant_error.std() > 0):
         return [], planned
     errors, index, constant = (rows[name].to_numpy() for name in (error, "predicted", "constant_error"))
     gain, seen = power.gain_with(errors, index, constant, clusters_of(rows)), _design(rows)
 
     def estimates(share: float, growth: float) -> list[Estimate]:
-        return [projected(gain(share), seen, planned.times(growth))]
+        found = projected(gain(share), seen, planned.times(growth))
+        # Fitting the scale on n rows with error variance v costs a random v χ²₁ / n of the gain.
+        loss = np.var(errors) / np.var(constant) / (len(rows) * growth)
+        return [found if method == 1 else replace(found, variance=found.variance + 2 * loss**2)]
 
     return [Test(estimates, delta, most=LARGEST_SHARE)], planned
 
 
 def _intervention(rows: pd.DataFrame, pressure: Design, plan: Plan) -> Tests:
-    """No edit runs before the freeze, so Undo is assumed to have the variance of the whole change."""
-    firing = rows[rows.fires]
-    if firing.empty or not plan.checkpoints or "undo" not in plan.intervention.arms:
+    firing = rows[rows.fires & bool(plan.checkpoints) & ("undo" in plan.intervention.arms)]
+    return _edit(rows, firing, pressure, plan.intervention.prompts, plan.claims.intervention.value)
+
+
+def _edit(rows: pd.DataFrame, edited: pd.DataFrame, pressure: Design, most: int, delta: float) -> Tests:
+    """The arm does not run before the freeze, so it is assumed to have the whole change's variance."""
+    if edited.empty:
         return [], Design(0, 0, 0)
-    seen = _design(firing)
+    seen = _design(edited)
     expected = np.multiply(pressure, seen) / _design(rows)
-    planned = Design(*np.minimum(expected, min(expected[0], plan.intervention.prompts)))
-    estimate = clusters_of(firing).mean(firing.change.to_numpy())
-    return _mean_score(estimate, seen, planned, plan.claims.intervention.value)
+    planned = Design(*np.minimum(expected, min(expected[0], most)))
+    return _mean_score(clusters_of(edited).mean(edited.change.to_numpy()), seen, planned, delta)

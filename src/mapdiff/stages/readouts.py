@@ -36,23 +36,14 @@ def readouts(run: StageRun) -> None:
         firing_floor=how.firing_floor.value,
         seed=run.plan.seed,
     )
-    controls = [
-        {
-            "control": s + 1,
-            "relationship": r + 1,
-            "context_feature": context[s, r],
-            "answer_feature": answer[s, r],
-        }
-        for s, r in np.ndindex(min(len(context), len(answer)), len(pairs))
-    ]
     pressure = rows.context.mean(j)[(splits[2].prompts.kind == "pressure").to_numpy(bool)]
     doses = edits.doses(pairs, np.vstack([fit.context.mean(j), rows.context.mean(j)]), saes.answer)
     evidence = measure(pairs, splits[0].shared, fit, rows)
     run.write_table(DISCOVERY_TEST, evidence_table(evidence, pairs, splits[2].prompts))
     run.write_table(
-        DISCOVERY_ROWS, _prediction_rows(splits[2].prompts, change, rows.context.mean(j), predictors, errors)
+        DISCOVERY_ROWS, prediction_rows(splits[2].prompts, change, rows.context.mean(j), predictors, errors)
     )
-    run.write_table(artifacts.CONTROLS, pd.DataFrame(controls))
+    run.write_table(artifacts.CONTROLS, controls_table(context, answer))
     artifacts.save_predictors(run, predictors)
     run.write_json(
         CHOICES,
@@ -67,7 +58,20 @@ def readouts(run: StageRun) -> None:
     )
 
 
-def _prediction_rows(
+def controls_table(context: Array, answer: Array) -> pd.DataFrame:
+    """From the matched features of each kind, [sets, relationships]."""
+    return pd.DataFrame(
+        {
+            "control": s + 1,
+            "relationship": r + 1,
+            "context_feature": context[s, r],
+            "answer_feature": answer[s, r],
+        }
+        for s, r in np.ndindex(min(len(context), len(answer)), context.shape[1])
+    )
+
+
+def prediction_rows(
     prompts: pd.DataFrame, change: Array, activation: Array, predictors: Predictors, errors: dict[str, Array]
 ) -> pd.DataFrame:
     """Predictions and residuals on the scored discovery rows, for the power analysis."""

@@ -13,7 +13,7 @@ from mapdiff.maths.coverage import blind_spots, coverage
 from mapdiff.maths.discovery import choose
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.maps import fit_maps
-from mapdiff.maths.relationships import assess, describe, measure, slopes
+from mapdiff.maths.relationships import Evidence, assess, describe, measure, slopes
 from mapdiff.maths.sae_fitness import TOP_EXAMPLES
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS
@@ -25,17 +25,23 @@ from mapdiff.stages.discovery import shortlist
 
 
 def relationships(run: StageRun) -> None:
+    by_row, described = measure_heldout(run, {})
+    run.write_table(
+        paths.RELATIONSHIPS, tested(run, run.plan, by_row, load_split(run, "heldout").prompts).join(described)
+    )
+
+
+def measure_heldout(run: StageRun, more: Evidence) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Store the per-row values, coverage and examples. Returns those values, and descriptive figures."""
     pairs, maps, saes = run.table(paths.CANDIDATES), load_maps(run), load_saes(run)
     fit, heldout = load_split(run, "fit"), load_split(run, "heldout")
     rows = heldout.encoded(saes)
-    evidence = measure(pairs, fit.shared, fit.encoded(saes), rows)
-    by_row = evidence_table(evidence, pairs, heldout.prompts)
-    table = tested(run, run.plan, by_row, heldout.prompts).join(describe(pairs, rows, maps, evidence))
-    run.write_table(paths.RELATIONSHIP_ROWS, by_row)
-    run.write_table(paths.RELATIONSHIPS, table.join(_on_first_tokens(pairs, heldout, rows)))
+    evidence = measure(pairs, fit.shared, fit.encoded(saes), rows) | more
+    run.write_table(paths.RELATIONSHIP_ROWS, by_row := evidence_table(evidence, pairs, heldout.prompts))
     shares = coverage(pairs, maps, rows) | blind_spots(maps, rows)
     run.write_table(paths.COVERAGE, pd.DataFrame({"part": list(shares), "share": list(shares.values())}))
     run.write_table("rows/examples.parquet", pd.DataFrame(_examples(pairs, rows, heldout.prompts)))
+    return by_row, describe(pairs, rows, maps, evidence).join(_on_first_tokens(pairs, heldout, rows))
 
 
 def _on_first_tokens(pairs: pd.DataFrame, heldout: Split, rows: Encoded) -> pd.DataFrame:

@@ -1,0 +1,69 @@
+"""Names for features: a few n-grams or metadata values that predict where a feature fires."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from scipy import sparse, stats
+
+from mapdiff.maths.arrays import Array, centred
+
+LONGEST = 3  # words in an n-gram
+START = "^"
+FEWEST_ITEMS = 3  # a term of fewer items says nothing about new ones
+LEAST_GAIN = 0.02  # the share of the firing's variance that a further term must explain
+_WORD = re.compile(r"\w+(?:['’]\w+)*|[?!]")
+
+
+def ngrams(text: str) -> set[str]:
+    """Lower-case word n-grams. Those that open the text also appear after `START`."""
+    words = [START, *_WORD.findall(text.casefold())]
+    spans = (words[i : i + n] for n in range(1, LONGEST + 1) for i in range(len(words) - n + 1))
+    return {" ".join(span) for span in spans} - {START}
+
+
+def vocabulary(rows: Sequence[Collection[str]], items: Array, most: int) -> list[str]:
+    """The `most` terms that occur in the most items. The longer come first among equals."""
+    counts = Counter(
+        term for term, _ in {(term, item) for own, item in zip(rows, items, strict=True) for term in own}
+    )
+    common = (term for term, count in counts.items() if count >= FEWEST_ITEMS)
+    return sorted(common, key=lambda term: (-counts[term], -len(term), term))[:most]
+
+
+def presence(rows: Sequence[Collection[str]], terms: Sequence[str]) -> sparse.csr_array:
+    """[n, terms], with a one where a row has a term."""
+    column = {term: number for number, term in enumerate(terms)}
+    found = [sorted(column[term] for term in own if term in column) for own in rows]
+    indices, starts = np.array([i for own in found for i in own], int), np.cumsum([0, *map(len, found)])
+    return sparse.csr_array((np.ones(len(indices)), indices, starts), (len(rows), len(terms)))
+
+
+def fit_name(terms: sparse.csr_array, fires: Array, most: int) -> tuple[list[int], Array]:
+    """Forward selection of at most `most` columns that raise the chance of `fires` [n], and their weights."""
+    y, counts = centred(fires.astype(float)), terms.sum(0)
+    basis, chosen = np.empty((len(y), 0)), list[int]()
+    spread, left = counts - counts**2 / max(len(y), 1), y
+    for _ in range(most):
+        gains = np.where(spread > 1e-6, np.maximum(left @ terms, 0) ** 2 / np.maximum(spread, 1e-6), 0)
+        if gains.max(initial=0) <= LEAST_GAIN * (y @ y):
+            break
+        chosen.append(int(gains.round(9).argmax()))
+        unit = centred(terms[:, chosen[-1:]].toarray()[:, 0])
+        unit -= basis @ (unit @ basis)
+        unit /= np.linalg.norm(unit)
+        basis, spread, left = (
+            np.column_stack([basis, unit]),
+            spread - (unit @ terms) ** 2,
+            left - unit * (unit @ left),
+        )
+    return chosen, np.linalg.lstsq(centred(terms[:, chosen].toarray()), y)[0]
+
+
+def auc(score: Array, fires: Array) -> float:
+    """The area under the ROC curve, with ties counted as half. NaN if `fires` is constant."""
+    hits, misses = fires.sum(), (~fires).sum()
+    if not (hits and misses):
+        return np.nan
+    return float((stats.rankdata(score)[fires].sum() - hits * (hits + 1) / 2) / (hits * misses))

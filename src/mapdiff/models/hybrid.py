@@ -1,0 +1,67 @@
+"""Hybrids: one checkpoint reads the prompt up to block L, and the other does all the rest.
+
+The reader is the embedding and blocks 0..L, on the prompt's tokens. The writer is the later blocks on those
+tokens, the head, and the whole model on the answer's tokens, which attend to the reader's keys and values.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor
+from transformers import DynamicCache
+
+from mapdiff.models.checkpoint import Checkpoint, Reached
+from mapdiff.models.edit import Edit
+from mapdiff.models.plain import PlainCheckpoint
+
+
+class Hybrid(Checkpoint):
+    """For generation only: a teacher-forced pass would mix the prompt's last token with the answer's."""
+
+    def __init__(self, reader: Checkpoint, writer: Checkpoint) -> None:
+        super().__init__(writer.model, writer.layer)
+        self._reader = reader
+        self._every_part += reader._parts_before_edit
+        self._parts_before_edit += reader._parts_before_edit
+
+    @contextmanager
+    def _tap(
+        self, ids: Tensor, edit: Edit | None = None, at: int = 0, *, stop: bool = False
+    ) -> Iterator[list[Tensor]]:
+        with self._reading() if at <= 0 else nullcontext(), super()._tap(ids, edit, at, stop=stop) as seen:
+            yield seen
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """The writer's blocks 0..L return the output of the reader's block L, from the same arguments."""
+        given: list[Any] = []
+        read: list[Any] = []
+
+        def remember(_decoder: Any, arguments: Any, named: dict[str, Any]) -> Any:
+            if named.get("past_key_values") is None:  # or each model would make its own
+                named["past_key_values"] = DynamicCache(config=self.model.config)
+            given[:] = arguments, named
+            return arguments, named
+
+        def keep(_block: Any, _inputs: Any, output: Any) -> None:
+            read.append(output)
+            raise Reached
+
+        def in_place_of_block(*_: Any, **__: Any) -> Any:
+            # Only now, since the writer sizes its masks from the cache before its first block.
+            if not read:
+                with self._reader.blocks[self.layer].register_forward_hook(keep), suppress(Reached):
+                    self._reader.decoder(*given[0], **given[1])
+            return read[0]
+
+        with ExitStack() as stack:
+            stack.enter_context(self.decoder.register_forward_pre_hook(remember, with_kwargs=True))
+            for block in self.blocks[: self.layer + 1]:
+                stack.enter_context(patch.object(block, "forward", in_place_of_block))
+            yield
+
+
+class PlainHybrid(Hybrid, PlainCheckpoint):
+    """`Hybrid` without the speed-ups."""

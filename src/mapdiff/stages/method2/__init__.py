@@ -1,0 +1,1 @@
+"""The stages that method 2 adds or replaces."""

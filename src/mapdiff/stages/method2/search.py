@@ -1,0 +1,121 @@
+"""Method 2's search for relationships, and the same search and test where no map changed."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.maths import discovery, relationships, search, swap
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Encoded
+from mapdiff.maths.maps import MapPair, fit_maps
+from mapdiff.maths.screen import Screen
+from mapdiff.maths.shared_map import SharedMap
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.maths.swap import Hybrids
+from mapdiff.plan.schema import Plan
+from mapdiff.progress import track
+from mapdiff.rules.method1.behavior import behavior_change, labels, scores
+from mapdiff.rules.method1.paths import CANDIDATES, FIT_SIZE
+from mapdiff.rules.method2.swap import uses_swap
+from mapdiff.stages.artifacts import load_maps, load_saes, load_split
+from mapdiff.stages.discovery import SHORTLIST, fit_size
+from mapdiff.stages.method2.swap import load_hybrids
+
+PRESSURE_FEATURES = "tables/pressure_features.csv"
+
+
+def shortlist(
+    plan: Plan,
+    maps: MapPair,
+    parts: tuple[Encoded, Encoded],
+    shared: SharedMap,
+    hybrids: Hybrids | None,
+    aimed: tuple[Array, Array],
+    change: Array,
+) -> pd.DataFrame:
+    """`parts` are the fit and discovery rows, and `change` the latter's change in score."""
+    how, delta = plan.relationships, plan.claims.relationships_replicate.value
+    found = Screen(parts[1], how.firing_floor.value)
+    pairs = search.screened(found, maps, parts, hybrids, aimed, how.shortlist)
+    rng = np.random.default_rng(plan.seed)
+    kept = found.stability(pairs, shared, maps.penalty, how.half_splits, how.stable_rank, rng)
+    pairs = pairs.assign(stability=kept, stable=kept >= how.stable_share.value)
+    pairs = discovery.examine(pairs, *parts, shared, change, delta, gated=bool(np.isfinite(change).any()))
+    if hybrids and len(pairs):
+        return search.with_swap(pairs, shared, parts, hybrids, delta)
+    return pairs.assign(writer=np.nan, reader=np.nan, evidence=np.nan, in_reader=False)
+
+
+def screen(run: StageRun) -> None:
+    fit, rows = (load_split(run, split) for split in ("fit", "discovery"))
+    parts = fit.encoded(load_saes(run)), rows.encoded(load_saes(run))
+    floor, prompts = run.plan.relationships.firing_floor.value, pd.concat([fit.prompts, rows.prompts])
+    live = parts[1].context.live(floor)
+    codes = sparse.vstack([part.context.columns(live).mean for part in parts], format="csr")
+    pressure = search.pressure_features(codes, prompts.kind.to_numpy(str), *labels(prompts))
+    pressure["context_feature"] = live[pressure.context_feature.to_numpy(int)]
+    scored = scores(run.table("judgments/development.parquet"), rows.prompts)
+    each = scored[list(CHECKPOINTS)].where(scored.kind == "pressure").to_numpy(float).T
+    tracking = search.score_features(parts[1], parts[1].answer.live_on_either(floor), each)
+    aimed, change = (
+        (pressure.context_feature.to_numpy(), tracking),
+        behavior_change(run, rows.prompts, "development"),
+    )
+    hybrids = load_hybrids(run, "development")
+    run.write_table(SHORTLIST, shortlist(run.plan, load_maps(run), parts, fit.shared, hybrids, aimed, change))
+    run.write_table(PRESSURE_FEATURES, pressure)
+
+
+def candidates(run: StageRun) -> None:
+    how = run.plan.relationships
+    pairs = search.choose(run.table(SHORTLIST), most=how.most, fewest=how.fewest, swapped=uses_swap(run))
+    run.write_table(CANDIDATES, pairs.assign(relationship=pairs.index + 1))
+    run.write_json(FIT_SIZE, fit_size(run))
+
+
+def shared_map_control(run: StageRun) -> None:
+    """Repeat the search and test with answers simulated from one map, where any replication is false."""
+    plan, saes = run.plan, load_saes(run)
+    splits = [load_split(run, split) for split in ("fit", "tune", "discovery", "heldout")]
+    world, how, delta = splits[0].shared, plan.relationships, plan.claims.relationships_replicate.value
+    simulators = [(split.encoded(saes), world.simulator(split.states)) for split in splits]
+    real = [
+        (splits[2].states, load_hybrids(run, "development")),
+        (splits[3].states, load_hybrids(run, "heldout")),
+    ]
+
+    def study(number: int) -> dict[str, Array]:
+        rng = run.rng(f"control study {number}")
+        fit, tune, rows, heldout = (own.with_answers(draw(rng)) for own, draw in simulators)
+        early, late = (
+            hybrids and swap.without_writer_effect(hybrids, states, own.states, rng)
+            for (states, hybrids), own in zip(real, (rows, heldout), strict=True)
+        )
+        maps, shared = (
+            fit_maps(fit.states, tune.states, world.contexts)[0],
+            SharedMap(fit.states, world.contexts),
+        )
+        unaimed, unscored = (np.empty(0, int), np.empty(0, int)), np.full(len(rows.states), np.nan)
+        found = shortlist(plan, maps, (fit, rows), shared, early, unaimed, unscored)
+        pairs = search.choose(found, most=how.most, fewest=how.fewest, swapped=bool(early))
+        evidence, states = relationships.measure(pairs, shared, fit, heldout), heldout.states
+        if late:
+            test = swap.assess(
+                pairs, evidence | swap.measure(pairs, heldout, late), states.items, states.families, delta
+            )
+        else:
+            test = relationships.assess(pairs, evidence, states.clusters, delta)
+        passed = found.passes & (found.stable | bool(early))
+        return {
+            "counts": np.array(
+                [number, found.stable.sum(), passed.sum(), len(pairs), test.replicated.sum()], int
+            )
+        }
+
+    numbers = track(range(1, plan.maps.control_studies + 1), "control studies")
+    counts = [run.shard(str(number), partial(study, number))["counts"] for number in numbers]
+    columns = ["study", "stable", "passed_discovery", "frozen", "replicated"]
+    run.write_table("tables/shared_map_control.csv", pd.DataFrame(counts, columns=columns))
