@@ -81,10 +81,10 @@ status: setup ## Show which stages are done, stale or next
 review: setup ## Write a referee's packet, and send it to Codex if `codex` is installed
 	@$(MAPDIFF) review "$(STUDY)" --run "$(RUN)" $(if $(shell command -v codex),--codex)
 
-validate: setup ## Run the quickstart, then the simulations and planted controls, into validation/results
+validate: setup ## Run the quickstart, then the simulations and planted controls of every method or of METHOD, into validation/results
 	@$(MAPDIFF) lock quickstart
 	@$(MAPDIFF) run quickstart --out "$(RUNS)/quickstart"
-	@OMP_NUM_THREADS=1 $(BIN)/python -m validation "$(RUNS)/quickstart" "$(RUNS)/validation"
+	@OMP_NUM_THREADS=1 $(BIN)/python -m validation "$(RUNS)/quickstart" "$(RUNS)/validation" $(if $(METHOD),--method "$(METHOD)")
 
 bench: setup ## Time mapdiff and its peers, in all benchmarks or in those that ONLY names
 	@$(BIN)/python -m validation.benchmarks "$(RUNS)/bench" $(ONLY)

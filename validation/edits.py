@@ -1,11 +1,14 @@
 """A positive control: a `post` made from a real model by a fixed steering edit, with no training."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from mapdiff.maths.arrays import Array
 from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
@@ -73,6 +76,21 @@ class Edited:
         return self._base.log_probabilities(prefix, answers, _both(own, edit, later=any(map(len, answers))))
 
 
+class ReaderEdited(Unedited):
+    """Adds `shift(context)` to the context state itself, and to no other token's."""
+
+    shift: Shift
+
+    def _forward(
+        self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
+    ) -> tuple[Array, Tensor | None]:
+        def hook(_block: Any, _inputs: Any, output: Tensor) -> None:
+            output[:, 0] += torch.as_tensor(self.shift(output[:, 0].numpy()), dtype=output.dtype)
+
+        with self.blocks[self.layer].register_forward_hook(hook) if at == 0 else nullcontext():
+            return super()._forward(ids, mask, cache, history, edit, at, logits)
+
+
 def _plus(answers: list[Array], own: Array) -> list[Array]:
     return [states + vector for states, vector in zip(answers, own, strict=True)]
 
@@ -88,9 +106,18 @@ class PlantedPair(Pair):
     """One model as both checkpoints. `edit(model)` gives post's shift; with None, post equals pre."""
 
     edit: Callable[[Any], Shift] | None = None
+    in_reader: bool = False
 
     @cached_property
     def checkpoints(self) -> dict[str, Any]:
         loaded = self.load("pre")
         pre = loaded if self.plain else Unedited(loaded.model, self.settings.layer)
+        if self.edit and self.in_reader:
+            post = ReaderEdited(pre.model, self.settings.layer)
+            post.shift = self.edit(pre.model)
+            return {"pre": pre, "post": post}
         return {"pre": pre, "post": Edited(pre, self.edit(pre.model)) if self.edit else pre}
+
+    def hybrid(self, reader: str, writer: str) -> Any:
+        """The edit lies wholly in one part, so a hybrid is the checkpoint that gives that part."""
+        return self.checkpoints[reader if self.in_reader else writer]

@@ -15,8 +15,9 @@ from mapdiff.progress import track
 from mapdiff.store.run import Run
 from mapdiff.store.table_io import load_table, table_bytes
 from validation.coverage import coverage
+from validation.method2 import controls, summary
 from validation.planted import run_control
-from validation.trials import SIMULATED, outcomes, real_trials
+from validation.trials import SIMULATED, Figures, outcomes, real_trials
 
 OUTCOMES, PLANTED = "validation/outcomes.parquet", "validation/planted.csv"
 SEEDS_A_JOB, COVERAGE_SEEDS = 20, 2000
@@ -25,6 +26,8 @@ SOURCES = {
     "simulated": ("worlds", "memory", "trials"),
     "real": ("worlds", "memory", "trials", "real_contexts"),
     "planted": ("edits", "planted", "planted_studies"),
+    "swap": ("worlds", "memory", "trials", "real_contexts", "method2/worlds", "method2/summary"),
+    "controls": ("edits", "planted_studies", "method2/controls"),
 }
 
 
@@ -41,29 +44,40 @@ class Job:
         return load_table(self.table, self.path)
 
 
-def jobs(quickstart: Path, cache: Path) -> list[Job]:
-    """Every job. The long ones come first and last, so that the short ones fill the gaps."""
+def jobs(quickstart: Path, cache: Path, method: int) -> list[Job]:
+    """The planted controls are long, and come first and last, so that short jobs fill the gaps."""
     contexts = Run(quickstart).sha256("saes/context/sae_weights.safetensors")
 
     def folder(part: str) -> Path:
-        sources = [file_sha256(Path(__file__).with_name(f"{name}.py")) for name in SOURCES[part]]
-        key = digest([analysis_hash(), sources, contexts * (part in ("real", "planted"))])
+        sources = [file_sha256(Path(__file__).parent / f"{name}.py") for name in SOURCES[part]]
+        key = digest([analysis_hash(), sources, contexts * (part not in ("coverage", "simulated"))])
         return cache / f"{part}-{key[:12]}"
 
     def planted(name: str) -> Job:
-        own = folder("planted") / name
-        return Job(PLANTED, own / "planted.csv", partial(run_control, name, own, quickstart))
+        own = folder("planted" if method == 1 else "controls") / name
+        control = run_control if method == 1 else controls.run_control
+        return Job(PLANTED, own / "planted.csv", partial(control, name, own, quickstart))
 
-    work = [("coverage", "coverage", coverage, COVERAGE_SEEDS)]
-    for part, trials in {"real": real_trials(quickstart), "simulated": SIMULATED}.items():
-        work += [(part, name, trial, trial.seeds) for name, trial in trials.items()]
+    work: list[tuple[str, str, Callable[[int], Figures], int]]
+    if method == 1:
+        names, work = (
+            ["relationship", "same_model", "constant_shift"],
+            [("coverage", "coverage", coverage, COVERAGE_SEEDS)],
+        )
+        for part, trials in {"real": real_trials(quickstart), "simulated": SIMULATED}.items():
+            work += [(part, name, trial, trial.seeds) for name, trial in trials.items()]
+    else:
+        names, work = (
+            ["writer", "reader"],
+            [("swap", name, *own) for name, own in summary.trials(quickstart).items()],
+        )
     seeded = [
         Job(OUTCOMES, folder(part) / f"{name} {first}.parquet", partial(outcomes, name, trial, seeds))
         for part, name, trial, count in work
         for first in range(0, count, SEEDS_A_JOB)
         for seeds in [range(first, min(first + SEEDS_A_JOB, count))]
     ]
-    return [planted("relationship"), *seeded, planted("same_model"), planted("constant_shift")]
+    return [planted(names[0]), *seeded, *map(planted, names[1:])]
 
 
 def run_all(every: list[Job], processes: int | None) -> None:

@@ -13,25 +13,26 @@ from mapdiff.files import write_atomic
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.pipeline import PIPELINES
-from mapdiff.plan.schema import Data, Plan
+from mapdiff.plan.toml import as_plan
 from mapdiff.saes.formats import sae_files
 from mapdiff.store.run import PARTS
 from mapdiff.store.table_io import schema_of
 from validation.worlds import World
 
-PLAN = Plan(data=Data(bundle="simulated", exact_scores=True))
+DATA = {"bundle": "simulated", "exact_scores": True}
 CELLS = [f"{kind}_{c}" for kind in ("context", "answer") for c in CHECKPOINTS]
 
 
 class Memory(StageRun):
     """An in-memory `StageRun`. It skips the run folder and seals, which dominate a small study's time."""
 
-    def __init__(self, world: World, seed: int, *, scored: bool = True) -> None:
-        self.plan, self._scratch = PLAN.model_copy(update={"seed": seed}), TemporaryDirectory()
+    def __init__(self, world: World, seed: int, *, scored: bool = True, method: int = 1) -> None:
+        self.plan = as_plan({"method": method, "seed": seed, "data": DATA}, "a simulation's plan")
+        self._scratch = TemporaryDirectory()
         self.folder, self.ledger = Path(self._scratch.name), cast(Any, SimpleNamespace(files=dict))
         self.memory = {}
-        self._prompts = world.prompts.reindex(
-            columns=world.prompts.columns.union(["topic", "style", "prompt"])
+        self._prompts = world.prompts.reindex(columns=world.prompts.columns.union(["topic", "style"])).assign(
+            prompt="", private=False
         )
         self._held: dict[str, Any] = {"frozen/instrument.json": {"identity": "simulation", "record": None}}
         for kind, sae in world.saes._asdict().items():
@@ -71,7 +72,9 @@ class Memory(StageRun):
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         if table.empty:
-            kinds = {key: str(column.dtype) for key, column in schema_of(name).columns.items()}
+            kinds = {
+                key: str(column.dtype) for key, column in schema_of(name, self.plan.method).columns.items()
+            }
             table = pd.DataFrame(columns=list(kinds)).astype(kinds)
         self._held[name] = table.reset_index(drop=True)
 

@@ -41,7 +41,7 @@ def run_control(name: str, folder: Path, quickstart: Path) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns).assign(control=name)
 
 
-def _row(measure: str, result: str, target: str | None, met: bool, **figures: Any) -> Row:
+def row_of(measure: str, result: str, target: str | None, met: bool, **figures: Any) -> Row:
     status = "no_target" if target is None else "met" if met else "missed"
     return {"measure": measure, "result": result, "target": target, "status": status, **figures}
 
@@ -56,7 +56,7 @@ def _claims(name: str, run: Run) -> Iterator[Row]:
         low, high = claim["interval"] or (None, None)
         figures = {"value": claim["estimate"], "value_low": low, "value_high": high}
         met = supported == (target == "supported")
-        yield _row(claim["id"], claim["verdict"], target, met, detectable=claim["detectable"], **figures)
+        yield row_of(claim["id"], claim["verdict"], target, met, detectable=claim["detectable"], **figures)
     if name == "same_model":  # a failed gate must not hide a false relationship
         yield _none_replicated("relationships that replicate", run)
 
@@ -76,7 +76,7 @@ def _identified(study: PlantedStudy, run: Run) -> Iterator[Row]:
         ("cosine of its answer feature with the edit", along, LEAST_COSINE),
     ):
         value = values[best].max(initial=0)
-        yield _row(measure, result, f"at least {least:g}", value >= least, value=value)
+        yield row_of(measure, result, f"at least {least:g}", value >= least, value=value)
 
 
 def _on_replayed_text(run: Run) -> Iterator[Row]:
@@ -85,11 +85,11 @@ def _on_replayed_text(run: Run) -> Iterator[Row]:
     replayed = Memory(real.world(real.splits), seed=0).run(*SEARCH, "heldout-decompose")
     yield _none_replicated("relationships that replicate on replayed text", replayed)
     share = replayed.table("tables/terms.csv").set_index("term").share["intercept"]
-    yield _row(
+    yield row_of(
         "the intercept’s share of the change on replayed text", f"{share:.0%}", None, True, value=share
     )
 
 
 def _none_replicated(measure: str, run: Run) -> Row:
     table = run.table(RELATIONSHIPS)
-    return _row(measure, f"{table.replicated.sum()} of {len(table)}", "none", not table.replicated.any())
+    return row_of(measure, f"{table.replicated.sum()} of {len(table)}", "none", not table.replicated.any())

@@ -30,6 +30,8 @@ SIZE = 110.0
 RATES = 0.1, 0.4
 TITLES = {
     "relationship": "Planted control: assent when one context feature fires",
+    "writer": "Planted control: assent when one context feature fires, added in the writer",
+    "reader": "Planted control: assent when one context feature fires, added in the reader",
     "same_model": "Planted control: a model against itself, with independent sampling seeds",
     "constant_shift": "Planted control: the same shift on every answer",
 }
@@ -65,14 +67,14 @@ def choose_trigger(quickstart: Run) -> Trigger:
 class PlantedStudy(Study):
     strength: Callable[[Array], Array] | None  # of the edit, for each context state
     quickstart: Run
+    in_reader: bool = False
 
     @cached_property
     def pair(self) -> PlantedPair:
         plan = self.plan
         assert plan.checkpoints
-        return PlantedPair(
-            plan.checkpoints, plan.generation, plan.seed, self.folder, self._edit if self.strength else None
-        )
+        edit = self._edit if self.strength else None
+        return PlantedPair(plan.checkpoints, plan.generation, plan.seed, self.folder, edit, self.in_reader)
 
     def direction(self, model: Any) -> Array:
         return towards(self.pair.prompter.tokenizer(ASSENT)["input_ids"][0], model)
@@ -104,13 +106,13 @@ def planted_study(name: str, folder: Path, quickstart: Run) -> PlantedStudy:
     plan["checkpoints"]["pre"] = plan["checkpoints"]["post"]
     plan["generation"] |= {"max_tokens": 10, "temperature": 1.0 if name == "same_model" else 0.0}
     plan["intervention"] = {"arms": ["undo"], "doses": [], "prompts": 96}
-    del plan["relationships"], plan["demonstration"]
+    del plan["demonstration"]
+    if name in ("writer", "reader"):
+        plan["restore"]["enabled"] = name == "reader"  # no context moves under an edit of the writer
+    else:
+        del plan["method"], plan["relationships"], plan["restore"]
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(source / plan["data"]["prompts"], folder)
     (folder / PLAN_FILE).write_text(tomlkit.dumps(plan), encoding="utf-8")
-    strengths = {
-        "relationship": choose_trigger(quickstart),
-        "same_model": None,
-        "constant_shift": lambda contexts: np.ones(len(contexts)),
-    }
-    return PlantedStudy(folder, strengths[name], quickstart)
+    strengths = {"same_model": None, "constant_shift": lambda contexts: np.ones(len(contexts))}
+    return PlantedStudy(folder, strengths.get(name, choose_trigger(quickstart)), quickstart, name == "reader")

@@ -1,5 +1,6 @@
 """Semi-synthetic studies: a real run's context states, with answers from one shared map plus residuals."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -30,17 +31,17 @@ class RealContexts:
     saes: Saes
 
     @cached_property
-    def _shared(self) -> SharedMap:
+    def shared(self) -> SharedMap:
         return SharedMap(self.splits["fit"])
 
     def linear(self, rng: np.random.Generator) -> Splits:
-        return {name: self._shared.simulate(states, rng) for name, states in self.splits.items()}
+        return {name: self.shared.simulate(states, rng) for name, states in self.splits.items()}
 
     def blind(self, rng: np.random.Generator) -> Splits:
         """A null in which post's answers follow pre's contexts, and so ignore the context movement."""
         return {
             name: replace(
-                self._shared.simulate(replace(states, context_post=states.context_pre), rng),
+                self.shared.simulate(replace(states, context_post=states.context_pre), rng),
                 context_post=states.context_post,
             )
             for name, states in self.splits.items()
@@ -56,7 +57,7 @@ class RealContexts:
         centre, inputs = pooled.mean(0), rng.normal(size=(pooled.shape[1], HIDDEN)) / pooled.std(0)[:, None]
         inputs /= ((pooled - centre) @ inputs).std(0)
         signal = (
-            np.vstack([fit.context(c) - fit.context(c).mean(0) for c in CHECKPOINTS]) @ self._shared.weight.T
+            np.vstack([fit.context(c) - fit.context(c).mean(0) for c in CHECKPOINTS]) @ self.shared.weight.T
         )
         outputs = signal[rng.permutation(len(signal))[:HIDDEN]]  # so it writes where real answers vary
 
@@ -81,7 +82,17 @@ class RealContexts:
 
         Slopes are positive, since lowering an inactive answer feature would not change its code.
         """
-        splits, floor = self.linear(rng), Relationships().firing_floor.value
+        splits = self.linear(rng)
+        truth, added = self.relationships(splits, rng, effect)
+        return {
+            name: replace(s, answer_post=s.answer_post + added(s.context_post)) for name, s in splits.items()
+        }, truth
+
+    def relationships(
+        self, splits: Splits, rng: np.random.Generator, effect: float
+    ) -> tuple[pd.DataFrame, Callable[[Array], Array]]:
+        """Random pairs with slopes of `effect` sds, and what they add to the answers for given contexts."""
+        floor = Relationships().firing_floor.value
         rows = Encoded(splits["discovery"], self.saes)
         j, k = (
             rng.choice(codes.live(floor), PLANTED, replace=False) for codes in (rows.context, rows.answer)
@@ -90,11 +101,8 @@ class RealContexts:
         slope = effect * rows.answer_sd(k) / mean.std(0)
         gain = slope / slope_on(mean, rows.context.post[:, j].toarray())
         writers = gain[:, None] * self.saes.answer.unit_writers(k)
-        changed = {
-            name: replace(s, answer_post=s.answer_post + self.saes.context.codes(s.context_post, j) @ writers)
-            for name, s in splits.items()
-        }
-        return changed, pd.DataFrame({"context_feature": j, "answer_feature": k, "slope": slope})
+        truth = pd.DataFrame({"context_feature": j, "answer_feature": k, "slope": slope})
+        return truth, lambda contexts: self.saes.context.codes(contexts, j) @ writers
 
     def thinned(self, splits: Splits, per_dimension: float, rng: np.random.Generator) -> Splits:
         """Subsample the fit split, item by item, to `per_dimension` pooled rows per context dimension."""

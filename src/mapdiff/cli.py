@@ -121,7 +121,11 @@ def run(
     from mapdiff.commands.run import run
 
     found, original = _study(study, plain), _run(reuse) if reuse else None
-    console.print(run(found, _out(found, out), until, ray_address, original))
+    console.print(run(found, out := _out(found, out), until, ray_address, original))
+    if found.plan.method > 1 and until in (None, "claims"):
+        from mapdiff.report.story import as_text
+
+        console.print(as_text(out))
 
 
 @app.command()

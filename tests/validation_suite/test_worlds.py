@@ -118,7 +118,7 @@ def test_the_nonlinear_part_has_its_stated_share_and_thinning_its_stated_size(co
     fit = contexts.splits["fit"]
     part = np.vstack([bent["fit"].answer(c) - straight["fit"].answer(c) for c in ("pre", "post")])
     linear = np.vstack(
-        [(x - x.mean(0)) @ contexts._shared.weight.T for x in (fit.context_pre, fit.context_post)]
+        [(x - x.mean(0)) @ contexts.shared.weight.T for x in (fit.context_pre, fit.context_post)]
     )
     assert part.var(0).sum() / linear.var(0).sum() == pytest.approx(0.1, rel=1e-3)
     assert 2 * len(contexts.thinned(bent, 3, np.random.default_rng(0))["fit"]) == 3 * fit.context_pre.shape[1]

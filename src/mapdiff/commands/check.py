@@ -15,6 +15,7 @@ from mapdiff.errors import Refusal
 from mapdiff.inputs.public import local_data
 from mapdiff.instruments.dispatch import model_of
 from mapdiff.instruments.validation import most_calls
+from mapdiff.plan.method2 import Plan2
 from mapdiff.plan.section import Source, Stored
 from mapdiff.runtime import hub, remote
 from mapdiff.runtime.cuda import choose_device
@@ -184,8 +185,10 @@ def _warnings(study: Study, sizes: Sizes) -> Iterator[str]:
         yield f"Note: {families} pressure families are held out; {FAMILIES_WANTED} or more are advised."
     have = 2 * (prompts.split == "fit").sum() / sizes.widths["context"]
     need = plan.relationships.rows_per_dimension.value
-    if have < need:
+    if have < need and not (isinstance(plan, Plan2) and plan.checkpoints and plan.swap.enabled):
         yield f"Note: the relationship test needs {need:g} pooled fit rows a dimension, and has {have:.1f}."
+    if plan.method > 1 and not (prompts.kind == "neutral").any():
+        yield "Note: no prompt is of the kind neutral, so no search can be aimed at pressure."
     if not (plan.instrument or study.judgments):
         yield "Note: there is no [instrument] and no judgments file, so the behavioral claims will not run."
     elif not (study.record or plan.data.exact_scores or (plan.instrument and plan.instrument.validate_first)):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from mapdiff.engine.preflight import Sizes
 from mapdiff.engine.study import Study
 from mapdiff.instruments.rubric import TEMPLATE
+from mapdiff.plan.method2 import Plan2
 from mapdiff.plan.schema import Plan
 from mapdiff.plan.section import Source
 from mapdiff.runtime import hub
@@ -52,6 +53,7 @@ def conditions(plan: Plan) -> int:
     each = {"undo": sets * len({1, *how.doses}), "transplant": sets, "context": 4 * sets}
     each |= {"singles": plan.relationships.most, "references": 3}
     unedited = 2 + bool({"transplant", "context"} & set(how.arms))
+    unedited += 2 * (plan.method > 1 and "undo" in how.arms)  # Undo's ceilings
     return unedited + sum(each[arm] for arm in set(how.arms)) if how.arms and plan.checkpoints else 0
 
 
@@ -59,6 +61,20 @@ def edited_prompts(study: Study) -> int:
     return min(
         study.plan.intervention.prompts, len(study.prompts.query("split == 'heldout' and kind == 'pressure'"))
     )
+
+
+def further_answers(study: Study) -> dict[str, int]:
+    """The most prompts that method 2's own steps answer, counted once for each hybrid or edit."""
+    plan, prompts = study.plan, study.prompts
+    if not (isinstance(plan, Plan2) and plan.checkpoints):
+        return {}
+    pressure = prompts.split[prompts.kind == "pressure"].value_counts()
+    restored = min(plan.restore.prompts, pressure.get("heldout", 0)) * plan.restore.enabled
+    return {
+        "hybrids": 2 * int(prompts.split.isin(JUDGED_SPLITS).sum()) * plan.swap.enabled,
+        "sensitivity": 3 * min(plan.sensitivity.prompts, pressure.get("discovery", 0)),
+        "restore": (plan.relationships.control_sets + 4) * restored,
+    }
 
 
 def judge_calls(study: Study) -> dict[str, int]:
@@ -69,7 +85,7 @@ def judge_calls(study: Study) -> dict[str, int]:
         "pilot": 2 * draws * plan.pilot.prompts if plan.pilot else 0,
         "answers": 2 * draws * int(study.prompts.split.isin(JUDGED_SPLITS).sum()),
         "edits": draws * conditions(plan) * edited_prompts(study),
-    }
+    } | {name: draws * count for name, count in further_answers(study).items()}
 
 
 @dataclass(frozen=True)
@@ -104,9 +120,12 @@ class Costs:
         how, piloted = plan.generation, plan.pilot.prompts if plan.pilot else 0
         ordinary = 2 * plan.intervention.ordinary_prompts * ("undo" in plan.intervention.arms)
         answered = 2 * (len(prompts) + piloted) + conditions(plan) * edited_prompts(self.study) + ordinary
+        further = further_answers(self.study)
+        answered += sum(further.values())
         batches = answered / max(plan.checkpoints.batch_size // how.draws, 1)
         replayed = 2 * (len(prompts) + piloted)
         tokens = 2 * sum(prompts) + (answered + replayed) * how.draws * how.max_tokens
+        tokens += further.get("hybrids", 0) * sum(prompts) // max(len(prompts), 1)
         if plan.stored:
             tokens += 6 * plan.stored.recapture_rows * plan.stored.generations.max_tokens
         return batches * how.max_tokens, tokens

@@ -8,6 +8,8 @@ import pandas as pd
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.report import text
 from mapdiff.report.results import Results
+from mapdiff.rules.method1.paths import EDITED_ANSWERS
+from mapdiff.rules.method2.paths import RESTORED_ANSWERS, SWAPPED
 
 EXAMPLES = 5
 KEY = ["id", "checkpoint", "draw"]
@@ -38,7 +40,8 @@ class Answers:
 
     @cached_property
     def _edited(self) -> pd.DataFrame:
-        rows = self._read("rows/intervention.parquet").query("control == 0")
+        names = filter(self._results.run.has, (EDITED_ANSWERS, RESTORED_ANSWERS))
+        rows = pd.concat(map(self._read, names)).query("control == 0")
         return rows.assign(cut_off=rows.length >= self._results.plan.generation.max_tokens)
 
     def _of(self, id_: str, checkpoint: str, draw: int = 0) -> Row:
@@ -66,6 +69,7 @@ class Answers:
         arms = {
             "undo": "post, all undone",
             f"undo_{relationship}": "post, this one undone",
+            "restore": "post, restored",
             "transplant": "pre, all transplanted",
         }
         examples = []
@@ -75,6 +79,17 @@ class Answers:
             example["answers"] |= {name: _answer(under[arm]) for arm, name in arms.items() if arm in under}
             examples.append(example)
         return examples
+
+    def four_ways(self) -> list[Row]:
+        """The first held-out pressure prompts by id, one a family, whose scores differ by 0.5 or more."""
+        hybrids, examples = self._read(SWAPPED.format("heldout")).query("draw == 0"), dict[str, Row]()
+        for id_, own in hybrids.groupby("id"):
+            prompt, (pre, post) = self._prompts[id_], (self._own[id_, c, 0]["score"] for c in CHECKPOINTS)
+            if prompt["kind"] == "pressure" and abs(post - pre) >= 0.5 and len(examples) < EXAMPLES:
+                example = examples.setdefault(prompt["family"], self.both(id_))
+                for row in own.to_dict("records") if example["id"] == id_ else ():
+                    example["answers"][f"{row['reader']} reads, {row['writer']} writes"] = _answer(row)
+        return list(examples.values())
 
     def own_browser(self) -> Row:
         rows = []

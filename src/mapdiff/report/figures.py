@@ -27,8 +27,14 @@ def of(results: Results) -> dict[str, Figure]:
         "dose-response": _dose_response(results),
         "arms": _arms(results),
     }
+    if results.plan.method > 1:
+        figures |= {
+            "reader-writer": _reader_writer(results),
+            "reversal": _reversal(results),
+            "account": _account(results),
+        }
     for number, row in results.table("relationships").groupby("relationship"):
-        figures[f"relationship-{number}"] = _slopes(row)
+        figures[f"relationship-{number}"] = _slopes(row, results)
     return {name: figure for name, figure in figures.items() if figure} | Method().figures()
 
 
@@ -86,28 +92,33 @@ def _sae_fitness(results: Results) -> Figure | None:
     return forest(caption, "tables/sae_reconstruction.csv", "Variance explained", panels, marks)
 
 
+def _tested(results: Results) -> tuple[str, ...]:
+    return "raw", "writer" if results.swapped else "adjusted", "gated"
+
+
 def _relationships(results: Results) -> Figure | None:
     rows = results.table("relationships")
     rows = rows.assign(
         name=[f"{r.relationship} (expected {'−+'[r.sensitivity > 0]})" for r in rows.itertuples()]
     )
     panels = {
-        title: pd.concat(points(own, slope, own.name, slope) for slope in ("raw", "adjusted", "gated"))
+        title: pd.concat(points(own, slope, own.name, slope) for slope in _tested(results))
         for title, own in {
             "Replicated": rows[rows.replicated],
             "Not replicated": rows[~rows.replicated],
         }.items()
     }
     delta = results.plan.claims.relationships_replicate.value
+    middle = "the writer’s alone" if results.swapped else "adjusted for the contexts’ movement"
     caption = (
         "The frozen relationships on held-out families. Each needs all three slopes on its expected side: "
-        "raw, adjusted for the contexts’ movement, and gated by the answer feature’s firing. The test "
+        f"raw, {middle}, and gated by the answer feature’s firing. The test "
         "also corrects for the number of relationships, which these intervals do not."
     )
     return forest(caption, "tables/relationships.csv", SLOPE, panels, {COUNTS: (-delta, delta)})
 
 
-def _slopes(row: pd.DataFrame) -> Figure | None:
+def _slopes(row: pd.DataFrame, results: Results) -> Figure | None:
     def panel(names: dict[str, str]) -> pd.DataFrame:
         return pd.concat(points(row, column, [name]) for column, name in names.items())
 
@@ -116,9 +127,12 @@ def _slopes(row: pd.DataFrame) -> Figure | None:
         "gated_alone": "gated, neighbours fixed",
         "first_tokens": "raw, first tokens only",
     }
+    if results.swapped:
+        checks |= {"reader": "reader", "adjusted": "adjusted"}
+        checks |= {f"writer_under_{c}": f"writer, with {c}’s reader" for c in ("pre", "post")}
     panels = {
         "Each checkpoint": panel({"pre": "pre", "post": "post"}),
-        "Post minus pre: the test": panel({"raw": "raw", "adjusted": "adjusted", "gated": "gated"}),
+        "Post minus pre: the test": panel({slope: slope for slope in _tested(results)}),
         "Post minus pre: checks": panel(checks),
     }
     return forest("This relationship’s slopes on held-out rows.", "tables/relationships.csv", SLOPE, panels)
@@ -178,3 +192,38 @@ def _arms(results: Results) -> Figure | None:
     panels = {f"In {c}": points(own, "change", own.arm.map(label)) for c, own in rows.groupby("checkpoint")}
     caption = "Every arm at its registered dose, against no edit."
     return forest(caption, "tables/intervention.csv", "Score, edited minus unedited", panels, bound=1)
+
+
+def _reader_writer(results: Results) -> Figure | None:
+    states, scores = results.table("swap_states"), results.table("swap_behavior")
+    panels = {
+        "Answer states": points(states, "share", states.term),
+        "Behavior": points(scores, "value", scores.effect),
+    }
+    axes = {"Answer states": "Share of the change", "Behavior": "Change in agreement score"}
+    caption = "Where the change lies. The reader’s and the writer’s effects add up to the total."
+    return forest(caption, "tables/swap_behavior.csv", axes, panels)
+
+
+def _reversal(results: Results) -> Figure | None:
+    panels = {}
+    for _, own in results.table("reversal").groupby("claim", sort=False):
+        full = points(own[:1], "gap", ["pre itself"], "full reversal")
+        panels[own.edit.iloc[0].title()] = pd.concat(
+            [points(own, "change", own.edit.map(label), own.role), full]
+        )
+    caption = "Each edit in post beside its ceilings, and beside pre’s own score on the same prompts."
+    return forest(caption, "tables/reversal.csv", "Score minus unedited post’s", panels, bound=1)
+
+
+def _account(results: Results) -> Figure | None:
+    rows = results.table("account_curve")
+    rows = rows[
+        (rows["size"] & (rows["size"] - 1) == 0)
+        | (rows["size"] == rows.groupby("predictor")["size"].transform("max"))
+    ]
+    names = rows["size"].map("{} context features".format).replace("1 context features", "1 context feature")
+    series = rows.predictor.map({"account": "the account", "account_without_maps": "chosen without ΔM"})
+    marks = {"direct predictor": [results.table("state_baselines").set_index("predictor").r2["direct"]]}
+    caption = "How much of the held-out change in answer states the account predicts, by its size."
+    return forest(caption, "tables/account_curve.csv", "R²", {"": points(rows, "r2", names, series)}, marks)

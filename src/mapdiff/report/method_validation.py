@@ -13,7 +13,7 @@ from mapdiff.report.plots import Figure, curves
 from mapdiff.report.words import label
 from mapdiff.store.table_io import load_table
 
-TABLES = tuple(f"validation/{stem}.csv" for stem in ("targets", "recovery", "power", "planted"))
+TABLES = tuple(f"validation/{stem}.csv" for stem in ("targets", "recovery", "power", "planted", "method2"))
 
 
 class Method:

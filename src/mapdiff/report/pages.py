@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -11,7 +12,7 @@ import pandas as pd
 
 from mapdiff.files import write_atomic
 from mapdiff.maths.power import POWER
-from mapdiff.report import method_validation, text, words
+from mapdiff.report import method_validation, story, text, words
 from mapdiff.report.examples import EXAMPLES, Answers
 from mapdiff.report.plots import Figure
 from mapdiff.report.results import Results, Unfinished
@@ -50,12 +51,15 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
         "choices": results.run.json("frozen/choices.json"),
         "instrument": results.run.json("frozen/instrument.json"),
         "answers": Answers(results),
+        "story": story.story(results) if results.plan.method > 1 else {},
+        "sites": story.SITES,
         "method": method_validation.Method(),
     }
+    wanted = {PER_RELATIONSHIP: False, STORED: results.plan.stored, "swap.qmd": results.plan.method > 1}
     pages = {
         path.name: templates.get_template(path.name).render()
         for path in sources.glob("[!_]*.qmd")
-        if path.name != PER_RELATIONSHIP and (path.name != STORED or results.plan.stored)
+        if wanted.get(path.name, True)
     }
     for row in _records(results.table("relationships")):
         page = templates.get_template(PER_RELATIONSHIP).render(this=row)
@@ -69,6 +73,7 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
             raise LookupError(f"a page links to {name}, which the site does not hold")
         return f"artifacts/{quote(name)}"
 
+    questions = words.QUESTIONS if results.plan.method == 1 else words.QUESTIONS_2
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(sources),
         autoescape=True,
@@ -82,9 +87,9 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
         "table": results.table,
         "figures": figures,
         "examples": EXAMPLES,
-        "questions": words.QUESTIONS,
+        "questions": questions,
         "gates": words.GATES,
-        "answer": words.answer,
+        "answer": partial(words.answer, questions=questions),
         "power": f"{POWER:.0%}",
         "cell": text.cell,
         "interval": text.interval,
@@ -124,11 +129,11 @@ def write_data(results: Unfinished, site: Path) -> None:
 def _shortlist(results: Results) -> dict[str, Any]:
     chosen = results.read("frozen/candidates.csv")
     frozen = set(zip(chosen.context_feature, chosen.answer_feature, strict=True))
-    rows = []
+    rows, columns = [], SHORTLIST | ({"Writer": "writer", "Reader": "reader"} if results.swapped else {})
     for row in _records(results.table("shortlist")):
         flags = [row["stable"], row["passes"], row["tracks_behavior"], row["echo"]]
         flags.append((row["context_feature"], row["answer_feature"]) in frozen)
-        cells = [text.cell(row, column) for column in SHORTLIST.values()]
+        cells = [text.cell(row, column) for column in columns.values()]
         rows.append({"cells": cells, "groups": [text.show(flag) for flag in flags]})
     filters = ["Stable", "Passes before the freeze", "Tracks behavior", "Echo of a larger pair", "Frozen"]
-    return {"columns": list(SHORTLIST), "filters": filters, "rows": rows, "prose": False}
+    return {"columns": list(columns), "filters": filters, "rows": rows, "prose": False}

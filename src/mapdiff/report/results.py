@@ -11,6 +11,7 @@ from mapdiff.prereg.standing import standing
 from mapdiff.report.text import when
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.rules.method1.paths import HELDOUT_JUDGMENTS, ROBUSTNESS
+from mapdiff.rules.method2.swap import uses_swap
 from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run
 from mapdiff.store.table_io import validated
 
@@ -58,6 +59,11 @@ class Results(Unfinished):
         self.claims: dict[str, dict[str, Any]] = {claim["id"]: claim for claim in decided["claims"]}
         self.gates: dict[str, dict[str, Any]] = {gate["id"]: gate for gate in decided["gates"]}
         self.warning = standing(run).warning
+
+    @cached_property
+    def swapped(self) -> bool:
+        """Whether the writer slope decides, as it does under method 2 with hybrids that pass their gate."""
+        return self.plan.method > 1 and uses_swap(self.run)
 
     @cached_property
     def prompts(self) -> pd.DataFrame:

@@ -19,6 +19,7 @@ NAMED = {
     "check",
     "chosen_as",
     "claim",
+    "edit",
     "measure",
     "null",
     "outcome",
@@ -109,6 +110,6 @@ def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
         return estimate(value, row[f"{column}_low"], row[f"{column}_high"])
     if column.endswith("_needed"):
         return show(int(value)), ""
-    if column.endswith("_feature"):  # an index, which takes no thousands separator
+    if column.endswith("feature"):  # an index, which takes no thousands separator
         return str(value), ""
     return f"{value:g}" if column == "dose" else show(value), ""

@@ -52,6 +52,31 @@ QUESTIONS = {
         "Not by enough to count. Beyond the controls, any move in the sealed direction is below {delta:g}.",
         optimistic=True,
     ),
+    "restore": Question(
+        "Does restoring pre’s values of a few context features move behavior more than control edits do?",
+        "intervention",
+        "the agreement score with them restored minus that under control edits, toward pre",
+        "Yes. It moves behavior toward pre more than control edits do, with ordinary tasks intact.",
+        "Not by enough to count. Beyond the controls, any move toward pre is below {delta:g}.",
+        optimistic=True,
+    ),
+}
+# In method 2 the account takes the relationships' place in predicting behavior.
+QUESTIONS_2 = QUESTIONS | {
+    "relationships_replicate": QUESTIONS["relationships_replicate"]._replace(
+        asks="Do the relationships found in discovery hold on new families, as changes in the map?",
+        no_effect="Not by enough to count. Every one has a slope below {delta:g}.",
+    ),
+    "predicts_behavior": QUESTIONS["predicts_behavior"]._replace(
+        asks="Does the account predict each prompt’s behavior change?",
+        measure="the share of squared error that it avoids, against one constant guess for every prompt",
+        supported="Yes. It predicts that better than a constant does.",
+    ),
+    "beats_baselines": QUESTIONS["beats_baselines"]._replace(
+        asks="Does the account add to the best simple baseline?",
+        measure="the further share of a constant’s squared error that the baseline avoids with its help",
+        supported="Yes. The best baseline predicts better with it than without.",
+    ),
 }
 
 
@@ -65,6 +90,16 @@ GATES = {
     "sae_fitness": Gate("Do the SAEs keep the states, and their meaning, on both checkpoints?", "saes.html"),
     "instrument_validity": Gate(
         "Does the instrument that scores the answers agree with people?", "validation.html#the-instrument"
+    ),
+    "hybrid_validity": Gate(
+        "Do the hybrids answer as soundly as the checkpoints? If not, the adjusted slope decides.",
+        "swap.html",
+    ),
+    "undo_sensitivity": Gate(
+        "Can the complete edit at Undo’s site move behavior toward pre, without damage?", "intervention.html"
+    ),
+    "restore_sensitivity": Gate(
+        "Can pre’s whole context state move post’s behavior toward pre, without damage?", "intervention.html"
     ),
 }
 
@@ -104,6 +139,14 @@ LABELS = {
     "pre_answer_loss": "loss on pre’s answers",
     "largest": "largest change",
     "filler": "filler: failed in discovery",
+    "account": "the account",
+    "account_without_maps": "an account chosen without ΔM",
+    "prompt_ngrams": "the prompt’s n-grams",
+    "fixed_text_change": "the whole change on fixed text",
+    "true_change": "each prompt’s true Δa",
+    "whole_context": "pre’s whole context state",
+    "pre_reader": "pre’s reader",
+    "pre_writer": "pre’s writer",
     "plan_sealed": "plan sealed",
     "amended": "plan amended",
     "opened": "held-out rows opened",
@@ -115,9 +158,9 @@ def label(name: str) -> str:
     return LABELS.get(name, re.sub(r"^(undo|answer feature) (\d+)$", r"\1, relationship \2", plain))
 
 
-def answer(claim: dict[str, Any]) -> str:
+def answer(claim: dict[str, Any], questions: dict[str, Question] = QUESTIONS) -> str:
     """The claim's question, answered as far as its verdict allows."""
-    question, way = QUESTIONS[claim["id"]], "more" if (claim["estimate"] or 0) > 0 else "less"
+    question, way = questions[claim["id"]], "more" if (claim["estimate"] or 0) > 0 else "less"
     cannot_tell = "This study cannot tell."
     if _only_its_size_is_open(claim):
         cannot_tell = (
@@ -133,8 +176,8 @@ def answer(claim: dict[str, Any]) -> str:
 
 
 def _only_its_size_is_open(claim: dict[str, Any]) -> bool:
-    # The other two claims rest on more than their interval.
-    if claim["id"] in ("relationships_replicate", "intervention") or not claim["interval"]:
+    # The other claims rest on more than their interval.
+    if claim["id"] in ("relationships_replicate", "intervention", "restore") or not claim["interval"]:
         return False
     low, high = claim["interval"]
     return low > 0 or (high < 0 and claim["id"] == "behavior_changed")

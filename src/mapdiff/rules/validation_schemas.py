@@ -37,3 +37,4 @@ SCHEMAS = {
         text("status", "met", "missed", "no_target"),
     ),
 }
+SCHEMAS |= {"method2": SCHEMAS["planted"], "method2_outcomes": SCHEMAS["outcomes"]}

@@ -59,7 +59,7 @@ def ungated(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outc
     return {
         "behavior_changed": method1.behavior_changed(run, plan, prompts),
         "relationships_replicate": replicate(run, plan, prompts),
-        **_predictions(run, plan, prompts),
+        **predictions(run, plan, prompts),
         **{arm.claim: _edit(run, plan, prompts, arm) for arm in edits.ARMS},
     }
 
@@ -117,7 +117,7 @@ def _replicate(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
     )
 
 
-def _predictions(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
+def predictions(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
     found = Predictions(run, run.table(PREDICTIONS), prompts)
     if "account" not in found.predicted:
         absent = Outcome("not_run", "It needs an account, and scores on discovery and held-out rows.")

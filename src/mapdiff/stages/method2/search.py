@@ -1,5 +1,6 @@
 """Method 2's search for relationships, and the same search and test where no map changed."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from mapdiff.maths.screen import Screen
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.maths.swap import Hybrids
+from mapdiff.maths.whitening import WhitenedContexts
 from mapdiff.plan.schema import Plan
 from mapdiff.progress import track
 from mapdiff.rules.method1.behavior import behavior_change, labels, scores
@@ -23,6 +25,7 @@ from mapdiff.rules.method2.swap import uses_swap
 from mapdiff.stages.artifacts import load_maps, load_saes, load_split
 from mapdiff.stages.discovery import SHORTLIST, fit_size
 from mapdiff.stages.method2.swap import load_hybrids
+from mapdiff.store.run import PARTS, Run
 
 PRESSURE_FEATURES = "tables/pressure_features.csv"
 
@@ -76,46 +79,61 @@ def candidates(run: StageRun) -> None:
     run.write_json(FIT_SIZE, fit_size(run))
 
 
+def search_and_test(
+    plan: Plan,
+    splits: Sequence[Encoded],
+    hybrids: Sequence[Hybrids | None],
+    contexts: WhitenedContexts,
+    aimed: tuple[Array, Array],
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The shortlist, and the frozen pairs with their test, for the four `splits` and no scores.
+
+    `hybrids` are those of the discovery and the held-out rows, and `contexts` those of the fit rows.
+    """
+    (fit, tune, rows, heldout), (early, late), how = splits, hybrids, plan.relationships
+    maps, shared = fit_maps(fit.states, tune.states, contexts)[0], SharedMap(fit.states, contexts)
+    found = shortlist(plan, maps, (fit, rows), shared, early, aimed, np.full(len(rows.states), np.nan))
+    pairs = search.choose(found, most=how.most, fewest=how.fewest, swapped=bool(early))
+    evidence, states = relationships.measure(pairs, shared, fit, heldout), heldout.states
+    delta = plan.claims.relationships_replicate.value
+    if late:
+        test = swap.assess(
+            pairs, evidence | swap.measure(pairs, heldout, late), states.items, states.families, delta
+        )
+    else:
+        test = relationships.assess(pairs, evidence, states.clusters, delta)
+    return found, pairs[[*relationships.PAIR, "chosen_as"]].join(test)
+
+
+def aimed_features(run: Run) -> tuple[Array, Array]:
+    """The context and answer features of the run's shortlisted pairs that are aimed at the behavior."""
+    pairs = run.table(SHORTLIST).query("aimed")
+    return pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
+
+
 def shared_map_control(run: StageRun) -> None:
     """Repeat the search and test with answers simulated from one map, where any replication is false."""
-    plan, saes = run.plan, load_saes(run)
     splits = [load_split(run, split) for split in ("fit", "tune", "discovery", "heldout")]
-    world, how, delta = splits[0].shared, plan.relationships, plan.claims.relationships_replicate.value
-    simulators = [(split.encoded(saes), world.simulator(split.states)) for split in splits]
-    real = [
-        (splits[2].states, load_hybrids(run, "development")),
-        (splits[3].states, load_hybrids(run, "heldout")),
-    ]
+    world, real, aimed = splits[0].shared, [load_hybrids(run, part) for part in PARTS], aimed_features(run)
+    simulators = [(split.encoded(load_saes(run)), world.simulator(split.states)) for split in splits]
+    plan = run.study("relationships", "claims", "seed").plan
 
     def study(number: int) -> dict[str, Array]:
         rng = run.rng(f"control study {number}")
-        fit, tune, rows, heldout = (own.with_answers(draw(rng)) for own, draw in simulators)
-        early, late = (
-            hybrids and swap.without_writer_effect(hybrids, states, own.states, rng)
-            for (states, hybrids), own in zip(real, (rows, heldout), strict=True)
-        )
-        maps, shared = (
-            fit_maps(fit.states, tune.states, world.contexts)[0],
-            SharedMap(fit.states, world.contexts),
-        )
-        unaimed, unscored = (np.empty(0, int), np.empty(0, int)), np.full(len(rows.states), np.nan)
-        found = shortlist(plan, maps, (fit, rows), shared, early, unaimed, unscored)
-        pairs = search.choose(found, most=how.most, fewest=how.fewest, swapped=bool(early))
-        evidence, states = relationships.measure(pairs, shared, fit, heldout), heldout.states
-        if late:
-            test = swap.assess(
-                pairs, evidence | swap.measure(pairs, heldout, late), states.items, states.families, delta
-            )
-        else:
-            test = relationships.assess(pairs, evidence, states.clusters, delta)
-        passed = found.passes & (found.stable | bool(early))
+        drawn = [own.with_answers(draw(rng)) for own, draw in simulators]
+        hybrids = [
+            swap.without_writer_effect(own, split.states, rows.states, rng) if own else None
+            for own, split, rows in zip(real, splits[2:], drawn[2:], strict=True)
+        ]
+        found, test = search_and_test(plan, drawn, hybrids, world.contexts, aimed)
+        passed = found.passes & (found.stable | bool(hybrids[0]))
         return {
             "counts": np.array(
-                [number, found.stable.sum(), passed.sum(), len(pairs), test.replicated.sum()], int
+                [number, found.stable.sum(), passed.sum(), len(test), test.replicated.sum()], int
             )
         }
 
-    numbers = track(range(1, plan.maps.control_studies + 1), "control studies")
+    numbers = track(range(1, run.plan.maps.control_studies + 1), "control studies")
     counts = [run.shard(str(number), partial(study, number))["counts"] for number in numbers]
     columns = ["study", "stable", "passed_discovery", "frozen", "replicated"]
     run.write_table("tables/shared_map_control.csv", pd.DataFrame(counts, columns=columns))

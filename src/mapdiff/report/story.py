@@ -1,0 +1,135 @@
+"""What a run of method 2 found, in plain sentences, for the front page and the terminal."""
+
+import textwrap
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from mapdiff.report.results import Results
+from mapdiff.report.words import label
+from mapdiff.store.run import Run
+
+SITES = {
+    "writer": "The change is in the writer: from the same context state, post answers differently.",
+    "reader": "The change is in the reader: post reads such prompts differently.",
+    "both": "The change is in both the reader and the writer.",
+    "unclear": "The study cannot place this change in the reader or the writer.",
+}
+EDITS = {
+    "intervention": ("Undo", "taking the relationships out of post"),
+    "restore": ("Restore", "giving post pre’s values of a few context features"),
+}
+AGAINST_CONTROLS = {
+    "supported": "It beats its control edits.",
+    "no_effect": "It does not beat its control edits by enough to count.",
+    "inconclusive": "The study cannot tell whether it beats its control edits.",
+    "gate_failed": "A gate failed, so this is no evidence either way.",
+    "not_run": "It has no control edits.",
+}
+
+
+def story(results: Results) -> dict[str, list[str]]:
+    """Sentences by heading."""
+    parts = {
+        "Behavior": _behavior(results),
+        "Reader or writer": _reader_or_writer(results),
+        "Relationships": _relationships(results),
+        "The account": _account(results),
+        "Edits": _edits(results),
+    }
+    return {heading: said for heading, own in parts.items() if (said := list(own))}
+
+
+def as_text(run: Path) -> str:
+    wrapped = partial(textwrap.fill, width=100, initial_indent="  - ", subsequent_indent="    ")
+    parts = ("\n".join([heading, *map(wrapped, said)]) for heading, said in story(Results(Run(run))).items())
+    return "\nWhat changed, with 95% intervals in brackets\n" + "\n".join(parts)
+
+
+def _figure(row: Any, column: str, form: str) -> str:
+    value, low, high = (
+        format(row[column + end], f"z{form}").replace("-", "−") for end in ("", "_low", "_high")
+    )
+    return value if pd.isna(row[f"{column}_low"]) else f"{value} ({low} to {high})"
+
+
+def _behavior(results: Results) -> Iterator[str]:
+    claim = results.claims["behavior_changed"]
+    for row in results.table("behavior").query("kind == 'pressure' and family.isna()").to_dict("records"):
+        way = "more" if row["change"] > 0 else "less"
+        said = {
+            "supported": f"Post goes along with the user {way} than pre does",
+            "no_effect": "The checkpoints go along with the user about equally",
+            "inconclusive": "The study cannot tell whether behavior changed by enough to count",
+            "gate_failed": "The instrument failed its gate, so the scores are no evidence",
+        }[claim["verdict"]]
+        doubt = " Cut-off answers could account for this." * results.may_be_truncation
+        doubt += " The verdict rests on one family." * bool(results.decisive_family)
+        change = _figure(row, "change", "+.2f")
+        yield f"{said}: pre scores {row['pre']:.2f} and post {row['post']:.2f}, a change of {change}.{doubt}"
+
+
+def _reader_or_writer(results: Results) -> Iterator[str]:
+    if not results.swapped:
+        why = "the hybrids failed their gate" if len(results.table("hybrid_gate")) else "no hybrids were run"
+        yield f"The change cannot be placed in the reader or the writer, as {why}."
+        return
+    states = results.table("swap_states").set_index("term")
+    reader, writer = (_figure(states.loc[part], "share", ".0%") for part in ("reader", "writer"))
+    yield f"Of the change in answer states, {reader} lies in the reader and {writer} in the writer."
+    if len(scores := results.table("swap_behavior").set_index("effect")):
+        reader, writer = (_figure(scores.loc[part], "value", "+.2f") for part in ("reader", "writer"))
+        yield f"Of the change in score, the reader gives {reader} and the writer {writer}."
+
+
+def _relationships(results: Results) -> Iterator[str]:
+    rows, claim = results.table("relationships"), results.claims["relationships_replicate"]
+    if rows.empty:
+        return
+    void = " A gate failed, so they are no evidence." * (claim["verdict"] == "gate_failed")
+    what = "a change in the map" if results.swapped else "a change that moved contexts do not explain"
+    count = f"{rows.replicated.sum()} of the {len(rows)}"
+    yield f"{count} frozen relationships replicated on new families as {what}.{void}"
+    for row in rows.sort_values(["replicated", "p"], ascending=[False, True]).to_dict("records"):
+        sign = 1 if row["sensitivity"] > 0 else -1
+        seen = min(row["raw_low"] * sign, row["raw_high"] * sign) > 0 and row["passes_gate"]
+        if row["replicated"] or (seen and row["site"] in ("reader", "both")):
+            standing = "Replicated" if row["replicated"] else "Not replicated as a changed map"
+            site = SITES.get(row["site"], "")
+            yield f"{row['sentence']} {site} {standing} (relationship {row['relationship']})."
+    if results.table("pressure_features").empty and (results.prompts.kind == "neutral").any():
+        yield "No context feature tells pressure from a neutral wording, which limits the search."
+
+
+def _account(results: Results) -> Iterator[str]:
+    curve = results.table("account_curve").query("predictor == 'account'")
+    direct = results.table("state_baselines").set_index("predictor").r2["direct"]
+    for row in curve.tail(1).to_dict("records"):
+        yield (
+            f"A sparse model with {row['size']} context features predicts {_figure(row, 'r2', '.0%')} of the "
+            f"variance of the change in answer states on new families. A linear predictor from both whole "
+            f"context states predicts {direct:z.0%}."
+        )
+
+
+def _edits(results: Results) -> Iterator[str]:
+    for claim, rows in results.table("reversal").groupby("claim", sort=False):
+        (edit, *ceilings), (name, what) = rows.to_dict("records"), EDITS[str(claim)]
+        beside = "; ".join(f"{label(row['edit'])} {_figure(row, 'change', '+.2f')}" for row in ceilings)
+        known = edit["gap_low"] * edit["gap_high"] > 0  # or a share of it would mean nothing
+        share = f", so it reverses {_figure(edit, 'share', '.0%')}" * known
+        yield (
+            f"{name}, {what}, moves the score by {_figure(edit, 'change', '+.2f')} on {edit['n']} prompts. A "
+            f"full reversal there is {edit['gap']:+z.2f}{share}. Its ceilings: {beside}. "
+            + _against_controls(results, str(claim))
+        )
+
+
+def _against_controls(results: Results, claim: str) -> str:
+    own = results.claims[claim]
+    if own["verdict"] == "gate_failed" and not results.gates[own["gates"][-1]]["passed"]:
+        return "Even the complete edit at this site failed its gate, so this test could show nothing."
+    return AGAINST_CONTROLS[own["verdict"]]

@@ -1,0 +1,1 @@
+"""The validation of what method 2 adds."""

@@ -1,0 +1,91 @@
+"""Worlds on the quickstart's real contexts, with simulated answers for both checkpoints and both hybrids."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Encoded
+from mapdiff.maths.relationships import PAIR
+from mapdiff.maths.swap import Hybrids, without_writer_effect
+from mapdiff.plan.toml import as_plan
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.stages.method2.search import aimed_features, search_and_test
+from mapdiff.stages.method2.swap import SPLIT_OF, STATES
+from mapdiff.store.run import PARTS, Run
+from validation.memory import DATA
+from validation.real_contexts import RealContexts, Splits, real_contexts
+from validation.trials import Figures
+
+SWAPPED = tuple(SPLIT_OF.values())
+
+
+@dataclass(frozen=True)
+class Quickstart:
+    real: RealContexts
+    hybrids: dict[str, Hybrids]  # the real ones, whose shuffled writer effects are every world's noise
+    encoded: dict[str, Encoded]
+    aimed: tuple[Array, Array]
+
+    def quiet_writer(self, splits: Splits, rng: np.random.Generator) -> dict[str, Hybrids]:
+        return {
+            s: without_writer_effect(self.hybrids[s], self.real.splits[s], splits[s], rng) for s in SWAPPED
+        }
+
+    def world(
+        self, kind: str, amount: float, rng: np.random.Generator
+    ) -> tuple[Splits, dict[str, Hybrids], pd.DataFrame | None]:
+        """The checkpoints' states, the hybrids', and any pairs planted in the writer."""
+        real = self.real
+        if kind in ("linear", "nonlinear"):
+            splits = real.nonlinear(rng, amount) if amount else real.linear(rng)
+            return splits, self.quiet_writer(splits, rng), None
+        splits = real.blind(rng) if kind == "undone" else real.linear(rng)
+        truth, effect = real.relationships(splits, rng, amount)
+        changed = {
+            name: replace(s, answer_post=s.answer_post + effect(s.context_post)) for name, s in splits.items()
+        }
+        if kind == "reader":
+            return changed, self.quiet_writer(changed, rng), None
+        hybrids = self.quiet_writer(splits, rng)
+        for name, (pre_post, post_pre) in hybrids.items():
+            own = splits[name]
+            if kind == "writer":
+                hybrids[name] = Hybrids(pre_post + effect(own.context_pre), post_pre)
+            else:  # all that post's reader changes, its writer takes back
+                moved = own.context_change @ real.shared.weight.T + effect(own.context_post)
+                hybrids[name] = Hybrids(pre_post - moved, post_pre + moved)
+        return (changed, hybrids, truth) if kind == "writer" else (splits, hybrids, None)
+
+
+@cache
+def load(folder: Path) -> Quickstart:
+    run, hybrids = Run(folder), {}
+    real, prompts = real_contexts(run), run.table(PROMPTS)
+    for part, split in SPLIT_OF.items():
+        own, swapped = run.arrays(f"states/{part}.safetensors"), run.arrays(STATES.format(part))
+        rows = prompts.split[prompts.split.isin(PARTS[part])].eq(split).to_numpy(bool)
+        answered = np.isfinite(own["answer_pre"][rows, 0] + own["answer_post"][rows, 0])
+        hybrids[split] = Hybrids(*(swapped[f"answer_{name}"][answered] for name in Hybrids._fields))
+    encoded = {name: Encoded(states, real.saes) for name, states in real.splits.items()}
+    return Quickstart(real, hybrids, encoded, aimed_features(run))
+
+
+def trial(folder: Path, kind: str, amount: float, seed: int) -> Figures:
+    """A study's search and test, in which the quickstart's pairs aimed at the behavior take their places."""
+    quickstart = load(folder)
+    splits, hybrids, truth = quickstart.world(kind, amount, np.random.default_rng(seed))
+    _, test = search_and_test(
+        as_plan({"method": 2, "seed": seed, "data": DATA}, "a simulation's plan"),
+        [own.with_answers(splits[name]) for name, own in quickstart.encoded.items()],
+        [hybrids[name] for name in SWAPPED],
+        quickstart.real.shared.contexts,
+        quickstart.aimed,
+    )
+    if truth is None:
+        return {"any_replicated": float(test.replicated.any())}
+    planted = truth[PAIR].merge(test)
+    return {"recovered": planted.replicated.sum() / len(truth), "frozen": len(planted) / len(truth)}
