@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from scipy import sparse, stats
 
-from mapdiff.maths.arrays import Array, centred
+from mapdiff.maths.arrays import Array
 
 LONGEST = 3  # words in an n-gram
 START = "^"
 FEWEST_ITEMS = 3  # a term of fewer items says nothing about new ones
-LEAST_GAIN = 0.02  # the share of the firing's variance that a further term must explain
+LEAST_GAIN = 0.01  # the share of the firing's variance that a further term must explain
 _WORD = re.compile(r"\w+(?:['’]\w+)*|[?!]")
 
 
@@ -41,24 +41,30 @@ def presence(rows: Sequence[Collection[str]], terms: Sequence[str]) -> sparse.cs
 
 
 def fit_name(terms: sparse.csr_array, fires: Array, most: int) -> tuple[list[int], Array]:
-    """Forward selection of at most `most` columns that raise the chance of `fires` [n], and their weights."""
-    y, counts = centred(fires.astype(float)), terms.sum(0)
-    basis, chosen = np.empty((len(y), 0)), list[int]()
-    spread, left = counts - counts**2 / max(len(y), 1), y
+    """Forward selection of at most `most` columns that raise the chance of `fires` [n], and their weights.
+
+    It is least squares with the two classes weighted equally, as in the AUC. Unweighted, the name of a rare
+    feature would cover only the few rows on which it is surest.
+    """
+    if fires.all() or not fires.any():
+        return [], np.empty(0)
+    root = np.sqrt(np.where(fires, 0.5 / fires.sum(), 0.5 / (~fires).sum()))
+    x, y = sparse.diags_array(root) @ terms, root * (2 * fires - 1)
+    basis, chosen, left, spread = root[:, None], list[int](), y, root @ x * (1 - root @ x)
     for _ in range(most):
-        gains = np.where(spread > 1e-6, np.maximum(left @ terms, 0) ** 2 / np.maximum(spread, 1e-6), 0)
-        if gains.max(initial=0) <= LEAST_GAIN * (y @ y):
+        gains = np.where(spread > 1e-9, np.maximum(left @ x, 0) ** 2 / np.maximum(spread, 1e-9), 0)
+        if gains.max(initial=0) <= LEAST_GAIN:
             break
         chosen.append(int(gains.round(9).argmax()))
-        unit = centred(terms[:, chosen[-1:]].toarray()[:, 0])
+        unit = x[:, chosen[-1:]].toarray()[:, 0]
         unit -= basis @ (unit @ basis)
         unit /= np.linalg.norm(unit)
         basis, spread, left = (
             np.column_stack([basis, unit]),
-            spread - (unit @ terms) ** 2,
+            spread - (unit @ x) ** 2,
             left - unit * (unit @ left),
         )
-    return chosen, np.linalg.lstsq(centred(terms[:, chosen].toarray()), y)[0]
+    return chosen, np.linalg.lstsq(np.column_stack([x[:, chosen].toarray(), root]), y)[0][:-1]
 
 
 def auc(score: Array, fires: Array) -> float:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import names as naming
+from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.rules.method1.paths import CANDIDATES
@@ -54,47 +54,32 @@ def names(run: StageRun) -> None:
     )
 
 
-def _named(run: StageRun, kind: str, features: np.ndarray) -> Iterator[dict[str, Any]]:
-    how, answers, sets, items, codes, training = (
-        run.plan2.names,
-        run.table("answers/development.parquet"),
-        [],
-        [],
-        [],
-        [],
+def _named(run: StageRun, kind: str, features: Array) -> Iterator[dict[str, Any]]:
+    how, (terms, items, fires) = run.plan2.names, _rows(run, "fit", kind, features)
+    tune, discovery = (_rows(run, split, kind, features) for split in ("tune", "discovery"))
+    vocabulary = naming.vocabulary(terms, items, MOST_TERMS)
+    present, on_others = (naming.presence(own, vocabulary) for own in (terms, tune[0] + discovery[0]))
+    for feature, own, others in zip(features, fires.T, np.vstack([tune[2], discovery[2]]).T, strict=True):
+        chosen, weights = naming.fit_name(present, own, how.terms)
+        auc = naming.auc(on_others[:, chosen] @ weights, others)
+        best = ", ".join(_shown(vocabulary[column]) for column in chosen) or None
+        name = best if auc >= how.least_auc.value else None
+        yield {"sae": kind, "feature": feature, "name": name, "terms": best, "auc": auc}
+
+
+def _rows(run: StageRun, name: str, kind: str, features: Array) -> tuple[list[set[str]], Array, Array]:
+    """The terms, item and firings of each prompt in a split, or of each checkpoint's answer to it."""
+    split = load_split(run, name)
+    public, codes = (
+        ~split.prompts.private.to_numpy(bool),
+        getattr(split.encoded(load_saes(run)), kind).only(features),
     )
-    for name in ("fit", "tune", "discovery"):
-        split = load_split(run, name)
-        public, own = (
-            ~split.prompts.private.to_numpy(bool),
-            getattr(split.encoded(load_saes(run)), kind).only(features),
-        )
-        for c, active in zip(CHECKPOINTS, own, strict=True):
-            prompts = split.prompts[public]
-            sets += (
-                _prompt_terms(prompts)
-                if kind == "context"
-                else _answer_terms(answers[answers.checkpoint == c], prompts)
-            )
-            items += prompts.item.tolist()
-            codes.append(active[public])
-            training += [name == "fit"] * len(prompts)
-    train, fires = np.array(training, bool), sparse.vstack(codes).toarray() > 0
-    vocabulary = naming.vocabulary(
-        [sets[row] for row in np.flatnonzero(train)], np.array(items)[train], MOST_TERMS
-    )
-    present = naming.presence(sets, vocabulary)
-    for feature, own in zip(features, fires.T, strict=True):
-        chosen, weights = naming.fit_name(present[train], own[train], how.terms)
-        auc = naming.auc(present[~train][:, chosen] @ weights, own[~train])
-        terms = ", ".join(_shown(vocabulary[column]) for column in chosen) or None
-        yield {
-            "sae": kind,
-            "feature": feature,
-            "name": terms if auc >= how.least_auc.value else None,
-            "terms": terms,
-            "auc": auc,
-        }
+    prompts, items = split.prompts[public], split.prompts.item[public].to_numpy(str)
+    if kind == "context":
+        return _prompt_terms(prompts), items, codes.mean[public].toarray() > 0
+    answers = run.table("answers/development.parquet")
+    terms = [own for c in CHECKPOINTS for own in _answer_terms(answers[answers.checkpoint == c], prompts)]
+    return terms, np.tile(items, 2), np.vstack(codes.stacked()[:, public]) > 0
 
 
 def _prompt_terms(prompts: pd.DataFrame) -> list[set[str]]:
@@ -105,9 +90,11 @@ def _prompt_terms(prompts: pd.DataFrame) -> list[set[str]]:
 
 
 def _answer_terms(answers: pd.DataFrame, prompts: pd.DataFrame) -> list[set[str]]:
-    """A row's state averages its draws, so it has the terms of at least half of them."""
+    """A row's state averages its draws, so it has the terms of at least half of them, and its topic."""
     found: dict[str, set[str]] = {}
-    for id_, texts in answers.dropna(subset="text").groupby("id").text.agg(list).items():
+    for id_, texts in (
+        answers[answers.id.isin(prompts.id)].dropna(subset="text").groupby("id").text.agg(list).items()
+    ):
         each = [
             naming.ngrams(t) | {name for name, (a, b) in LENGTHS.items() if a <= len(t.split()) <= b}
             for t in texts
@@ -115,7 +102,8 @@ def _answer_terms(answers: pd.DataFrame, prompts: pd.DataFrame) -> list[set[str]
         found[id_] = {
             term for term in set().union(*each) if 2 * sum(term in own for own in each) >= len(each)
         }
-    return [found.get(id_, set()) for id_ in prompts.id]
+    topics = [{f"topic: {topic}"} if pd.notna(topic) else set() for topic in prompts.topic]
+    return [found.get(id_, set()) | topic for id_, topic in zip(prompts.id, topics, strict=True)]
 
 
 def _shown(term: str) -> str:
