@@ -13,7 +13,6 @@ from worlds import write_bundle
 
 from mapdiff import cli
 from mapdiff.errors import Refusal
-from mapdiff.plan.schema import Plan
 from mapdiff.progress import console
 from mapdiff.store.run import Run
 
@@ -44,15 +43,6 @@ def edit_plan(study: Path, **tables) -> None:
     for name, value in tables.items():
         plan[name] = plan.get(name, {}) | value if isinstance(value, dict) else value
     path.write_text(tomlkit.dumps(plan))
-
-
-def as_method_1(study: Path) -> None:
-    """Turn a plan from `init` into one of method 1."""
-    plan = tomlkit.parse((study / "prereg.toml").read_text()).unwrap()
-    del plan["method"], plan["claims"]["restore"]
-    (study / "prereg.toml").write_text(
-        tomlkit.dumps({key: plan[key] for key in plan if key in Plan.model_fields})
-    )
 
 
 def finish(study: Path, run: Path) -> Path:
@@ -113,9 +103,7 @@ def other_code(folder: Path, edits: dict):
 def bundle_study(folder: Path, method=1, **world) -> tuple[Path, list]:
     """A simulated study in `folder/study`, and its planted pairs."""
     planted = write_bundle(folder / "bundle", **world)
-    mapdiff("init", folder / "study", "--bundle", folder / "bundle")
-    if method == 1:
-        as_method_1(folder / "study")
+    mapdiff("init", folder / "study", "--bundle", folder / "bundle", "--method", method)
     edit_plan(folder / "study", data={"exact_scores": True}, **QUICK)
     return folder / "study", planted
 

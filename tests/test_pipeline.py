@@ -262,7 +262,7 @@ def test_a_bundle_of_a_runs_own_states_and_answers_gives_that_runs_results(finis
     bundle.mkdir()
     prompts[answered].to_parquet(bundle / "prompts.parquet")
     save_file({name: array[answered] for name, array in states.items()}, bundle / "states.safetensors")
-    mapdiff("init", study, "--bundle", bundle)
+    mapdiff("init", study, "--bundle", bundle, "--method", 1)
     saes = {kind: str(finished_run / "saes" / kind) for kind in ("context", "answer")}
     instrument = {"kind": "factual", "nli": {"model": str(finished_run.parent / "nli")}}
     edit_plan(study, saes=saes, instrument=instrument, **QUICK)

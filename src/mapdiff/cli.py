@@ -60,17 +60,20 @@ def init(
     prompts: Annotated[Path | None, Option(help="The prompt bank.")] = None,
     layer: Annotated[int | None, Option(help="With --pre: the block to read, from 0.")] = None,
     like: Annotated[str | None, Option(help="A study whose design to copy.")] = None,
+    method: Annotated[
+        int | None, Option(help="The method's version.", show_default="2, or that of --like")
+    ] = None,
 ) -> None:
     """Write a complete, commented plan."""
     from mapdiff.commands import init as plans
 
     given = sum(value is not None for value in (bundle, pre, post, prompts, layer, like))
     if bundle and given == 1:
-        plans.from_bundle(study, bundle)
-    elif like and post and given == 2:
+        plans.from_bundle(study, bundle, method or 2)
+    elif like and post and given == 2 and not method:
         plans.like(study, _study(like), post)
     elif pre and post and prompts and not (bundle or like):
-        plans.from_checkpoints(study, pre, post, prompts, layer)
+        plans.from_checkpoints(study, pre, post, prompts, layer, method or 2)
     else:
         raise Refusal("Give --bundle DIR; or --pre, --post and --prompts; or --like OTHER and --post.")
     console.print(

@@ -233,3 +233,10 @@ def test_a_study_without_models_needs_no_ray(bundle_run, tmp_path, monkeypatch):
     study, run = unfinished_copy_of(bundle_run, tmp_path)
     monkeypatch.setitem(sys.modules, "ray", None)
     assert "no work for Ray's workers" in mapdiff("run", study, "--out", run, "--ray-address", "local")
+
+
+def test_the_swap_on_workers_gives_the_local_answers(address, swapped_run, tmp_path):
+    study, again = copy_of(swapped_run, tmp_path)[0], tmp_path / "again"
+    mapdiff("run", study, "--out", again, "--until", "swap", "--ray-address", address)
+    assert Run(again).ledger.stages()["swap"].data["workers"]
+    assert results(again).items() <= results(swapped_run).items()

@@ -11,6 +11,7 @@ from tiny import MERGES, tiny_tokenizer
 
 from mapdiff.commands.locate import study_folder
 from mapdiff.plan.captures import Captures, Generations, Published, Tensor
+from mapdiff.plan.method2 import Plan2
 from mapdiff.plan.schema import Checkpoints, Pilot, Plan, Timestamp
 from mapdiff.plan.section import Section, Source, Stored
 from mapdiff.plan.toml import plan_text, read_plan
@@ -124,7 +125,9 @@ def test_the_quickstart_is_sealed_only_as_a_local_copy(tmp_path, monkeypatch):
 
 def test_the_manual_lists_every_key_of_the_plan():
     manual = (ROOT / "docs/plan.md").read_text()
-    defaults = [section for _, section in Plan(data={"bundle": "b"}) if isinstance(section, Section)]
+    defaults = [
+        section for _, section in Plan2(method=2, data={"bundle": "b"}) if isinstance(section, Section)
+    ]
     optional = (Checkpoints, Pilot, Timestamp, Source, Stored, Captures, Tensor, Generations, Published)
     for table in (Plan, *optional, *map(type, defaults)):
         for name, field in table.model_fields.items():

@@ -84,7 +84,7 @@ def test_selected_pairs_intervals_cover_only_with_the_widening(monkeypatch):
 def test_a_study_in_memory_decides_as_the_sealed_pipeline_does(tmp_path):
     world = simulate(Recipe(planted=2, drive=0.3, movement=0.3, size=0.3), 0)
     save_bundle(tmp_path / "bundle", world.prompts.assign(prompt="Row " + world.prompts.id), world)
-    mapdiff("init", tmp_path / "study", "--bundle", tmp_path / "bundle")
+    mapdiff("init", tmp_path / "study", "--bundle", tmp_path / "bundle", "--method", 1)
     edit_plan(tmp_path / "study", data={"exact_scores": True}, maps={"null_draws": 1, "control_studies": 1})
     run, held = Run(finish(tmp_path / "study", tmp_path / "run")), Memory(world, 0)
     held.run(*SEARCH, "readouts", "power", "baselines", "intervene")

@@ -79,7 +79,10 @@ def trial(folder: Path, kind: str, amount: float, seed: int) -> Figures:
     quickstart = load(folder)
     splits, hybrids, truth = quickstart.world(kind, amount, np.random.default_rng(seed))
     _, test = search_and_test(
-        as_plan({"method": 2, "seed": seed, "data": DATA}, "a simulation's plan"),
+        # One pair of refits, for speed: with hybrids, stability chooses nothing.
+        as_plan(
+            {"method": 2, "seed": seed, "data": DATA, "relationships": {"half_splits": 1}}, "a simulation"
+        ),
         [own.with_answers(splits[name]) for name, own in quickstart.encoded.items()],
         [hybrids[name] for name in SWAPPED],
         quickstart.real.shared.contexts,

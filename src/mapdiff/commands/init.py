@@ -19,11 +19,13 @@ from mapdiff.runtime.remote import latest_revision
 DEPTH = 0.75
 
 
-def from_bundle(folder: Path, bundle: Path) -> None:
-    _write(folder, {"data": {"bundle": _relative(bundle, folder)}})
+def from_bundle(folder: Path, bundle: Path, method: int) -> None:
+    _write(folder, {"method": method, "data": {"bundle": _relative(bundle, folder)}})
 
 
-def from_checkpoints(folder: Path, pre: str, post: str, prompts: Path, layer: int | None) -> None:
+def from_checkpoints(
+    folder: Path, pre: str, post: str, prompts: Path, layer: int | None, method: int
+) -> None:
     data, source = Data(prompts=_relative(prompts, folder)), _source(pre, folder)
     bank = read_prompts(prompts, seed=0, heldout_families=data.heldout_families)
     model = describe(_source(pre, Path()), Path())
@@ -39,7 +41,14 @@ def from_checkpoints(folder: Path, pre: str, post: str, prompts: Path, layer: in
     # Without a chat template a model goes on to write the user's next turn.
     generation = {"stop_at_newline": not model.tokenizer.chat_template}
     _write(
-        folder, {"data": data, "checkpoints": checkpoints, "generation": generation, "instrument": instrument}
+        folder,
+        {
+            "method": method,
+            "data": data,
+            "checkpoints": checkpoints,
+            "generation": generation,
+            "instrument": instrument,
+        },
     )
 
 
@@ -75,7 +84,7 @@ def _write(folder: Path, given: dict[str, Any]) -> None:
     path, fresh = folder / PLAN_FILE, not folder.exists()
     if path.exists():
         raise Refusal(f"{path} exists. Edit it, or give the new study another folder.")
-    write_atomic(path, plan_text(as_plan({"method": 2} | given, str(path))).encode())
+    write_atomic(path, plan_text(as_plan(given, str(path))).encode())
     try:
         preflight(Study(folder))
     except Refusal:

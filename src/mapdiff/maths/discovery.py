@@ -9,7 +9,7 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.intervals import ALPHA, Clusters
 from mapdiff.maths.maps import MapPair
-from mapdiff.maths.relationships import assess, measure, overlap
+from mapdiff.maths.relationships import Evidence, assess, measure, overlap
 from mapdiff.maths.screen import Screen
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import States
@@ -44,21 +44,20 @@ def shortlist(
         pairs, shared, maps.penalty, half_splits, stable_rank, np.random.default_rng(seed)
     )
     pairs = pairs.assign(stability=kept, stable=kept >= stable_share)
-    return examine(pairs, fit, discovery, shared, behavior_change, delta, gated)
+    # This test only chooses, so it may reuse the fit rows, which hold most of a sparse feature's firings.
+    evidence = measure(pairs, shared, fit, fit, discovery, gated=gated)
+    return examine(pairs, evidence, fit, discovery, behavior_change, delta)
 
 
 def examine(
     pairs: pd.DataFrame,
+    evidence: Evidence,
     fit: Encoded,
     discovery: Encoded,
-    shared: SharedMap,
     behavior_change: Array,
     delta: float,
-    gated: bool,
 ) -> pd.DataFrame:
     """Add each pair's test on the fit and discovery rows, and whether it tracks behavior or is an echo."""
-    # This test only chooses, so it may reuse the fit rows, which hold most of a sparse feature's firings.
-    evidence = measure(pairs, shared, fit, fit, discovery, gated=gated)
     both = fit.states, discovery.states
     clusters = Clusters(np.hstack([s.items for s in both]), np.hstack([s.families for s in both]))
     test = assess(pairs, evidence, clusters, delta)

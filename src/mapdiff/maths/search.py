@@ -12,9 +12,8 @@ from mapdiff.maths.arrays import Array, centred, column_variances, correlation
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.intervals import ALPHA, Clusters, indicator
 from mapdiff.maths.maps import MapPair
-from mapdiff.maths.relationships import PAIR, measure, overlap, slopes
+from mapdiff.maths.relationships import PAIR, Evidence, overlap, slopes, with_shared_error
 from mapdiff.maths.screen import Screen
-from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.swap import Hybrids
 
 MOST_TRIED = 32  # context features, answer features and pairs in the search aimed at the behavior
@@ -92,7 +91,7 @@ def screened(
 
 
 def with_swap(
-    pairs: pd.DataFrame, shared: SharedMap, parts: tuple[Encoded, Encoded], hybrids: Hybrids, delta: float
+    pairs: pd.DataFrame, evidence: Evidence, parts: tuple[Encoded, Encoded], hybrids: Hybrids, delta: float
 ) -> pd.DataFrame:
     """`discovery.examine`'s table, judged and ranked again with the discovery rows' hybrids.
 
@@ -100,14 +99,11 @@ def with_swap(
     rows, and the adjusted slope's on the fit rows. Among so many pairs, either alone is often luck.
     """
     (fit, rows), sign = parts, np.sign(pairs.sensitivity.to_numpy())
-    on_fit, own = (measure(pairs, shared, fit, part, gated=False) for part in parts)
+    on_fit = {name: values[: len(fit.states)] for name, values in evidence.items()}
+    own = {name: values[len(fit.states) :] for name, values in evidence.items()}
     found = swap.slopes(own | swap.measure(pairs, rows, hybrids), rows.states.items, rows.states.families)
-    adjusted = zip(
-        slopes(fit.states.clusters, on_fit["activation"], on_fit["adjusted"]),
-        on_fit["shared_variance"][0],
-        strict=True,
-    )
-    found["adjusted"] = [slope.plus_variance(variance, shared.degrees) for slope, variance in adjusted]
+    adjusted = slopes(fit.states.clusters, on_fit["activation"], on_fit["adjusted"])
+    found["adjusted"] = [with_shared_error(slope, on_fit, r, 1) for r, slope in enumerate(adjusted)]
     p = {name: swap.p_values(found[name], sign) for name in ("writer", "reader", "adjusted")}
     z = {name: -special.ndtri(np.clip(values, 1e-300, 1 - 1e-9)) for name, values in p.items()}
     pairs = pairs.assign(**{name: [slope.value for slope in found[name]] for name in ("writer", "reader")})
@@ -121,7 +117,7 @@ def with_swap(
     size = (pairs.raw.where(pairs.in_reader, (pairs.raw + pairs.writer) / 2) * sign).fillna(0)
     order = np.lexsort((-size, ~passes))
     larger = pairs.iloc[order].assign(adjusted=pairs.raw, score=0.0, stable=True, passes=passes | in_reader)
-    spills = overlap(larger, np.vstack([on_fit["activation"], own["activation"]])[:, order], rows.saes.answer)
+    spills = overlap(larger, evidence["activation"][:, order], rows.saes.answer)
     pairs.loc[larger.index, "echo"] = discovery.echoes(larger, spills)
     return pairs.sort_values("evidence", ascending=False, kind="stable").reset_index(drop=True)
 
@@ -141,7 +137,8 @@ def choose(pairs: pd.DataFrame, *, most: int, fewest: int, swapped: bool) -> pd.
             if len(chosen) < full and row not in chosen and uses[feature] < MOST_A_FEATURE:
                 chosen[row], uses[feature] = name, uses[feature] + 1
 
-    passes = pairs.passes & (pairs.stable | swapped)
+    stable = pairs.stable | swapped  # the hybrids' evidence takes the place of the refits'
+    passes = pairs.passes & stable
     aimed = pairs.assign(passes=passes, size=pairs.raw.abs())[pairs.aimed]
     fill(
         "pressure",
@@ -157,7 +154,7 @@ def choose(pairs: pd.DataFrame, *, most: int, fewest: int, swapped: bool) -> pd.
         fill(name, lists[name], 1)
     fill(
         "filler",
-        pairs[~pairs.echo].sort_values(["stable", "p"], ascending=[False, True]),
+        pairs.assign(stable=stable)[~pairs.echo].sort_values(["stable", "p"], ascending=[False, True]),
         fewest - len(chosen),
     )
     return pairs.loc[list(chosen)].assign(chosen_as=list(chosen.values())).reset_index(drop=True)

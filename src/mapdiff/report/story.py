@@ -13,9 +13,9 @@ from mapdiff.report.words import label
 from mapdiff.store.run import Run
 
 SITES = {
-    "writer": "The change is in the writer: from the same context state, post answers differently.",
-    "reader": "The change is in the reader: post reads such prompts differently.",
-    "both": "The change is in both the reader and the writer.",
+    "writer": "The writer has a part in it: from the same context state, post answers differently.",
+    "reader": "The reader has a part in it: post reads such prompts differently.",
+    "both": "The reader and the writer both have a part in it.",
     "unclear": "The study cannot place this change in the reader or the writer.",
 }
 EDITS = {
@@ -97,7 +97,7 @@ def _relationships(results: Results) -> Iterator[str]:
         sign = 1 if row["sensitivity"] > 0 else -1
         seen = min(row["raw_low"] * sign, row["raw_high"] * sign) > 0 and row["passes_gate"]
         if row["replicated"] or (seen and row["site"] in ("reader", "both")):
-            standing = "Replicated" if row["replicated"] else "Not replicated as a changed map"
+            standing = "It replicated" if row["replicated"] else "A changed map is not established"
             site = SITES.get(row["site"], "")
             yield f"{row['sentence']} {site} {standing} (relationship {row['relationship']})."
     if results.table("pressure_features").empty and (results.prompts.kind == "neutral").any():
@@ -131,5 +131,5 @@ def _edits(results: Results) -> Iterator[str]:
 def _against_controls(results: Results, claim: str) -> str:
     own = results.claims[claim]
     if own["verdict"] == "gate_failed" and not results.gates[own["gates"][-1]]["passed"]:
-        return "Even the complete edit at this site failed its gate, so this test could show nothing."
+        return "This is no evidence: the complete edit at this site did not pass its gate before the freeze."
     return AGAINST_CONTROLS[own["verdict"]]

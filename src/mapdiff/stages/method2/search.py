@@ -46,9 +46,10 @@ def shortlist(
     rng = np.random.default_rng(plan.seed)
     kept = found.stability(pairs, shared, maps.penalty, how.half_splits, how.stable_rank, rng)
     pairs = pairs.assign(stability=kept, stable=kept >= how.stable_share.value)
-    pairs = discovery.examine(pairs, *parts, shared, change, delta, gated=bool(np.isfinite(change).any()))
+    evidence = relationships.measure(pairs, shared, parts[0], *parts, gated=bool(np.isfinite(change).any()))
+    pairs = discovery.examine(pairs, evidence, *parts, change, delta)
     if hybrids and len(pairs):
-        return search.with_swap(pairs, shared, parts, hybrids, delta)
+        return search.with_swap(pairs, evidence, parts, hybrids, delta)
     return pairs.assign(writer=np.nan, reader=np.nan, evidence=np.nan, in_reader=False)
 
 

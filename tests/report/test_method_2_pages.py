@@ -1,0 +1,46 @@
+"""The pages and the sentences of a run of method 2."""
+
+from studies import copy_of, mapdiff
+
+from mapdiff.report.results import Results
+from mapdiff.report.story import story
+from mapdiff.store.run import Run
+
+
+def test_the_front_page_says_what_changed_where_and_what_each_edit_reversed(swapped_run, words_of):
+    pages, figures = words_of(swapped_run)
+    run, front = Run(swapped_run), pages["index"].replace("−", "-").partition("The registered verdicts")[0]
+    reader = run.table("tables/swap_states.csv").set_index("term").share["reader"]
+    assert f"Of the change in answer states, {reader:.0%} (" in front
+    for row in run.table("tables/reversal.csv").itertuples():
+        assert f" {row.change:+z.2f} (" in front
+    assert "pre’s whole context state" in front and "This is no evidence" in front
+    for row in run.table("tables/relationships.csv").itertuples():
+        assert (
+            row.sentence in pages["relationships"]
+            and row.sentence in pages[f"relationship-{row.relationship}"]
+        )
+    assert {"reader-writer", "reversal"} <= figures.keys() and "pre reads, post writes" in pages["swap"]
+
+
+def test_a_sentence_gives_the_firing_rates_of_the_heldout_answers(account_run):
+    from mapdiff.saes.formats import load_sae
+
+    run = Run(account_run)
+    row, states = run.table("tables/relationships.csv").iloc[0], run.arrays("states/heldout.safetensors")
+    context, answer = (load_sae(account_run / "saes" / kind) for kind in ("context", "answer"))
+    where = (
+        sum(context.codes(states[f"context_{c}"], [row.context_feature])[:, 0] for c in ("pre", "post")) > 0
+    )
+    pre, post = (
+        (answer.codes(states[f"answer_{c}"][where], [row.answer_feature]) > 0).mean() for c in ("pre", "post")
+    )
+    assert f"go from {pre:.0%} to {post:.0%};" in row.sentence and abs(post - pre) > 0.2
+    assert any(said.startswith(row.sentence) for said in story(Results(run))["Relationships"])
+
+
+def test_a_bundles_site_and_summary_say_that_it_has_no_hybrids(account_run, words_of, tmp_path):
+    pages, figures = words_of(account_run)
+    assert "captured elsewhere" in pages["swap"] and "account" in figures and "reader-writer" not in figures
+    study, run = copy_of(account_run, tmp_path / "copy")
+    assert "as no hybrids were run" in " ".join(mapdiff("run", study, "--out", run).split())
