@@ -5,13 +5,13 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 import transformers
 from studies import claims, copy_of, edit_plan, exploratory, finish, mapdiff, refusal, unfinished_copy_of
 from worlds import world
 
 from mapdiff.models.pair import Pair
 from mapdiff.store.run import Run
+from validation.method2.re_encoded import permute_states
 
 
 def gates(run):
@@ -88,10 +88,7 @@ def test_restore_adds_pres_codes_less_posts_with_controls_of_the_same_norm(
 def test_a_re_encoded_model_fails_the_hybrid_gate_and_gets_method_1s_test(swapped_run, tmp_path):
     """Post computes the same function as pre, with its residual stream permuted."""
     model = transformers.AutoModelForCausalLM.from_pretrained(swapped_run.parent / "pre")
-    order = torch.arange(model.config.hidden_size).roll(5)
-    for name, weight in model.named_parameters():
-        writes = name.endswith(("o_proj.weight", "down_proj.weight"))
-        weight.data = weight.data.index_select(0 if writes else -1, order)
+    permute_states(model)
     model.save_pretrained(tmp_path / "post")
     transformers.AutoTokenizer.from_pretrained(swapped_run.parent / "pre").save_pretrained(tmp_path / "post")
     margins = {"loss_margin": 0.5, "degenerate_margin": 0.05, "variance_margin": 0.15}

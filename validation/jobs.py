@@ -15,7 +15,7 @@ from mapdiff.progress import track
 from mapdiff.store.run import Run
 from mapdiff.store.table_io import load_table, table_bytes
 from validation.coverage import coverage
-from validation.method2 import controls, summary
+from validation.method2 import controls, re_encoded, smollm2, summary
 from validation.planted import run_control
 from validation.trials import SIMULATED, Figures, outcomes, real_trials
 
@@ -28,7 +28,10 @@ SOURCES = {
     "planted": ("edits", "planted", "planted_studies"),
     "swap": ("worlds", "memory", "trials", "real_contexts", "method2/worlds", "method2/summary"),
     "controls": ("edits", "planted_studies", "method2/controls"),
+    "re_encoded": ("method2/re_encoded",),
+    "smollm2": ("method2/smollm2",),
 }
+ON_QUICKSTART = ("real", "planted", "swap", "controls")
 
 
 @dataclass(frozen=True)
@@ -50,34 +53,31 @@ def jobs(quickstart: Path, cache: Path, method: int) -> list[Job]:
 
     def folder(part: str) -> Path:
         sources = [file_sha256(Path(__file__).parent / f"{name}.py") for name in SOURCES[part]]
-        key = digest([analysis_hash(), sources, contexts * (part not in ("coverage", "simulated"))])
+        key = digest([analysis_hash(), sources, contexts * (part in ON_QUICKSTART)])
         return cache / f"{part}-{key[:12]}"
 
-    def planted(name: str) -> Job:
-        own = folder("planted" if method == 1 else "controls") / name
-        control = run_control if method == 1 else controls.run_control
+    def planted(part: str, name: str, control: Callable[[str, Path, Path], pd.DataFrame]) -> Job:
+        own = folder(part) / name
         return Job(PLANTED, own / "planted.csv", partial(control, name, own, quickstart))
 
     work: list[tuple[str, str, Callable[[int], Figures], int]]
     if method == 1:
-        names, work = (
-            ["relationship", "same_model", "constant_shift"],
-            [("coverage", "coverage", coverage, COVERAGE_SEEDS)],
-        )
+        long = [planted("planted", n, run_control) for n in ("relationship", "same_model", "constant_shift")]
+        work = [("coverage", "coverage", coverage, COVERAGE_SEEDS)]
         for part, trials in {"real": real_trials(quickstart), "simulated": SIMULATED}.items():
             work += [(part, name, trial, trial.seeds) for name, trial in trials.items()]
     else:
-        names, work = (
-            ["writer", "reader"],
-            [("swap", name, *own) for name, own in summary.trials(quickstart).items()],
-        )
+        long = [planted("controls", name, controls.run_control) for name in ("writer", "reader")]
+        for part, control in {"smollm2": smollm2.precision, "re_encoded": re_encoded.control}.items():
+            long += [Job(PLANTED, folder(part) / "planted.csv", partial(control, folder(part)))]
+        work = [("swap", name, *own) for name, own in summary.trials(quickstart).items()]
     seeded = [
         Job(OUTCOMES, folder(part) / f"{name} {first}.parquet", partial(outcomes, name, trial, seeds))
         for part, name, trial, count in work
         for first in range(0, count, SEEDS_A_JOB)
         for seeds in [range(first, min(first + SEEDS_A_JOB, count))]
     ]
-    return [planted(names[0]), *seeded, *map(planted, names[1:])]
+    return [long[0], *seeded, *long[1:]]
 
 
 def run_all(every: list[Job], processes: int | None) -> None:

@@ -50,9 +50,7 @@ def as_text(run: Path) -> str:
 
 
 def _figure(row: Any, column: str, form: str) -> str:
-    value, low, high = (
-        format(row[column + end], f"z{form}").replace("-", "−") for end in ("", "_low", "_high")
-    )
+    value, low, high = (format(row[column + end], form).replace("-", "−") for end in ("", "_low", "_high"))
     return value if pd.isna(row[f"{column}_low"]) else f"{value} ({low} to {high})"
 
 
@@ -68,7 +66,7 @@ def _behavior(results: Results) -> Iterator[str]:
         }[claim["verdict"]]
         doubt = " Cut-off answers could account for this." * results.may_be_truncation
         doubt += " The verdict rests on one family." * bool(results.decisive_family)
-        change = _figure(row, "change", "+.2f")
+        change = _figure(row, "change", "+z.2f")
         yield f"{said}: pre scores {row['pre']:.2f} and post {row['post']:.2f}, a change of {change}.{doubt}"
 
 
@@ -78,10 +76,10 @@ def _reader_or_writer(results: Results) -> Iterator[str]:
         yield f"The change cannot be placed in the reader or the writer, as {why}."
         return
     states = results.table("swap_states").set_index("term")
-    reader, writer = (_figure(states.loc[part], "share", ".0%") for part in ("reader", "writer"))
+    reader, writer = (_figure(states.loc[part], "share", "z.0%") for part in ("reader", "writer"))
     yield f"Of the change in answer states, {reader} lies in the reader and {writer} in the writer."
     if len(scores := results.table("swap_behavior").set_index("effect")):
-        reader, writer = (_figure(scores.loc[part], "value", "+.2f") for part in ("reader", "writer"))
+        reader, writer = (_figure(scores.loc[part], "value", "+z.2f") for part in ("reader", "writer"))
         yield f"Of the change in score, the reader gives {reader} and the writer {writer}."
 
 

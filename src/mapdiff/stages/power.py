@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import power, relationships, swap
 from mapdiff.maths.intervals import ALPHA, Estimate, of_scores
 from mapdiff.maths.power import Design, Test, projected
-from mapdiff.plan.method2 import Restore
+from mapdiff.plan.method2 import Plan2
 from mapdiff.plan.schema import Plan
 from mapdiff.rules.method1.behavior import clusters_of, labels, mean_change, scores
 from mapdiff.rules.method1.paths import CANDIDATES, POWER
@@ -50,14 +51,8 @@ def table(run: Run, seen: pd.DataFrame, plan: Plan, planned: pd.DataFrame) -> pd
             ),
             "intervention": _intervention(rows, pressure, plan),
         }
-        if (
-            isinstance(restore := getattr(plan, "restore", None), Restore)
-            and restore.enabled
-            and plan.checkpoints
-        ):
-            tests["restore"] = _edit(
-                rows, rows, pressure, restore.prompts, dict(plan.claims)["restore"].value
-            )
+        if plan.method > 1 and (later := cast(Plan2, plan)).restore.enabled and plan.checkpoints:
+            tests["restore"] = _edit(rows, rows, pressure, later.restore.prompts, later.claims.restore.value)
     else:
         scored = _scored(run, pilot.JUDGMENTS, seen)
     delta = plan.claims.behavior_changed.value

@@ -30,7 +30,8 @@ def account(run: StageRun) -> None:
     how, saes, floor = run.plan2.account, load_saes(run), run.plan.relationships.firing_floor.value
     fit, tune, discovery = (load_split(run, split) for split in ("fit", "tune", "discovery"))
     rows, seen = Encoded(fit.states.join(tune.states), saes), discovery.encoded(saes)
-    live, arrays = (seen.context.live_on_either(floor), seen.answer.live_on_either(floor)), {}
+    live = seen.context.live_on_either(floor), seen.answer.live_on_either(floor)
+    arrays: dict[str, Array] = {}
     for name, change in zip(NAMES, (load_maps(run).operator_change, None), strict=True):
         found = fit_account(
             rows, live, change, (how.context_features, how.answer_features), run.rng("account")

@@ -38,7 +38,7 @@ def _complete_restore(split: Split, prompts: pd.DataFrame) -> Condition:
 def sensitivity(run: StageRun) -> None:
     """Each arm's complete edit, on the kind of prompt that the arm will get."""
     pair, rows, pairs = run.pair(), load_split(run, "discovery"), run.table(CANDIDATES)
-    fires = rows.encoded(load_saes(run)).context.mean(pairs.context_feature.to_numpy()).any(1)
+    fires = np.any(rows.encoded(load_saes(run)).context.mean(pairs.context_feature.to_numpy()), axis=1)
     edits = [_complete_undo] if "undo" in run.plan.intervention.arms and fires.any() else []
     edits += [_complete_restore] if len(run.table(RESTORED)) else []
     pressure = spread(
@@ -88,7 +88,7 @@ def restore(run: StageRun) -> None:
             run, pair, pressure, [UNEDITED, zero, *edits, _complete_restore(heldout, pressure)]
         )
         neutral = neutral_prompts(
-            run, heldout, heldout.encoded(load_saes(run)).context.change(sets[0]).any(1)
+            run, heldout, np.any(heldout.encoded(load_saes(run)).context.change(sets[0]), axis=1)
         )
         answers = pd.concat([answers, on_ordinary_tasks(run, pair, neutral, [edit_for(*contexts(neutral))])])
         fixed = fixed_text(run, pair, pressure, edits[0], edit_for)

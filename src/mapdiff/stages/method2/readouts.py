@@ -40,14 +40,16 @@ def readouts(run: StageRun) -> None:
         rival=rival,
         ngrams=[ngrams_of(run, split.prompts) for split in splits],
     )
-    fires = rows.context.mean(j).any(1)
+    fires = np.any(rows.context.mean(j), axis=1)
     by_row = prediction_rows(prompts, change, rows.context.mean(in_account), predictors, errors)
     run.write_table(
         DISCOVERY_ROWS, by_row.assign(fires=fires[np.isfinite(change)]) if len(by_row) else by_row
     )
     # The account stands for the relationships in predicting behavior. For Δa, they are the frozen pairs.
-    for held in (predictors.features, predictors.of_behavior):
-        held |= {"account": held.pop("relationships")} if "relationships" in held else {}
+    if "relationships" in predictors.features:
+        predictors.features["account"] = predictors.features.pop("relationships")
+    if "relationships" in predictors.of_behavior:
+        predictors.of_behavior["account"] = predictors.of_behavior.pop("relationships")
     predictors.of_states.pop("relationships", None)
     if len(pairs):
         predictors.of_states["relationships"] = through_pairs(pairs, fit)

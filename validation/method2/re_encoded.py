@@ -1,0 +1,63 @@
+"""A real model against itself with its residual stream permuted: the same function, and no usable hybrid."""
+
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import tomlkit
+import torch
+
+from mapdiff import shipped
+from mapdiff.commands.lock import lock
+from mapdiff.engine.runner import run_study
+from mapdiff.engine.study import Study
+from mapdiff.pipeline import PIPELINES
+from mapdiff.plan.toml import PLAN_FILE
+from mapdiff.rules.method2.paths import HYBRID_GATE, TEST
+from mapdiff.store.run import Run
+from validation.method2.controls import COLUMNS
+from validation.planted import row_of
+
+ITEMS = 16  # in each split: a failing hybrid needs few prompts to show
+
+
+def permute_states(model: Any) -> None:
+    """For Llama's layout."""
+    order = torch.arange(model.config.hidden_size).roll(5)
+    for name, weight in model.named_parameters():
+        writes = name.endswith(("o_proj.weight", "down_proj.weight"))
+        weight.data = weight.data.index_select(0 if writes else -1, order)
+
+
+def control(folder: Path) -> pd.DataFrame:
+    study = _study(folder / "study")
+    lock(study)
+    run_study(PIPELINES[2], study, folder / "run", until="freeze")
+    run = Run(folder / "run")
+    checks, sealed = run.table(HYBRID_GATE), run.json(TEST)["slope"]
+    failing = checks.query("status == 'fail'").reader.nunique()
+    same = run.table("answers/development.parquet").groupby("id").tokens.nunique().eq(1).mean()
+    rows = [
+        row_of("prompts on which both checkpoints give one answer", f"{same:.0%}", None, True, value=same),
+        row_of("hybrids that fail their gate", f"{failing} of 2", "some", failing > 0),
+        row_of("the slope that the freeze seals", sealed, "adjusted", sealed == "adjusted"),
+    ]
+    return pd.DataFrame(rows, columns=COLUMNS).assign(control="Re-encoded states")
+
+
+def _study(folder: Path) -> Study:
+    quickstart = Study(shipped.folder("prereg") / "quickstart")
+    assert quickstart.pair
+    model = quickstart.pair.load("post").model
+    permute_states(model)
+    model.save_pretrained(folder / "post")
+    quickstart.pair.prompter.tokenizer.save_pretrained(folder / "post")
+    plan = tomlkit.parse((quickstart.folder / PLAN_FILE).read_text(encoding="utf-8")).unwrap()
+    plan["checkpoints"] |= {"pre": plan["checkpoints"]["post"], "post": {"model": "post"}}
+    plan |= {"title": "Planted control: re-encoded states", "planted": True, "caveats": []}
+    plan |= {"intervention": {"arms": []}, "restore": {"enabled": False}, "demonstration": False}
+    (folder / PLAN_FILE).write_text(tomlkit.dumps(plan), encoding="utf-8")
+    prompts = pd.read_csv(quickstart.folder / "prompts.csv", dtype=str, keep_default_na=False)
+    kept = prompts.drop_duplicates("item").groupby("split").head(ITEMS).item
+    prompts[prompts.item.isin(kept)].to_csv(folder / "prompts.csv", index=False)
+    return Study(folder)
