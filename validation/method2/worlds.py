@@ -75,8 +75,11 @@ def load(folder: Path) -> Quickstart:
 
 
 def trial(folder: Path, kind: str, amount: float, seed: int) -> Figures:
+    return study(load(folder), kind, amount, seed)
+
+
+def study(quickstart: Quickstart, kind: str, amount: float, seed: int) -> Figures:
     """A study's search and test, in which the quickstart's pairs aimed at the behavior take their places."""
-    quickstart = load(folder)
     splits, hybrids, truth = quickstart.world(kind, amount, np.random.default_rng(seed))
     _, test = search_and_test(
         # One pair of refits, for speed: with hybrids, stability chooses nothing.
