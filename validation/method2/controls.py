@@ -41,11 +41,13 @@ def run_control(name: str, folder: Path, quickstart: Path) -> pd.DataFrame:
 
 
 def _control(name: str, run: Run, planted: pd.DataFrame) -> Iterator[Row]:
-    sites, claims = (
-        ", ".join(sorted(set(planted.site))) or "none frozen",
-        {c["id"]: c for c in run.json(CLAIMS)["claims"]},
+    claims, sites = {c["id"]: c for c in run.json(CLAIMS)["claims"]}, planted.site.value_counts()
+    yield row_of(
+        "class of the pairs whose context feature follows the trigger",
+        ", ".join(f"{count} {site}" for site, count in sites.items()) or "none frozen",
+        f"some {name}, and the rest unclear",
+        set(sites.index) - {"unclear"} == {name},
     )
-    yield row_of("class of the pairs whose context feature follows the trigger", sites, name, sites == name)
     replicated = run.table(RELATIONSHIPS).replicated if name == "reader" else planted.replicated
     wanted = "some" if name == "writer" else "none"
     met = replicated.any() == (name == "writer")
@@ -62,9 +64,8 @@ def _control(name: str, run: Run, planted: pd.DataFrame) -> Iterator[Row]:
         REVERSED,
     )
     yield row_of(f"the claim {claim}", claims[claim]["verdict"], None, True)
-    if (
-        name == "reader"
-    ):  # the edit changes no answer state on fixed text, so Undo's site cannot move behavior
+    # The reader's edit changes no answer state on fixed text, so Undo's site cannot move behavior.
+    if name == "reader":
         verdict = claims["intervention"]["verdict"]
         yield row_of(
             "the claim intervention, at a site that cannot move behavior",
