@@ -105,6 +105,9 @@ def _simulated(*reads: Callable[[Memory, World], Figures], seeds: int = 200, **r
 
 MOVED = 0.3
 EFFECTS, SIZES = (0.05, 0.1, 0.15, 0.25, 0.5), (0.4, 1.0)
+FEW_SCORES = Recipe(
+    movement=MOVED, shift=3, planted=8, converge=True, drive=0.2, size=2, scored=0.06, score_noise=0.15
+)
 SIMULATED = {
     "nothing": _simulated(),
     "shift": _simulated(terms, shift=2),
@@ -116,18 +119,7 @@ SIMULATED = {
     "bystander": _simulated(movement=MOVED, planted=1, bystander=True),
     "unseen": _simulated(gated, planted=1, unseen=True),
     "no_signal": _simulated(gated, signal=False),
-    "few_scores": _simulated(
-        verdicts,
-        seeds=100,
-        movement=MOVED,
-        shift=3,
-        planted=8,
-        converge=True,
-        drive=0.2,
-        size=2,
-        scored=0.06,
-        score_noise=0.15,
-    ),
+    "few_scores": Trial(partial(simulate, FEW_SCORES), (verdicts,), 100),
     **{
         f"sweep {effect:g} {size:g}": _simulated(
             verdicts,

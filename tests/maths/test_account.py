@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from sklearn.linear_model import orthogonal_mp
 
-from mapdiff.maths.account import _matching_pursuit, fit_account
+from mapdiff.maths.account import _matching_pursuit, fit_account, sensitivities
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.maps import fit_maps
-from validation.worlds import FEATURES, Recipe, simulate
+from validation.worlds import FEATURES, WIDTH, Recipe, simulate
 
 
 def fitted(planted, with_maps=True):
@@ -33,6 +33,14 @@ def test_planted_relationships_come_first_and_predict_new_families(with_maps):
     assert set(zip(world.truth.context_feature, world.truth.answer_feature, strict=True)) <= first
     assert r2 > 0.05 and len(set(account.context)) <= 5 and np.bincount(account.context).max() <= 2
     assert np.count_nonzero(account.weights[0]) == (account.context == account.context[0]).sum()
+
+
+def test_a_terms_sensitivity_is_its_entry_of_s():
+    world, account, _ = fitted(3)
+    saes, change = world.saes, np.random.default_rng(0).normal(size=(WIDTH, WIDTH))
+    whole = saes.answer.encoder @ change @ saes.context.decoder.T
+    found = sensitivities(account.terms(Encoded(world.states, saes)), change, saes)
+    np.testing.assert_allclose(found, whole[account.answer, account.context])
 
 
 def test_with_no_change_the_account_predicts_nothing():

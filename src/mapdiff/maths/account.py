@@ -11,11 +11,10 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.maths.arrays import Array, column_means, column_variances
-from mapdiff.maths.features import Encoded
+from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.readouts import crossed_folds
 
 CONTEXT_POOL, ANSWER_POOL = 256, 64  # features that may be chosen: in all, and for each context feature
-FLOOR = 0.25  # the least entry of S that may be chosen, as a share of the largest
 TRIED = 6  # context features whose sparse fit is tried at each step
 RIDGE = 0.05  # as a share of each term's sum of squares
 
@@ -47,6 +46,12 @@ class Account:
         )
 
 
+def sensitivities(terms: pd.DataFrame, operator_change: Array, saes: Saes) -> Array:
+    """The entries of S = E ΔM D at these terms, [T]."""
+    j, k = terms.context_feature.to_numpy(), terms.answer_feature.to_numpy()
+    return ((saes.answer.encoder[k] @ operator_change) * saes.context.decoder[j]).sum(1)
+
+
 class _Moments(NamedTuple):
     gram: Array  # ZᵀZ, [J, J]
     cross: Array  # ZᵀY, [J, a]
@@ -69,7 +74,7 @@ def fit_account(
     """At most `sizes` of the `live` context features, and of answer features for each.
 
     They are drawn from the largest entries of S. Without `operator_change`, the covariance of z̄ with Δa
-    takes its place, with no floor, which gives the rival that does not use the maps.
+    takes its place, which gives the rival that does not use the maps.
     """
     states, (context_sae, sae), (context, answer) = rows.states, rows.saes, live
     codes, y = rows.context.only(context).mean, states.answer_change.astype(float)
@@ -81,11 +86,7 @@ def fit_account(
     strength = np.linalg.norm(guide, axis=1) * (sd > 0)
     pool = np.argsort(-strength, kind="stable")[: min(CONTEXT_POOL, np.count_nonzero(strength))]
     read = np.abs(guide[pool] @ sae.encoder[answer].T) / np.maximum(rows.answer_sd(answer), 1e-12)
-    large = read >= (0 if operator_change is None else FLOOR * read.max(initial=0))
-    pool, read, large = (own[large.any(1)] for own in (pool, read, large))
-    largest = np.argsort(-read, axis=1, kind="stable")[:, :ANSWER_POOL]
-    allowed = [answer[order[:count]] for order, count in zip(largest, large.sum(1), strict=True)]
-    z = codes[:, pool].toarray()
+    allowed, z = answer[np.argsort(-read, axis=1, kind="stable")[:, :ANSWER_POOL]], codes[:, pool].toarray()
 
     def moments(own: Array, centre: Array) -> _Moments:
         centred = z[own] - z[centre].mean(0)

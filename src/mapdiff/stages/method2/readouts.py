@@ -6,6 +6,7 @@ import pandas as pd
 from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import edits, relationships, swap
 from mapdiff.maths.arrays import Array
+from mapdiff.maths.account import sensitivities
 from mapdiff.maths.features import Encoded, matched_controls
 from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.predictors import fit_predictors, through_pairs
@@ -23,16 +24,18 @@ RESTORED = "frozen/restore.csv"
 
 
 def readouts(run: StageRun) -> None:
-    how, pairs = run.plan.relationships, run.table(CANDIDATES)
+    how, pairs, maps = run.plan.relationships, run.table(CANDIDATES), load_maps(run)
     splits = [load_split(run, split) for split in ("fit", "tune", "discovery")]
     fit, tune, rows = (split.encoded(load_saes(run)) for split in splits)
     prompts, j, k = splits[2].prompts, pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
     account, rival = (own.terms(rows) for own in load_accounts(run).values())
+    # Its refitted weights would absorb S, and leave the account no different from its rival.
+    account["sensitivity"] = sensitivities(account, maps.operator_change, rows.saes)
     change, in_account = behavior_change(run, prompts, "development"), account.context_feature.to_numpy()
     predictors, errors = fit_predictors(
         account,
         matched_controls(rows.context, in_account, how.control_sets, run.rng("account controls")),
-        load_maps(run),
+        maps,
         (fit, tune, rows),
         change,
         firing_floor=how.firing_floor.value,
