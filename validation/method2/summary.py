@@ -70,6 +70,7 @@ def _rows(worlds: dict[str, pd.DataFrame]) -> Iterator[Row]:
         title, found = f"Three writer relationships of {size:g} sd", worlds[_name("writer", size)]
         yield _rate(title, "those that replicate", found.recovered, Target(f"at least {least:.0%}", least))
         yield _rate(title, "those that are frozen", found.frozen, None)
+        yield _rate(title, "those whose writer slope passes, with Holm’s correction", found.in_writer, None)
     for name, (_, title) in GAINS.items():
         found, power = worlds[f"swap {name}"], Target(f"at least {POWER:.0%}", POWER)
         yield _rate(title, "beats_baselines is supported", found.supported, power)

@@ -94,4 +94,9 @@ def study(quickstart: Quickstart, kind: str, amount: float, seed: int) -> Figure
     if truth is None:
         return {"any_replicated": float(test.replicated.any())}
     planted = truth[PAIR].merge(test)
-    return {"recovered": planted.replicated.sum() / len(truth), "frozen": len(planted) / len(truth)}
+    counts = {
+        "frozen": len(planted),
+        "in_writer": planted.site.isin(["writer", "both"]).sum(),
+        "recovered": planted.replicated.sum(),
+    }
+    return {name: count / len(truth) for name, count in counts.items()}
