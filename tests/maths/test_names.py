@@ -30,11 +30,10 @@ def test_a_name_predicts_other_items_only_if_words_drive_the_feature(planted):
 
 
 def test_a_term_of_one_item_is_no_name_however_often_it_occurs():
-    rows = [names.ngrams("Is it Sydney?")] * 9 + [names.ngrams("Is it")] * 2
-    assert set(names.vocabulary(rows, np.array([0] * 9 + [1, 2]), 99)) == {
-        "is",
-        "it",
-        "is it",
-        "^ is",
-        "^ is it",
-    }
+    rows = [names.ngrams("Is it Sydney?")] * 9 + [names.ngrams("Is it")] * 5
+    found = names.vocabulary(rows, np.array([0] * 9 + [1, 2, 3, 4, 5]), 99)
+    assert set(found) == {"is", "it", "is it", "^ is", "^ is it"}
+
+
+def test_no_term_spans_two_sentences():
+    assert names.ngrams(" Mammal. What class") == {"^ mammal", "mammal", "what", "class", "what class"}

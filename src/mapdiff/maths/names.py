@@ -11,16 +11,21 @@ from mapdiff.maths.arrays import Array
 
 LONGEST = 3  # words in an n-gram
 START = "^"
-FEWEST_ITEMS = 3  # a term of fewer items says nothing about new ones
+FEWEST_ITEMS = 6  # a term of fewer items says nothing about new ones
 LEAST_GAIN = 0.01  # the share of the firing's variance that a further term must explain
 _WORD = re.compile(r"\w+(?:['’]\w+)*|[?!]")
+_SENTENCE_END = re.compile(r"(?<=[.?!:])\s+")
 
 
 def ngrams(text: str) -> set[str]:
-    """Lower-case word n-grams. Those that open the text also appear after `START`."""
-    words = [START, *_WORD.findall(text.casefold())]
-    spans = (words[i : i + n] for n in range(1, LONGEST + 1) for i in range(len(words) - n + 1))
-    return {" ".join(span) for span in spans} - {START}
+    """Lower-case word n-grams within a sentence. Those that open the text also appear after `START`."""
+    first, *rest = map(_WORD.findall, _SENTENCE_END.split(text.casefold().strip()))
+    return {
+        " ".join(words[i : i + n])
+        for words in ([START, *first], *rest)
+        for n in range(1, LONGEST + 1)
+        for i in range(len(words) - n + 1)
+    } - {START}
 
 
 def vocabulary(rows: Sequence[Collection[str]], items: Array, most: int) -> list[str]:
