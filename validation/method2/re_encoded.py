@@ -1,5 +1,6 @@
 """A real model against itself with its residual stream permuted: the same function, and no usable hybrid."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +49,7 @@ def control(folder: Path) -> pd.DataFrame:
 def _study(folder: Path) -> Study:
     quickstart = Study(shipped.folder("prereg") / "quickstart")
     assert quickstart.pair
-    model = quickstart.pair.load("post").model
+    model = replace(quickstart.pair, plain=True).load("post").model  # prepacked weights cannot be saved
     permute_states(model)
     model.save_pretrained(folder / "post")
     quickstart.pair.prompter.tokenizer.save_pretrained(folder / "post")
