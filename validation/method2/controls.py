@@ -63,7 +63,8 @@ def _control(name: str, run: Run, planted: pd.DataFrame) -> Iterator[Row]:
         run.table(REVERSAL).query("edit == @edit"),
         REVERSED,
     )
-    yield row_of(f"the claim {claim}", claims[claim]["verdict"], None, True)
+    for own in (claim, "beats_baselines"):
+        yield row_of(f"the claim {own}", claims[own]["verdict"], None, True)
     # The reader's edit changes no answer state on fixed text, so Undo's site cannot move behavior.
     if name == "reader":
         verdict = claims["intervention"]["verdict"]
