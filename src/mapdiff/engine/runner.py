@@ -141,8 +141,8 @@ def _record(
     )
     assert seal
     record = {"stage": stage.name, "heldout": heldout, "seal": seal.data["seal"], "code": stage.code}
-    record |= {"settings": {name: hashes[name] for name in sorted(settings)}, "versions": library_versions()}
-    ledger.append("stage", record | more, files)
+    read = {name: hashes.get(name) for name in sorted(settings)}  # an earlier release's seal lacks later keys
+    ledger.append("stage", record | {"settings": read, "versions": library_versions()} | more, files)
 
 
 def _reuse(pipeline: Pipeline, source: Run, ledger: Ledger) -> None:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
-from scipy import sparse, stats
+from scipy import sparse
 
 from mapdiff.maths.arrays import Array
 
@@ -74,7 +74,8 @@ def fit_name(terms: sparse.csr_array, fires: Array, most: int) -> tuple[list[int
 
 def auc(score: Array, fires: Array) -> float:
     """The area under the ROC curve, with ties counted as half. NaN if `fires` is constant."""
-    hits, misses = fires.sum(), (~fires).sum()
-    if not (hits and misses):
+    hits, misses = score[fires], np.sort(score[~fires])
+    if not (len(hits) and len(misses)):
         return np.nan
-    return float((stats.rankdata(score)[fires].sum() - hits * (hits + 1) / 2) / (hits * misses))
+    below = np.searchsorted(misses, hits, "left") + np.searchsorted(misses, hits, "right")
+    return float(below.mean() / (2 * len(misses)))

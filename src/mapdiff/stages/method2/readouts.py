@@ -5,8 +5,8 @@ import pandas as pd
 
 from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import edits, relationships, swap
-from mapdiff.maths.arrays import Array
 from mapdiff.maths.account import sensitivities
+from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, matched_controls
 from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.predictors import fit_predictors, through_pairs
