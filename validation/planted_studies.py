@@ -108,7 +108,8 @@ def planted_study(name: str, folder: Path, quickstart: Run) -> PlantedStudy:
     plan["intervention"] = {"arms": ["undo"], "doses": [], "prompts": 96}
     del plan["demonstration"]
     if name in ("writer", "reader"):
-        plan["restore"]["enabled"] = name == "reader"  # no context moves under an edit of the writer
+        # No context moves under an edit of the writer.
+        plan["restore"] = {"enabled": name == "reader", "prompts": 128}
     else:
         del plan["method"], plan["relationships"], plan["restore"]
     folder.mkdir(parents=True, exist_ok=True)
