@@ -47,3 +47,10 @@ def test_the_published_rates_follow_from_the_recorded_outcomes(recorded):
     }
     again = parse_table(TABLE, table_bytes(TABLE, summary.targets(recorded)))
     pd.testing.assert_frame_equal(again, load_table(TABLE, RESULTS / "method2.csv").head(len(again)))
+
+
+def test_the_world_with_a_gain_gives_its_recorded_outcomes(recorded):
+    """So a change to how the account predicts behavior cannot leave the published rates standing."""
+    trial, _ = summary.trials(RESULTS)["swap gain"]
+    found = [trial(seed)["gain"] for seed in range(2)]
+    assert found == pytest.approx(recorded["swap gain"].gain[:2].tolist(), abs=1e-3)
