@@ -45,8 +45,8 @@ def _control(name: str, run: Run, planted: pd.DataFrame) -> Iterator[Row]:
     yield row_of(
         "class of the pairs whose context feature follows the trigger",
         ", ".join(f"{count} {site}" for site, count in sites.items()) or "none frozen",
-        f"some {name}, and the rest unclear",
-        set(sites.index) - {"unclear"} == {name},
+        f"all {name}",
+        set(sites.index) == {name},
     )
     replicated = run.table(RELATIONSHIPS).replicated if name == "reader" else planted.replicated
     wanted = "some" if name == "writer" else "none"
