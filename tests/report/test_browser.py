@@ -12,6 +12,13 @@ from mapdiff.report.text import interval, printable, show
 from mapdiff.store.run import Run
 
 
+def follow(page, link):
+    """A click returns once the navigation has begun, so wait for the page that it leads to."""
+    target = link.evaluate("(link) => link.closest('a').href")
+    link.click()
+    page.wait_for_url(lambda url: url == target)
+
+
 def test_every_page_fits_a_phone_and_every_link_leads_somewhere(site, page):
     links, anchors = set(), {}
     for path in site.glob("*.html"):
@@ -40,7 +47,7 @@ def test_the_front_page_answers_each_question_with_its_numbers_and_shows_the_gat
         row = page.locator(".summary tr", has_text=words.QUESTIONS[claim["id"]].asks)
         assert words.answer(claim) in row.inner_text()
         assert row.locator(".badge").first.inner_text() == words.label(claim["verdict"])
-        row.get_by_role("link").click()
+        follow(page, row.get_by_role("link"))
         numbers = [text.split("\n")[0].strip() for text in page.locator(":target dd").all_inner_texts()]
         assert numbers == [
             show(claim["estimate"]),
@@ -51,7 +58,7 @@ def test_the_front_page_answers_each_question_with_its_numbers_and_shows_the_gat
         ]
     assert page.locator(".gates a").count() == len(decided["gates"]) == 3
     for gate in decided["gates"]:
-        page.locator(".gates").get_by_role("link", name=words.label(gate["id"])).click()
+        follow(page, page.locator(".gates").get_by_role("link", name=words.label(gate["id"])))
         assert page.inner_text(":target h3 .badge") == ("pass" if gate["passed"] else "fail")
     facts = page.inner_text(".facts")
     assert "../pre" in facts and "../post" in facts and "Amendments: 1, of which 1 after" in facts
@@ -72,8 +79,8 @@ def test_each_figure_has_labelled_axes_intervals_alt_text_a_url_and_its_data(sit
         assert re.search(r"\d \(−?[\d.]+ to −?[\d.]+\)", figure.locator("img").get_attribute("alt")), name
         data = figure.locator("figcaption a")
         assert file_sha256(site / data.get_attribute("href")) == Run(site.parent).sha256(data.inner_text())
-        figure.locator("img").click()
-        page.wait_for_url(f"**/figures/{name}.svg")
+        follow(page, figure.locator("img"))
+        assert page.url.endswith(f"/figures/{name}.svg")
         assert re.search(r"95%\sinterval", " ".join(page.locator("text").all_text_contents())), name
         edge, *boxes = page.locator("svg, text").evaluate_all(
             "(parts) => parts.map((part) => part.getBoundingClientRect().toJSON())"
@@ -89,7 +96,7 @@ def test_a_relationships_page_shows_its_slopes_and_the_stored_examples(site, pag
     answers = run.table("answers/heldout.parquet").set_index(["checkpoint", "id"]).text.map(printable)
     for row in run.table("tables/relationships.csv").itertuples():
         page.goto((site / "relationships.html").as_uri())
-        page.get_by_role("link", name=f"Relationship {row.relationship}").click()
+        follow(page, page.get_by_role("link", name=f"Relationship {row.relationship}"))
         slopes = [text.split("\n")[0] for text in page.locator("table").first.locator("td").all_inner_texts()]
         assert slopes[:2] == [show(row.pre), show(row.post)]
         top = run.table("rows/examples.parquet").query(f"relationship == {row.relationship}")
@@ -106,7 +113,7 @@ def test_a_relationships_page_shows_its_slopes_and_the_stored_examples(site, pag
 
 def test_the_plan_page_shows_the_amendment_and_puts_ungrounded_thresholds_first(site, page):
     page.goto((site / "index.html").as_uri())
-    page.get_by_role("link", name="Ungrounded thresholds").click()
+    follow(page, page.get_by_role("link", name="Ungrounded thresholds"))
     assert "After the held-out rows were opened." in page.inner_text("ol")
     first = page.locator("#thresholds ~ .scroll tbody tr").first
     assert first.inner_text().split() == ["claims.behavior_changed", "0.2", "ungrounded"]
@@ -129,10 +136,10 @@ def test_each_claim_leads_to_its_artifact_its_hash_and_its_rule(site, page):
         assert ("exploratory" in card.inner_text()) == (id_ == "behavior_changed")
         copy = site / card.get_by_role("link", name=claim["artifact"]).get_attribute("href")
         assert file_sha256(copy) == claim["sha256"]
-        card.get_by_role("link", name="SHA-256").click()
+        follow(page, card.get_by_role("link", name="SHA-256"))
         assert claim["sha256"] in page.inner_text(":target")
         page.go_back()
-        card.get_by_role("link", name="Sealed rule").click()
+        follow(page, card.get_by_role("link", name="Sealed rule"))
         assert claim["rule"] in page.inner_text(":target")
 
 
