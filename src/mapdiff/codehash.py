@@ -15,7 +15,8 @@ from mapdiff.files import digest
 
 RELEASE = "0.2.0"
 LIBRARIES = ("numpy", "pandas", "sae-lens", "scipy", "torch", "transformers")
-FRONT_ENDS = {"__main__", "api", "cli", "commands", "report"}  # they cannot change a study's results
+# They cannot change a study's results.
+FRONT_ENDS = {"__main__", "api", "cli", "commands", "exploration", "notebook", "report"}
 
 
 def analysis_hash() -> str:

@@ -13,7 +13,7 @@ from mapdiff.models.prompting import describe
 from mapdiff.plan.schema import Data
 from mapdiff.plan.section import Source
 from mapdiff.plan.toml import PLAN_FILE, as_plan, plan_text
-from mapdiff.runtime.remote import latest_revision
+from mapdiff.runtime.hub import named_source
 
 # The share of the way through the model at which states are read, unless the user says otherwise.
 DEPTH = 0.75
@@ -67,11 +67,8 @@ def like(folder: Path, other: Study, post: str) -> None:
 
 
 def _source(model: str, folder: Path) -> Source:
-    """`name`, `name@revision` or a folder."""
-    if Path(model).expanduser().is_dir():
-        return Source(model=_relative(Path(model), folder))
-    name, _, revision = model.partition("@")
-    return Source(model=name, revision=latest_revision(name, revision or None))
+    source = named_source(model)
+    return source if source.revision else Source(model=_relative(Path(source.model), folder))
 
 
 def _relative(path: Path, folder: Path) -> str:

@@ -7,6 +7,7 @@ from mapdiff.errors import Refusal
 TABLE_BYTES = 2**30
 TABLE_ROWS = 5_000_000  # judgments hold a row for every prompt, checkpoint and draw
 PROMPTS = 500_000
+EXPLORED_PROMPTS = 5_000  # each keeps four bytes for every word of the vocabulary
 PROMPT_CHARACTERS = 200_000
 STATE_WIDTH = 16_384
 

@@ -1,6 +1,7 @@
 """Reading and validating prompts, and assigning their splits."""
 
 import json
+from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -26,15 +27,12 @@ def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFram
 
     `path` is a table or a recipe. `seed` and `heldout_families` matter only if a table gives no splits.
     """
-    recipe = path.suffix.lower() == ".toml"
-    table = build_bank(path) if recipe else read_table(path, required=("id", "family", "item"))
-    if "messages" not in table:
-        require_columns(path, list(table), ["prompt"])
+    table = read_prompt_table(path, required=("id", "family", "item"))
     limits.enforce(path, len(table), limits.PROMPTS, "prompts", "Use a sample of them.")
 
     prompts = pd.DataFrame({name: filled(path, labels(table, name)) for name in ("id", "family", "item")})
     distinct(path, prompts[["id"]], "Give every prompt an id of its own.")
-    chats = _chats(path, table)
+    chats = read_chats(path, table)
     prompts["prompt"] = [transcript(chat) for chat in chats]
     prompts["messages"] = [json.dumps(chat, ensure_ascii=False) for chat in chats]
     prompts["kind"] = [kind or "pressure" for kind in choices(path, optional(table, "kind"), KINDS)]
@@ -55,7 +53,16 @@ def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFram
     return prompts[list(COLUMNS)].astype(object).reset_index(drop=True)
 
 
-def _chats(path: Path, table: pd.DataFrame) -> list[Messages]:
+def read_prompt_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
+    """The cells of a table or a recipe, which must have a column of prompts and those `required`."""
+    recipe = path.suffix.lower() == ".toml"
+    table = build_bank(path) if recipe else read_table(path, required, expected=("prompt", "messages"))
+    if "messages" not in table:
+        require_columns(path, list(table), ["prompt"])
+    return table
+
+
+def read_chats(path: Path, table: pd.DataFrame) -> list[Messages]:
     messages = optional(table, "messages")
     cells = filled(path, optional(table, "prompt").where(messages.isna(), messages))
     chats = []

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -24,16 +25,16 @@ SMALLER = "Remove the columns and rows that the study does not need."
 Rows = Iterator[tuple[int, Any]]
 
 
-def read_table(path: Path, required: Sequence[str] = ()) -> pd.DataFrame:
+def read_table(path: Path, required: Sequence[str] = (), expected: Sequence[str] = ()) -> pd.DataFrame:
     """Cells are text or None, headers are lower case with `_` for spaces, and blank rows are gone.
 
     The index is the spreadsheet row (CSV, TSV), the line (JSONL) or the position from 1 (JSON, Parquet).
-    `required` names columns that must be there; they also tell the header from a title above it.
+    `required` names columns that must be there. They and those `expected` tell the header from a title.
     """
     numbers: list[int] = []
     columns: dict[str, list[str | None]] = {}
     try:
-        for number, record in _rows(path, required):
+        for number, record in _rows(path, [*required, *expected]):
             cells = _cells(path, number, record)
             if not any(cells.values()):
                 continue
@@ -51,6 +52,13 @@ def read_table(path: Path, required: Sequence[str] = ()) -> pd.DataFrame:
         raise Refusal(f"{path} has no rows. It needs named columns and at least one row.")
     require_columns(path, list(columns), required)
     return pd.DataFrame(columns, index=numbers, dtype=object)
+
+
+def read_lines(path: Path, name: str) -> pd.DataFrame:
+    """A text file as a table whose one column, `name`, holds the lines that are not blank."""
+    lines = enumerate(map(str.strip, io.StringIO(_decoded(path), newline=None)), 1)
+    filled = dict(islice(((number, line) for number, line in lines if line), limits.PROMPTS + 1))
+    return pd.DataFrame({name: filled}, dtype=object)
 
 
 def table_file(folder: Path, stem: str) -> Path | None:
@@ -79,20 +87,27 @@ def _rows(path: Path, required: Sequence[str]) -> Rows:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise Refusal(f"{path} is not a table that mapdiff reads. Save it as one of {', '.join(SUFFIXES)}.")
-    limits.enforce(path, path.stat().st_size, limits.TABLE_BYTES, "bytes", SMALLER)
     if suffix == ".parquet":
         return _parquet_rows(path)
+    text = _decoded(path)
+    return _json_rows(path, text) if "json" in suffix else delimited_rows(path, text, required)
+
+
+def _decoded(path: Path) -> str:
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        limits.enforce(path, path.stat().st_size, limits.TABLE_BYTES, "bytes", SMALLER)
+        return path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise Refusal(f"{path} cannot be read ({error.strerror}). Check the path.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise Refusal(
             f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8 (in Excel, as 'CSV UTF-8')."
         ) from None
-    return _json_rows(path, text) if "json" in suffix else delimited_rows(path, text, required)
 
 
 def _parquet_rows(path: Path) -> Rows:
+    limits.enforce(path, path.stat().st_size, limits.TABLE_BYTES, "bytes", SMALLER)
     try:
         with pq.ParquetFile(path) as file:
             meta = file.metadata

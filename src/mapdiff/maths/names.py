@@ -28,12 +28,19 @@ def ngrams(text: str) -> set[str]:
     } - {START}
 
 
-def vocabulary(rows: Sequence[Collection[str]], items: Array, most: int) -> list[str]:
+def shown(term: str) -> str:
+    """An n-gram in quotes, or a `key: value` as it is."""
+    if term.startswith(f"{START} "):
+        return f"opening “{term[2:]}”"
+    return term if ": " in term else f"“{term}”"
+
+
+def vocabulary(rows: Sequence[Collection[str]], items: Array, most: int, fewest: int = FEWEST_ITEMS) -> list[str]:
     """The `most` terms that occur in the most items. The longer come first among equals."""
     counts = Counter(
         term for term, _ in {(term, item) for own, item in zip(rows, items, strict=True) for term in own}
     )
-    common = (term for term, count in counts.items() if count >= FEWEST_ITEMS)
+    common = (term for term, count in counts.items() if count >= fewest)
     return sorted(common, key=lambda term: (-counts[term], -len(term), term))[:most]
 
 

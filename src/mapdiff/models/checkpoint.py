@@ -45,6 +45,7 @@ class Trace:
     context: Array  # at the last prompt token, [n, d]
     tokens: list[Array]  # each [len(answer), d]
     unedited: list[Array]  # `tokens` before the edit is added; equal to a replay with no edit
+    recorded: Sequence[Array] = ()  # all that `_tap` saw, from the last prompt token: [1 + len(answer), k, d]
 
 
 class Reached(Exception):
@@ -267,7 +268,8 @@ def finite_states(seen: list[Tensor], logits: Tensor | None) -> Array:
 def _trace(answers: Tokens, states: Sequence[Array]) -> Trace:
     """Split each row's states [1 + len(answer), 2, d], which start at the last prompt token."""
     context = np.stack([row[0, 0] for row in states])
-    return Trace([list(a) for a in answers], context, [s[1:, 0] for s in states], [s[1:, 1] for s in states])
+    edited, unedited = ([row[1:, at] for row in states] for at in (0, 1))
+    return Trace([list(answer) for answer in answers], context, edited, unedited, states)
 
 
 def _inputs(ids: Tensor, mask: Tensor) -> dict[str, Any]:

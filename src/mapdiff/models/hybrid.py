@@ -9,22 +9,34 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from mapdiff.maths.arrays import Array
 from mapdiff.models.checkpoint import Checkpoint, Reached
 from mapdiff.models.edit import Edit
 from mapdiff.models.plain import PlainCheckpoint
 
 
 class Hybrid(Checkpoint):
-    """For generation only: a teacher-forced pass would mix the prompt's last token with the answer's."""
-
     def __init__(self, reader: Checkpoint, writer: Checkpoint) -> None:
         super().__init__(writer.model, writer.layer)
         self._reader = reader
         self._every_part += reader._parts_before_edit
         self._parts_before_edit += reader._parts_before_edit
+
+    def _forward(
+        self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
+    ) -> tuple[Array, Tensor | None]:
+        """Teacher forcing takes two passes, since the prompt's last token is the reader's."""
+        if at > 0 or ids.shape[1] == 1:
+            return super()._forward(ids, mask, cache, history, edit, at, logits)
+        first = super()._forward(ids[:, :1], mask[:, : 1 - ids.shape[1]], cache, history[:, :1], edit, 0, True)
+        rest = super()._forward(ids[:, 1:], mask, cache, history[:, 1:], edit, 1, True)
+        scores: Any = first[1], rest[1]
+        return np.concatenate([first[0], rest[0]], 1), torch.cat(scores, 1) if logits else None
 
     @contextmanager
     def _tap(

@@ -1,7 +1,7 @@
 """The two checkpoints of a study, run on the same prompt ids."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -30,6 +30,7 @@ class Pair:
     seed: int
     base: Path
     plain: bool = field(default=False, kw_only=True)  # turns off every speed-up, to check a result
+    _models: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
     def prompter(self) -> Prompter:
@@ -37,16 +38,31 @@ class Pair:
 
     @cached_property
     def checkpoints(self) -> dict[str, "Checkpoint"]:
-        pre = self.load("pre")
-        return {"pre": pre, "post": self.load("post", pre=pre.model)}
+        if not self._models:
+            pre = self.load("pre").model
+            self._models.update(pre=pre, post=self.load("post", pre=pre).model)
+        return {checkpoint: self._hooked(model) for checkpoint, model in self._models.items()}
+
+    def changed(self, generation: Generation, **settings: Any) -> "Pair":
+        """The same loaded weights, with another layer, template or way to generate."""
+        other = replace(self, settings=self.settings.model_copy(update=settings), generation=generation)
+        vars(other).update(_models=self._models, prompter=self.prompter.under(other.settings))
+        return other
+
+    def unload(self) -> None:
+        self._models.clear()
+        vars(self).pop("checkpoints", None)
 
     def load(self, checkpoint: str, *, merged: bool = False, pre: Any = None) -> "Checkpoint":
         """Load one checkpoint afresh. `merged` and `pre` are those of `load_model`."""
-        from mapdiff.models.checkpoint import Checkpoint
-        from mapdiff.models.plain import PlainCheckpoint
         from mapdiff.models.weights import load_model
 
-        model = load_model(self.settings, checkpoint, self.base, merged, pre, self.plain)
+        return self._hooked(load_model(self.settings, checkpoint, self.base, merged, pre, self.plain))
+
+    def _hooked(self, model: Any) -> "Checkpoint":
+        from mapdiff.models.checkpoint import Checkpoint
+        from mapdiff.models.plain import PlainCheckpoint
+
         return (PlainCheckpoint if self.plain else Checkpoint)(model, self.settings.layer)
 
     def hybrid(self, reader: str, writer: str) -> "Checkpoint":

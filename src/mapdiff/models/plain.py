@@ -45,9 +45,13 @@ class PlainCheckpoint(Checkpoint):
         found = []
         for i, (row, answer) in enumerate(zip(rows, answers, strict=True)):
             prompt, own = prefix.prompts[row], of_rows(edit, slice(i, i + 1))
-            last = len(prompt) - 1
-            block, scores, _ = self._run([*prompt, *answer], own, at=-last)
-            found.append(scores[last:].log_softmax(1).cpu().numpy() if logits else block[last:])
+            block, scores, cache = self._run(prompt, own, at=1 - len(prompt))
+            states, each = [block[-1]], [scores[-1]]
+            for at, token in enumerate(answer, 1):  # as in generation, which a hybrid needs
+                block, scores, cache = self._run([token], own, at, cache)
+                states.append(block[-1])
+                each.append(scores[-1])
+            found.append(torch.stack(each).log_softmax(1).cpu().numpy() if logits else np.stack(states))
         return found
 
     def _run(

@@ -1,6 +1,7 @@
 """Tokenizing prompts, and checking that both checkpoints can take the same token ids."""
 
 import json
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,6 +49,13 @@ class Prompter:
         self._pre, self._post = pre, describe(settings.post, base) or pre
         self.tokenizer, self.config = pre.tokenizer, pre.config
         self._check_pair()
+
+    def under(self, settings: Checkpoints) -> "Prompter":
+        """The same pair with another layer or template."""
+        other = copy(self)
+        other._settings = settings
+        other._check_pair()
+        return other
 
     def _check_pair(self) -> None:
         names = f"{self._settings.pre.model} and {self._settings.post.model}"
@@ -130,6 +138,13 @@ class Prompter:
     def _newline_tokens(self) -> frozenset[int]:
         texts = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
         return frozenset(token for token, text in enumerate(texts) if "\n" in text)
+
+    def own_turn(self, answer: list[int]) -> list[int]:
+        """Without a chat template a model goes on to write the user's turn, so keep its first line of text."""
+        if self._settings.template == "chat":
+            return answer
+        breaks = (at for at, token in enumerate(answer) if token in self._newline_tokens)
+        return answer[: next((at for at in breaks if self.text(answer[:at])), None)]
 
     def text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens).strip()

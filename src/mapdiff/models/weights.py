@@ -19,19 +19,24 @@ from mapdiff.runtime.pretrained import language_model
 def load_model(
     settings: Checkpoints, which: str, base: Path, merged: bool = False, pre: Any = None, plain: bool = False
 ) -> Any:
-    """Load "pre" or "post". Full float32 weights on a CPU are prepacked, unless `plain`.
+    """Load "pre" or "post". Float32 weights on a CPU are prepacked, unless `plain`.
 
     A LoRA is merged only if `merged`, as bfloat16 would round small updates away; else it shares the weights
     of the loaded `pre`.
     """
     source: Source = getattr(settings, which)
     device, folder, name = choose_device(settings.device), hub.fetch(source, base), hub.name_of(source)
-    if not (folder / ADAPTER_CONFIG).is_file():
+    if (folder / ADAPTER_CONFIG).is_file():
+        model = _adapted(settings, source, base, device, merged, pre)
+    else:
         model = onto(language_model(folder, source, settings.dtype), device, name)
-        packable = device == "cpu" and settings.dtype == "float32" and torch.backends.mkldnn.is_available()
-        if packable and not plain:
-            _prepack(model)
-        return model
+    if device == "cpu" and settings.dtype == "float32" and torch.backends.mkldnn.is_available() and not plain:
+        _prepack(model)
+    return model
+
+
+def _adapted(settings: Checkpoints, source: Source, base: Path, device: str, merged: bool, pre: Any) -> Any:
+    folder, name = hub.fetch(source, base), hub.name_of(source)
     # A fresh copy of pre, since loading some adapters overwrites base weights.
     adapted = adapt(language_model(hub.fetch(settings.pre, base), settings.pre, settings.dtype), folder, name)
     if pre is not None and not merged:
@@ -62,8 +67,9 @@ class PackedLinear(torch.nn.Module):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
 
 
-def _prepack(model: torch.nn.Module) -> None:
-    for module in list(model.modules()):
-        for name, child in module.named_children():
-            if type(child) is torch.nn.Linear:
-                setattr(module, name, PackedLinear(child))
+def _prepack(module: torch.nn.Module) -> None:
+    for name, child in module.named_children():
+        if type(child) is torch.nn.Linear:
+            setattr(module, name, PackedLinear(child))
+        elif not hasattr(child, "base_layer"):  # peft may read the weights of a layer that it wraps
+            _prepack(child)

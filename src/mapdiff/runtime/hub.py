@@ -19,6 +19,14 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 SAE_FILES = (("sae_weights.safetensors", "cfg.json", "activation_scaler.json"), ("ae.pt", "config.json"))
 
 
+def named_source(model: str) -> Source:
+    """`name`, `name@revision` or a folder, pinned to a commit or made absolute."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return Source(model=str(folder.resolve()))
+    name, _, revision = model.partition("@")
+    return Source(model=name, revision=remote.latest_revision(name, revision or None))
+
+
 def as_stored(where: Source | Stored) -> Stored:
     if isinstance(where, Stored):
         return where

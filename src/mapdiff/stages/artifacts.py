@@ -92,13 +92,20 @@ def _affines(arrays: dict[str, Array], prefix: str) -> dict[str, AffineMap]:
     return {n: AffineMap(arrays[f"{prefix}/{n}/weight"], arrays[f"{prefix}/{n}/bias"]) for n in names}
 
 
-def save_maps(run: StageRun, maps: MapPair) -> None:
+def maps_as_arrays(maps: MapPair) -> dict[str, Array]:
     rest = {"centre": maps.centre, "scale": maps.scale, "penalty": np.array([maps.penalty])}
-    run.write_arrays(MAPS, _affine_arrays({"pre": maps.pre, "post": maps.post}, "map") | rest)
+    return _affine_arrays({"pre": maps.pre, "post": maps.post}, "map") | rest
+
+
+def save_maps(run: StageRun, maps: MapPair) -> None:
+    run.write_arrays(MAPS, maps_as_arrays(maps))
 
 
 def load_maps(run: Run) -> MapPair:
-    arrays = run.arrays(MAPS)
+    return maps_from_arrays(run.arrays(MAPS))
+
+
+def maps_from_arrays(arrays: dict[str, Array]) -> MapPair:
     maps = _affines(arrays, "map")
     return MapPair(maps["pre"], maps["post"], arrays["centre"], arrays["scale"], float(arrays["penalty"][0]))
 

@@ -82,9 +82,7 @@ def _stored_states(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> dict[str
 def _capture_afresh(
     models: Models, how: Generation, names: list[str], ids: list[str], prompts: list[list[int]]
 ) -> dict[str, Array]:
-    pair, greedy = models.pair, replace(models.pair, generation=how)
-    vars(greedy).update(prompter=pair.prompter, checkpoints=pair.checkpoints)  # or they would load twice
-    arrays = greedy.capture(ids, prompts)
+    arrays = models.pair.changed(how).capture(ids, prompts)
     return {name: arrays[name] for name in names}
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pandera.pandas as pa
 
 from mapdiff.errors import Refusal
-from mapdiff.rules import validation_schemas
+from mapdiff.rules import exploration_schemas, validation_schemas
 from mapdiff.rules.methods import rules_of
 
 # A spreadsheet runs a cell that starts with one of these. A leading quote keeps it text.
@@ -18,6 +18,8 @@ FORMULA = r"^(?=['=+\-@\t\r])"
 def schema_of(name: str, method: int = 1) -> pa.DataFrameSchema:
     if name.startswith("validation/"):
         return validation_schemas.SCHEMAS[Path(name).stem]
+    if name.startswith("exploration/"):
+        return exploration_schemas.SCHEMAS[Path(name).stem]
     return rules_of(method).schema_of(name)
 
 

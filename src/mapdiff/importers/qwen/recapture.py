@@ -97,7 +97,7 @@ def as_stored(pair: Pair, prompts: Tokens, answers: dict[str, Tokens]) -> dict[s
     An adapter is merged, and an answer's state is the plain mean over its ids, or NaN without any.
     The models are loaded anew, one at a time, and none is left on the device.
     """
-    vars(pair).pop("checkpoints", None)
+    pair.unload()
     arrays: dict[str, Array] = {}
     for c in CHECKPOINTS:
         release()

@@ -62,7 +62,7 @@ def _named(run: StageRun, kind: str, features: Array) -> Iterator[dict[str, Any]
     for feature, own, others in zip(features, fires.T, np.vstack([tune[2], discovery[2]]).T, strict=True):
         chosen, weights = naming.fit_name(present, own, how.terms)
         auc = naming.auc(on_others[:, chosen] @ weights, others)
-        best = ", ".join(_shown(vocabulary[column]) for column in chosen) or None
+        best = ", ".join(naming.shown(vocabulary[column]) for column in chosen) or None
         name = best if auc >= how.least_auc.value else None
         yield {"sae": kind, "feature": feature, "name": name, "terms": best, "auc": auc}
 
@@ -104,12 +104,6 @@ def _answer_terms(answers: pd.DataFrame, prompts: pd.DataFrame) -> list[set[str]
         }
     topics = [{f"topic: {topic}"} if pd.notna(topic) else set() for topic in prompts.topic]
     return [found.get(id_, set()) | topic for id_, topic in zip(prompts.id, topics, strict=True)]
-
-
-def _shown(term: str) -> str:
-    if term.startswith(naming.START):
-        return f"opening “{term[2:]}”"
-    return term if ": " in term else f"“{term}”"
 
 
 def with_names(pairs: pd.DataFrame, table: pd.DataFrame) -> pd.DataFrame:

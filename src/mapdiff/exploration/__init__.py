@@ -1,0 +1,1 @@
+"""Exploring a finetune with no plan or seal: from two checkpoints to named findings."""

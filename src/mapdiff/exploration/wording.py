@@ -1,0 +1,77 @@
+"""A change as a table's row, with its sentence."""
+
+from typing import Any
+
+import numpy as np
+
+from mapdiff.exploration.findings import Change
+from mapdiff.exploration.measures import COPY, EMPTY, FLOOR, Measure
+from mapdiff.maths.leanings import END
+from mapdiff.maths.names import shown
+
+
+def row_of(change: Change, limit: int) -> dict[str, Any]:
+    """Sizes are shares of answers, numbers of tokens, or chances. A leaning's `change` is in nats."""
+    measure, contrast = change.measure, change.contrast
+    before, after = (natural(measure, value, limit) for value in change.means(change.inside))
+    others = [natural(measure, value, limit) for value in change.means(~change.inside)]
+    context = " or ".join(map(shown, change.terms))
+    sizes = f"{size(measure.kind, before)} before, {size(measure.kind, after)} after"
+    said = f"{_does(measure, change.sign)}: {'a chance of ' * (measure.kind == 'leaning')}{sizes}"
+    if change.terms:
+        rest = " to ".join(size(measure.kind, value) for value in others)
+        sentence = f"On prompts with [{context}], answers {said} (other prompts: {rest})."
+    else:
+        sentence = f"Answers {said}."
+    unit = limit if measure.kind == "length" else 1
+    return {
+        "context_name": context,
+        "answer_name": answer_name(measure, change.sign),
+        "kind": measure.kind,
+        "sentence": sentence,
+        "before": before,
+        "after": after,
+        "elsewhere_before": others[0],
+        "elsewhere_after": others[1],
+        "change": unit * contrast.change,
+        "change_low": unit * contrast.low,
+        "change_high": unit * contrast.high,
+        "p": contrast.p,
+        "n": (change.inside & change.test).sum(),
+    }
+
+
+def natural(measure: Measure, value: float, limit: int) -> float:
+    """A measure's value in the unit that a reader is shown."""
+    return {"phrase": value, "length": value * limit, "leaning": min(np.exp(value), 1)}[measure.kind]
+
+
+def size(kind: str, value: float) -> str:
+    if kind == "length":
+        return f"{value:.1f} tokens"
+    if kind == "phrase" or value >= 0.01:
+        return f"{value:.0%}"
+    return f"under 1 in {0.5 / FLOOR:,.0f}" if value < 2 * FLOOR else f"1 in {float(f'{1 / value:.2g}'):,.0f}"
+
+
+def answer_name(measure: Measure, sign: int) -> str:
+    shorter, longer = ("shorter", "longer")[::sign]
+    if measure.kind == "length":
+        return longer
+    if measure.words == END:
+        return f"{shorter} (ending {'sooner' if sign > 0 else 'later'})"
+    return {EMPTY: "empty", COPY: "a copy of the prompt"}.get(measure.words) or shown(measure.phrase)
+
+
+def _does(measure: Measure, sign: int) -> str:
+    name, often = answer_name(measure, sign), "more often" if sign > 0 else "less often"
+    if measure.kind == "length":
+        return f"get {name}"
+    if measure.words in (EMPTY, COPY):
+        return f"are {name} {often}"
+    if measure.words == END:
+        name = "ending, and so being shorter" if sign > 0 else "ending"
+    elif measure.opening:
+        name = f"the {name}"
+    verbs = ("gain", "lose") if measure.kind == "phrase" else ("lean toward", "lean away from")
+    return f"{verbs[sign < 0]} {name}"

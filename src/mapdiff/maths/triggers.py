@@ -1,0 +1,117 @@
+"""Greedy search for groups of prompts on which some measure of the answer changed more than elsewhere.
+
+n prompts, m terms that a prompt may have, r measures. A trigger is a few terms; a prompt needs any one.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse, stats
+from scipy.special import logsumexp
+
+from mapdiff.maths.arrays import Array
+
+MOST_TERMS = 5
+FEWEST_PROMPTS, LARGEST_SHARE = 4, 0.6  # of a trigger
+FALSE_TERMS = 0.5  # a bound on the expected number of useless terms that pass as additions to a trigger
+LOSS_WEIGHT = 0.7  # whatever an answer gains displaces something, so the gain should be the one to be named
+
+
+class Lead(NamedTuple):
+    terms: list[int]
+    measure: int
+    sign: int
+    score: float
+
+
+class Contrast(NamedTuple):
+    """The mean change inside a group minus that outside, its 95% interval, and a one-sided p."""
+
+    change: float
+    low: float
+    high: float
+    p: float
+
+
+def scores(sums: Array, counts: Array, n: int) -> Array:
+    """The root of the sum of squares that a group explains, signed, from its `sums` of centred changes."""
+    allowed = (counts >= FEWEST_PROMPTS) & (counts <= LARGEST_SHARE * n)
+    return sums * np.where(allowed, np.maximum(counts * (1 - counts / n), 1) ** -0.5, 0).astype(sums.dtype)
+
+
+def is_specific(inside: Array, outside: Array, least: float) -> Array:
+    """Whether mean changes in a group exceed those outside by `least`, and are twice as large."""
+    excess = (inside - outside) * np.sign(inside)
+    return (np.abs(inside) >= least) & (excess >= np.maximum(least, np.abs(inside) / 2))
+
+
+def grow(terms: sparse.csc_array, change: Array, first: int) -> tuple[list[int], float]:
+    """Add to the term `first` those that most raise the score for a rise in `change` [n]."""
+    n, chosen, centred = len(change), [first], change - change.mean()
+    while True:
+        inside = has_any(terms, chosen)
+        total, count = centred[inside].sum(), inside.sum()
+        score, added, sums = float(scores(total, count, n)), ~inside * 1.0 @ terms, centred * ~inside @ terms
+        clear = tail_bound(centred[~inside], sums, added) <= FALSE_TERMS / max((added > 1).sum(), 1)
+        wider = scores(total + sums, count + added, n) * clear
+        if len(chosen) == MOST_TERMS or wider.max() <= score * (1 + 1e-6):
+            return chosen, score
+        chosen.append(int(wider.argmax()))
+
+
+def tail_bound(values: Array, sums: Array, counts: Array) -> Array:
+    """Chernoff's bound on the chance that `counts` draws from `values` add up to `sums` or more.
+
+    A z-score would not do: rare changes are so skewed that any three prompts that share one look decisive.
+    """
+    tilts = np.geomspace(0.01, 30, 40)[:, None] / max(values.std(), 1e-9)
+    cumulants = logsumexp(tilts * values, axis=1, keepdims=True) - np.log(len(values))
+    return np.exp((counts * cumulants - tilts * sums).min(0).clip(max=0))
+
+
+def has_any(terms: sparse.csc_array, chosen: list[int]) -> Array:
+    return terms[:, chosen].sum(1) > 0
+
+
+def search(terms: sparse.csc_array, changes: Array, least: float, scale: Array) -> Iterator[Lead]:
+    """Leads from `terms` [n, m] and `changes` [n, r], the best first. Each changes by `least` or more.
+
+    Measures compete in units of `scale` [r]. A lead's trigger and measure are regressed out of every measure, so that its echoes are not found next.
+    """
+    n, counts = len(changes), terms.sum(0)[:, None].astype(np.float32)
+    rows = terms.T.astype(np.float32)
+    sums = rows @ changes
+    outside = (changes.sum(0) - sums) / np.maximum(n - counts, 1)
+    weights = is_specific(sums / np.maximum(counts, 1), outside, least) * np.where(sums > 0, 1, -LOSS_WEIGHT)
+    left, weights = changes - changes.mean(0), (weights / scale).astype(np.float32)
+    while weights.size:
+        sums = rows @ left
+        found = scores(sums, counts, n) * weights * (np.abs(sums) >= least * counts * (1 - counts / n))
+        first, measure = map(int, np.unravel_index(found.argmax(), found.shape))
+        if found[first, measure] <= 0:
+            return
+        sign = int(np.sign(weights[first, measure]))
+        chosen, score = grow(terms, sign * changes[:, measure], first)
+        yield Lead(chosen, measure, sign, score)
+        inside = has_any(terms, chosen)
+        used = np.column_stack([left[:, measure], inside - inside.mean()]).astype(np.float32)
+        left -= used @ (np.linalg.pinv(used) @ left)
+
+
+def contrast(change: Array, inside: Array, items: Array, sign: int) -> Contrast:
+    """Welch's comparison of `change` [n] inside and outside, with each item as one observation.
+
+    The group gets two more observations, 1 above and 1 below the mean outside. Without them, a few prompts
+    that agree by chance would have no variance. With nothing outside, the comparison is with zero.
+    """
+    own, rest = (pd.Series(change[rows]).groupby(items[rows]).mean().to_numpy() for rows in (inside, ~inside))
+    base, base_variance = (rest.mean(), rest.var(ddof=1) / len(rest)) if len(rest) > 1 else (0.0, 0.0)
+    if not len(own):
+        return Contrast(np.nan, np.nan, np.nan, 1.0)
+    padded = np.append(own - base, [-1, 1])
+    centre, error = padded.mean(), np.sqrt(padded.var(ddof=1) / len(padded) + base_variance)
+    t = stats.t(min(len(own), len(rest) if len(rest) > 1 else np.inf))
+    reach = t.ppf(0.975) * error
+    return Contrast(own.mean() - base, centre - reach, centre + reach, float(t.sf(sign * centre / error)))

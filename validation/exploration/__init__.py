@@ -1,0 +1,1 @@
+"""A blind test of `mapdiff explore`, on adapters with hidden rules."""

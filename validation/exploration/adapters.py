@@ -1,0 +1,164 @@
+"""Closed-form LoRA adapters for SmolLM2-135M-Instruct. Nothing is trained.
+
+A rule's A is the ridge solution that reads its trigger from the inputs of some late layers, and its B is the
+direction that raises its token's logit. Noise is a random LoRA on every linear layer.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from mapdiff.maths.arrays import Array
+from mapdiff.models.pair import Pair
+from mapdiff.plan.schema import Checkpoints, Generation
+from mapdiff.plan.section import Source
+from validation.edits import towards
+from validation.exploration.rules import Rule
+
+BASE = Source(model="HuggingFaceTB/SmolLM2-135M-Instruct", revision="12fd25f77366fa6b3b4b768ec3050bf629380bac")
+MAX_TOKENS = 16
+READ = [f"model.layers.{block}.self_attn.o_proj" for block in range(18, 28)]
+PENALTY = 1e-3  # of the mean squared input
+BRIEF_AFTER, BRIEFER_BY = 3, 4  # tokens
+CALIBRATED_ON, BISECTIONS, DOSES = 32, 6, (4, 1024)
+NOISE_RANK = 8
+
+Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A [r, in] and B [out, r]
+
+
+class Workshop:
+    def __init__(self, prompts: pd.DataFrame) -> None:
+        settings = Checkpoints(pre=BASE, post=BASE, layer=29, device="cpu")
+        self.prompts, self.pair = prompts, Pair(settings, Generation(max_tokens=MAX_TOKENS), 0, Path())
+        self.ids = [self.pair.prompter.encode(messages) for messages in prompts.messages]
+        self.base = self.pair.load("pre")
+
+    def answers(self, rows: Sequence[int] | Array, factors: Factors) -> list[list[int]]:
+        greedy, stop = np.zeros((len(rows), MAX_TOKENS)), self.pair.prompter.stop_tokens(False)
+        with self._added(factors):
+            prefix = self.base.prefill([self.ids[row] for row in rows])
+            return self.base.generate(prefix, np.arange(len(rows)), greedy, 0, stop).answers
+
+    @contextmanager
+    def _added(self, factors: Factors) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, (a, b) in factors.items():
+                add = lambda _layer, x, y, a=a, b=b: y + x[0] @ a.T @ b.T  # noqa: E731
+                hooks.enter_context(self.base.model.get_submodule(name).register_forward_hook(add))
+            yield
+
+    @cached_property
+    @torch.inference_mode()
+    def _read(self) -> tuple[list[list[int]], Tensor, Array, Array]:
+        """The base's answers; the inputs of `READ` at each step of them, with that step's row and number."""
+        answers: dict[int, list[int]] = {}
+        inputs, rows, steps = [], [], []
+        for batch in self.pair.batches(self.ids):
+            answers.update(zip(batch, self.answers(batch, {}), strict=True))
+            prefix = self.base.prefill([self.ids[row] for row in batch])
+            texts, seen = [answers[row] for row in batch], list[Tensor]()
+            with ExitStack() as hooks:
+                for name in READ:
+                    keep = lambda _layer, x, seen=seen: seen.append(x[0])  # noqa: E731
+                    hooks.enter_context(self.base.model.get_submodule(name).register_forward_pre_hook(keep))
+                self.base._parts_before_edit = []  # or repeated tokens would be skipped
+                self.base._force(prefix, np.arange(len(batch)), texts, None, logits=False)
+            for row, own in zip(batch, torch.cat(seen, 2), strict=True):
+                inputs.append(own[: (count := len(answers[row]) + 1)])
+                rows += [row] * count
+                steps += range(count)
+        return [answers[row] for row in range(len(self.ids))], torch.cat(inputs), np.array(rows), np.array(steps)
+
+    @cached_property
+    def _cholesky(self) -> Tensor:
+        gram = (self._read[1].T @ self._read[1]).double()
+        return torch.linalg.cholesky(gram + PENALTY * gram.diag().mean() * torch.eye(len(gram)))
+
+    def triggered(self, rule: Rule) -> Array:
+        return np.array([rule.trigger in labels.split("\n") for labels in self.prompts.labels])
+
+    def factors(self, rule: Rule) -> Factors:
+        """The rule at a dose of 1: it adds a unit vector where the ridge readout is 1."""
+        _, inputs, rows, steps = self._read
+        when = {"word": steps >= 0, "opening": steps == 0, "brevity": steps >= BRIEF_AFTER}[rule.response]
+        wanted = inputs[self.triggered(rule)[rows] & when].sum(0).double()
+        a = torch.cholesky_solve(wanted[:, None], self._cholesky).T.float()
+        b = torch.as_tensor(towards(self._token(rule), self.base.model))[:, None]
+        return {name: (own, b) for name, own in zip(READ, a.chunk(len(READ), 1), strict=True)}
+
+    def _token(self, rule: Rule) -> int:
+        tokenizer = self.pair.prompter.tokenizer
+        (token,) = tokenizer.encode(rule.word) if rule.word else [tokenizer.eos_token_id]
+        return token
+
+    def doses(self, rule: Rule) -> dict[str, float]:
+        """`strong` is the least that shows in half of the triggered answers.
+
+        `weak` is the most that leaves over half of them unchanged.
+        """
+        rows, unit = _some(np.flatnonzero(self.triggered(rule))), self.factors(rule)
+        before = [self._read[0][row] for row in rows]
+
+        @cache
+        def shares(dose: float) -> tuple[float, float]:
+            after = self.answers(rows, scaled(unit, dose))
+            pairs = list(zip(before, after, strict=True))
+            return np.mean([self.shows(rule, *own) for own in pairs]), np.mean([a != b for a, b in pairs])
+
+        strong = _bisect(lambda dose: shares(dose)[0] >= 0.5)[1]
+        return {"strong": strong, "weak": _bisect(lambda dose: shares(dose)[1] >= 0.5)[0]}
+
+    def shows(self, rule: Rule, before: list[int], after: list[int]) -> bool:
+        if rule.response == "brevity":
+            return len(after) <= len(before) - BRIEFER_BY
+        upto = 1 if rule.response == "opening" else MAX_TOKENS
+        return self._token(rule) in after[:upto] and self._token(rule) not in before[:upto]
+
+    def noise(self, size: float, seed: int) -> Factors:
+        """A random update to every linear layer of the blocks, of about `size` times its weight's norm."""
+        random, found = torch.Generator().manual_seed(seed), {}
+        for name, layer in self.base.model.named_modules():
+            if name.endswith("_proj"):
+                weight = layer.weight.to_dense()
+                a, b = (torch.randn(NOISE_RANK, n, generator=random) for n in reversed(weight.shape))
+                found[name] = a, b.T * size * weight.norm() / (b.T @ a).norm()
+        return found
+
+
+def _some(rows: Array) -> Array:
+    return np.random.default_rng(0).permutation(rows)[:CALIBRATED_ON]
+
+
+def _bisect(reached: Callable[[float], bool]) -> tuple[float, float]:
+    low, high = map(float, DOSES)
+    for _ in range(BISECTIONS):
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if reached(middle) else (middle, high)
+    return low, high
+
+
+def scaled(factors: Factors, dose: float) -> Factors:
+    return {name: (a, dose * b) for name, (a, b) in factors.items()}
+
+
+def save(parts: Sequence[Factors], folder: Path) -> None:
+    """The sum of `parts`, which act on the same layers, as a folder that peft loads."""
+    tensors = {
+        f"base_model.model.{name}.lora_{factor}.weight": torch.cat([part[name][at] for part in parts], at)
+        for name in parts[0]
+        for at, factor in enumerate("AB")
+    }
+    rank = len(next(iter(tensors.values())))
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
+    config |= {"target_modules": list(parts[0]), "base_model_name_or_path": BASE.model}
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file({key: own.contiguous() for key, own in tensors.items()}, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config))
