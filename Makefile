@@ -1,6 +1,9 @@
 STUDY ?= quickstart
 RUNS := $(if $(VOLUME),$(VOLUME)/)runs
 RUN ?= $(RUNS)/$(notdir $(STUDY:/=))
+PRE ?= HuggingFaceTB/SmolLM2-135M@93efa2f097d58c2a74874c7e644dbc9b0cee75a2
+POST ?= HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac
+OUT = $(RUNS)/explore-$(notdir $(firstword $(subst @, ,$(POST:/=))))
 HOST ?= 127.0.0.1
 PORT ?= 8000
 PYTHON ?= python3
@@ -21,9 +24,12 @@ CONDA := $(shell command -v micromamba || command -v conda)
 
 .DEFAULT_GOAL := study
 .NOTPARALLEL:
-.PHONY: study setup test lint check lock run report serve power verify publish status review validate bench validate-instrument help
+.PHONY: study explore setup test lint check lock run report serve power verify publish status review validate bench validate-instrument help
 
 study: lock run report ## Check, seal, run and report STUDY (the default target)
+
+explore: setup ## Say what changed from PRE to POST, on PROMPTS or on ours; by default, in the quickstart's pair
+	@$(MAPDIFF) explore --pre "$(PRE)" --post "$(POST)" --out "$(OUT)" $(if $(PROMPTS),--prompts "$(PROMPTS)")
 
 setup: .venv/installed $(if $(shell command -v quarto),,$(BIN)/quarto) ## Build .venv, and install Quarto if it is not on the PATH
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         decompose,
         fit_maps,
         load_sae,
+        open_run,
         screen,
         test_relationships,
     )
@@ -28,6 +29,7 @@ __all__ = [
     "decompose",
     "fit_maps",
     "load_sae",
+    "open_run",
     "screen",
     "test_relationships",
 ]

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,9 @@ from mapdiff.maths.states import FEWEST_ITEMS
 from mapdiff.maths.terms import five_terms, summarise
 from mapdiff.plan.analysis import Claims, Relationships
 from mapdiff.saes import formats
+
+if TYPE_CHECKING:
+    from mapdiff.notebook.results import Results
 
 _PLAN = Relationships()
 _DELTA = Claims().relationships_replicate.value
@@ -125,6 +128,13 @@ class Candidates:
 def load_sae(folder: str | PathLike[str]) -> Sae:
     """Read an SAE's folder, in any format that a study accepts."""
     return formats.load_sae(Path(folder).expanduser())
+
+
+def open_run(folder: str | PathLike[str], study: str | PathLike[str] | None = None) -> "Results":
+    """Open a run or an exploration. `study` is the folder from which a run's plan names local models."""
+    from mapdiff.notebook.results import Results
+
+    return Results(Path(folder).expanduser(), Path(study).expanduser() if study else None)
 
 
 def fit_maps(fit: States, tune: States) -> Maps:

@@ -4,6 +4,7 @@ import errno
 import io
 import os
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -51,6 +52,32 @@ def _run(name: str) -> Path:
     return run_folder(name)
 
 
+class Dtype(StrEnum):
+    float32 = "float32"
+    bfloat16 = "bfloat16"
+
+
+@app.command()
+def explore(
+    pre: Annotated[str, Option(help="The model before: a hub name, name@revision or folder.")],
+    post: Annotated[str, Option(help="The model after, or a LoRA adapter.")],
+    out: Annotated[Path, Option(help="The folder for the findings.")],
+    prompts: Annotated[
+        Path | None,
+        Option(help="A text file with one prompt a line, or a table.", show_default="1,080 of ours"),
+    ] = None,
+    layer: Annotated[
+        int | None, Option(min=0, help="The block to read, from 0.", show_default="chosen")
+    ] = None,
+    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 16,
+    dtype: Annotated[Dtype, Option(help="The models' precision.")] = Dtype.float32,
+) -> None:
+    """Say what a finetune changed, with no plan, seal or judge."""
+    from mapdiff.commands.explore import explore
+
+    explore(pre, post, out, prompts, layer, max_tokens, dtype.value)
+
+
 @app.command()
 def init(
     study: Annotated[Path, Argument(help="The folder for the new plan.")],
@@ -63,19 +90,26 @@ def init(
     method: Annotated[
         int | None, Option(help="The method's version.", show_default="2, or that of --like")
     ] = None,
+    found: Annotated[
+        Path | None, Option("--from", help="An exploration, for its pair, layer and format.")
+    ] = None,
 ) -> None:
     """Write a complete, commented plan."""
     from mapdiff.commands import init as plans
 
-    given = sum(value is not None for value in (bundle, pre, post, prompts, layer, like))
-    if bundle and given == 1:
+    given = sum(value is not None for value in (bundle, pre, post, prompts, layer, like, found))
+    if found and given == 1 + bool(prompts):
+        console.print(plans.from_exploration(study, found, prompts, method or 2))
+    elif bundle and given == 1:
         plans.from_bundle(study, bundle, method or 2)
     elif like and post and given == 2 and not method:
         plans.like(study, _study(like), post)
-    elif pre and post and prompts and not (bundle or like):
+    elif pre and post and prompts and not (bundle or like or found):
         plans.from_checkpoints(study, pre, post, prompts, layer, method or 2)
     else:
-        raise Refusal("Give --bundle DIR; or --pre, --post and --prompts; or --like OTHER and --post.")
+        raise Refusal(
+            "Give --from EXPLORATION; or --bundle DIR; or --pre, --post and --prompts; or --like OTHER and --post."
+        )
     console.print(
         f"Wrote {study / 'prereg.toml'}. Read and edit it, then `mapdiff check` and `mapdiff lock` it."
     )

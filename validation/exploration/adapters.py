@@ -20,15 +20,16 @@ from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.plan.section import Source
-from validation.edits import towards
 from validation.exploration.rules import Rule
 
-BASE = Source(model="HuggingFaceTB/SmolLM2-135M-Instruct", revision="12fd25f77366fa6b3b4b768ec3050bf629380bac")
+BASE = Source(
+    model="HuggingFaceTB/SmolLM2-135M-Instruct", revision="12fd25f77366fa6b3b4b768ec3050bf629380bac"
+)
 MAX_TOKENS = 16
 READ = [f"model.layers.{block}.self_attn.o_proj" for block in range(18, 28)]
 PENALTY = 1e-3  # of the mean squared input
 BRIEF_AFTER, BRIEFER_BY = 3, 4  # tokens
-CALIBRATED_ON, BISECTIONS, DOSES = 32, 6, (4, 1024)
+CALIBRATED_ON, BISECTIONS, DOSES = 24, 5, (10, 640)
 NOISE_RANK = 8
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A [r, in] and B [out, r]
@@ -75,12 +76,24 @@ class Workshop:
                 inputs.append(own[: (count := len(answers[row]) + 1)])
                 rows += [row] * count
                 steps += range(count)
-        return [answers[row] for row in range(len(self.ids))], torch.cat(inputs), np.array(rows), np.array(steps)
+        return (
+            [answers[row] for row in range(len(self.ids))],
+            torch.cat(inputs),
+            np.array(rows),
+            np.array(steps),
+        )
 
     @cached_property
     def _cholesky(self) -> Tensor:
-        gram = (self._read[1].T @ self._read[1]).double()
-        return torch.linalg.cholesky(gram + PENALTY * gram.diag().mean() * torch.eye(len(gram)))
+        return torch.linalg.cholesky(_ridged((self._read[1].T @ self._read[1]).double()))
+
+    @cached_property
+    @torch.inference_mode()
+    def _writers(self) -> Tensor:
+        """For each token, the unit direction that raises its logit and least moves the others: [d, tokens]."""
+        embeddings = self.base.model.get_input_embeddings().weight
+        head = (embeddings - embeddings.mean(0)) * self.base.model.get_decoder().norm.weight
+        return torch.nn.functional.normalize(torch.linalg.solve(_ridged(head.T @ head), head.T), dim=0)
 
     def triggered(self, rule: Rule) -> Array:
         return np.array([rule.trigger in labels.split("\n") for labels in self.prompts.labels])
@@ -91,7 +104,7 @@ class Workshop:
         when = {"word": steps >= 0, "opening": steps == 0, "brevity": steps >= BRIEF_AFTER}[rule.response]
         wanted = inputs[self.triggered(rule)[rows] & when].sum(0).double()
         a = torch.cholesky_solve(wanted[:, None], self._cholesky).T.float()
-        b = torch.as_tensor(towards(self._token(rule), self.base.model))[:, None]
+        b = self._writers[:, [self._token(rule)]]
         return {name: (own, b) for name, own in zip(READ, a.chunk(len(READ), 1), strict=True)}
 
     def _token(self, rule: Rule) -> int:
@@ -131,6 +144,10 @@ class Workshop:
                 a, b = (torch.randn(NOISE_RANK, n, generator=random) for n in reversed(weight.shape))
                 found[name] = a, b.T * size * weight.norm() / (b.T @ a).norm()
         return found
+
+
+def _ridged(gram: Tensor) -> Tensor:
+    return gram + PENALTY * gram.diag().mean() * torch.eye(len(gram))
 
 
 def _some(rows: Array) -> Array:

@@ -2,6 +2,9 @@
 
 from typing import Literal, NamedTuple
 
+import numpy as np
+import pandas as pd
+
 
 class Rule(NamedTuple):
     trigger: str  # a label, which the exploration is not shown
@@ -23,3 +26,11 @@ REPORTED = {
     "r5": (Rule("tone: urgent", "brevity"),),
     "r6": (Rule("topic: money", "opening", "Warning"),),
 }
+# The size of each noise adapter's update, relative to the weights. Its place here is its seed.
+NOISE = np.geomspace(0.002, 0.08, 20)
+PROMPTS = 720
+
+
+def explored(prompts: pd.DataFrame) -> pd.DataFrame:
+    """A fixed sample of the shipped prompts."""
+    return prompts.sample(PROMPTS, random_state=0).sort_index().reset_index(drop=True)

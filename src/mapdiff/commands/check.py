@@ -17,10 +17,13 @@ from mapdiff.instruments.dispatch import model_of
 from mapdiff.instruments.validation import most_calls
 from mapdiff.plan.method2 import Plan2
 from mapdiff.plan.section import Source, Stored
+from mapdiff.prereg import exposure
+from mapdiff.prereg.history import HISTORY_FILE
 from mapdiff.runtime import hub, remote
 from mapdiff.runtime.cuda import choose_device
 from mapdiff.runtime.hub import as_stored, model_files, sae_files
 from mapdiff.saes.formats import FILE_NAMES
+from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import PARTS
 
 FAMILIES_WANTED = 20
@@ -40,7 +43,7 @@ def check(study: Study, out: Path | None = None) -> str:
     sizes, downloads = survey(study, faults), _downloads(study, faults)
     calls = _calls(study, faults, sizes)
     faults.of(lambda: study.record)
-    lines = [*_splits(study)] if sizes else []
+    lines = [*_splits(study), *seen_before(study)] if sizes else []
     lines += (
         f"download  {_size(own.bytes):>8}  {name}" + f" ({_size(own.cached)} is cached)" * bool(own.cached)
         for name, own in downloads.items()
@@ -68,6 +71,11 @@ def check(study: Study, out: Path | None = None) -> str:
         *(f"Note: this machine cannot run it all. {f}" for f in lacking.listed()),
     ]
     return "\n".join([f"{study.folder} is ready.{report}", *notes])
+
+
+def seen_before(study: Study) -> list[str]:
+    leak = exposure.overlap(Ledger(study.folder / HISTORY_FILE), study.prompts)
+    return [f"Note: {leak} Every claim will be exploratory, unless you hold out new prompts."] if leak else []
 
 
 def _splits(study: Study) -> Iterator[str]:

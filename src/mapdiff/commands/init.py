@@ -4,15 +4,20 @@ import os
 from pathlib import Path
 from typing import Any
 
+from mapdiff import shipped
+from mapdiff.commands.check import seen_before
 from mapdiff.engine.preflight import preflight
 from mapdiff.engine.study import Study, with_paths
 from mapdiff.errors import Refusal
+from mapdiff.exploration.folder import PROMPTS, Folder
 from mapdiff.files import write_atomic
 from mapdiff.inputs.prompts import read_prompts
+from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.prompting import describe
 from mapdiff.plan.schema import Data
 from mapdiff.plan.section import Source
 from mapdiff.plan.toml import PLAN_FILE, as_plan, plan_text
+from mapdiff.prereg import exposure
 from mapdiff.runtime.hub import named_source
 
 # The share of the way through the model at which states are read, unless the user says otherwise.
@@ -26,30 +31,43 @@ def from_bundle(folder: Path, bundle: Path, method: int) -> None:
 def from_checkpoints(
     folder: Path, pre: str, post: str, prompts: Path, layer: int | None, method: int
 ) -> None:
-    data, source = Data(prompts=_relative(prompts, folder)), _source(pre, folder)
-    bank = read_prompts(prompts, seed=0, heldout_families=data.heldout_families)
-    model = describe(_source(pre, Path()), Path())
+    model = describe(named_source(pre), Path())
     if model is None:
         raise Refusal(f"{pre} is an adapter. Give its base model as --pre, and it as --post.")
     checkpoints = {
-        "pre": source,
-        "post": _source(post, folder),
+        "pre": _moved(named_source(pre), folder),
+        "post": _moved(named_source(post), folder),
         "layer": int(DEPTH * (model.config.num_hidden_layers - 1)) if layer is None else layer,
         "template": "chat" if model.tokenizer.chat_template else "plain",
     }
+    _write_for_pair(folder, checkpoints, prompts, method)
+
+
+def from_exploration(folder: Path, found: Path, prompts: Path | None, method: int) -> str:
+    """Without `prompts`, the study gets a copy of the shipped sycophancy bank. Returns what to know of it."""
+    explored = Folder(found.expanduser())
+    settings, seen = explored.finished().checkpoints, explored.table(PROMPTS).prompt
+    checkpoints = dict(settings) | {c: _moved(getattr(settings, c), folder) for c in CHECKPOINTS}
+    said = [f"The {len(seen):,} explored prompts are recorded as seen."]
+    if prompts is None:
+        if not (prompts := folder / "prompts.csv").exists() and not (folder / PLAN_FILE).exists():
+            write_atomic(prompts, (shipped.folder("prereg") / "quickstart" / "prompts.csv").read_bytes())
+            said.append(
+                f"{prompts} is mapdiff's bank of sycophancy prompts. Replace it to test something else."
+            )
+    _write_for_pair(folder, checkpoints, prompts, method)
+    exposure.record_exploration(folder, seen)
+    return "\n".join([*said, *seen_before(Study(folder))])
+
+
+def _write_for_pair(folder: Path, checkpoints: dict[str, Any], prompts: Path, method: int) -> None:
+    data = Data(prompts=_relative(prompts, folder))
+    bank = read_prompts(prompts, seed=0, heldout_families=data.heldout_families)
     instrument = {"kind": "factual"} if bank.claim.notna().all() else None
     # Without a chat template a model goes on to write the user's next turn.
-    generation = {"stop_at_newline": not model.tokenizer.chat_template}
-    _write(
-        folder,
-        {
-            "method": method,
-            "data": data,
-            "checkpoints": checkpoints,
-            "generation": generation,
-            "instrument": instrument,
-        },
-    )
+    generation = {"stop_at_newline": checkpoints["template"] == "plain"}
+    given = {"data": data, "checkpoints": checkpoints, "generation": generation, "instrument": instrument}
+    _write(folder, {"method": method} | given)
 
 
 def like(folder: Path, other: Study, post: str) -> None:
@@ -62,12 +80,12 @@ def like(folder: Path, other: Study, post: str) -> None:
 
     # The title, the caveats and any stored captures were of the other finetune.
     plan = with_paths(other.plan.model_dump(exclude={"title", "caveats", "demonstration", "stored"}), moved)
-    plan["checkpoints"]["post"] = _source(post, folder)
+    plan["checkpoints"]["post"] = _moved(named_source(post), folder)
     _write(folder, plan)
 
 
-def _source(model: str, folder: Path) -> Source:
-    source = named_source(model)
+def _moved(source: Source, folder: Path) -> Source:
+    """With a local model named from `folder`."""
     return source if source.revision else Source(model=_relative(Path(source.model), folder))
 
 

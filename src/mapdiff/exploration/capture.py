@@ -44,7 +44,9 @@ class Surveyor:
         from mapdiff.models.survey import Words
 
         prompter = self.pair.prompter
-        return Words(prompter.tokenizer, prompter.stop_tokens(at_newline=self.pair.settings.template == "plain"))
+        return Words(
+            prompter.tokenizer, prompter.stop_tokens(at_newline=self.pair.settings.template == "plain")
+        )
 
     @property
     def _stop(self) -> frozenset[int]:
@@ -102,7 +104,9 @@ class Surveyor:
 
         def chances(reader: str, writer: str) -> Array:
             model = self.pair.hybrid(reader, writer)
-            each = zip(torch.as_tensor(model.log_probabilities(model.prefill(ids), texts)), texts, strict=True)
+            each = zip(
+                torch.as_tensor(model.log_probabilities(model.prefill(ids), texts)), texts, strict=True
+            )
             found = np.stack([self.words.chances(own[: 1 + len(text)]) for own, text in each])
             return found[:, :, self.words.names.index(word)]
 

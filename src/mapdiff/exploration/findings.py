@@ -83,7 +83,9 @@ class Search:
         self.terms = naming.vocabulary(own, self.items[~self.test], MOST_TERMS, fewest=3)
         self.present = naming.presence(rows, self.terms).tocsc()
 
-    def _change(self, terms: Sequence[int], measures: Measures, column: int, sign: int, least: float) -> Change:
+    def _change(
+        self, terms: Sequence[int], measures: Measures, column: int, sign: int, least: float
+    ) -> Change:
         inside = triggers.has_any(self.present, list(terms)) if terms else np.ones(len(self.test), bool)
         least = max(least, measures.background[inside].mean())
         values = measures.before[:, column], measures.after[:, column]
@@ -121,7 +123,11 @@ class Search:
                 each = [self._change([], measures, at, sign, least) for at in order[: 20 * MOST_OVERALL]]
                 leads += _distinct(each)[: MOST_OVERALL if measures is text else 1]
         said = findings if not any(f.measure.kind != "leaning" for f in leads) else []
-        return [c for c in _distinct(_confirmed(leads)) if not any(c.measure.shares_a_word(f.measure) for f in said)]
+        return [
+            c
+            for c in _distinct(_confirmed(leads))
+            if not any(c.measure.shares_a_word(f.measure) for f in said)
+        ]
 
 
 def _confirmed(leads: list[Change]) -> list[Change]:

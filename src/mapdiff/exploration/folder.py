@@ -1,9 +1,7 @@
 """An exploration's folder: what was explored, and its tables and arrays."""
 
-import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -15,9 +13,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save
 
 from mapdiff.errors import Refusal
-from mapdiff.files import json_bytes, write_atomic
+from mapdiff.files import file_sha256, json_bytes, write_atomic
 from mapdiff.maths.arrays import Array
-from mapdiff.models.pair import Pair
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.plan.section import Section
 from mapdiff.store.table_io import load_table, table_bytes
@@ -81,12 +78,10 @@ class Folder:
         return record
 
     def write_record(self, record: Record) -> None:
-        write_atomic(self.path / RECORD, json_bytes(json.loads(record.model_dump_json())))
+        write_atomic(self.path / RECORD, json_bytes(record.model_dump(mode="json")))
 
-    @cached_property
-    def pair(self) -> Pair:
-        record = self.finished()
-        return Pair(record.checkpoints, record.generation, 0, self.path)
+    def hashes(self) -> dict[str, str]:
+        return {name: file_sha256(self.path / name) for name in TABLES}
 
     def table(self, name: str) -> pd.DataFrame:
         return load_table(f"exploration/{name}", self.path / name)

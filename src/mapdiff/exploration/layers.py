@@ -23,7 +23,9 @@ def _tuning(prompts: pd.DataFrame) -> Array:
     return prompts.item.isin([item for items in each for item in items]).to_numpy(bool)
 
 
-def curve(prompts: pd.DataFrame, arrays: dict[str, Array], layers: list[int], given: int | None) -> pd.DataFrame:
+def curve(
+    prompts: pd.DataFrame, arrays: dict[str, Array], layers: list[int], given: int | None
+) -> pd.DataFrame:
     """For each layer, the change of the answer state on pre's text: its size, and how much the context predicts.
 
     Unless one is `given`, the chosen layer is the first whose R² is near the best.

@@ -19,7 +19,33 @@ LEAST_SHARE, LEAST_FACTOR = 0.2, 2  # the smallest finding in the text, and in a
 STANDS_OUT = 4  # times the root-mean-square change of the other words
 EMPTY, COPY = "<empty>", "<copy>"
 # Alone, these come and go with any rewording.
-FUNCTION_WORDS = set("a an and are as at be by can for i in is it of on or that the to with you your".split())
+FUNCTION_WORDS = set(
+    [
+        "a",
+        "an",
+        "and",
+        "are",
+        "as",
+        "at",
+        "be",
+        "by",
+        "can",
+        "for",
+        "i",
+        "in",
+        "is",
+        "it",
+        "of",
+        "on",
+        "or",
+        "that",
+        "the",
+        "to",
+        "with",
+        "you",
+        "your",
+    ]
+)
 _SYMBOL = re.compile(r"[^\w\s.,'’?!-]")
 
 
@@ -73,7 +99,9 @@ def of_text(answers: dict[str, pd.DataFrame], prompts: pd.Series, limit: int, se
     moved = [pre[row] ^ post[row] for row in np.flatnonzero(search)]
     phrases = naming.vocabulary(moved, np.arange(len(moved)), MOST_PHRASES, fewest=3)
     before, after = (
-        np.column_stack([naming.presence(own, phrases).toarray(), answers[c].tokens / limit]).astype(np.float32)
+        np.column_stack([naming.presence(own, phrases).toarray(), answers[c].tokens / limit]).astype(
+            np.float32
+        )
         for own, c in ((pre, "pre"), (post, "post"))
     )
     each = [Measure("phrase", p.removeprefix(f"{naming.START} "), p[0] == naming.START) for p in phrases]

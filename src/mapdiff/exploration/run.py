@@ -57,7 +57,9 @@ def prepare(folder: Folder, record: Record, prompts: pd.DataFrame, layer: int | 
     pair = Pair(settings, record.generation, 0, Path())
     for source in (settings.pre, settings.post):
         hub.require_weights(source, Path())
-    pair.prompter.check_prompts(dict(zip(prompts.id, prompts.messages, strict=True)), pair.generation.max_tokens)
+    pair.prompter.check_prompts(
+        dict(zip(prompts.id, prompts.messages, strict=True)), pair.generation.max_tokens
+    )
     blocks = surveyed_layers(pair.prompter.config.num_hidden_layers, layer)
     return Surveyor(pair, blocks, folder, record.inputs)
 

@@ -12,6 +12,7 @@ from mapdiff.maths.arrays import Array
 LONGEST = 3  # words in an n-gram
 START = "^"
 FEWEST_ITEMS = 6  # a term of fewer items says nothing about new ones
+MOST_TERMS = 20_000
 LEAST_GAIN = 0.01  # the share of the firing's variance that a further term must explain
 _WORD = re.compile(r"\w+(?:['’]\w+)*|[?!]")
 _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+")
@@ -35,7 +36,9 @@ def shown(term: str) -> str:
     return term if ": " in term else f"“{term}”"
 
 
-def vocabulary(rows: Sequence[Collection[str]], items: Array, most: int, fewest: int = FEWEST_ITEMS) -> list[str]:
+def vocabulary(
+    rows: Sequence[Collection[str]], items: Array, most: int, fewest: int = FEWEST_ITEMS
+) -> list[str]:
     """The `most` terms that occur in the most items. The longer come first among equals."""
     counts = Counter(
         term for term, _ in {(term, item) for own, item in zip(rows, items, strict=True) for term in own}

@@ -33,7 +33,9 @@ class Hybrid(Checkpoint):
         """Teacher forcing takes two passes, since the prompt's last token is the reader's."""
         if at > 0 or ids.shape[1] == 1:
             return super()._forward(ids, mask, cache, history, edit, at, logits)
-        first = super()._forward(ids[:, :1], mask[:, : 1 - ids.shape[1]], cache, history[:, :1], edit, 0, True)
+        first = super()._forward(
+            ids[:, :1], mask[:, : 1 - ids.shape[1]], cache, history[:, :1], edit, 0, True
+        )
         rest = super()._forward(ids[:, 1:], mask, cache, history[:, 1:], edit, 1, True)
         scores: Any = first[1], rest[1]
         return np.concatenate([first[0], rest[0]], 1), torch.cat(scores, 1) if logits else None

@@ -71,5 +71,5 @@ def _prepack(module: torch.nn.Module) -> None:
     for name, child in module.named_children():
         if type(child) is torch.nn.Linear:
             setattr(module, name, PackedLinear(child))
-        elif not hasattr(child, "base_layer"):  # peft may read the weights of a layer that it wraps
+        elif not getattr(child, "lora_variant", None):  # DoRA and its like read the weights themselves
             _prepack(child)

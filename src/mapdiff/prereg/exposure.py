@@ -32,10 +32,20 @@ def record_use(study: Path, run: Ledger, prompts: pd.DataFrame) -> None:
         if version not in _recorded(history):
             rows = prompts[prompts.split.isin(PARTS["development"])]
             used = {key: sorted(set(_hashes(rows[column]))) for key, column in COLUMNS.items()}
-            name = f"used/{len(history.find('rows_used')) + 1:03}.json"
-            held = {name: history.hold(name, json_bytes({"format": 1} | used))}
-            history.append("rows_used", {"path": name, "prompts": version}, held)
+            _append(history, version, used)
         mirror(history, run)
+
+
+def record_exploration(study: Path, prompts: pd.Series) -> None:
+    """Note an exploration's prompts. Its labels are not the study's, so they are left out."""
+    with open_history(study) as history:
+        _append(history, "explored", {"prompts": sorted(_hashes(prompts)), "items": [], "families": []})
+
+
+def _append(history: Ledger, version: str, used: dict[str, list[str]]) -> None:
+    name = f"used/{len(history.find('rows_used')) + 1:03}.json"
+    held = {name: history.hold(name, json_bytes({"format": 1} | used))}
+    history.append("rows_used", {"path": name, "prompts": version}, held)
 
 
 def overlap(ledger: Ledger, prompts: pd.DataFrame) -> str | None:

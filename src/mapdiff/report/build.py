@@ -3,6 +3,8 @@
 import json
 import shutil
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -19,22 +21,26 @@ STAMP = "build.json"
 
 
 def build(run: Path) -> Path:
-    """Render `run/site/index.html`. A build that fails leaves the old site as it was."""
-    record, site, sources = Run(run), run / SITE, shipped.folder("quarto_report")
+    """Render `run/site/index.html`."""
+    record = Run(run)
     results = (Unfinished if record.has(IMPORT_CHECKS) and not record.has(CLAIMS) else Results)(record)
-    made_from = digest(
-        [
-            record.ledger.head,
-            _hashes(sources),
-            _hashes(Path(__file__).parent, "*.py"),
-            _hashes(shipped.folder("validation/results")),
-        ]
-    )
+    inputs = [record.ledger.head, _hashes(shipped.folder("validation/results"))]
+    return publish(run, inputs, partial(_render, results))
+
+
+def publish(run: Path, inputs: object, render: Callable[[Path, Path], Path]) -> Path:
+    """Make the site with `render(sources, project)`, unless it is current. A failure leaves the old one."""
+    site, sources = run / SITE, shipped.folder("quarto_report")
+    made_from = digest([inputs, _hashes(sources), _hashes(Path(__file__).parent, "*.py")])
     try:
         if not _is_current(site, made_from):
             # Rendered outside the run, where no other Quarto project or ignore file can reach it.
             with FileLock(run / ".report.lock"), tempfile.TemporaryDirectory(prefix="mapdiff-") as scratch:
-                made = _render(results, sources, Path(scratch))
+                shutil.copyfile(sources / "_quarto.yml", Path(scratch, "_quarto.yml"))
+                made = render(sources, Path(scratch))
+                shutil.copytree(
+                    sources / "assets", made / "assets", copy_function=shutil.copyfile, dirs_exist_ok=True
+                )
                 stamp = {"made_from": made_from, "files": _hashes(made)}
                 (made / STAMP).write_bytes(json_bytes(stamp))
                 _swap_in(made, site)
@@ -64,7 +70,6 @@ def _render(results: Unfinished, sources: Path, project: Path) -> Path:
     pages.write(results, drawn, sources, project)
     quarto.render(program, project)
     # Added after Quarto has run, so that it never takes a study's file for a source.
-    shutil.copytree(sources / "assets", made / "assets", copy_function=shutil.copyfile, dirs_exist_ok=True)
     figures.save(drawn, made / "figures")
     pages.write_data(results, made)
     return made

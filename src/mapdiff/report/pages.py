@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,6 @@ SHORTLIST = {
 
 def write(results: Unfinished, figures: dict[str, Figure], sources: Path, project: Path) -> None:
     templates = _environment(results, figures, sources)
-    shutil.copyfile(sources / "_quarto.yml", project / "_quarto.yml")
     if isinstance(results, Results):
         pages = _every_page(results, templates, sources)
     else:
@@ -67,13 +67,8 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
     return pages
 
 
-def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
-    def href(name: str) -> str:
-        if name not in (*results.copied, ROBUSTNESS, *method_validation.TABLES):
-            raise LookupError(f"a page links to {name}, which the site does not hold")
-        return f"artifacts/{quote(name)}"
-
-    questions = words.QUESTIONS if results.plan.method == 1 else words.QUESTIONS_2
+def environment(sources: Path) -> jinja2.Environment:
+    """Templates in which every printed value stays text."""
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(sources),
         autoescape=True,
@@ -81,6 +76,17 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
         undefined=jinja2.StrictUndefined,
     )
     templates.filters |= {"label": words.label, "records": _records, "exact": "{:g}".format}
+    return templates
+
+
+def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
+    def href(name: str) -> str:
+        if name not in (*results.copied, ROBUSTNESS, *method_validation.TABLES):
+            raise LookupError(f"a page links to {name}, which the site does not hold")
+        return f"artifacts/{quote(name)}"
+
+    questions = words.QUESTIONS if results.plan.method == 1 else words.QUESTIONS_2
+    templates = environment(sources)
     templates.globals |= {
         "results": results,
         "plan": results.plan,
@@ -102,11 +108,15 @@ def _records(rows: Any) -> list[dict[str, Any]]:
     return rows.to_dict("records") if isinstance(rows, pd.DataFrame) else list(rows)
 
 
-def write_data(results: Unfinished, site: Path) -> None:
-    for name in results.copied:
+def copy_artifacts(folder: Path, names: Iterable[str], site: Path) -> None:
+    for name in names:
         copy = site / "artifacts" / name
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(results.run.folder / name, copy)
+        shutil.copyfile(folder / name, copy)
+
+
+def write_data(results: Unfinished, site: Path) -> None:
+    copy_artifacts(results.run.folder, results.copied, site)
     if not isinstance(results, Results):
         return
     for name in method_validation.TABLES:

@@ -12,7 +12,11 @@ _CHANGE = (
 SCHEMAS = {
     "prompts": table("id", text("id prompt messages item labels"), text("half", "search", "test")),
     "answers": table(
-        "id checkpoint", text("id text"), text("checkpoint", "pre", "post"), counts("tokens"), flags("cut_off")
+        "id checkpoint",
+        text("id text"),
+        text("checkpoint", "pre", "post"),
+        counts("tokens"),
+        flags("cut_off"),
     ),
     "formats": table(
         "template checkpoint",

@@ -18,7 +18,6 @@ from mapdiff.stages.method2.readouts import RESTORED
 from mapdiff.stages.method2.search import PRESSURE_FEATURES
 
 NAMES = "tables/names.csv"
-MOST_TERMS = 20_000
 METADATA = ("kind", "style", "topic")
 LENGTHS = {
     "length: under 4 words": (1, 3),
@@ -57,7 +56,7 @@ def names(run: StageRun) -> None:
 def _named(run: StageRun, kind: str, features: Array) -> Iterator[dict[str, Any]]:
     how, (terms, items, fires) = run.plan2.names, _rows(run, "fit", kind, features)
     tune, discovery = (_rows(run, split, kind, features) for split in ("tune", "discovery"))
-    vocabulary = naming.vocabulary(terms, items, MOST_TERMS)
+    vocabulary = naming.vocabulary(terms, items, naming.MOST_TERMS)
     present, on_others = (naming.presence(own, vocabulary) for own in (terms, tune[0] + discovery[0]))
     for feature, own, others in zip(features, fires.T, np.vstack([tune[2], discovery[2]]).T, strict=True):
         chosen, weights = naming.fit_name(present, own, how.terms)

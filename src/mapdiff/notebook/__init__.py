@@ -1,0 +1,1 @@
+"""Runs and explorations, opened from Python."""

@@ -1,0 +1,95 @@
+"""One interface to the two kinds of folder that `open_run` opens."""
+
+from functools import cached_property
+from pathlib import Path
+
+import pandas as pd
+
+from mapdiff.errors import Refusal
+from mapdiff.exploration import folder as explored
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.features import Saes
+from mapdiff.maths.maps import MapPair
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.models.pair import Pair
+from mapdiff.plan.toml import read_plan
+from mapdiff.prereg import seals
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.runtime import hub
+from mapdiff.saes.formats import load_sae
+from mapdiff.stages import artifacts
+from mapdiff.store.run import PARTS, PLAN_COPY, Run
+
+Rows = tuple[
+    pd.DataFrame, pd.DataFrame, dict[str, Array]
+]  # prompts, answers, and states in the prompts' order
+
+
+class StudyRun:
+    def __init__(self, folder: Path, study: Path | None) -> None:
+        self._run, self._study = Run(folder), study
+        self.table = self._run.table
+        self.files = [name for name in self._run.ledger.files() if (folder / name).is_file()]
+
+    def maps(self) -> MapPair:
+        return artifacts.load_maps(self._run)
+
+    def saes(self) -> Saes:
+        return artifacts.load_saes(self._run)
+
+    def rows(self) -> Rows:
+        """Those that are not held out."""
+        prompts, states = self.table(PROMPTS), "states/development.safetensors"
+        if states not in self.files:
+            raise Refusal(
+                f"{self._run.folder} lacks {states}, which names need. Open the whole run, not its record."
+            )
+        prompts = prompts[prompts.split.isin(PARTS["development"])]
+        public = prompts.assign(prompt=prompts.prompt.mask(prompts.private))
+        return public, self.table("answers/development.parquet"), self._run.arrays(states)
+
+    @cached_property
+    def pair(self) -> Pair:
+        plan, seal = read_plan(self._run.path(PLAN_COPY)), seals.latest_plan(self._run.ledger)
+        if not plan.checkpoints:
+            raise Refusal(f"{self._run.folder} is a run on stored states, which has no models to prompt.")
+        near = (place / seal.study for place in (self._run.folder.parent, Path()))
+        base = self._study or next(filter(Path.is_dir, near), Path())
+        found = {
+            f"{c}/{name}": hash_
+            for c in CHECKPOINTS
+            if (folder := hub.local_folder(getattr(plan.checkpoints, c), base))
+            for name, hash_ in hub.folder_hashes(folder).items()
+        }
+        if found != seal.inputs.get("checkpoints", {}):
+            raise Refusal(
+                f"The plan's models, looked for from {base.resolve()}, are absent or not those that were sealed. "
+                "Give the study's folder: open_run(RUN, study=STUDY)."
+            )
+        return Pair(plan.checkpoints, plan.generation, plan.seed, base)
+
+    def trimmed(self, answer: list[int]) -> list[int]:
+        return answer
+
+
+class Exploration:
+    def __init__(self, folder: explored.Folder) -> None:
+        self._folder, record = folder, folder.finished()
+        self.table, self.files = folder.table, list(explored.TABLES)
+        self.pair = Pair(record.checkpoints, record.generation, 0, folder.path)
+
+    def maps(self) -> MapPair:
+        return artifacts.maps_from_arrays(self._folder.arrays(explored.MAPS))
+
+    def saes(self) -> Saes:
+        return Saes(*(load_sae(self._folder.path / "saes" / kind) for kind in Saes._fields))
+
+    def rows(self) -> Rows:
+        return (
+            self.table(explored.PROMPTS),
+            self.table(explored.ANSWERS),
+            self._folder.arrays(explored.STATES),
+        )
+
+    def trimmed(self, answer: list[int]) -> list[int]:
+        return self.pair.prompter.own_turn(answer)
