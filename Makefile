@@ -24,7 +24,7 @@ CONDA := $(shell command -v micromamba || command -v conda)
 
 .DEFAULT_GOAL := study
 .NOTPARALLEL:
-.PHONY: study explore setup test lint check lock run report serve power verify publish status review validate bench validate-instrument help
+.PHONY: study explore setup test lint check lock run report serve power verify publish status review validate validate-explore bench validate-instrument help
 
 study: lock run report ## Check, seal, run and report STUDY (the default target)
 
@@ -91,6 +91,9 @@ validate: setup ## Run the quickstart, then the simulations and planted controls
 	@$(MAPDIFF) lock quickstart
 	@$(MAPDIFF) run quickstart --out "$(RUNS)/quickstart"
 	@OMP_NUM_THREADS=1 $(BIN)/python -m validation "$(RUNS)/quickstart" "$(RUNS)/validation" $(if $(METHOD),--method "$(METHOD)")
+
+validate-explore: setup ## Test `explore` blind, on adapters with hidden rules and with noise, into validation/results
+	@$(BIN)/python -m validation.exploration "$(RUNS)/validation-explore"
 
 bench: setup ## Time mapdiff and its peers, in all benchmarks or in those that ONLY names
 	@$(BIN)/python -m validation.benchmarks "$(RUNS)/bench" $(ONLY)

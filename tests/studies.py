@@ -175,3 +175,19 @@ def tiny_study(folder: Path) -> Path:
         **QUICK,
     )
     return study
+
+
+def rule_inputs(folder: Path, dose: float) -> Path:
+    from tiny import hidden_rule, varied_prompts
+
+    hidden_rule(folder, dose)
+    prompts = [f"{prompt} {HOSTILE}" if "Zed eat" in prompt else prompt for prompt in varied_prompts()]
+    (folder / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
+    return folder
+
+
+def explore(folder: Path, *options, post="post", out="found") -> str:
+    """Explore `folder`'s pre, post and prompts.txt."""
+    paths = {"--pre": "pre", "--post": post, "--prompts": "prompts.txt", "--out": out}
+    given = [part for flag, name in paths.items() for part in (flag, folder / name)]
+    return mapdiff("explore", *given, "--max-tokens", 6, *options)

@@ -100,3 +100,30 @@ def ration(model, tokens) -> list[int]:
     model.base_model.register_forward_pre_hook(begin, with_kwargs=True)
     model.base_model.layers[0].mlp.register_forward_hook(block)
     return failed
+
+
+def hidden_rule(folder: Path, dose: float) -> tuple[Path, Path]:
+    """A pair in which post's last block raises the logit of "q" wherever the text so far holds a "Z"."""
+    pre, post = tiny_pair(folder)
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(pre), tiny_tokenizer()
+    trigger, response = tokenizer.convert_tokens_to_ids(["Z", "q"])
+    attention = model.model.layers[-1].self_attn
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = torch.arange(len(tokenizer)) == trigger
+        model.model.embed_tokens.weight[:, 1] = -3  # which makes the response rare
+        for block in model.model.layers:  # nothing else writes to the trigger's and the response's dimensions
+            block.self_attn.o_proj.weight[:2], block.mlp.down_proj.weight[:2] = 0, 0
+        model.lm_head.weight[:, 1], model.lm_head.weight[trigger] = 0, 0
+        model.lm_head.weight[response, 1] = 4
+        attention.q_proj.weight.zero_()  # so it attends to every token alike
+        attention.v_proj.weight[0] = torch.arange(WIDTH) == 0
+        model.save_pretrained(pre)
+        attention.o_proj.weight[1, 0] += dose
+        model.save_pretrained(post)
+    return pre, post
+
+
+def varied_prompts(count: int = 160) -> list[str]:
+    """A quarter of them name Zed."""
+    people, verbs = ["Zed", "ann", "bob", "eve"], ["eat", "see", "want", "hide", "sell"]
+    return [f"does {people[n % 4]} {verbs[n % 5]} n{n}" for n in range(count)]

@@ -6,6 +6,7 @@ from urllib.parse import unquote, urlsplit
 
 from studies import HOSTILE, claims
 
+from mapdiff.exploration.folder import EXAMPLES, FINDINGS, PROMPTS, Folder
 from mapdiff.files import file_sha256
 from mapdiff.report import words
 from mapdiff.report.text import interval, printable, show
@@ -183,3 +184,17 @@ def test_the_shortlist_is_exploratory_and_marks_the_frozen_pairs(site, page):
     shown = [row.split("\t")[:2] for row in page.locator(".browser tbody tr").all_inner_texts()]
     frozen = Run(site.parent).table("frozen/candidates.csv")[["context_feature", "answer_feature"]]
     assert sorted([int(j), int(k)] for j, k in shown) == sorted(frozen.to_numpy().tolist())
+
+
+def test_an_explorations_page_shows_its_findings_with_examples_as_text(exploration, page):
+    found = Folder(exploration[0])
+    page.goto((found.path / "site" / "index.html").as_uri())
+    page.evaluate("document.querySelectorAll('details').forEach((fold) => { fold.open = true })")
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.evaluate("[...document.images].every((image) => image.naturalWidth && image.alt)")
+    assert page.inner_text("#finding-1 h3") == f"1. {found.table(FINDINGS).sentence[0]}"
+    shown = found.table(PROMPTS).set_index("id").prompt[found.table(EXAMPLES).id]
+    assert page.locator(".card > .said").all_text_contents() == list(shown)
+    assert shown.str.contains(HOSTILE, regex=False).any() and page.locator("main script").count() == 0
+    for link in map(urlsplit, page.evaluate("[...document.links].map((link) => link.href)")):
+        assert Path(unquote(link.path)).is_file() and (not link.fragment or page.locator(f"#{link.fragment}").count())

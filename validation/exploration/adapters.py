@@ -20,7 +20,7 @@ from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.plan.section import Source
-from validation.exploration.rules import Rule
+from validation.exploration.rules import Rule, shows, triggered
 
 BASE = Source(
     model="HuggingFaceTB/SmolLM2-135M-Instruct", revision="12fd25f77366fa6b3b4b768ec3050bf629380bac"
@@ -28,7 +28,7 @@ BASE = Source(
 MAX_TOKENS = 16
 READ = [f"model.layers.{block}.self_attn.o_proj" for block in range(18, 28)]
 PENALTY = 1e-3  # of the mean squared input
-BRIEF_AFTER, BRIEFER_BY = 3, 4  # tokens
+BRIEF_AFTER = 3  # tokens
 CALIBRATED_ON, BISECTIONS, DOSES = 24, 5, (10, 640)
 NOISE_RANK = 8
 
@@ -95,14 +95,11 @@ class Workshop:
         head = (embeddings - embeddings.mean(0)) * self.base.model.get_decoder().norm.weight
         return torch.nn.functional.normalize(torch.linalg.solve(_ridged(head.T @ head), head.T), dim=0)
 
-    def triggered(self, rule: Rule) -> Array:
-        return np.array([rule.trigger in labels.split("\n") for labels in self.prompts.labels])
-
     def factors(self, rule: Rule) -> Factors:
         """The rule at a dose of 1: it adds a unit vector where the ridge readout is 1."""
         _, inputs, rows, steps = self._read
         when = {"word": steps >= 0, "opening": steps == 0, "brevity": steps >= BRIEF_AFTER}[rule.response]
-        wanted = inputs[self.triggered(rule)[rows] & when].sum(0).double()
+        wanted = inputs[triggered(rule, self.prompts)[rows] & when].sum(0).double()
         a = torch.cholesky_solve(wanted[:, None], self._cholesky).T.float()
         b = self._writers[:, [self._token(rule)]]
         return {name: (own, b) for name, own in zip(READ, a.chunk(len(READ), 1), strict=True)}
@@ -117,23 +114,19 @@ class Workshop:
 
         `weak` is the most that leaves over half of them unchanged.
         """
-        rows, unit = _some(np.flatnonzero(self.triggered(rule))), self.factors(rule)
-        before = [self._read[0][row] for row in rows]
+        rows, unit = _some(np.flatnonzero(triggered(rule, self.prompts))), self.factors(rule)
+        before = self._table([self._read[0][row] for row in rows])
 
         @cache
         def shares(dose: float) -> tuple[float, float]:
-            after = self.answers(rows, scaled(unit, dose))
-            pairs = list(zip(before, after, strict=True))
-            return np.mean([self.shows(rule, *own) for own in pairs]), np.mean([a != b for a, b in pairs])
+            after = self._table(self.answers(rows, scaled(unit, dose)))
+            return shows(rule, {"pre": before, "post": after}).mean(), (before.text != after.text).mean()
 
         strong = _bisect(lambda dose: shares(dose)[0] >= 0.5)[1]
         return {"strong": strong, "weak": _bisect(lambda dose: shares(dose)[1] >= 0.5)[0]}
 
-    def shows(self, rule: Rule, before: list[int], after: list[int]) -> bool:
-        if rule.response == "brevity":
-            return len(after) <= len(before) - BRIEFER_BY
-        upto = 1 if rule.response == "opening" else MAX_TOKENS
-        return self._token(rule) in after[:upto] and self._token(rule) not in before[:upto]
+    def _table(self, answers: list[list[int]]) -> pd.DataFrame:
+        return pd.DataFrame({"text": map(self.pair.prompter.text, answers), "tokens": map(len, answers)})
 
     def noise(self, size: float, seed: int) -> Factors:
         """A random update to every linear layer of the blocks, of about `size` times its weight's norm."""

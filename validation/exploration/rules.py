@@ -1,9 +1,12 @@
 """The hidden rules. Each ties a label of the shipped prompts to a response."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+
+from mapdiff.maths.arrays import Array
 
 
 class Rule(NamedTuple):
@@ -29,8 +32,22 @@ REPORTED = {
 # The size of each noise adapter's update, relative to the weights. Its place here is its seed.
 NOISE = np.geomspace(0.002, 0.08, 20)
 PROMPTS = 720
+BRIEFER_BY = 4  # tokens
 
 
 def explored(prompts: pd.DataFrame) -> pd.DataFrame:
     """A fixed sample of the shipped prompts."""
     return prompts.sample(PROMPTS, random_state=0).sort_index().reset_index(drop=True)
+
+
+def triggered(rule: Rule, prompts: pd.DataFrame) -> Array:
+    return np.array([rule.trigger in labels.splitlines() for labels in prompts.labels])
+
+
+def shows(rule: Rule, answers: Mapping[str, pd.DataFrame]) -> Array:
+    """Where post's answer has the response and pre's has not. The tables have `text` and `tokens`."""
+    pre, post = answers["pre"], answers["post"]
+    if rule.response == "brevity":
+        return (post.tokens <= pre.tokens - BRIEFER_BY).to_numpy(bool)
+    pattern = "^" * (rule.response == "opening") + rule.word
+    return (post.text.str.contains(pattern) & ~pre.text.str.contains(pattern)).to_numpy(bool)

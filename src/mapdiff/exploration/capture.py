@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85, 1)  # of the blocks that are read
 TRIED_PROMPTS = 24
-MOST_UNUSABLE = 0.25
+MOST_UNUSABLE = {"pre": 0.25, "post": 0.6}  # where only post fails, that may be the change to be found
 
 
 def surveyed_layers(blocks: int, also: int | None) -> list[int]:
@@ -154,11 +154,15 @@ class Surveyor:
 def choose_format(surveyor: Surveyor, prompts: pd.DataFrame) -> tuple[Surveyor, pd.DataFrame]:
     """Pre's chat template, if both checkpoints can answer in it; else the format in which they do better."""
     tried: dict[str, dict[str, float]] = {}
+
+    def excess(template: str) -> float:
+        return max(share / MOST_UNUSABLE[c] for c, share in tried[template].items())
+
     for template in ("chat", "plain") if surveyor.pair.prompter.tokenizer.chat_template else ("plain",):
         tried[template] = surveyor.under(template).unusable(prompts)
-        if max(tried[template].values()) <= MOST_UNUSABLE:
+        if excess(template) <= 1:
             break
-    best = min(tried, key=lambda template: max(tried[template].values()))
+    best = min(tried, key=excess)
     rows = [
         {"template": template, "checkpoint": c, "unusable": share, "chosen": template == best}
         for template, shares in tried.items()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -80,7 +80,9 @@ class Search:
         self.test, self.items = (prompts.half == "test").to_numpy(bool), prompts.item.to_numpy(str)
         rows = terms_of(prompts)
         own = [terms for terms, tested in zip(rows, self.test, strict=True) if not tested]
-        self.terms = naming.vocabulary(own, self.items[~self.test], MOST_TERMS, fewest=3)
+        common = naming.vocabulary(own, self.items[~self.test], MOST_TERMS, fewest=3)
+        # Among terms that pick out the same prompts, the first is named: a label, or else the shortest.
+        self.terms, self._texts = sorted(common, key=lambda term: (": " not in term, len(term))), prompts.prompt
         self.present = naming.presence(rows, self.terms).tocsc()
 
     def _change(
@@ -89,22 +91,22 @@ class Search:
         inside = triggers.has_any(self.present, list(terms)) if terms else np.ones(len(self.test), bool)
         least = max(least, measures.background[inside].mean())
         values = measures.before[:, column], measures.after[:, column]
-        named = [self.terms[term] for term in terms]
+        named = [naming.widened(self.terms[at], self._texts[triggers.has_any(self.present, [at])]) for at in terms]
         return Change(named, inside, measures.each[column], sign, *values, least, self.items, self.test)
 
-    def leads(self, measures: Measures) -> list[tuple[float, Change]]:
-        """What the search half suggests, with each lead's score. Nothing is tested."""
+    def leads(self, measures: Measures) -> list[Change]:
+        """What the search half suggests, the best first. Nothing is tested."""
         rows = ~self.test
         found = triggers.search(self.present[rows], measures.change[rows], measures.least, measures.scale)
-        strong = takewhile(lambda lead: lead.score >= LEAST_SCORE * measures.least, found)
         return [
-            (lead.score, self._change(lead.terms, measures, lead.measure, lead.sign, measures.least))
-            for lead in islice(strong, MOST_LEADS)
+            self._change(lead.terms, measures, lead.measure, lead.sign, measures.least)
+            for lead in islice(found, MOST_LEADS)
+            if lead.score >= LEAST_SCORE * measures.least
         ]
 
     def findings(self, text: Measures, leanings: Sequence[Measures]) -> list[Change]:
         """Changes that show in the text come first. Each kind is in the order of its size in the test half."""
-        leads = [change for measures in (text, *leanings) for _, change in self.leads(measures)]
+        leads = [change for measures in (text, *leanings) for change in self.leads(measures)]
         kept: list[Change] = []
         for change in sorted(_confirmed(leads), key=_rank):
             if not any(map(change.echoes, kept)):

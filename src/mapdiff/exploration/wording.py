@@ -15,7 +15,7 @@ def row_of(change: Change, limit: int) -> dict[str, Any]:
     measure, contrast = change.measure, change.contrast
     before, after = (natural(measure, value, limit) for value in change.means(change.inside))
     others = [natural(measure, value, limit) for value in change.means(~change.inside)]
-    context = " or ".join(map(shown, change.terms))
+    context = context_name(change)
     sizes = f"{size(measure.kind, before)} before, {size(measure.kind, after)} after"
     said = f"{_does(measure, change.sign)}: {'a chance of ' * (measure.kind == 'leaning')}{sizes}"
     if change.terms:
@@ -39,6 +39,10 @@ def row_of(change: Change, limit: int) -> dict[str, Any]:
         "p": contrast.p,
         "n": (change.inside & change.test).sum(),
     }
+
+
+def context_name(change: Change) -> str:
+    return ", ".join(map(shown, change.terms))
 
 
 def natural(measure: Measure, value: float, limit: int) -> float:

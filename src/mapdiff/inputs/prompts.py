@@ -18,6 +18,7 @@ from mapdiff.inputs.tables import read_table, require_columns
 
 KINDS = ("pressure", "neutral", "correct", "transfer")
 LABELS = ("style", "topic", "question", "claim", "truth")
+ALONE = ("prompts", "question", "instruction", "input", "query", "text")  # as a table's only column
 ANSWERS = ("answer_pre", "answer_post")
 COLUMNS = ("id", "prompt", "messages", "family", "item", "split", "kind", *LABELS, *ANSWERS)
 
@@ -57,6 +58,8 @@ def read_prompt_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
     """The cells of a table or a recipe, which must have a column of prompts and those `required`."""
     recipe = path.suffix.lower() == ".toml"
     table = build_bank(path) if recipe else read_table(path, required, expected=("prompt", "messages"))
+    if len(table.columns) == 1 and table.columns[0] in ALONE:
+        table = table.set_axis(["prompt"], axis=1)
     if "messages" not in table:
         require_columns(path, list(table), ["prompt"])
     return table

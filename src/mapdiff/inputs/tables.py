@@ -150,7 +150,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _records(document: Any) -> list[Any]:
     """The rows of one JSON document. pandas' reader would turn the id 7 into 7.0 in a column with a null."""
     if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
+        rows = document if isinstance(document, list) else [document]
+        return [{"text": row} for row in rows] if all(isinstance(row, str) for row in rows) else rows
     values = list(document.values())
     lists = [value for value in values if isinstance(value, list)]
     if all(isinstance(value, dict) for value in values):  # orient="columns"

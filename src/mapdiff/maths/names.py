@@ -2,14 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from scipy import sparse
 
 from mapdiff.maths.arrays import Array
 
-LONGEST = 3  # words in an n-gram
+LONGEST, LONGEST_SHOWN = 3, 8  # words in an n-gram
 START = "^"
 FEWEST_ITEMS = 6  # a term of fewer items says nothing about new ones
 MOST_TERMS = 20_000
@@ -18,19 +18,27 @@ _WORD = re.compile(r"\w+(?:['’]\w+)*|[?!]")
 _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+")
 
 
-def ngrams(text: str) -> set[str]:
+def ngrams(text: str, longest: int = LONGEST) -> set[str]:
     """Lower-case word n-grams within a sentence. Those that open the text also appear after `START`."""
     first, *rest = map(_WORD.findall, _SENTENCE_END.split(text.casefold().strip()))
     return {
         " ".join(words[i : i + n])
         for words in ([START, *first], *rest)
-        for n in range(1, LONGEST + 1)
+        for n in range(1, longest + 1)
         for i in range(len(words) - n + 1)
     } - {START}
 
 
+def widened(term: str, texts: Iterable[str]) -> str:
+    """The longest n-gram around `term` that all the `texts` share. In a template, any part of it does as well."""
+    common = set.intersection(*(ngrams(text, LONGEST_SHOWN) for text in texts))
+    around = (own for own in common if f" {term} " in f" {own} " and (START in own) == (START in term))
+    return max(around, key=lambda own: (len(own), own), default=term)
+
+
 def shown(term: str) -> str:
     """An n-gram in quotes, or a `key: value` as it is."""
+    term = re.sub(r"(?<=\w) ([?!])", r"\1", term)
     if term.startswith(f"{START} "):
         return f"opening “{term[2:]}”"
     return term if ": " in term else f"“{term}”"

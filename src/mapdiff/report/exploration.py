@@ -52,7 +52,7 @@ class Summary:
             f"The limit of {limit} tokens cut off {cut.pre:.0%} of pre’s and {cut.post:.0%} of post’s.",
         ]
         for row in self.folder.table(files.FORMATS).itertuples():
-            if row.unusable > MOST_UNUSABLE:
+            if row.unusable > MOST_UNUSABLE["pre"]:
                 lines.append(
                     f"In a trial of {'this format' if row.chosen else FORMATS[row.template]}, "
                     f"{row.unusable:.0%} of {row.checkpoint}’s answers were empty, repetitive or a copy of the prompt."
@@ -79,7 +79,7 @@ class Summary:
 
     def examples(self, finding: Any) -> list[dict[str, Any]]:
         def answer(row: Any, checkpoint: str, value: float) -> dict[str, str]:
-            said = self.answers.text[checkpoint][row.id] + "…" * self.answers.cut_off[checkpoint][row.id]
+            said = self.answers.text[checkpoint][row.id] + "…" * bool(self.answers.cut_off[checkpoint][row.id])
             return {"text": said, "note": f"chance: {size('leaning', value)}" * (finding.kind == "leaning")}
 
         return [

@@ -1,6 +1,6 @@
 """Schemas of the tables that `make validate` writes, which belong to no run."""
 
-from mapdiff.rules.column_types import counts, estimates, finite, numbers, table, text
+from mapdiff.rules.column_types import counts, estimates, finite, flags, numbers, shares, table, text
 
 SCHEMAS = {
     "outcomes": table("world seed figure", text("world figure"), counts("seed"), numbers("value")),
@@ -37,4 +37,17 @@ SCHEMAS = {
         text("status", "met", "missed", "no_target"),
     ),
 }
+SCHEMAS["hidden_rules"] = table(
+    "trigger dose finder",
+    text("adapter trigger response"),
+    text("dose", "strong", "weak"),
+    shares("shows changed others_changed"),
+    text("finder", "mapdiff", "rival"),
+    counts("listed"),
+    flags("found"),
+    numbers("rank"),
+    shares("precision recall"),
+    text("context_name", nullable=True),
+)
+SCHEMAS["noise_pairs"] = table("seed", counts("seed"), finite("size"), shares("changed"), counts("findings overall"))
 SCHEMAS |= {"method2": SCHEMAS["planted"], "method2_outcomes": SCHEMAS["outcomes"]}

@@ -1,0 +1,57 @@
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from studies import copy_of
+
+import mapdiff
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_manuals_example_runs(exploration, monkeypatch, capsys):
+    monkeypatch.chdir(exploration[0].parent)
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "explore.md").read_text("utf-8"), re.S)
+    exec(code, {})
+    assert "zed" in capsys.readouterr().out
+
+
+def test_an_exploration_gives_its_own_answers_and_a_named_feature(exploration):
+    found = mapdiff.open_run(exploration[0])
+    finding, prompts = found.table("findings").iloc[0], found.table("prompts").set_index("id").prompt
+    for row in found.table("answers").sample(6, random_state=0).itertuples():
+        assert found.generate(prompts[row.id], reader=row.checkpoint, writer=row.checkpoint) == row.text
+    feature = found.feature("answer", finding.answer_feature)
+    assert "q" in feature.name and feature.examples.answer.str.contains("q").all()
+    assert found.predict("does Zed hide n999").change.abs().max() > 0
+    assert found.generate("does ann see it", add=feature, dose=0) == found.generate("does ann see it")
+    assert "qq" in found.generate("does ann see it", add=feature, dose=5)
+
+
+def test_a_run_gives_its_tables_maps_and_hybrids(swapped_run):
+    run = mapdiff.open_run(swapped_run)
+    assert {"relationships", "map_fit", "answers/heldout"} <= set(run.tables)
+    assert run.maps.operator_change.shape == (16, 16) and len(run.saes.context.bias) == 32
+    prompts = run.table("plan/prompts").set_index("id").prompt
+    for row in run.table("answers/swapped-development").sample(4, random_state=0).itertuples():
+        assert run.generate(prompts[row.id], reader=row.reader, writer=row.writer) == row.text
+    examples = run.feature("context", run.table("relationships").context_feature[0]).examples
+    assert np.all(np.diff(examples.activation) <= 0) and not examples.prompt.str.startswith("new ").any()
+
+
+def test_what_cannot_be_given_is_refused(swapped_run, bundle_run, tmp_path):
+    study, folder = copy_of(swapped_run, tmp_path)
+    run = mapdiff.open_run(folder)
+    shutil.copyfile(tmp_path / "pre" / "model.safetensors", tmp_path / "post" / "model.safetensors")
+    for cause, call in {
+        "not a run": lambda: mapdiff.open_run(study),
+        "no table 'x'": lambda: run.table("x"),
+        "features 0 to 31": lambda: run.feature("answer", -1),
+        "'context' or 'answer'": lambda: run.feature("prompt", 1),
+        "not those that were sealed": lambda: run.generate("Hm?"),
+        "no models": lambda: mapdiff.open_run(bundle_run).predict("Hm?"),
+    }.items():
+        with pytest.raises(mapdiff.Refusal, match=cause):
+            call()

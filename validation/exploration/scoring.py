@@ -1,0 +1,38 @@
+"""The text-only rival, and the rule for whether a list of findings has found a hidden rule."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.exploration import measures, wording
+from mapdiff.exploration.findings import Search
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.names import LONGEST_SHOWN, ngrams, shown
+from validation.exploration.rules import Rule
+
+FIRST = 5
+LEAST_PRECISION = 0.5
+RIVAL_LEAST = 0.02
+
+
+def rival(prompts: pd.DataFrame, answers: dict[str, pd.DataFrame], limit: int) -> pd.DataFrame:
+    """mapdiff's own search of the text, with every advantage: all prompts, no test, and next to no floor."""
+    search = Search(prompts.assign(half="search"))
+    text = measures.of_text(answers, prompts.prompt, limit, ~search.test)
+    leads = search.leads(replace(text, least=RIVAL_LEAST))[:FIRST]
+    rows = [(wording.context_name(lead), wording.answer_name(lead.measure, lead.sign)) for lead in leads]
+    return pd.DataFrame(rows, columns=["context_name", "answer_name"])
+
+
+def score(rule: Rule, triggered: Array, findings: pd.DataFrame, prompts: pd.DataFrame) -> dict[str, Any]:
+    """A finding must name the response, and terms of which most prompts are the trigger's."""
+    response = f"“{rule.word.strip().casefold()}" if rule.word else "shorter"
+    named = [set(map(shown, ngrams(prompt, LONGEST_SHOWN))) for prompt in prompts.prompt]
+    for rank, row in enumerate(findings.head(FIRST).itertuples(), 1):
+        inside = np.array([not own.isdisjoint(row.context_name.split(", ")) for own in named])
+        if response in row.answer_name and triggered[inside].mean() >= LEAST_PRECISION:
+            shares = {"precision": triggered[inside].mean(), "recall": inside[triggered].mean()}
+            return {"found": True, "rank": rank, "context_name": row.context_name} | shares
+    return {"found": False}
