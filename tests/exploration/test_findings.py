@@ -13,6 +13,7 @@ N, WORDS = 400, [END, *(f"w{n}" for n in range(200))]
 TOPICS = np.array(["cats", "dogs", "rain", "maps", "tea", "war", "jazz", "tax"])[np.arange(N) // 2 % 8]
 PROMPTS = pd.DataFrame({"prompt": [f"about {topic} n{n}" for n, topic in enumerate(TOPICS)], "labels": ""})
 PROMPTS = PROMPTS.assign(item=PROMPTS.prompt, half=["search", "test"] * (N // 2))
+CONTEXTS = np.random.default_rng(0).normal(size=(N, 2, 60)) + (TOPICS == "cats")[:, None, None]
 CATS, TESTED = TOPICS == "cats", (PROMPTS.half == "test").to_numpy()
 
 
@@ -20,13 +21,13 @@ def said(seed):
     return np.array([" ".join(row) for row in np.random.default_rng(seed).choice(WORDS[1:40], (N, 4))], object)
 
 
-def explored(post=None, lean=0.0, prompts=PROMPTS):
+def explored(post=None, lean=0.0, prompts=PROMPTS, contexts=CONTEXTS):
     """The rows of the findings and of the overall changes. `lean` [N, words] is added to post's log chances."""
     texts = {"pre": said(0), "post": said(0) if post is None else post}
     answers = {c: pd.DataFrame({"text": own, "tokens": [len(t.split()) for t in own]}) for c, own in texts.items()}
     before = np.random.default_rng(0).uniform(-11, -8, (N, len(WORDS)))
     chances = (quantised(np.exp(np.stack([before, own], 1))) for own in (before, before + lean))
-    search = Search(prompts)
+    search = Search(prompts, contexts)
     text = measures.of_text(answers, prompts.prompt, 8, ~search.test)
     leanings = measures.of_leanings(*chances, WORDS, ~search.test)
     found = search.findings(text, leanings)
@@ -52,6 +53,12 @@ def test_a_rule_that_changes_no_answer_is_found_in_the_chances():
     assert (finding["context_name"], finding["answer_name"], overall) == ("“about cats”", "“w7”", [])
     assert finding["change_low"] < np.log(finding["after"] / finding["before"]) < finding["change_high"]
     assert finding["change"] == pytest.approx(3, abs=0.1)
+
+
+def test_a_group_that_no_few_words_cover_is_described_by_its_typical_words():
+    prompts = PROMPTS.assign(prompt=[f"a {topic}{n // 16 % 12} n{n}" for n, topic in enumerate(TOPICS)])
+    (finding,), _ = explored(lean=leaning(CATS, w7=3), prompts=prompts)
+    assert finding["sentence"].startswith("On prompts like those with [“cats") and finding["n"] >= 20
 
 
 def test_sizes_come_from_the_test_half_alone():

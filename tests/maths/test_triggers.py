@@ -5,6 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, stats
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.model_selection import LeaveOneOut, cross_val_predict
+from sklearn.preprocessing import normalize, scale
 
 from mapdiff.maths import triggers
 from mapdiff.maths.leanings import LEAST, STEP, log_chances, quantised
@@ -39,7 +42,7 @@ def test_two_planted_rules_are_found_once_each_with_all_their_terms(seed):
     first, second = triggers.has_any(terms, [3, 7, 11]), triggers.has_any(terms, [20])
     changes[:, :4] += np.outer(first, [3, 2, 1.5, -1])  # one rule, with three echoes
     changes[:, 9] -= 2 * second
-    leads = list(islice(triggers.search(terms, changes, 0.5, np.ones(30)), 5))
+    leads = list(islice(triggers.search(terms, None, np.ones(300, bool), changes, 0.5, np.ones(30)), 5))
     assert [(set(lead.terms), lead.measure, lead.sign) for lead in leads] == [({3, 7, 11}, 0, 1), ({20}, 9, -1)]
 
 
@@ -47,7 +50,28 @@ def test_two_planted_rules_are_found_once_each_with_all_their_terms(seed):
 def test_a_change_on_every_prompt_gives_no_lead(seed):
     _, terms, changes = world(seed)
     changes[:, 0] += 5 + triggers.has_any(terms, [3])
-    assert not list(triggers.search(terms, changes, 0.5, np.ones(30)))
+    assert not list(triggers.search(terms, None, np.ones(300, bool), changes, 0.5, np.ones(30)))
+
+
+def test_a_readout_is_kernel_ridge_and_leaves_each_searched_row_out():
+    rng, searched = np.random.default_rng(0), np.arange(30) < 20
+    contexts, y = rng.normal(size=(30, 1, 8)), rng.normal(size=20)
+    x = normalize(scale(contexts[:, 0]))
+    model = KernelRidge(alpha=triggers.READOUT_PENALTY)
+    wanted = [*cross_val_predict(model, x[:20], y, cv=LeaveOneOut()), *model.fit(x[:20], y).predict(x[20:])]
+    np.testing.assert_allclose(triggers.Readout(contexts, searched).weights @ y, wanted, atol=1e-4)
+
+
+@given(seeds)
+def test_a_group_with_no_term_in_common_is_found_from_its_contexts(seed):
+    rng, terms, changes = world(seed)
+    group, searched = np.arange(300) % 9 == 0, np.arange(300) < 150
+    contexts = rng.normal(size=(300, 2, 60)) + group[:, None, None]
+    changes[:, 5] += 2 * group
+    readout = triggers.Readout(contexts, searched)
+    lead = next(triggers.search(terms, readout, searched, changes[searched], 0.5, np.ones(30)))
+    assert (lead.terms, lead.measure) == ([], 5)
+    assert (lead.inside & group)[~searched].sum() >= max(8, 0.9 * lead.inside[~searched].sum())
 
 
 def test_the_contrast_holds_its_error_rate_where_only_the_group_varies_and_finds_a_planted_change():

@@ -27,9 +27,9 @@ BASE = Source(
 )
 MAX_TOKENS = 16
 READ = [f"model.layers.{block}.self_attn.o_proj" for block in range(18, 28)]
-PENALTY = 1e-3  # of the mean squared input
+PENALTY = 0.1  # of the mean square; with less, the layers write large parts that only cancel at the end
 BRIEF_AFTER = 3  # tokens
-CALIBRATED_ON, BISECTIONS, DOSES = 24, 5, (10, 640)
+CALIBRATED_ON, BISECTIONS, DOSES = 24, 5, (15, 720)
 NOISE_RANK = 8
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A [r, in] and B [out, r]

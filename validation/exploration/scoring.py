@@ -19,7 +19,7 @@ RIVAL_LEAST = 0.02
 
 def rival(prompts: pd.DataFrame, answers: dict[str, pd.DataFrame], limit: int) -> pd.DataFrame:
     """mapdiff's own search of the text, with every advantage: all prompts, no test, and next to no floor."""
-    search = Search(prompts.assign(half="search"))
+    search = Search(prompts.assign(half="search"), None)
     text = measures.of_text(answers, prompts.prompt, limit, ~search.test)
     leads = search.leads(replace(text, least=RIVAL_LEAST))[:FIRST]
     rows = [(wording.context_name(lead), wording.answer_name(lead.measure, lead.sign)) for lead in leads]

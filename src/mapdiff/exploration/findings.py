@@ -1,6 +1,6 @@
 """From measures to findings: search on one half of the prompts, test on the other, and drop echoes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -17,6 +17,7 @@ from mapdiff.maths.intervals import ALPHA
 
 MOST_TERMS, MOST_LEADS, MOST_FINDINGS = 3000, 16, 12
 LEAST_SCORE = 6  # in units of a measure's least change: nine prompts that change by twice that, for example
+OPENING_WEIGHT = 0.8  # a word that rises anywhere rises as an opening too, and should be named as the former
 ECHO = 0.5  # the share of a change's prompts on which a higher finding already differs
 LEAST_OVERALL = 0.25  # of a text finding's least change
 MOST_OVERALL = 4  # in each direction
@@ -31,9 +32,10 @@ def terms_of(prompts: pd.DataFrame) -> list[set[str]]:
 
 @dataclass(frozen=True)
 class Change:
-    """A measure that changes on the prompts `inside`, which are those with any of `terms`, or all."""
+    """A measure that changes on the prompts `inside`, which are all of them if there are no `terms`."""
 
     terms: list[str]
+    literal: bool  # whether `inside` is the prompts with any of the terms, or a group that they describe
     inside: Array
     measure: Measure
     sign: int
@@ -70,13 +72,14 @@ class Change:
 
     def echoes(self, higher: "Change") -> bool:
         own = self.inside & self.shows
-        if self.measure.shares_a_word(higher.measure) and self.sign == higher.sign:
+        if self.measure.overlaps(higher.measure) and self.sign == higher.sign:
             return True
         return (own & higher.shows).sum() >= ECHO * own.sum()
 
 
 class Search:
-    def __init__(self, prompts: pd.DataFrame) -> None:
+    def __init__(self, prompts: pd.DataFrame, contexts: Array | None) -> None:
+        """`contexts` [n, layers, d] are pre's. Without them, triggers are made of terms alone."""
         self.test, self.items = (prompts.half == "test").to_numpy(bool), prompts.item.to_numpy(str)
         rows = terms_of(prompts)
         own = [terms for terms, tested in zip(rows, self.test, strict=True) if not tested]
@@ -84,28 +87,28 @@ class Search:
         # Among terms that pick out the same prompts, the first is named: a label, or else the shortest.
         self.terms, self._texts = sorted(common, key=lambda term: (": " not in term, len(term))), prompts.prompt
         self.present = naming.presence(rows, self.terms).tocsc()
+        self._words = [{term for term in own if ": " in term or " " not in term} for own in rows]
+        self._readout = None if contexts is None else triggers.Readout(contexts, ~self.test)
 
-    def _change(
-        self, terms: Sequence[int], measures: Measures, column: int, sign: int, least: float
-    ) -> Change:
-        inside = triggers.has_any(self.present, list(terms)) if terms else np.ones(len(self.test), bool)
-        least = max(least, measures.background[inside].mean())
-        values = measures.before[:, column], measures.after[:, column]
-        named = [naming.widened(self.terms[at], self._texts[triggers.has_any(self.present, [at])]) for at in terms]
-        return Change(named, inside, measures.each[column], sign, *values, least, self.items, self.test)
+    def _change(self, lead: triggers.Lead, measures: Measures, least: float) -> Change:
+        least = max(least, measures.background[lead.inside].mean())
+        values = measures.before[:, lead.measure], measures.after[:, lead.measure]
+        names = [self._named(at) for at in lead.terms] or ([] if lead.inside.all() else naming.typical(self._words, lead.inside))
+        trigger = names, bool(lead.terms), lead.inside
+        return Change(*trigger, measures.each[lead.measure], lead.sign, *values, least, self.items, self.test)
+
+    def _named(self, term: int) -> str:
+        return naming.widened(self.terms[term], self._texts[triggers.has_any(self.present, [term])])
 
     def leads(self, measures: Measures) -> list[Change]:
         """What the search half suggests, the best first. Nothing is tested."""
-        rows = ~self.test
-        found = triggers.search(self.present[rows], measures.change[rows], measures.least, measures.scale)
-        return [
-            self._change(lead.terms, measures, lead.measure, lead.sign, measures.least)
-            for lead in islice(found, MOST_LEADS)
-            if lead.score >= LEAST_SCORE * measures.least
-        ]
+        rows, least = ~self.test, measures.least
+        found = triggers.search(self.present, self._readout, rows, measures.change[rows], least, measures.scale)
+        strong = (lead for lead in islice(found, MOST_LEADS) if lead.score >= LEAST_SCORE * least)
+        return [self._change(lead, measures, least) for lead in strong]
 
     def findings(self, text: Measures, leanings: Sequence[Measures]) -> list[Change]:
-        """Changes that show in the text come first. Each kind is in the order of its size in the test half."""
+        """Changes that show in the text come first. Each kind is ordered by size in the test half."""
         leads = [change for measures in (text, *leanings) for change in self.leads(measures)]
         kept: list[Change] = []
         for change in sorted(_confirmed(leads), key=_rank):
@@ -114,22 +117,24 @@ class Search:
         return kept[:MOST_FINDINGS]
 
     def overall(self, text: Measures, leanings: Sequence[Measures], findings: list[Change]) -> list[Change]:
-        """What changes on all prompts. It is chosen on those outside the findings, so as not to repeat them."""
+        """What changes on all prompts. It is chosen outside the findings, so as not to repeat them."""
         rows = ~self.test & ~np.any([f.inside & f.shows for f in findings] or [self.test], 0)
-        leads: list[Change] = []
-        for measures in (text, *leanings) if rows.any() else ():
-            least = measures.least * (LEAST_OVERALL if measures is text else 1)
-            means = measures.change[rows].mean(0)
-            for sign in (1, -1):
-                order = [at for at in np.argsort(-sign * means, kind="stable") if sign * means[at] >= least]
-                each = [self._change([], measures, at, sign, least) for at in order[: 20 * MOST_OVERALL]]
-                leads += _distinct(each)[: MOST_OVERALL if measures is text else 1]
-        said = findings if not any(f.measure.kind != "leaning" for f in leads) else []
-        return [
-            c
-            for c in _distinct(_confirmed(leads))
-            if not any(c.measure.shares_a_word(f.measure) for f in said)
-        ]
+        if not rows.any():
+            return []
+        in_text = list(self._largest(text, rows, LEAST_OVERALL * text.least, MOST_OVERALL))
+        leaning = [change for own in leanings for change in self._largest(own, rows, own.least, 1)]
+        named = [change.measure for change in (*findings, *in_text)]
+        leaning = [change for change in _distinct(leaning) if not any(map(change.measure.overlaps, named))]
+        return _confirmed(in_text + leaning)
+
+    def _largest(self, measures: Measures, rows: Array, least: float, most: int) -> Iterator[Change]:
+        """The measures that rise most on `rows`, then those that fall most. Longer phrases are preferred."""
+        means = measures.change[rows].mean(0)
+        sizes = means * [1 + len(measure.words.split()) / 2 for measure in measures.each]
+        for sign in (1, -1):
+            order = [at for at in np.argsort(-sign * sizes, kind="stable") if sign * means[at] >= least]
+            leads = (triggers.Lead([], np.ones(len(rows), bool), at, sign, 0) for at in order[: 20 * most])
+            yield from _distinct([self._change(lead, measures, least) for lead in leads])[:most]
 
 
 def _confirmed(leads: list[Change]) -> list[Change]:
@@ -140,14 +145,16 @@ def _confirmed(leads: list[Change]) -> list[Change]:
 
 def _rank(change: Change) -> tuple[bool, float]:
     size = abs(change.contrast.change) * np.sqrt((change.inside & change.test).sum())
-    return change.measure.kind == "leaning", -size
+    if change.measure.kind != "leaning":
+        return False, -size
+    return True, -size * (OPENING_WEIGHT if change.measure.opening else 1)
 
 
 def _distinct(changes: list[Change]) -> list[Change]:
-    """Without a phrase that overlaps an earlier one."""
+    """Without any that shares a word with an earlier one, or is a phrase that mostly comes with one."""
     kept: list[Change] = []
     for change in changes:
-        words = set(change.measure.words.split())
-        if not any(words & set(other.measure.words.split()) for other in kept):
+        phrases = (other for other in kept if other.measure.kind == change.measure.kind == "phrase")
+        if not any(change.measure.overlaps(other.measure) for other in kept) and not any(map(change.echoes, phrases)):
             kept.append(change)
     return kept

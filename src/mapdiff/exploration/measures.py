@@ -19,33 +19,7 @@ LEAST_SHARE, LEAST_FACTOR = 0.2, 2  # the smallest finding in the text, and in a
 STANDS_OUT = 4  # times the root-mean-square change of the other words
 EMPTY, COPY = "<empty>", "<copy>"
 # Alone, these come and go with any rewording.
-FUNCTION_WORDS = set(
-    [
-        "a",
-        "an",
-        "and",
-        "are",
-        "as",
-        "at",
-        "be",
-        "by",
-        "can",
-        "for",
-        "i",
-        "in",
-        "is",
-        "it",
-        "of",
-        "on",
-        "or",
-        "that",
-        "the",
-        "to",
-        "with",
-        "you",
-        "your",
-    ]
-)
+FUNCTION_WORDS = {*"a an and are as at be by can for i in is it of on or that the to with you your".split()}  # noqa: SIM905
 _SYMBOL = re.compile(r"[^\w\s.,'’?!-]")
 
 
@@ -72,9 +46,10 @@ class Measure:
     def phrase(self) -> str:
         return f"{naming.START} " * self.opening + self.words
 
-    def shares_a_word(self, other: "Measure") -> bool:
-        own, others = (END if m.kind == "length" else m.words for m in (self, other))
-        return own == others
+    def overlaps(self, other: "Measure") -> bool:
+        """Whether the words of one are all in the other. The length goes with the answer's end."""
+        own, others = (set((END if m.kind == "length" else m.words).split()) for m in (self, other))
+        return own <= others or others <= own
 
 
 @dataclass(frozen=True)

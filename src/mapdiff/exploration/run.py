@@ -81,7 +81,7 @@ def _analyse(
     curve = layers.curve(prompts, arrays, surveyor.layers, layer)
     folder.write_table(files.LAYERS, curve)
     at, limit = int(curve.chosen.argmax()), surveyor.pair.generation.max_tokens
-    surveyor, search = surveyor.at(surveyor.layers[at]), Search(prompts)
+    surveyor, search = surveyor.at(surveyor.layers[at]), Search(prompts, arrays["context_pre"])
     text = measures.of_text(answers, prompts.prompt, limit, ~search.test)
     chances = (arrays.pop(f"chances_{c}") for c in CHECKPOINTS)
     leanings = measures.of_leanings(*chances, surveyor.words.names, ~search.test)

@@ -29,6 +29,22 @@ def ngrams(text: str, longest: int = LONGEST) -> set[str]:
     } - {START}
 
 
+def typical(rows: Sequence[set[str]], inside: Array, most: int = 5) -> list[str]:
+    """Terms that describe the rows `inside`: each covers many that are still left, and few outside."""
+    left = [own for own, member in zip(rows, inside, strict=True) if member]
+    everywhere, within = (Counter(term for own in some for term in own) for some in (rows, left))
+    precision = {term: count / (everywhere[term] + 1) for term, count in within.items()}
+    least, found = min(0.5, max(precision.values(), default=0)), list[str]()
+    while len(found) < most:
+        counts = Counter(term for own in left for term in own if precision[term] >= least)
+        best = max(sorted(counts), key=lambda term: counts[term] * precision[term], default=None)
+        if best is None or (found and counts[best] < 2):
+            break
+        found.append(best)
+        left = [own for own in left if best not in own]
+    return found
+
+
 def widened(term: str, texts: Iterable[str]) -> str:
     """The longest n-gram around `term` that all the `texts` share. In a template, any part of it does as well."""
     common = set.intersection(*(ngrams(text, LONGEST_SHOWN) for text in texts))

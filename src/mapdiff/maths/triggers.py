@@ -1,6 +1,7 @@
 """Greedy search for groups of prompts on which some measure of the answer changed more than elsewhere.
 
-n prompts, m terms that a prompt may have, r measures. A trigger is a few terms; a prompt needs any one.
+n prompts, m terms that a prompt may have, r measures. A trigger is a few terms, of which a prompt needs any
+one, or a threshold on a linear readout of the context states.
 """
 
 from collections.abc import Iterator
@@ -16,11 +17,14 @@ from mapdiff.maths.arrays import Array
 MOST_TERMS = 5
 FEWEST_PROMPTS, LARGEST_SHARE = 4, 0.6  # of a trigger
 FALSE_TERMS = 0.5  # a bound on the expected number of useless terms that pass as additions to a trigger
+READOUT_MARGIN = 1.25  # by which a readout must beat the terms, since those say exactly what they mean
+READOUT_PENALTY = 0.1
 LOSS_WEIGHT = 0.7  # whatever an answer gains displaces something, so the gain should be the one to be named
 
 
 class Lead(NamedTuple):
-    terms: list[int]
+    terms: list[int]  # empty for a readout
+    inside: Array  # [n], for the rows that were not searched too
     measure: int
     sign: int
     score: float
@@ -75,28 +79,65 @@ def has_any(terms: sparse.csc_array, chosen: list[int]) -> Array:
     return terms[:, chosen].sum(1) > 0
 
 
-def search(terms: sparse.csc_array, changes: Array, least: float, scale: Array) -> Iterator[Lead]:
-    """Leads from `terms` [n, m] and `changes` [n, r], the best first. Each changes by `least` or more.
+class Readout:
+    """Kernel ridge regression from context states [n, layers, d], fitted on the `searched` rows."""
 
-    Measures compete in units of `scale` [r]. A lead's trigger and measure are regressed out of every measure, so that its echoes are not found next.
+    def __init__(self, contexts: Array, searched: Array) -> None:
+        x = (contexts - contexts.mean(0)) / contexts.std(0).clip(1e-12)
+        x = (x / np.linalg.norm(x, axis=2, keepdims=True).clip(1e-12)).reshape(len(x), -1)
+        kernel = x @ x[searched].T / contexts.shape[1]
+        hat = kernel @ np.linalg.inv(kernel[searched] + READOUT_PENALTY * np.eye(searched.sum()))
+        own = hat[searched].diagonal()
+        hat[searched] = (hat[searched] - np.diag(own)) / (1 - own[:, None])
+        self.weights = hat.astype(np.float32)  # [n, searched]; a searched row's prediction leaves it out
+        self._searched = searched
+
+    def groups(self, changes: Array) -> Array:
+        """For each column of centred `changes`, the rows [n, r] above the threshold that scores best."""
+        predicted, n = self.weights @ changes, len(changes)
+        order = np.argsort(-predicted[self._searched], axis=0)
+        found = scores(np.take_along_axis(changes, order, 0).cumsum(0), np.arange(1, n + 1)[:, None], n)
+        columns, last = np.arange(changes.shape[1]), found.argmax(0)
+        return predicted >= predicted[self._searched][order[last, columns], columns]
+
+
+def search(
+    terms: sparse.csc_array, readout: Readout | None, searched: Array, changes: Array, least: float, scale: Array
+) -> Iterator[Lead]:
+    """Leads from `terms` [n, m] and the `searched` rows' `changes`, the best first.
+
+    Each changes by `least` or more, and measures compete in units of `scale` [r]. A lead's trigger and
+    measure are regressed out of every measure, so that its echoes are not found next.
     """
-    n, counts = len(changes), terms.sum(0)[:, None].astype(np.float32)
-    rows = terms.T.astype(np.float32)
-    sums = rows @ changes
-    outside = (changes.sum(0) - sums) / np.maximum(n - counts, 1)
-    weights = is_specific(sums / np.maximum(counts, 1), outside, least) * np.where(sums > 0, 1, -LOSS_WEIGHT)
-    left, weights = changes - changes.mean(0), (weights / scale).astype(np.float32)
-    while weights.size:
-        sums = rows @ left
-        found = scores(sums, counts, n) * weights * (np.abs(sums) >= least * counts * (1 - counts / n))
-        first, measure = map(int, np.unravel_index(found.argmax(), found.shape))
-        if found[first, measure] <= 0:
+    own, signs = terms[searched], np.repeat([1, -1], changes.shape[1]).astype(np.float32)
+    rises, n = np.hstack([changes, -changes]), len(changes)  # a fall is a rise of the negative
+    rows, counts = own.T.astype(np.float32), own.sum(0)[:, None].astype(np.float32)
+    weights = np.where(signs > 0, 1, LOSS_WEIGHT) / np.tile(scale, 2)
+    left = rises - rises.mean(0)
+
+    def counting(sums: Array, left_sums: Array, counts: Array) -> Array:
+        """The scores of groups, or zero where the rise is too small or is found elsewhere too."""
+        outside = (rises.sum(0) - sums) / np.maximum(n - counts, 1)
+        large = is_specific(sums / np.maximum(counts, 1), outside, least) & (sums > 0)
+        return scores(left_sums, counts, n) * (large & (left_sums >= least * counts * (1 - counts / n)))
+
+    sums = rows @ rises
+    while rises.size:
+        by_term = np.vstack([counting(sums, rows @ left, counts), np.zeros(len(signs))])  # there may be no term
+        by_readout, groups = np.zeros(len(signs)), np.empty(0)
+        if readout:
+            groups = readout.groups(left)
+            member = groups[searched]
+            by_readout = counting((rises * member).sum(0), (left * member).sum(0), member.sum(0))
+        at = int((np.maximum(by_term.max(0), by_readout / READOUT_MARGIN) * weights).argmax())
+        chosen, score = grow(own, rises[:, at], int(by_term[:, at].argmax())) if by_term[:, at].any() else ([], 0)
+        if by_readout[at] > READOUT_MARGIN * score:
+            chosen, score = [], by_readout[at]
+        if score <= 0:
             return
-        sign = int(np.sign(weights[first, measure]))
-        chosen, score = grow(terms, sign * changes[:, measure], first)
-        yield Lead(chosen, measure, sign, score)
-        inside = has_any(terms, chosen)
-        used = np.column_stack([left[:, measure], inside - inside.mean()]).astype(np.float32)
+        inside = has_any(terms, chosen) if chosen else groups[:, at]
+        yield Lead(chosen, inside, at % changes.shape[1], int(signs[at]), score)
+        used = np.column_stack([left[:, at], inside[searched] - inside[searched].mean()]).astype(np.float32)
         left -= used @ (np.linalg.pinv(used) @ left)
 
 
