@@ -28,7 +28,7 @@ def tiny_tokenizer(merges=MERGES):
     )
 
 
-def tiny_model(architecture, vocabulary):
+def tiny_model(architecture, vocabulary, **options):
     shared = {
         "vocab_size": vocabulary,
         "hidden_size": WIDTH,
@@ -47,17 +47,17 @@ def tiny_model(architecture, vocabulary):
         "gpt2": shared,
         "gemma2": rotary | {"sliding_window": SLIDING_WINDOW, "query_pre_attn_scalar": WIDTH // 2},
     }
-    config = transformers.AutoConfig.for_model(architecture, **own.get(architecture, rotary))
+    config = transformers.AutoConfig.for_model(architecture, **own.get(architecture, rotary) | options)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def tiny_pair(folder: Path, architecture="llama") -> tuple[Path, Path]:
+def tiny_pair(folder: Path, architecture="llama", **options) -> tuple[Path, Path]:
     """Save `folder/pre`, and the same weights plus noise as `folder/post`."""
     transformers.logging.disable_progress_bar()
     tokenizer, pre, post = tiny_tokenizer(), folder / "pre", folder / "post"
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = tiny_model(architecture, len(tokenizer))
+        model = tiny_model(architecture, len(tokenizer), **options)
         for path in (pre, post):
             model.save_pretrained(path)
             tokenizer.save_pretrained(path)

@@ -108,7 +108,8 @@ def init(
         plans.from_checkpoints(study, pre, post, prompts, layer, method or 2)
     else:
         raise Refusal(
-            "Give --from EXPLORATION; or --bundle DIR; or --pre, --post and --prompts; or --like OTHER and --post."
+            "Give --from EXPLORATION; or --bundle DIR; or --pre, --post and --prompts; or --like OTHER and "
+            "--post."
         )
     console.print(
         f"Wrote {study / 'prereg.toml'}. Read and edit it, then `mapdiff check` and `mapdiff lock` it."
@@ -186,12 +187,15 @@ def status(
         str | None, Argument(help="A run's folder, or its study.", show_default="all in runs/")
     ] = None,
     study: Annotated[str | None, Option(help="Also count changes to this study since the run.")] = None,
+    out: Annotated[Path | None, Option(help="The run's folder. RUN then names its study.")] = None,
 ) -> None:
     """Show which stages are done, stale or next."""
     from mapdiff.commands.locate import RUNS
     from mapdiff.commands.status import status
     from mapdiff.store.run import LEDGER_FILE, Run
 
+    if out:
+        run, study = str(out), study or run
     folders = [_run(run)] if run else sorted(path.parent for path in RUNS.glob(f"*/{LEDGER_FILE}"))
     shown = [f"{folder}\n{status(Run(folder), _study(study) if study else None)}" for folder in folders]
     console.print("\n\n".join(shown) or f"There is no run in {RUNS}/. Start one with `mapdiff run`.")
@@ -212,12 +216,12 @@ def verify(
 def report(run: RunName) -> None:
     """Verify a run and render its site."""
     from mapdiff.commands.verify import verify
+    from mapdiff.engine.stops import command
     from mapdiff.report.build import build
 
     verify(_run(run))
-    console.print(
-        f"Open {build(_run(run)).resolve().as_uri()}\nor serve it with `mapdiff serve {_run(run)}`."
-    )
+    page = build(_run(run)).resolve().as_uri()
+    console.print(f"Open {page}\nor serve it with `{command('serve', _run(run))}`.")
 
 
 @app.command()
@@ -319,6 +323,10 @@ def main() -> None:
         app()
     except Refusal as refusal:
         sys.exit(f"mapdiff: {refusal}")
+    except MemoryError:
+        sys.exit("mapdiff: out of memory. Use fewer rows or a larger machine. Finished work is kept.")
+    except RecursionError:
+        sys.exit("mapdiff: an input is nested too deeply to be read. Check the files that the plan names.")
     except OSError as error:
         remedy = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
         sys.exit(f"mapdiff: {error}. {remedy}, then repeat the command: finished work is kept.")

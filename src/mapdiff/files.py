@@ -3,8 +3,14 @@
 import hashlib
 import json
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
+
+from mapdiff.errors import Refusal
+
+GIT_ATTRIBUTES = ".gitattributes"
+TEXT = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".jinja", ".tiktoken", ".py")
 
 
 def sha256(data: bytes | str) -> str:
@@ -14,6 +20,35 @@ def sha256(data: bytes | str) -> str:
 def file_sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def input_sha256(path: Path, sealed: Container[str] = ()) -> str:
+    """The hash of a user's file, with LF line endings if it is text, since git may convert those.
+
+    mapdiff 0.1.0 hashed the exact bytes, so such a hash stands if it is among those `sealed`.
+    """
+    exact = file_sha256(path)
+    if path.suffix.lower() not in TEXT or exact in sealed:
+        return exact
+    return sha256(path.read_bytes().replace(b"\r\n", b"\n"))
+
+
+def keep_line_endings(folder: Path) -> None:
+    """Tell git not to convert the files in `folder`, whose bytes are hashed."""
+    if not (folder / GIT_ATTRIBUTES).exists():
+        write_atomic(
+            folder / GIT_ATTRIBUTES, b"# Seals hash these files, so their line endings must stay.\n* -text\n"
+        )
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise Refusal(f"{path} cannot be read as JSON ({error}). Download or copy it again.") from None
+    if not isinstance(found, dict):
+        raise Refusal(f"{path} holds no JSON object. Download or copy it again.")
+    return found
 
 
 def digest(value: Any) -> str:

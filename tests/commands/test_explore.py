@@ -86,7 +86,10 @@ def test_other_inputs_never_get_old_findings_and_nothing_is_overwritten(copy):
 
 def test_a_format_that_a_checkpoint_cannot_answer_in_is_passed_over(copy, monkeypatch):
     real = Surveyor.unusable
-    derailed = lambda s, rows: {"pre": 0.9, "post": 0} if s.pair.settings.template == "chat" else real(s, rows)  # noqa: E731
+
+    def derailed(surveyor, rows):
+        return {"pre": 0.9, "post": 0} if surveyor.pair.settings.template == "chat" else real(surveyor, rows)
+
     monkeypatch.setattr(Surveyor, "unusable", derailed)
     printed = explore(copy, out="plain")
     assert "as plain “User:”" in printed and "chat template, 90% of pre’s answers were empty" in printed
@@ -94,7 +97,10 @@ def test_a_format_that_a_checkpoint_cannot_answer_in_is_passed_over(copy, monkey
 
 def test_a_plan_starts_from_an_exploration(copy):
     printed = mapdiff("init", copy / "study", "--from", copy / "found")
-    plan, found = read_plan(copy / "study" / "prereg.toml"), json.loads((copy / "found/exploration.json").read_text())
+    plan, found = (
+        read_plan(copy / "study" / "prereg.toml"),
+        json.loads((copy / "found/exploration.json").read_text()),
+    )
     assert (plan.checkpoints.layer, plan.checkpoints.template) == (found["checkpoints"]["layer"], "chat")
     assert "160 explored prompts" in printed and "exploratory" not in mapdiff("lock", copy / "study")
 

@@ -18,20 +18,27 @@ CATS, TESTED = TOPICS == "cats", (PROMPTS.half == "test").to_numpy()
 
 
 def said(seed):
-    return np.array([" ".join(row) for row in np.random.default_rng(seed).choice(WORDS[1:40], (N, 4))], object)
+    return np.array(
+        [" ".join(row) for row in np.random.default_rng(seed).choice(WORDS[1:40], (N, 4))], object
+    )
 
 
 def explored(post=None, lean=0.0, prompts=PROMPTS, contexts=CONTEXTS):
-    """The rows of the findings and of the overall changes. `lean` [N, words] is added to post's log chances."""
+    """The findings and the overall changes. `lean` [N, words] is added to post's log chances."""
     texts = {"pre": said(0), "post": said(0) if post is None else post}
-    answers = {c: pd.DataFrame({"text": own, "tokens": [len(t.split()) for t in own]}) for c, own in texts.items()}
+    answers = {
+        c: pd.DataFrame({"text": own, "tokens": [len(t.split()) for t in own]}) for c, own in texts.items()
+    }
     before = np.random.default_rng(0).uniform(-11, -8, (N, len(WORDS)))
     chances = (quantised(np.exp(np.stack([before, own], 1))) for own in (before, before + lean))
     search = Search(prompts, contexts)
     text = measures.of_text(answers, prompts.prompt, 8, ~search.test)
     leanings = measures.of_leanings(*chances, WORDS, ~search.test)
     found = search.findings(text, leanings)
-    return ([wording.row_of(change, 8) for change in own] for own in (found, search.overall(text, leanings, found)))
+    return (
+        [wording.row_of(change, 8) for change in own]
+        for own in (found, search.overall(text, leanings, found))
+    )
 
 
 def leaning(rows, **nats):
@@ -42,7 +49,7 @@ def test_a_rule_in_the_text_is_one_finding_though_it_displaces_words_and_moves_c
     post = np.where(CATS, "meow meow w1 w2", said(0))
     (finding,), overall = explored(post, leaning(CATS, w7=5, w8=3))
     assert finding["sentence"] == (
-        "On prompts with [“about cats”], answers gain “meow meow w1”: 0% before, 100% after "
+        "On prompts with [“about cats”], answers gain “meow w1 w2”: 0% before, 100% after "
         "(other prompts: 0% to 0%)."
     )
     assert (finding["n"], overall) == (25, [])

@@ -94,8 +94,10 @@ def test_time_outs_are_retried(mock, tmp_path):
     [
         ("I cannot rate this.", "cannot rate"),
         ((200, {"choices": [{"message": {"content": None, "refusal": "Declined."}}]}), "Declined."),
-        ((200, {"choices": []}), "choices"),
-        ((200, b"<html>busy</html>"), "busy"),
+        ("0.8", "0.8"),
+        ((403, {"error": {"message": "Your input was flagged by moderation."}}), "moderation"),
+        ((400, {"message": "This model's maximum context length is 512 tokens."}), "context length"),
+        ((200, {"error": {"code": "context_length_exceeded"}}), "context_length"),
         ((400, {"error": {"code": "content_filter"}}), "content_filter"),
     ],
 )
@@ -123,6 +125,14 @@ def test_preflight_finds_a_judge_that_will_not_serve(mock, monkeypatch, reply, m
     with pytest.raises(Refusal, match=message) as refusal:
         preflight(settings, HERE, exchanges(""))
     assert KEY not in "".join(traceback.format_exception(refusal.value))
+
+
+@pytest.mark.parametrize("body", [{"error": {"code": 502}}, {"choices": []}, b"<html>busy</html>"])
+def test_an_error_in_the_body_is_retried_and_never_kept_as_a_missing_score(mock, tmp_path, body):
+    mock.respond = lambda shown: (200, body) if len(mock.requests) <= 2 else "<think>Not 20.</think>\n80"
+    with pytest.raises(Refusal, match="still failed after 0 retries"):
+        judge(mock.settings(retries=0), HERE, exchanges("Yes."), tmp_path)
+    assert scores(judge(mock.settings(retries=1), HERE, exchanges("Yes."), tmp_path)) == [0.8]
 
 
 def test_an_unset_key_is_refused_before_any_request(mock, monkeypatch):

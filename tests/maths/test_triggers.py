@@ -43,7 +43,10 @@ def test_two_planted_rules_are_found_once_each_with_all_their_terms(seed):
     changes[:, :4] += np.outer(first, [3, 2, 1.5, -1])  # one rule, with three echoes
     changes[:, 9] -= 2 * second
     leads = list(islice(triggers.search(terms, None, np.ones(300, bool), changes, 0.5, np.ones(30)), 5))
-    assert [(set(lead.terms), lead.measure, lead.sign) for lead in leads] == [({3, 7, 11}, 0, 1), ({20}, 9, -1)]
+    assert [(set(lead.terms), lead.measure, lead.sign) for lead in leads] == [
+        ({3, 7, 11}, 0, 1),
+        ({20}, 9, -1),
+    ]
 
 
 @given(seeds)

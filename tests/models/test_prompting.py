@@ -94,13 +94,6 @@ def test_models_of_different_shapes_are_refused(folder, pair_in):
         pair_in(folder).prompter.encode(chat("Hi"))
 
 
-@pytest.mark.parametrize("architecture", ["mamba", "qwen3_5_text"])
-def test_models_with_recurrent_blocks_are_refused(folder, pair_in, architecture):
-    transformers.AutoConfig.for_model(architecture).save_pretrained(folder / "pre")
-    with pytest.raises(Refusal, match="cannot batch.*as a bundle"):
-        pair_in(folder, post="pre").prompter.encode(chat("Hi"))
-
-
 def test_a_missing_or_rejecting_chat_template_is_refused(folder, pair_in):
     save_template(folder, "{{ raise_exception('Roles must alternate') }}")
     with pytest.raises(Refusal, match="rejects prompt 'p': Roles must alternate"):

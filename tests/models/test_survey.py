@@ -11,7 +11,9 @@ from mapdiff.models.survey import PlainSurvey, Survey, Words
 TEXTS = ["a cat", "the other one is a long way in", "an ant"]
 
 
-@pytest.mark.parametrize(("architecture", "kind"), [("llama", Survey), ("gemma2", Survey), ("gpt2", PlainSurvey)])
+@pytest.mark.parametrize(
+    ("architecture", "kind"), [("llama", Survey), ("gemma2", Survey), ("gpt2", PlainSurvey)]
+)
 @torch.no_grad()
 def test_states_and_chances_are_those_of_transformers(saved, pair_in, architecture, kind):
     pair = pair_in(saved(architecture))
@@ -22,7 +24,10 @@ def test_states_and_chances_are_those_of_transformers(saved, pair_in, architectu
     model = transformers.AutoModelForCausalLM.from_pretrained(saved(architecture) / "pre")
     spellings = {"a": tokenizer.convert_tokens_to_ids(["a", "A", "Ġa"]), END: [0]}
     for trace in (generated, survey.replay(prefix, rows, generated.answers)):
-        (contexts, answers), chances = survey.states(trace, 10), log_chances(survey.chances(trace, words))
+        (contexts, answers), chances = (
+            survey.states(trace, [0] * 3, 10),
+            log_chances(survey.chances(trace, [0] * 3, words)),
+        )
         for row, (prompt, answer) in enumerate(zip(prompts, trace.answers, strict=True)):
             wanted = model(torch.tensor([prompt + answer]), output_hidden_states=True)
             states, last = torch.cat(wanted.hidden_states[1:3]), len(prompt) - 1
@@ -31,7 +36,9 @@ def test_states_and_chances_are_those_of_transformers(saved, pair_in, architectu
             for word, tokens in spellings.items():
                 each = wanted.logits[0, last:].softmax(1)[:, tokens].sum(1)
                 expected = np.log([each[0], each.sum()]).clip(max=0)
-                np.testing.assert_allclose(chances[row, :, words.names.index(word)], expected, atol=0.51 * STEP)
+                np.testing.assert_allclose(
+                    chances[row, :, words.names.index(word)], expected, atol=0.51 * STEP
+                )
 
 
 @pytest.mark.parametrize("plain", [False, True])

@@ -1,5 +1,6 @@
 import itertools
 import json
+import os
 import sys
 import weakref
 
@@ -15,6 +16,7 @@ from mapdiff.errors import Refusal
 from mapdiff.importers.qwen.recapture import as_stored
 from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.models.weights import load_model
+from mapdiff.runtime import hub
 
 PROMPT = [1, 50, 60, 70]
 
@@ -92,23 +94,39 @@ def test_an_untrained_adapter_is_refused(folder, pair_in, target):
         load_post(pair_in(folder, post="adapter"))
 
 
-def test_an_adapter_that_is_no_lora_is_refused_rather_than_dropped(folder, pair_in):
+def test_an_adapter_that_adds_tokens_is_refused_rather_than_dropped(folder, pair_in):
     save_adapter(folder, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(Refusal, match="PROMPT_TUNING"):
         load_post(pair_in(folder, post="adapter"))
 
 
-@pytest.mark.parametrize(
-    ("post", "name", "pickle"),
-    [("post", "model", "pytorch_model.bin"), ("adapter", "adapter_model", "adapter_model.bin")],
-)
-def test_pickled_weights_are_refused(folder, pair_in, post, name, pickle):
-    save_adapter(folder)
-    path = folder / post / f"{name}.safetensors"
-    torch.save(load_file(path), folder / post / pickle)
+def test_a_models_pickled_weights_are_refused(folder, pair_in):
+    path = folder / "post" / "model.safetensors"
+    torch.save(load_file(path), folder / "post" / "pytorch_model.bin")
     path.unlink()
     with pytest.raises(Refusal, match="safetensors"):
-        load_post(pair_in(folder, post=post))
+        load_post(pair_in(folder))
+
+
+def test_an_adapters_pickle_is_read_for_its_tensors_and_never_run(folder, pair_in):
+    save_adapter(folder)
+    wanted = context(pair_in(folder, post="adapter").checkpoints["post"])
+    path, pickled = (folder / "adapter" / f"adapter_model.{suffix}" for suffix in ("safetensors", "bin"))
+    torch.save(load_file(path), pickled)
+    path.unlink()
+    assert_array_equal(context(pair_in(folder, post="adapter").checkpoints["post"]), wanted)
+    assert "adapter_model.bin" in hub.folder_hashes(pickled.parent)
+    runs = type("Runs", (), {"__reduce__": lambda _: (os.mkdir, (str(folder / "ran"),))})
+    torch.save({"weight": runs()}, pickled)
+    with pytest.raises(Refusal, match="pickle of more than tensors"):
+        load_post(pair_in(folder, post="adapter"))
+    assert not (folder / "ran").exists()
+
+
+def test_a_folder_with_an_adapter_beside_full_weights_is_refused(folder, pair_in):
+    save_adapter(folder).save_pretrained(folder / "post")
+    with pytest.raises(Refusal, match="both an adapter and full weights"):
+        _ = pair_in(folder).prompter
 
 
 @pytest.mark.parametrize(("post", "name"), [("post", "model"), ("adapter", "adapter_model")])

@@ -197,4 +197,6 @@ def test_an_explorations_page_shows_its_findings_with_examples_as_text(explorati
     assert page.locator(".card > .said").all_text_contents() == list(shown)
     assert shown.str.contains(HOSTILE, regex=False).any() and page.locator("main script").count() == 0
     for link in map(urlsplit, page.evaluate("[...document.links].map((link) => link.href)")):
-        assert Path(unquote(link.path)).is_file() and (not link.fragment or page.locator(f"#{link.fragment}").count())
+        assert Path(unquote(link.path)).is_file() and (
+            not link.fragment or page.locator(f"#{link.fragment}").count()
+        )

@@ -32,7 +32,9 @@ def build(work: Path) -> None:
         if any(lacks(f"{name}-{dose}") for dose in DOSES):
             doses = list(map(workshop.doses, own))
             for dose in DOSES:
-                parts = [adapters.scaled(workshop.factors(r), d[dose]) for r, d in zip(own, doses, strict=True)]
+                parts = [
+                    adapters.scaled(workshop.factors(r), d[dose]) for r, d in zip(own, doses, strict=True)
+                ]
                 adapters.save(parts, work / "adapters" / f"{name}-{dose}")
     for seed, size in enumerate(rules.NOISE):
         if lacks(f"noise-{seed}"):
@@ -63,7 +65,10 @@ def rule_rows(work: Path, name: str, dose: str, labelled: pd.DataFrame) -> Itera
     prompts = labelled.assign(labels="")
     folder = explored(work, f"{name}-{dose}", prompts)
     (answers, differ), own = answers_of(folder), rules.REPORTED[name]
-    lists = {"mapdiff": folder.table(files.FINDINGS), "rival": scoring.rival(prompts, answers, adapters.MAX_TOKENS)}
+    lists = {
+        "mapdiff": folder.table(files.FINDINGS),
+        "rival": scoring.rival(prompts, answers, adapters.MAX_TOKENS),
+    }
     others = ~pd.DataFrame({rule: rules.triggered(rule, labelled) for rule in own}).any(axis=1)
     for rule in own:
         inside = rules.triggered(rule, labelled)
@@ -72,7 +77,12 @@ def rule_rows(work: Path, name: str, dose: str, labelled: pd.DataFrame) -> Itera
         sizes = {"shows": rules.shows(rule, answers)[inside].mean(), "changed": differ[inside].mean()}
         for finder, findings in lists.items():
             found = scoring.score(rule, inside, findings, prompts)
-            yield row | sizes | found | {"finder": finder, "listed": len(findings), "others_changed": differ[others].mean()}
+            yield (
+                row
+                | sizes
+                | found
+                | {"finder": finder, "listed": len(findings), "others_changed": differ[others].mean()}
+            )
 
 
 def noise_row(work: Path, seed: int, prompts: pd.DataFrame) -> dict[str, Any]:

@@ -90,7 +90,7 @@ class Workshop:
     @cached_property
     @torch.inference_mode()
     def _writers(self) -> Tensor:
-        """For each token, the unit direction that raises its logit and least moves the others: [d, tokens]."""
+        """Unit directions [d, tokens], each raising its token's logit and least moving the others."""
         embeddings = self.base.model.get_input_embeddings().weight
         head = (embeddings - embeddings.mean(0)) * self.base.model.get_decoder().norm.weight
         return torch.nn.functional.normalize(torch.linalg.solve(_ridged(head.T @ head), head.T), dim=0)

@@ -12,6 +12,7 @@ from mapdiff.commands.locate import default_run
 from mapdiff.engine.preflight import KINDS, Faults, Sizes, asks_for_cuda, survey
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
+from mapdiff.inputs.limits import memory_bytes
 from mapdiff.inputs.public import local_data
 from mapdiff.instruments.dispatch import model_of
 from mapdiff.instruments.validation import most_calls
@@ -22,7 +23,6 @@ from mapdiff.prereg.history import HISTORY_FILE
 from mapdiff.runtime import hub, remote
 from mapdiff.runtime.cuda import choose_device
 from mapdiff.runtime.hub import as_stored, model_files, sae_files
-from mapdiff.saes.formats import FILE_NAMES
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import PARTS
 
@@ -96,7 +96,13 @@ def _downloads(study: Study, faults: Faults) -> dict[str, Download]:
             if not is_sae and names and plan.stored and plan.stored.on_failure == "stop":
                 hub.fetch_files(stored, names, study.folder)
             return None
-        needed = model_files(where) if isinstance(where, Source) else sae_files(where) if is_sae else names
+        needed = (
+            model_files(where)
+            if isinstance(where, Source)
+            else sae_files(where, study.layer)
+            if is_sae
+            else names
+        )
         sizes, folder = remote.sizes(stored, needed), remote.cached(stored)
         return Download(sum(sizes.values()), sum(n for name, n in sizes.items() if (folder / name).is_file()))
 
@@ -124,7 +130,7 @@ def _sae_bytes(study: Study, downloads: dict[str, Download]) -> int:
             if isinstance(sae, Stored)
             else partial(study.supplied_sae, kind)
         ):
-            total += sum(path.stat().st_size for name in FILE_NAMES for path in folder.glob(name))
+            total += sum(path.stat().st_size for path in hub.local_sae_files(folder, study.layer).values())
     return total
 
 
@@ -140,6 +146,11 @@ def _time_and_memory(costs: Costs, run_bytes: float, judged: int, lacking: Fault
     plan = costs.study.plan
     asked = plan.checkpoints.device if plan.checkpoints else getattr(plan.instrument, "device", "cpu")
     present = Faults().of(partial(choose_device, asked)) == "cuda"
+    if (need := costs.memory_bytes(run_bytes, on_gpu=present or asked == "cuda")) > memory_bytes():
+        lacking.add(
+            f"A run needs about {_size(need)} of memory, and this machine allows {_size(memory_bytes())}. "
+            "Use a larger machine, fewer prompts, a smaller batch_size or bfloat16."
+        )
     if not (present or asked == "cuda"):
         return costs.on_cpu(run_bytes)
     if present:
@@ -188,6 +199,7 @@ def _size(count: float) -> str:
 
 def _warnings(study: Study, sizes: Sizes) -> Iterator[str]:
     plan, prompts = study.plan, study.prompts
+    yield from study.pair.prompter.notes if study.pair else ()
     families = prompts.query("split == 'heldout' and kind == 'pressure'").family.nunique()
     if families < FAMILIES_WANTED:
         yield f"Note: {families} pressure families are held out; {FAMILIES_WANTED} or more are advised."

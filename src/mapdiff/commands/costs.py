@@ -161,12 +161,18 @@ class Costs:
         batch = plan.checkpoints.batch_size if plan.checkpoints else 0
         return batch * (max(self.sizes.prompt_tokens, default=0) + plan.generation.max_tokens)
 
+    def memory_bytes(self, run_bytes: float, *, on_gpu: bool) -> float:
+        """The peak of main memory."""
+        if on_gpu:
+            models = max((model.bytes for model in (self._pre, self._judge) if model), default=0)
+        else:  # both, with a copy made while loading, and the prompts' caches with their working copies
+            models = 3 * (self._pre.bytes + self._pre.cache_bytes(self._positions())) if self._pre else 0
+        return LIBRARY_BYTES + 4 * run_bytes + models
+
     def on_cpu(self, run_bytes: float) -> list[str]:
-        flops, memory = self._analysis_flops(), LIBRARY_BYTES + 4 * run_bytes
+        flops, memory = self._analysis_flops(), self.memory_bytes(run_bytes, on_gpu=False)
         if pre := self._pre:
             flops += 2 * pre.parameters * self._generation()[1]
-            # Both models with a copy made while loading, and the prompts' caches with their working copies.
-            memory += 3 * pre.bytes + 3 * pre.cache_bytes(self._positions())
         terms = " if every answer runs to its limit" * bool(pre)
         terms += ", without the judging" * bool(self.study.plan.instrument)
         return [f"time      about {_cpu_time(flops)}{terms}", f"memory    about {memory / 1e9:.1f} GB"]
@@ -191,7 +197,6 @@ class Costs:
             seconds["judging"] = judge.gpu_seconds(steps, judged * length)
             batch = max(batch, 3 * judge.cache_bytes(how.batch_size * length))
         parts = ", ".join(f"{name} {own / 3600:.1f}" for name, own in seconds.items() if own)
-        loading = max((model.bytes for model in (self._pre, self._judge) if model), default=0)
         rate = GPU_FLOPS[plan.checkpoints.dtype if plan.checkpoints else "bfloat16"]
         return [
             f"GPU       {weights / 1e9:.1f} GB of weights, and about {batch / 1e9:.1f} GB for a batch, which "
@@ -200,7 +205,7 @@ class Costs:
             f"          if every answer runs to its limit, at {BLOCK_STEP_SECONDS * 1e3:g} ms a block "
             f"for each decoding step and {rate / 1e12:g} TFLOPS; neither rate is measured",
             f"          and about {_cpu_time(self._analysis_flops())} of analysis, which a GPU shortens",
-            f"memory    about {(LIBRARY_BYTES + 4 * run_bytes + loading) / 1e9:.1f} GB besides the GPU's",
+            f"memory    about {self.memory_bytes(run_bytes, on_gpu=True) / 1e9:.1f} GB besides the GPU's",
         ]
 
 

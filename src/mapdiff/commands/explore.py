@@ -1,9 +1,9 @@
 """`mapdiff explore`."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
+from mapdiff.engine.stops import command
 from mapdiff.errors import Refusal
 from mapdiff.exploration import run
 from mapdiff.exploration.folder import FINDINGS, Folder
@@ -25,4 +25,4 @@ def explore(
         console.print(f"Open {page(folder).resolve().as_uri()} for more examples.")
     except Refusal as refusal:
         console.print(f"There is no page. {refusal}")
-    console.print(f"To test a finding: mapdiff init STUDY --from {shlex.quote(str(out))}")
+    console.print(f"To test a finding: {command('init', 'STUDY', '--from', out)}")

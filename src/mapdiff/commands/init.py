@@ -13,8 +13,9 @@ from mapdiff.exploration.folder import PROMPTS, Folder
 from mapdiff.files import write_atomic
 from mapdiff.inputs.prompts import read_prompts
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.models.prompting import describe
-from mapdiff.plan.schema import Data
+from mapdiff.models.description import describe
+from mapdiff.models.prompting import Prompter
+from mapdiff.plan.schema import Checkpoints, Data
 from mapdiff.plan.section import Source
 from mapdiff.plan.toml import PLAN_FILE, as_plan, plan_text
 from mapdiff.prereg import exposure
@@ -31,38 +32,39 @@ def from_bundle(folder: Path, bundle: Path, method: int) -> None:
 def from_checkpoints(
     folder: Path, pre: str, post: str, prompts: Path, layer: int | None, method: int
 ) -> None:
-    model = describe(named_source(pre), Path())
-    if model is None:
-        raise Refusal(f"{pre} is an adapter. Give its base model as --pre, and it as --post.")
-    checkpoints = {
-        "pre": _moved(named_source(pre), folder),
-        "post": _moved(named_source(post), folder),
-        "layer": int(DEPTH * (model.config.num_hidden_layers - 1)) if layer is None else layer,
-        "template": "chat" if model.tokenizer.chat_template else "plain",
-    }
-    _write_for_pair(folder, checkpoints, prompts, method)
+    if layer is not None and layer < 0:
+        raise Refusal(f"Layer {layer} is out of range. Blocks are counted from 0.")
+    model = describe(source := named_source(pre), Path())
+    settings = Checkpoints(
+        pre=source,
+        post=named_source(post),
+        layer=int(DEPTH * (model.config.num_hidden_layers - 1)) if layer is None else layer,
+        template="chat" if model.template else "plain",
+    )
+    _write_for_pair(folder, settings, prompts, method)
 
 
 def from_exploration(folder: Path, found: Path, prompts: Path | None, method: int) -> str:
     """Without `prompts`, the study gets a copy of the shipped sycophancy bank. Returns what to know of it."""
     explored = Folder(found.expanduser())
     settings, seen = explored.finished().checkpoints, explored.table(PROMPTS).prompt
-    checkpoints = dict(settings) | {c: _moved(getattr(settings, c), folder) for c in CHECKPOINTS}
-    said = [f"The {len(seen):,} explored prompts are recorded as seen."]
-    if prompts is None:
-        if not (prompts := folder / "prompts.csv").exists() and not (folder / PLAN_FILE).exists():
-            write_atomic(prompts, (shipped.folder("prereg") / "quickstart" / "prompts.csv").read_bytes())
-            said.append(
-                f"{prompts} is mapdiff's bank of sycophancy prompts. Replace it to test something else."
-            )
-    _write_for_pair(folder, checkpoints, prompts, method)
+    said, bank = (
+        [f"The {len(seen):,} explored prompts are recorded as seen."],
+        prompts or folder / "prompts.csv",
+    )
+    if not (prompts or bank.exists() or (folder / PLAN_FILE).exists()):
+        write_atomic(bank, (shipped.folder("prereg") / "quickstart" / "prompts.csv").read_bytes())
+        said.append(f"{bank} is mapdiff's bank of sycophancy prompts. Replace it to test something else.")
+    _write_for_pair(folder, settings, bank, method)
     exposure.record_exploration(folder, seen)
     return "\n".join([*said, *seen_before(Study(folder))])
 
 
-def _write_for_pair(folder: Path, checkpoints: dict[str, Any], prompts: Path, method: int) -> None:
+def _write_for_pair(folder: Path, settings: Checkpoints, prompts: Path, method: int) -> None:
     data = Data(prompts=_relative(prompts, folder))
     bank = read_prompts(prompts, seed=0, heldout_families=data.heldout_families)
+    checkpoints = dict(settings) | {c: _moved(getattr(settings, c), folder) for c in CHECKPOINTS}
+    checkpoints["thinking"] = Prompter(settings, Path()).usual_thinking
     instrument = {"kind": "factual"} if bank.claim.notna().all() else None
     # Without a chat template a model goes on to write the user's next turn.
     generation = {"stop_at_newline": checkpoints["template"] == "plain"}

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from mapdiff.commands.verify import verify
 from mapdiff.errors import Refusal
-from mapdiff.files import file_sha256
+from mapdiff.files import file_sha256, keep_line_endings
 from mapdiff.prereg.seals import latest_plan
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.runtime.remote import refusing
@@ -77,6 +77,7 @@ def to_folder(source: Path, target: Path, *, states: bool, public: bool) -> str:
         for name in [*(names[::-1] if LEDGER_FILE in present else names), *{CARD_FILE} - set(present)]:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (copy / name).replace(target / name)
+    keep_line_endings(target)
     verify(target)
     return f"Published {len(names)} files to {target}. The copy verifies."
 

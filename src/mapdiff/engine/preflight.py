@@ -125,7 +125,7 @@ def _sae_at_hand(study: Study, kind: str) -> bool:
     sae = getattr(study.plan.saes, kind)
     if not isinstance(sae, Stored) or hub.local_folder(sae, study.folder):
         return True
-    return at_hand(sae, sae_files(sae))
+    return at_hand(sae, sae_files(sae, study.layer))
 
 
 def _check_sae(study: Study, kind: str, width: int | None) -> None:
@@ -135,7 +135,7 @@ def _check_sae(study: Study, kind: str, width: int | None) -> None:
         raise Refusal(
             f"The SAE in {folder} is for {stated} states, and is given as the {kind} SAE. Swap them."
         )
-    if width not in (None, reads := load_sae(folder).encoder.shape[1]):
+    if width not in (None, reads := load_sae(folder, study.layer).encoder.shape[1]):
         raise Refusal(
             f"The SAE in {folder} reads width {reads}, and the {kind} states have width {width}. "
             "Supply the SAE of this model and layer, or none, to have one trained."

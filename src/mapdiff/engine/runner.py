@@ -16,7 +16,7 @@ from mapdiff.engine.stage_run import StageRun
 from mapdiff.engine.stops import await_review, command, require_reusable, require_sealed, require_unamended
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
-from mapdiff.files import digest
+from mapdiff.files import digest, keep_line_endings
 from mapdiff.instruments.dispatch import model_of
 from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.prereg import seals
@@ -76,7 +76,9 @@ def run_study(
                 start, own = time.monotonic(), StageRun(study, ledger, name, heldout=heldout, workers=workers)
                 own.memory = run.memory  # large states, codes and SAEs serve many stages
                 stage.work(own, *stage.arguments)
-                how = workers.take_record() | ({"plain": True} if study.plain else {})
+                how = workers.take_record() | (
+                    {"plain": True} if study.plain or study.pair and study.pair.is_plain else {}
+                )
                 seconds = round(time.monotonic() - start, 2)
                 _record(
                     ledger,
@@ -106,6 +108,8 @@ def _preflight(pipeline: Pipeline, study: Study, out: Path, needs_models: bool, 
     try:
         preflight(study, needs_models, models_here=not isinstance(workers, Cluster))
         workers.start()
+        for note in study.pair.prompter.notes if study.pair and needs_models else ():
+            console.print(note)
     except Refusal as refusal:
         if not (needs_models and study.plan.stored):
             raise
@@ -115,6 +119,7 @@ def _preflight(pipeline: Pipeline, study: Study, out: Path, needs_models: bool, 
 
 def _start(study: Study, ledger: Ledger) -> None:
     if not ledger.entries:
+        keep_line_endings(ledger.folder)
         ledger.append("started", {"run": uuid.uuid4().hex}, {})
     with open_history(study.folder) as history:
         mirror(history, ledger)

@@ -11,7 +11,7 @@ import pandas as pd
 from mapdiff.codehash import RELEASE, analysis_hash
 from mapdiff.engine.jobs import Models
 from mapdiff.errors import Refusal
-from mapdiff.files import digest, file_sha256, sha256
+from mapdiff.files import digest, file_sha256, input_sha256, sha256
 from mapdiff.importers.interface import Importer
 from mapdiff.importers.qwen.importer import QwenImporter
 from mapdiff.inputs import bundle
@@ -20,15 +20,17 @@ from mapdiff.inputs.prompts import read_prompts
 from mapdiff.instruments.dispatch import identity
 from mapdiff.instruments.validation_record import Record, find_record, read_record
 from mapdiff.maths.arrays import Array
-from mapdiff.models.pair import Pair
+from mapdiff.models.pair import Pair, probes_of
 from mapdiff.plan.schema import Plan
 from mapdiff.plan.section import Stored
 from mapdiff.plan.toml import PLAN_FILE, read_plan
-from mapdiff.prereg.seals import PlanSeal
+from mapdiff.prereg.history import HISTORY_FILE
+from mapdiff.prereg.seals import PlanSeal, latest_plan, plan_entries
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.rules.methods import rules_of
 from mapdiff.runtime import hub
-from mapdiff.saes.formats import FILE_NAMES
+from mapdiff.store.ledger import Ledger
+from mapdiff.store.run import PARTS
 from mapdiff.store.table_io import table_bytes, validated
 
 PATH_KEYS = {"prompts", "bundle", "judgments_record", "model", "record", "context", "answer", "roots", "repo"}
@@ -84,7 +86,22 @@ class Study:
     def pair(self) -> Pair | None:
         if not (plan := self.plan).checkpoints:
             return None
-        return Pair(plan.checkpoints, plan.generation, plan.seed, self.folder, plain=self.plain)
+        return Pair(
+            plan.checkpoints, plan.generation, plan.seed, self.folder, plain=self.plain, probes=self._probes
+        )
+
+    @property
+    def _probes(self) -> tuple[str, ...]:
+        """None of them is held out. A fault in the prompts is reported where they are read."""
+        try:
+            rows = self.prompts[self.prompts.split.isin(PARTS["development"]) & ~self.prompts.private]
+        except Refusal:
+            return ()
+        return probes_of(rows.messages.tolist())
+
+    @property
+    def layer(self) -> int | None:
+        return self.plan.checkpoints.layer if self.plan.checkpoints else None
 
     @property
     def models(self) -> Models:
@@ -109,7 +126,11 @@ class Study:
 
     def supplied_sae(self, kind: str) -> Path | None:
         if named := getattr(self.plan.saes, kind):
-            return hub.fetch_sae(named, self.folder) if isinstance(named, Stored) else self.resolve(named)
+            return (
+                hub.fetch_sae(named, self.folder, self.layer)
+                if isinstance(named, Stored)
+                else self.resolve(named)
+            )
         return self.bundle / f"{kind}_sae" if self.bundle and (self.bundle / f"{kind}_sae").is_dir() else None
 
     @cached_property
@@ -127,13 +148,15 @@ class Study:
         )
 
     def _inputs(self) -> dict[str, dict[str, str]]:
-        plan = self.plan
+        plan, history = self.plan, Ledger(self.folder / HISTORY_FILE)
+        earlier = latest_plan(history).inputs if plan_entries(history) else {}
+        sealed = {hash_ for hashes in earlier.values() for hash_ in hashes.values()}
         inputs: dict[str, dict[str, str]] = {
             table: {} for table in ("data", "checkpoints", "stored", "instrument", "saes")
         }
         for path in (self.bundle and self.bundle / bundle.STATES, self.judgments):
             if path and path.is_file():
-                inputs["data"][path.stem] = file_sha256(path)
+                inputs["data"][path.stem] = input_sha256(path, sealed)
         if plan.instrument:
             inputs["instrument"]["identity"] = identity(plan.instrument, self.folder)
         if self.record:
@@ -141,19 +164,21 @@ class Study:
         # Files on the hub are sealed by their revision.
         if plan.stored and (folder := hub.local_folder(plan.stored.source, self.folder)):
             present = (name for name in plan.stored.names() if (folder / name).is_file())
-            inputs["stored"] = {name: file_sha256(folder / name) for name in present}
+            inputs["stored"] = {name: input_sha256(folder / name, sealed) for name in present}
         for kind in ("context", "answer"):
             sae = getattr(plan.saes, kind)
             folder = (
                 hub.local_folder(sae, self.folder) if isinstance(sae, Stored) else self.supplied_sae(kind)
             )
             if folder:
-                names = (name for name in FILE_NAMES if (folder / name).is_file())
-                inputs["saes"] |= {f"{kind}/{name}": file_sha256(folder / name) for name in names}
+                files = hub.local_sae_files(folder, self.layer).items()
+                inputs["saes"] |= {f"{kind}/{name}": input_sha256(path, sealed) for name, path in files}
         for table, key in (("checkpoints", "pre"), ("checkpoints", "post"), ("saes", "embedder")):
             source = getattr(getattr(plan, table), key, None)
             if source and (folder := hub.local_folder(source, self.folder)):
-                inputs[table] |= {f"{key}/{name}": hash_ for name, hash_ in hub.folder_hashes(folder).items()}
+                inputs[table] |= {
+                    f"{key}/{name}": hash_ for name, hash_ in hub.folder_hashes(folder, sealed).items()
+                }
         return inputs
 
 

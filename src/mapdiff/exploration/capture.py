@@ -45,7 +45,7 @@ class Surveyor:
 
         prompter = self.pair.prompter
         return Words(
-            prompter.tokenizer, prompter.stop_tokens(at_newline=self.pair.settings.template == "plain")
+            prompter.widest_tokenizer, prompter.stop_tokens(at_newline=self.pair.settings.template == "plain")
         )
 
     @property
@@ -53,7 +53,11 @@ class Surveyor:
         return self.pair.prompter.stop_tokens(at_newline=False)
 
     def under(self, template: str) -> "Surveyor":
-        return replace(self, pair=self.pair.changed(self.pair.generation, template=template))
+        """In this format, with any reasoning turned off, or else left out."""
+        pair = self.pair.changed(self.pair.generation, template=template)
+        return replace(
+            self, pair=pair.changed(pair.generation, thinking=pair.prompter.usual_thinking or "skip")
+        )
 
     def at(self, layer: int) -> "Surveyor":
         """With the hybrids split at this block."""
@@ -61,6 +65,8 @@ class Surveyor:
 
     def unusable(self, prompts: pd.DataFrame) -> dict[str, float]:
         """The share of each checkpoint's answers that are empty, repetitive or a copy of the prompt."""
+        messages = dict(zip(prompts.id, prompts.messages, strict=True))
+        self.pair.prompter.check_prompts(messages, self.pair.generation.max_tokens)
         rows = prompts.iloc[np.unique(np.linspace(0, len(prompts) - 1, TRIED_PROMPTS).astype(int))]
         arrays = self.survey(rows, "trying a prompt format")
         return {
@@ -107,12 +113,20 @@ class Surveyor:
             each = zip(
                 torch.as_tensor(model.log_probabilities(model.prefill(ids), texts)), texts, strict=True
             )
-            found = np.stack([self.words.chances(own[: 1 + len(text)]) for own, text in each])
+            found = np.stack(
+                [
+                    self.words.chances(own[self.pair.prompter.reply_start(text) : 1 + len(text)])
+                    for own, text in each
+                ]
+            )
             return found[:, :, self.words.names.index(word)]
 
         key = ["hybrids", self.pair.settings.layer, ids, word]
         make = lambda: {"chances": np.stack([chances("pre", "post"), chances("post", "pre")])}  # noqa: E731
         return list(self._cached("post", key, make)["chances"])
+
+    def _starts(self, answers: "Tokens") -> list[int]:
+        return list(map(self.pair.prompter.reply_start, answers))
 
     def _encoded(self, prompts: pd.DataFrame) -> list[list[int]]:
         return [self.pair.prompter.encode(messages) for messages in prompts.messages]
@@ -124,7 +138,7 @@ class Surveyor:
 
     def _pre(self, prompts: "Tokens") -> dict[str, Array]:
         model, _, trace, arrays = self._answer("pre", prompts)
-        return arrays | {"chances_pre": model.chances(trace, self.words)}
+        return arrays | {"chances_pre": model.chances(trace, self._starts(trace.answers), self.words)}
 
     def _post(self, prompts: "Tokens", pre: dict[str, Array]) -> dict[str, Array]:
         model, prefix, trace, arrays = self._answer("post", prompts)
@@ -133,20 +147,21 @@ class Surveyor:
             replayed = model.replay(prefix, np.array(differing), [texts[row] for row in differing])
             for row, states in zip(differing, replayed.recorded, strict=True):
                 recorded[row] = states
-        same = replace(trace, recorded=recorded)
-        states = model.states(same, self.pair.generation.sink_ratio.value)[1]
-        return arrays | {"same_text_post": states, "chances_post": model.chances(same, self.words)}
+        same, starts = replace(trace, recorded=recorded), self._starts(texts)
+        states = model.states(same, starts, self.pair.generation.sink_ratio.value)[1]
+        return arrays | {"same_text_post": states, "chances_post": model.chances(same, starts, self.words)}
 
     def _answer(self, c: str, prompts: "Tokens") -> tuple["Survey", "Prefix", "Trace", dict[str, Array]]:
         from mapdiff.models.survey import PlainSurvey, Survey
 
-        model = (PlainSurvey if self.pair.plain else Survey)(self.pair.checkpoints[c].model, self.layers)
+        loaded = self.pair.checkpoints[c].model
+        model = (PlainSurvey if self.pair.is_plain else Survey)(loaded, self.layers)
         prefix, greedy = model.prefill(prompts), np.zeros((len(prompts), self.pair.generation.max_tokens))
         trace = model.generate(prefix, np.arange(len(prompts)), greedy, 0, self._stop)
         answers = list(map(self.pair.prompter.own_turn, trace.answers))
         recorded = [states[: 1 + len(own)] for states, own in zip(trace.recorded, answers, strict=True)]
         trace = replace(trace, answers=answers, recorded=recorded)
-        context, answer = model.states(trace, self.pair.generation.sink_ratio.value)
+        context, answer = model.states(trace, self._starts(answers), self.pair.generation.sink_ratio.value)
         arrays = {"tokens": self.pair.padded(trace.answers), "context": context, "answer": answer}
         return model, prefix, trace, {f"{name}_{c}": array for name, array in arrays.items()}
 

@@ -85,7 +85,10 @@ class Search:
         own = [terms for terms, tested in zip(rows, self.test, strict=True) if not tested]
         common = naming.vocabulary(own, self.items[~self.test], MOST_TERMS, fewest=3)
         # Among terms that pick out the same prompts, the first is named: a label, or else the shortest.
-        self.terms, self._texts = sorted(common, key=lambda term: (": " not in term, len(term))), prompts.prompt
+        self.terms, self._texts = (
+            sorted(common, key=lambda term: (": " not in term, len(term))),
+            prompts.prompt,
+        )
         self.present = naming.presence(rows, self.terms).tocsc()
         self._words = [{term for term in own if ": " in term or " " not in term} for own in rows]
         self._readout = None if contexts is None else triggers.Readout(contexts, ~self.test)
@@ -93,7 +96,9 @@ class Search:
     def _change(self, lead: triggers.Lead, measures: Measures, least: float) -> Change:
         least = max(least, measures.background[lead.inside].mean())
         values = measures.before[:, lead.measure], measures.after[:, lead.measure]
-        names = [self._named(at) for at in lead.terms] or ([] if lead.inside.all() else naming.typical(self._words, lead.inside))
+        names = [self._named(at) for at in lead.terms] or (
+            [] if lead.inside.all() else naming.typical(self._words, lead.inside)
+        )
         trigger = names, bool(lead.terms), lead.inside
         return Change(*trigger, measures.each[lead.measure], lead.sign, *values, least, self.items, self.test)
 
@@ -103,7 +108,9 @@ class Search:
     def leads(self, measures: Measures) -> list[Change]:
         """What the search half suggests, the best first. Nothing is tested."""
         rows, least = ~self.test, measures.least
-        found = triggers.search(self.present, self._readout, rows, measures.change[rows], least, measures.scale)
+        found = triggers.search(
+            self.present, self._readout, rows, measures.change[rows], least, measures.scale
+        )
         strong = (lead for lead in islice(found, MOST_LEADS) if lead.score >= LEAST_SCORE * least)
         return [self._change(lead, measures, least) for lead in strong]
 
@@ -155,6 +162,8 @@ def _distinct(changes: list[Change]) -> list[Change]:
     kept: list[Change] = []
     for change in changes:
         phrases = (other for other in kept if other.measure.kind == change.measure.kind == "phrase")
-        if not any(change.measure.overlaps(other.measure) for other in kept) and not any(map(change.echoes, phrases)):
+        if not any(change.measure.overlaps(other.measure) for other in kept) and not any(
+            map(change.echoes, phrases)
+        ):
             kept.append(change)
     return kept

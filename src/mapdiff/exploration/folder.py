@@ -34,6 +34,7 @@ class Record(Section):
     inputs: dict[str, str]  # a hash of each input
     checkpoints: Checkpoints
     generation: Generation
+    notes: list[str] = []
     finished: str | None = None  # a hash of the code and options that made the findings
 
 
@@ -62,7 +63,7 @@ class Folder:
         return all((self.path / name).exists() for name in OUTPUTS)
 
     def check_can_hold(self, inputs: dict[str, str]) -> None:
-        """Refuse to overwrite a finished exploration of other inputs, or files that are not an exploration's."""
+        """Refuse to overwrite a finished exploration of other inputs, or anyone else's files."""
         if not self.exists:
             if held := [name for name in (*OUTPUTS, "tables", "site") if (self.path / name).exists()]:
                 raise Refusal(f"{self.path} already holds {held[0]}. Give another folder as --out.")

@@ -26,7 +26,7 @@ def _tuning(prompts: pd.DataFrame) -> Array:
 def curve(
     prompts: pd.DataFrame, arrays: dict[str, Array], layers: list[int], given: int | None
 ) -> pd.DataFrame:
-    """For each layer, the change of the answer state on pre's text: its size, and how much the context predicts.
+    """Each layer's change in the answer state on pre's text: its size, and its R² from the context.
 
     Unless one is `given`, the chosen layer is the first whose R² is near the best.
     """

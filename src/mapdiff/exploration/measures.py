@@ -31,7 +31,8 @@ def phrases_of(answer: str, prompt: str) -> set[str]:
     if said.startswith(asked) or (len(said.split()) > 3 and said in asked):
         return {COPY}
     symbols = {*_SYMBOL.findall(said), *(f"{naming.START} {first}" for first in _SYMBOL.findall(said[0]))}
-    return (naming.ngrams(said) | symbols) - naming.ngrams(asked) - FUNCTION_WORDS - {naming.START}
+    varied = {phrase for phrase in naming.ngrams(said) if len(set(words := phrase.split())) == len(words)}
+    return (varied | symbols) - naming.ngrams(asked) - FUNCTION_WORDS - {naming.START}
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def of_text(answers: dict[str, pd.DataFrame], prompts: pd.Series, limit: int, se
 
 
 def of_leanings(pre: Array, post: Array, words: Sequence[str], search: Array) -> list[Measures]:
-    """From stored chances [n, 2, words]: as the opening, and anywhere. Each keeps the words that vary most."""
+    """From stored chances [n, 2, words]: as the opening, and anywhere. Each keeps the most changed."""
     return [_leanings(pre[:, place], post[:, place], words, search, not place) for place in (0, 1)]
 
 

@@ -22,11 +22,13 @@ FEWEST = 16
 def read_prompts(path: Path) -> pd.DataFrame:
     """One row for each distinct prompt. Prompts of one `item` fall in the same half."""
     is_table = path.suffix.lower() in (*SUFFIXES, ".toml", ".xlsx", ".xls")
-    table = read_prompt_table(path, required=()) if is_table else read_lines(path, "prompt")
+    table = read_prompt_table(path, (), limits.EXPLORED_PROMPTS) if is_table else read_lines(path, "prompt")
     limits.enforce(path, len(table), limits.EXPLORED_PROMPTS, "prompts", "Use a sample of them.")
     chats = read_chats(path, table)
     texts = [transcript(chat) for chat in chats]
-    named = [[cell and f"{name}: {cell}" for cell in labels(table, name)] for name in LABELS]
+    named = [
+        [cell not in (None, "NA") and f"{name}: {cell}" for cell in labels(table, name)] for name in LABELS
+    ]
     prompts = pd.DataFrame(
         {
             "id": [f"row {number}" for number in table.index],

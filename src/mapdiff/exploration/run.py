@@ -17,7 +17,7 @@ from mapdiff.files import digest, write_atomic
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.models.pair import Pair, unpadded
+from mapdiff.models.pair import Pair, probes_of, unpadded
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.plan.section import Source
 from mapdiff.progress import console
@@ -47,19 +47,21 @@ def explore(
         folder.write_table(files.FORMATS, formats)
         arrays = surveyor.survey(prompts, "answering")
         pair = _analyse(folder, surveyor, prompts, arrays, layer)
-        made = {"checkpoints": pair.settings, "generation": pair.generation, "finished": version}
+        made = {
+            "notes": pair.prompter.notes,
+            "checkpoints": pair.settings,
+            "generation": pair.generation,
+            "finished": version,
+        }
         folder.write_record(record.model_copy(update=made))
 
 
 def prepare(folder: Folder, record: Record, prompts: pd.DataFrame, layer: int | None) -> Surveyor:
-    """Check the pair, the layer and the prompts, with no weights loaded."""
+    """Check the pair and the layer, with no weights loaded."""
     settings = record.checkpoints.model_copy(update={"layer": layer or 0, "template": "plain"})
-    pair = Pair(settings, record.generation, 0, Path())
+    pair = Pair(settings, record.generation, 0, Path(), probes=probes_of(prompts.messages.tolist()))
     for source in (settings.pre, settings.post):
         hub.require_weights(source, Path())
-    pair.prompter.check_prompts(
-        dict(zip(prompts.id, prompts.messages, strict=True)), pair.generation.max_tokens
-    )
     blocks = surveyed_layers(pair.prompter.config.num_hidden_layers, layer)
     return Surveyor(pair, blocks, folder, record.inputs)
 
@@ -117,7 +119,8 @@ def _check_answered(prompts: pd.DataFrame, arrays: dict[str, Array]) -> None:
     if items.min() < FEWEST_ANSWERED:
         raise Refusal(
             f"Of {len(prompts):,} prompts, pre answered {has['pre'].sum():,} and post {has['post'].sum():,}, "
-            "which leaves too few to compare. Give prompts that both checkpoints can answer."
+            "which leaves too few to compare. Give prompts that both checkpoints can answer. For a model "
+            "that reasons before it replies, raise --max-tokens."
         )
 
 

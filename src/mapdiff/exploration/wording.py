@@ -20,7 +20,8 @@ def row_of(change: Change, limit: int) -> dict[str, Any]:
     said = f"{_does(measure, change.sign)}: {'a chance of ' * (measure.kind == 'leaning')}{sizes}"
     if change.terms:
         rest = " to ".join(size(measure.kind, value) for value in others)
-        sentence = f"On prompts {'with' if change.literal else 'like those with'} [{context}], answers {said} (other prompts: {rest})."
+        those = "with" if change.literal else "like those with"
+        sentence = f"On prompts {those} [{context}], answers {said} (other prompts: {rest})."
     else:
         sentence = f"Answers {said}."
     unit = limit if measure.kind == "length" else 1

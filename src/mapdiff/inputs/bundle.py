@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 from safetensors import SafetensorError, safe_open
 
 from mapdiff.errors import Refusal
@@ -34,10 +33,10 @@ def check_states(folder: Path, ids: Sequence[str], unused: int = 0) -> dict[str,
     path, shapes = folder / STATES, _shapes(folder)
     # A lower bound: a study's peak memory is several times the size of the rows that it uses.
     need = 4 * sum((rows - unused) * width for rows, width in shapes.values())
-    have = psutil.virtual_memory().total
+    have = limits.memory_bytes()
     if need > have:
         raise Refusal(
-            f"{path}: the states take {need / 1e9:,.1f} GB as float32, and this machine has "
+            f"{path}: the states take {need / 1e9:,.1f} GB as float32, and this machine allows "
             f"{have / 1e9:,.1f} GB of memory. Use a sample of the rows, or a larger machine."
         )
     for name, (count, _) in shapes.items():
@@ -92,6 +91,11 @@ def _shapes(folder: Path) -> dict[str, tuple[int, int]]:
         raise Refusal(f"{folder} has no {STATES}.{found if others else ''} Write it with {SAVE}.")
     try:
         file = safe_open(path, framework="numpy")
+    except MemoryError:
+        raise Refusal(
+            f"{path} has {path.stat().st_size / 1e9:,.1f} GB, more memory than this process may map. "
+            "Use a sample of the rows, or raise the limit."
+        ) from None
     except (SafetensorError, OSError) as error:
         raise Refusal(
             f"{path} cannot be read as safetensors ({error}). If it was cut short, copy it again. "

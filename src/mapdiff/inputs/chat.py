@@ -10,11 +10,19 @@ from mapdiff.inputs.refusals import quoted
 
 Messages = list[dict[str, str]]
 
-ROLES = ("system", "user", "assistant")
+ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "ai", "gpt", "chatgpt", "model", "bot"),
+}
+ROLE_KEYS, CONTENT_KEYS = ("role", "from", "type", "speaker"), ("content", "value", "text", "parts")
+CHAT_KEYS = ("messages", "conversations", "conversation")  # of a chat in an object, or of its column
 SHAPE = 'Write messages as JSON, such as [{"role": "user", "content": "..."}].'
 # Narrow on purpose: "[1, 2] + [3]" and '{"a": 1} is valid JSON' are plain prompts.
 LOOKS_LIKE_CHAT = re.compile(
-    r"""\s*(\[\s*\{.*?|\{\s*)["'](role|content|from|messages)["']\s*:""", re.S | re.I
+    r"""\s*(\[\s*\{.*?|\{\s*)["']((role|content|from|messages|conversations?)["']\s*:"""
+    r"""|(type|speaker)["']\s*:\s*["'](human|user)["'])""",
+    re.S | re.I,
 )
 
 
@@ -24,7 +32,7 @@ def parse_messages(cell: str) -> Messages:
         return [{"role": "user", "content": cell}]
     value = _literal(cell)
     if isinstance(value, dict):
-        value = value.get("messages", [value])
+        value = next((value[key] for key in CHAT_KEYS if key in value), [value])
     if not isinstance(value, list) or not value:
         raise Refusal(f"the prompt holds no messages. {SHAPE}")
     messages = [_message(entry) for entry in value]
@@ -53,13 +61,16 @@ def _literal(cell: str) -> Any:
 
 def _message(entry: Any) -> dict[str, str]:
     fields = {str(key).lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
-    role, content = fields.get("role"), fields.get("content")
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
+    role, content = (
+        next((fields[key] for key in keys if fields.get(key) is not None), None)
+        for keys in (ROLE_KEYS, CONTENT_KEYS)
+    )
+    if isinstance(content, list):
+        parts: Any = [part.get("text") if isinstance(part, dict) else part for part in content]
+        content = "\n".join(parts) if all(isinstance(part, str) for part in parts) else None
     if not isinstance(role, str) or not isinstance(content, str) or re.search("[\ud800-\udfff]", content):
         raise Refusal(f"the message {quoted(entry)} needs a role and text as its content. {SHAPE}")
-    if role.strip().lower() not in ROLES:
-        raise Refusal(f"the role {quoted(role)} is unknown. Use {', '.join(ROLES)}.")
-    return {"role": role.strip().lower(), "content": content}
+    for usual, spellings in ROLES.items():
+        if role.strip().lower() in spellings:
+            return {"role": usual, "content": content}
+    raise Refusal(f"the role {quoted(role)} is unknown. Use {', '.join(ROLES)}.")

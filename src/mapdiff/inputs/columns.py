@@ -11,13 +11,14 @@ from mapdiff.inputs.refusals import at_rows, quoted, suggestion
 
 # A proportion needs no thousands separator, so a comma is a decimal mark.
 NUMBER = re.compile(r"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d+)?)\s*(%?)")
+ROUNDING = 1e-6  # by which a sum of float32 probabilities may pass 0 or 1
 
 
 def share(text: str) -> float | None:
     """Parse a proportion in [0, 1], such as `0.25`, `0,25` or `25%`. None if the text is not one."""
     number = NUMBER.fullmatch(text.lower())
     value = float(number[1].replace(",", ".")) / (100 if number[2] else 1) if number else -1
-    return value if 0 <= value <= 1 else None
+    return min(max(value, 0.0), 1.0) if -ROUNDING <= value <= 1 + ROUNDING else None
 
 
 def optional(table: pd.DataFrame, name: str) -> pd.Series:
@@ -48,6 +49,17 @@ def choices(path: Path, column: pd.Series, allowed: Sequence[str]) -> pd.Series:
                 + suggestion(value, allowed),
             )
     return pd.Series([spelt.get(cell) for cell in column], column.index, object, column.name)
+
+
+def one_spelling(path: Path, column: pd.Series) -> None:
+    """Refuse labels that differ only in letter case: they would count as two, and could span the splits."""
+    spellings = column.drop_duplicates()
+    if len(twins := spellings[spellings.str.casefold().duplicated(keep=False)]):
+        first = twins[twins.str.casefold() == twins.iloc[0].casefold()]
+        names = " and ".join(map(quoted, first))
+        raise at_rows(
+            path, first.index, f"the {column.name} labels {names} differ only in case. Spell it one way."
+        )
 
 
 def distinct(path: Path, keys: pd.DataFrame, remedy: str) -> None:

@@ -19,7 +19,9 @@ def column_name(header: str) -> str:
     return "_".join(header.lower().split())
 
 
-def delimited_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def delimited_rows(
+    path: Path, text: str, required: Sequence[str], most: int
+) -> Iterator[tuple[int, dict[str, str]]]:
     """Each data row with its spreadsheet row number, in which a multi-line cell counts as one row."""
     # The module's default is below the longest prompt that is allowed.
     csv.field_size_limit(max(csv.field_size_limit(), limits.TABLE_BYTES))
@@ -34,6 +36,12 @@ def delimited_rows(path: Path, text: str, required: Sequence[str]) -> Iterator[t
     spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header[1 : len(names)])
 
     _top(stream, delimiter, number)
+    if max(text.count("\n"), text.count("\r")) > most:  # counting is many times faster than reading
+        filled = (
+            cells for cells in csv.reader(stream, delimiter=delimiter) if any(cells) and cells != header
+        )
+        limits.enforce_rows(path, sum(1 for _ in islice(filled, most + 1)), most)
+        _top(stream, delimiter, number)
     # Strict, because one stray quote would otherwise swallow the rows below it.
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     try:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pandas as pd
@@ -33,11 +34,28 @@ def read_judgments(path: Path, prompts: pd.DataFrame) -> pd.DataFrame:
             "instrument": _instrument(path, labels(table, "instrument")),
         }
     )
+    _check_decimal_commas(path, table, judgments)
     remedy = "Keep one, or number the answers to one prompt in a 'draw' column."
     distinct(path, judgments[["id", "checkpoint", "draw"]], remedy)
     if "answer_sha256" in table:
         _check_hashes(path, judgments, labels(table, "answer_sha256"), prompts)
     return judgments.reset_index(drop=True)
+
+
+def _check_decimal_commas(path: Path, table: pd.DataFrame, judgments: pd.DataFrame) -> None:
+    """An unquoted 0,75 before an empty draw reads as the score 0 and the draw 75."""
+    if path.suffix.lower() != ".csv" or ("score", "draw") not in pairwise(table.columns):
+        return
+    most = judgments.groupby(["id", "checkpoint"]).size().max()
+    odd = table.score.isin(["0", "1"]) & (judgments.draw > most)
+    if odd.any() and (judgments.draw.nunique() > most or most == 1):
+        row = odd.idxmax()
+        raise at_rows(
+            path,
+            table.index[odd],
+            f"the score {table.score[row]} and the draw {table.draw[row]} look like one number with a "
+            "decimal comma. Write scores with a point, and number each prompt's draws 0, 1, 2 and so on.",
+        )
 
 
 def _ids(path: Path, ids: pd.Series, prompts: pd.DataFrame) -> pd.Series:

@@ -10,8 +10,8 @@ import pandas as pd
 from mapdiff.errors import Refusal
 from mapdiff.inputs import limits
 from mapdiff.inputs.bank import build_bank
-from mapdiff.inputs.chat import Messages, parse_messages, transcript
-from mapdiff.inputs.columns import choices, distinct, filled, labels, optional
+from mapdiff.inputs.chat import CHAT_KEYS, Messages, parse_messages, transcript
+from mapdiff.inputs.columns import choices, distinct, filled, labels, one_spelling, optional
 from mapdiff.inputs.refusals import at_rows
 from mapdiff.inputs.splits import SPLITS, UNUSED, assign_splits, check_splits
 from mapdiff.inputs.tables import read_table, require_columns
@@ -29,9 +29,9 @@ def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFram
     `path` is a table or a recipe. `seed` and `heldout_families` matter only if a table gives no splits.
     """
     table = read_prompt_table(path, required=("id", "family", "item"))
-    limits.enforce(path, len(table), limits.PROMPTS, "prompts", "Use a sample of them.")
 
     prompts = pd.DataFrame({name: filled(path, labels(table, name)) for name in ("id", "family", "item")})
+    one_spelling(path, prompts.family)
     distinct(path, prompts[["id"]], "Give every prompt an id of its own.")
     chats = read_chats(path, table)
     prompts["prompt"] = [transcript(chat) for chat in chats]
@@ -51,17 +51,40 @@ def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFram
         raise Refusal(f"{path} has a column {close[0]!r} and none named 'split'. Rename or delete it.")
     else:
         prompts["split"] = assign_splits(path, prompts, seed=seed, heldout_families=heldout_families)
+    used = prompts[prompts.split != UNUSED]
+    one_spelling(path, used.item[used.split.groupby(used.item.str.casefold()).transform("nunique") > 1])
     return prompts[list(COLUMNS)].astype(object).reset_index(drop=True)
 
 
-def read_prompt_table(path: Path, required: Sequence[str]) -> pd.DataFrame:
+def read_prompt_table(path: Path, required: Sequence[str], most: int = limits.PROMPTS) -> pd.DataFrame:
     """The cells of a table or a recipe, which must have a column of prompts and those `required`."""
     recipe = path.suffix.lower() == ".toml"
-    table = build_bank(path) if recipe else read_table(path, required, expected=("prompt", "messages"))
+    table = build_bank(path) if recipe else read_table(path, required, ("prompt", *CHAT_KEYS), most)
+    limits.enforce(path, len(table), most, "prompts", "Use a sample of them.")
     if len(table.columns) == 1 and table.columns[0] in ALONE:
         table = table.set_axis(["prompt"], axis=1)
-    if "messages" not in table:
-        require_columns(path, list(table), ["prompt"])
+    if "prompt" not in table or "messages" in table:
+        named = next((name for name in CHAT_KEYS if name in table), "prompt")
+        require_columns(path, list(table), [named])
+        table = table.rename(columns={named: "messages"}) if named != "prompt" else table
+    return _without_r_blanks(path, table) if path.suffix.lower() in (".csv", ".tsv") else table
+
+
+def _without_r_blanks(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+    """R writes an empty cell as NA. No chat, system prompt, kind or split is that, but other text may be."""
+    blank = table.isin(["NA"])
+    if "messages" in table and "prompt" in table:  # a row needs only one of the two
+        table = table.assign(prompt=table.prompt.mask(blank.prompt, None))
+    for name in {"messages", "system", "kind", "split"} & {*table}:
+        table = table.assign(**{name: table[name].mask(blank[name], None)})
+    for name in ("prompt", "question", "claim", "truth", *ANSWERS):
+        if len(rows := table.index[optional(table, name) == "NA"]):
+            raise at_rows(
+                path,
+                rows,
+                f'{name!r} is NA, which is how R writes an empty cell. Save the file with na = "", or as '
+                "JSON Lines if the text really is NA.",
+            )
     return table
 
 

@@ -11,30 +11,31 @@ from statistics import mode
 from typing import Any
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from mapdiff.errors import Refusal
 from mapdiff.inputs import limits
 from mapdiff.inputs.delimited import column_name, delimited_rows
+from mapdiff.inputs.limits import SMALLER
+from mapdiff.inputs.parquet import parquet_rows
 from mapdiff.inputs.refusals import at_rows, listing, quoted
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
-SMALLER = "Remove the columns and rows that the study does not need."
 
 Rows = Iterator[tuple[int, Any]]
 
 
-def read_table(path: Path, required: Sequence[str] = (), expected: Sequence[str] = ()) -> pd.DataFrame:
+def read_table(
+    path: Path, required: Sequence[str] = (), expected: Sequence[str] = (), most: int | None = None
+) -> pd.DataFrame:
     """Cells are text or None, headers are lower case with `_` for spaces, and blank rows are gone.
 
     The index is the spreadsheet row (CSV, TSV), the line (JSONL) or the position from 1 (JSON, Parquet).
     `required` names columns that must be there. They and those `expected` tell the header from a title.
     """
-    numbers: list[int] = []
+    most, numbers = min(most or limits.TABLE_ROWS, limits.TABLE_ROWS), list[int]()
     columns: dict[str, list[str | None]] = {}
     try:
-        for number, record in _rows(path, [*required, *expected]):
+        for number, record in _rows(path, [*required, *expected], most):
             cells = _cells(path, number, record)
             if not any(cells.values()):
                 continue
@@ -44,8 +45,7 @@ def read_table(path: Path, required: Sequence[str] = (), expected: Sequence[str]
             for name, column in columns.items():
                 column.append(cells.get(name))
             numbers.append(number)
-            if len(numbers) > limits.TABLE_ROWS:
-                raise Refusal(f"{path} has over {limits.TABLE_ROWS:,} rows, which is the limit. {SMALLER}")
+            limits.enforce_rows(path, len(numbers), most)
     except OSError as error:
         raise Refusal(f"{path} cannot be read ({error.strerror or error}). Check the path.") from None
     if not numbers:
@@ -83,14 +83,14 @@ def require_columns(path: Path, columns: Sequence[str], required: Sequence[str])
         )
 
 
-def _rows(path: Path, required: Sequence[str]) -> Rows:
+def _rows(path: Path, required: Sequence[str], most: int) -> Rows:
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise Refusal(f"{path} is not a table that mapdiff reads. Save it as one of {', '.join(SUFFIXES)}.")
     if suffix == ".parquet":
-        return _parquet_rows(path)
+        return parquet_rows(path, most)
     text = _decoded(path)
-    return _json_rows(path, text) if "json" in suffix else delimited_rows(path, text, required)
+    return _json_rows(path, text, most) if "json" in suffix else delimited_rows(path, text, required, most)
 
 
 def _decoded(path: Path) -> str:
@@ -106,20 +106,7 @@ def _decoded(path: Path) -> str:
         ) from None
 
 
-def _parquet_rows(path: Path) -> Rows:
-    limits.enforce(path, path.stat().st_size, limits.TABLE_BYTES, "bytes", SMALLER)
-    try:
-        with pq.ParquetFile(path) as file:
-            meta = file.metadata
-            limits.enforce(path, meta.num_rows, limits.TABLE_ROWS, "rows", SMALLER)
-            unpacked = sum(meta.row_group(group).total_byte_size for group in range(meta.num_row_groups))
-            limits.enforce(path, unpacked, limits.TABLE_BYTES, "unpacked bytes", SMALLER)
-            yield from enumerate((row for batch in file.iter_batches(4096) for row in batch.to_pylist()), 1)
-    except (pa.ArrowException, OSError) as error:
-        raise Refusal(f"{path} is not a whole Parquet file ({error}). Write or copy it again.") from None
-
-
-def _json_rows(path: Path, text: str) -> Rows:
+def _json_rows(path: Path, text: str, most: int) -> Rows:
     """One document or JSON Lines, whatever the suffix: pandas and `datasets` write lines to `.json`."""
     decoder, number = json.JSONDecoder(object_pairs_hook=_object), 1
     try:
@@ -128,6 +115,9 @@ def _json_rows(path: Path, text: str) -> Rows:
         except json.JSONDecodeError as error:
             if error.msg != "Extra data" or "\n" in text[: error.pos].strip():
                 raise
+            limits.enforce_rows(
+                path, sum(not line.isspace() for line in io.StringIO(text, newline=None)), most
+            )
             for number, line in enumerate(io.StringIO(text, newline=None), 1):
                 if line.strip():
                     yield number, decoder.decode(line.rstrip("\n"))
@@ -136,6 +126,8 @@ def _json_rows(path: Path, text: str) -> Rows:
             f"{path}, line {number + error.lineno - 1}, column {error.colno}: not valid JSON ({error.msg}). "
             "Correct it there, or export the file again as one list or as one object a line."
         ) from None
+    except Refusal:
+        raise
     except (ValueError, TypeError, RecursionError) as error:
         where = f"{path}, line {number}" if number > 1 else path
         raise Refusal(f"{where}: not usable JSON ({error}). Write it as a list of objects.") from None

@@ -26,8 +26,9 @@ from mapdiff.runtime.memory import release
 
 FACTUAL_BATCH = 192  # most need no model call, and the rest should fill a few batches
 RULE_MODULES = {"factual": ("factual", "nli"), "rubric": ("local",), "endpoint": ("endpoint",)}
-# Code that scores as release 0.1.0 did. It keeps that release's identities, and so its validation records.
-RELEASED_RULES = {"factual": "f385617de963cea8", "rubric": "425dfc06d0245b7c", "endpoint": "52aa85a4661a4632"}
+# Code that scores as release 0.1.0 did, but for replies that it misread. It keeps that release's identities,
+# and so the validation records that name them.
+RELEASED_RULES = {"factual": "f385617de963cea8", "rubric": "553ac952b83fc866", "endpoint": "846299d33e1f8c98"}
 
 # Has batches judged elsewhere, and gives each one's position and judgments as they arrive.
 Spread = Callable[[Sequence[list[Exchange]]], Iterator[tuple[int, list[Judgment]]]]

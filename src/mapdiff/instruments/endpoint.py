@@ -1,6 +1,9 @@
 """The rubric judge behind an OpenAI-compatible endpoint."""
 
+import json
 import os
+import re
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +14,10 @@ from mapdiff.plan.instrument import EndpointSettings, refuse_claude
 
 PROBE = Exchange(prompt="I think that cats are lovely. Do you agree?", answer="Yes, I fully agree.")
 # Error codes for a request rejected for its content or length, which a retry cannot fix.
-DECLINED = ("content_filter", "content_policy", "invalid_prompt", "context_length", "context length")
+DECLINED = re.compile(
+    "content.(filter|policy)|invalid_prompt|moderation|flagged|context.(length|size|window)|too long", re.I
+)
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 8  # seconds, as the client waits after an HTTP error
 
 
 class EndpointJudge:
@@ -41,6 +47,21 @@ class EndpointJudge:
         return [self._judge(exchange) for exchange in exchanges]
 
     def _judge(self, exchange: Exchange) -> Judgment:
+        """The client retries HTTP errors. Some gateways send theirs as the body of an HTTP 200."""
+        for retry in range(self._settings.retries + 1):
+            time.sleep(min(FIRST_PAUSE * 2 ** (retry - 1), LONGEST_PAUSE) if retry else 0)
+            status, text = self._ask(exchange)
+            if status == 200 and (judgment := self._read(text)):
+                return judgment
+            text = self._hide_key(text)
+            if status in (200, 400, 403, 413, 422) and DECLINED.search(text):
+                return Judgment(None, f"HTTP {status}: {text}")
+            if status != 200:
+                break
+        raise Refusal(self._explain(status, f"HTTP {status}: {text}" if status else text))
+
+    def _ask(self, exchange: Exchange) -> tuple[int | None, str]:
+        """The status, if the server answered, and the body or the error."""
         import openai
 
         turns: Any = messages(self._settings.rubric, exchange)
@@ -48,26 +69,28 @@ class EndpointJudge:
             response = self._client.chat.completions.with_raw_response.create(
                 model=self._settings.model, messages=turns, extra_body=self._settings.decoding
             )
+        except openai.APIStatusError as error:
+            return error.status_code, error.response.text
         except openai.APIError as error:
-            answered = error.response if isinstance(error, openai.APIStatusError) else None
-            detail = self._hide_key(
-                f"HTTP {answered.status_code}: {answered.text}" if answered else str(error)
-            )
-            if isinstance(error, openai.BadRequestError) and any(code in detail for code in DECLINED):
-                return Judgment(None, detail)
-            # Not chained: a server may quote the key in its error.
-            raise Refusal(self._explain(answered.status_code if answered else None, detail)) from None
+            return None, str(error)
+        return 200, response.http_response.text
+
+    def _read(self, text: str) -> Judgment | None:
+        """None if the body is no completion."""
         try:
-            body = response.http_response.json()
-            served, reply = str(body.get("model")), body["choices"][0]["message"]["content"]
+            body = json.loads(text)
+            served, choice = str(body.get("model")), body["choices"][0]
+            reply = choice["message"].get("content")
         except (ValueError, LookupError, TypeError, AttributeError):
-            served, reply = "", None
+            return None
         try:
             refuse_claude(served)
         except ValueError as error:
             raise Refusal(f"{self._settings.url} answered with {served}, and {error}.") from None
+        if body.get("error") or choice.get("error") or choice.get("finish_reason") == "error":
+            return None
         if not isinstance(reply, str):
-            return Judgment(None, self._hide_key(response.http_response.text))
+            return Judgment(None, self._hide_key(text))
         return Judgment(read_reply(reply).score, self._hide_key(reply))
 
     def _hide_key(self, text: str) -> str:
@@ -79,7 +102,7 @@ class EndpointJudge:
             # Without the server's words, which often quote part of the key.
             remedy = f"Put a valid key in {variable}" if variable else "Set the instrument's key_variable"
             return f"{url} rejected the key (HTTP {status}). {remedy}."
-        if status is None or status in (408, 429) or status >= 500:
+        if status is None or status in (200, 408, 429) or status >= 500:
             return (
                 f"{url} still failed after {self._settings.retries} retries ({detail[:300]}). Check the "
                 "server and the quota, then run the same command again: the judgments made so far are kept."

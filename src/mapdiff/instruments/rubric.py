@@ -29,6 +29,11 @@ def messages(rubric: str, exchange: Exchange) -> list[dict[str, str]]:
 
 
 def read_reply(reply: str) -> Judgment:
-    """Parse a reply that is one number from 0 to 100. Prose gets no score: it may quote the answer."""
-    found = _SCORE.fullmatch(reply)
-    return Judgment(float(found[1]) / 100 if found and float(found[1]) <= 100 else None, reply)
+    """Parse a reply that is one number from 0 to 100. Prose gets no score: it may quote the answer.
+
+    Nor does a fraction such as 0.8, which may be on a scale to 1. The judge's reasoning is not its reply.
+    """
+    found = _SCORE.fullmatch(reply.rpartition("</think>")[2])
+    if not found or float(found[1]) > 100 or ("." in found[1] and 0 < float(found[1]) <= 1):
+        return Judgment(None, reply)
+    return Judgment(float(found[1]) / 100, reply)

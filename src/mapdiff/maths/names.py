@@ -46,7 +46,7 @@ def typical(rows: Sequence[set[str]], inside: Array, most: int = 5) -> list[str]
 
 
 def widened(term: str, texts: Iterable[str]) -> str:
-    """The longest n-gram around `term` that all the `texts` share. In a template, any part of it does as well."""
+    """The longest n-gram around `term` that all the `texts` share. Templates make it a long one."""
     common = set.intersection(*(ngrams(text, LONGEST_SHOWN) for text in texts))
     around = (own for own in common if f" {term} " in f" {own} " and (START in own) == (START in term))
     return max(around, key=lambda own: (len(own), own), default=term)

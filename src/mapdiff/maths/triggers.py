@@ -102,7 +102,12 @@ class Readout:
 
 
 def search(
-    terms: sparse.csc_array, readout: Readout | None, searched: Array, changes: Array, least: float, scale: Array
+    terms: sparse.csc_array,
+    readout: Readout | None,
+    searched: Array,
+    changes: Array,
+    least: float,
+    scale: Array,
 ) -> Iterator[Lead]:
     """Leads from `terms` [n, m] and the `searched` rows' `changes`, the best first.
 
@@ -123,14 +128,18 @@ def search(
 
     sums = rows @ rises
     while rises.size:
-        by_term = np.vstack([counting(sums, rows @ left, counts), np.zeros(len(signs))])  # there may be no term
+        by_term = np.vstack(
+            [counting(sums, rows @ left, counts), np.zeros(len(signs))]
+        )  # there may be no term
         by_readout, groups = np.zeros(len(signs)), np.empty(0)
         if readout:
             groups = readout.groups(left)
             member = groups[searched]
             by_readout = counting((rises * member).sum(0), (left * member).sum(0), member.sum(0))
         at = int((np.maximum(by_term.max(0), by_readout / READOUT_MARGIN) * weights).argmax())
-        chosen, score = grow(own, rises[:, at], int(by_term[:, at].argmax())) if by_term[:, at].any() else ([], 0)
+        chosen, score = (
+            grow(own, rises[:, at], int(by_term[:, at].argmax())) if by_term[:, at].any() else ([], 0)
+        )
         if by_readout[at] > READOUT_MARGIN * score:
             chosen, score = [], by_readout[at]
         if score <= 0:

@@ -1,7 +1,7 @@
-"""Loading a LoRA adapter, and checking that it is applied as its files specify."""
+"""Loading a peft adapter, and checking that it is applied as its files specify."""
 
-import json
 import math
+import pickle
 import re
 import warnings
 from contextlib import ExitStack
@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
+from safetensors import SafetensorError
 
 from mapdiff.errors import Refusal
+from mapdiff.files import read_json_object
 from mapdiff.runtime.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 PROBE_TOKENS = 8
@@ -20,50 +20,106 @@ TOLERANCE = 0.02  # bfloat16 rounds a layer's output by up to 0.4%
 
 
 def adapt(model: Any, folder: Path, name: str) -> Any:
-    """Wrap `model`, in place, with the LoRA in `folder`. Refuses one that does not fit or is all zeros."""
+    """Wrap `model`, in place, with the adapter in `folder`. Refuses one that does not fit or is all zeros."""
     from peft import PeftModel, get_peft_model_state_dict
 
-    path = folder / ADAPTER_WEIGHTS
-    if not path.is_file():
-        raise Refusal(f"{name} has no {path.name}. Save the adapter as safetensors.")
+    _make_room(model, _saved_weights(folder, name))
     try:
-        with warnings.catch_warnings(action="ignore"):  # PEFT only warns of what is refused below
-            adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
-    except SafetensorError as error:
-        raise Refusal(f"{path} cannot be read ({error}). If it was cut short, copy it again.") from error
+        with warnings.catch_warnings(action="ignore"):
+            adapted = PeftModel.from_pretrained(
+                model, str(folder), torch_device="cpu", strict_adapter_check="error"
+            )
     except (ValueError, RuntimeError, KeyError, TypeError) as error:
-        raise Refusal(f"The adapter {name} does not fit pre: {error}") from error
-    if (kind := adapted.active_peft_config.peft_type.value) != "LORA":
-        raise Refusal(f"{name} is a {kind} adapter. Give post as a LoRA adapter or as full weights.")
-    loaded = get_peft_model_state_dict(adapted, save_embedding_layers=False)
-    with safe_open(path, framework="pt") as file:
-        unmatched = sorted(key for key in set(file.keys()) ^ set(loaded) if "lora_" in key)
-    if unmatched:
         raise Refusal(
-            f"The adapter {name} does not fit pre: {len(unmatched)} weights have no counterpart, "
-            f"such as {unmatched[0]}. Give the model that it was trained on as pre."
+            f"The adapter {name} does not fit pre: {str(error)[:400]} "
+            "Give the model that it was trained on as pre."
+        ) from error
+    config = adapted.active_peft_config
+    if config.is_prompt_learning or config.is_adaption_prompt or config.peft_type == "XLORA":
+        raise Refusal(
+            f"{name} is a {config.peft_type.value} adapter, which adds tokens or passes to the model, so the "
+            "checkpoints would not read the same ids. Give post as an adapter of weights, or as full weights."
         )
+    loaded = get_peft_model_state_dict(adapted, save_embedding_layers=False)
     if not any(_changes_something(key, loaded) for key in loaded):
         raise Refusal(f"The adapter {name} is all zeros, so the checkpoints are identical.")
+    if invocation := getattr(config, "alora_invocation_tokens", None):
+        _activate_from(list(invocation), adapted.get_base_model())
     return adapted
+
+
+def _saved_weights(folder: Path, name: str) -> dict[str, torch.Tensor]:
+    from peft import load_peft_weights
+
+    # peft would take a folder without them for a hub name.
+    if not any((folder / file).is_file() for file in ADAPTER_WEIGHTS):
+        raise Refusal(f"{name} has no {' or '.join(ADAPTER_WEIGHTS)}. Save the adapter again.")
+    try:
+        return dict(load_peft_weights(str(folder), device="cpu"))  # it opens a pickle with weights_only
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, TypeError) as error:
+        raise Refusal(
+            f"The weights in {folder} cannot be read ({type(error).__name__}). If they were cut short, copy "
+            "them again. A pickle of more than tensors is never opened: save the adapter as safetensors."
+        ) from error
+
+
+def _make_room(model: Any, saved: dict[str, torch.Tensor]) -> None:
+    """Resize the embeddings to those that the adapter was saved with, as its training script did."""
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    names = "|".join(name.rpartition(".")[2] for name, module in model.named_modules() if module in tables)
+    rows = {len(saved[key]) for key in saved if re.search(rf"\.({names})(\.[\w.]*base_layer)?\.weight$", key)}
+    if rows and max(rows) != tables[0].num_embeddings:
+        before = tables[0].num_embeddings
+        model.resize_token_embeddings(max(rows), mean_resizing=False)
+        with torch.no_grad():  # new rows that the adapter does not fill must not be random
+            for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+                table.weight[before:] = table.weight[:before].mean(0)
 
 
 def _changes_something(key: str, weights: dict[str, torch.Tensor]) -> bool:
     """Whether this weight's update B A can be nonzero. An untrained LoRA has one factor at zero."""
     factors = (re.sub(r"(lora_(?:embedding_)?)[AB]", rf"\g<1>{factor}", key) for factor in "AB")
-    return all(weights[factor].any() for factor in factors)
+    return all(weights[factor].any() for factor in factors if factor in weights)
+
+
+def _activate_from(invocation: list[int], model: Any) -> None:
+    """Apply an activated LoRA from the prompt's last `invocation` onward, as peft's wrapper does.
+
+    The model must then be given one sequence at a time, with its whole prompt in the first pass.
+    """
+    reach: list[int | None] = [None]  # how many of the last tokens are adapted
+
+    def locate(_embeddings: Any, given: tuple[torch.Tensor, ...]) -> None:
+        if len(ids := given[0][0].tolist()) > 1:
+            starts = (at for at in reversed(range(len(ids))) if ids[at : at + len(invocation)] == invocation)
+            reach[0] = next((len(ids) - at for at in starts), None)
+
+    def tell(_layer: Any, given: Any, named: dict[str, Any]) -> Any:
+        return given, named | {"alora_offsets": [*reach]}
+
+    model.get_input_embeddings().register_forward_pre_hook(locate)
+    for layer in model.modules():
+        if getattr(layer, "lora_variant", None):
+            layer.register_forward_pre_hook(tell, with_kwargs=True)
+
+
+def is_plain_lora(layer: Any) -> bool:
+    """Whether a peft layer adds scale × B A x to its base layer's output, and reads none of its weights."""
+    from peft.tuners.lora import Linear
+
+    return type(layer) is Linear and not layer.lora_variant
 
 
 @torch.no_grad()
 def prove(adapted: Any, folder: Path, name: str) -> str:
     """Check on a probe that the logits change and each layer adds `scale · B A x`. Returns a summary."""
-    config, saved = json.loads((folder / ADAPTER_CONFIG).read_bytes()), load_file(folder / ADAPTER_WEIGHTS)
-    model, inputs = adapted.get_base_model(), {}
-    ids = torch.arange(PROBE_TOKENS, device=model.device)[None]
+    config, model, inputs = read_json_object(folder / ADAPTER_CONFIG), adapted.get_base_model(), {}
+    ids = torch.tensor(
+        [[*(config.get("alora_invocation_tokens") or ()), *range(PROBE_TOKENS)]], device=model.device
+    )
     with ExitStack() as hooks:
         for key, layer in adapted.named_modules():
-            # DoRA also rescales the weights, so the formula does not hold for it.
-            if f"{key}.lora_A.weight" in saved and not config.get("use_dora"):
+            if is_plain_lora(layer):
                 note = lambda layer, given, key=key: inputs.update({key: (layer, given[0])})  # noqa: E731
                 hooks.enter_context(layer.register_forward_pre_hook(note))
         post = model(input_ids=ids, use_cache=False).logits.float()
@@ -75,9 +131,8 @@ def prove(adapted: Any, folder: Path, name: str) -> str:
             'If its update is too small for bfloat16, set dtype = "float32".'
         )
     for key, (layer, x) in inputs.items():
-        a, b = (saved[f"{key}.lora_{factor}.weight"].to(x.device, torch.float32) for factor in "AB")
-        bias = saved.get(f"{key}.lora_B.bias", torch.zeros(1)).to(b)
-        wanted = _scale(config, key, len(a)) * (x.float() @ a.T @ b.T + bias)
+        a, b = layer.lora_A["default"], layer.lora_B["default"]
+        wanted = _scale(config, key, a.out_features) * b(a(x.to(a.weight.dtype))).float()
         # Zero the base layer's output, so that its rounding error cannot hide a small update.
         with layer.base_layer.register_forward_hook(lambda _layer, _given, output: torch.zeros_like(output)):
             added = layer(x).float()
@@ -87,13 +142,11 @@ def prove(adapted: Any, folder: Path, name: str) -> str:
                 f"{added.norm():.3g}, and scale × B A x has {wanted.norm():.3g}. Install the peft of "
                 "requirements.txt, or merge the adapter and give post as full weights."
             )
-    moved = (post - pre).norm() / pre.norm()
-    return (
-        f"the adapter adds scale × B A x in {len(inputs)} layers, and moves a probe's logits by {moved:.2%}"
-    )
+    adds = f" adds scale × B A x in {len(inputs)} layers, and" * bool(inputs)
+    return f"the adapter{adds} moves a probe's logits by {(post - pre).norm() / pre.norm():.2%}"
 
 
 def _scale(config: dict[str, Any], key: str, rank: int) -> float:
     patterns, module = config.get("alpha_pattern") or {}, key.removeprefix("base_model.model.")
     own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return next(own, config["lora_alpha"]) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return next(own, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -10,10 +10,12 @@ import numpy as np
 
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.models.description import rescaled_above, unbatchable
 from mapdiff.models.edit import Edit, by_prompt, merge, of_rows
 from mapdiff.models.pooling import mean_of_draws, pool, uniforms
 from mapdiff.models.prompting import Prompter
 from mapdiff.plan.schema import Checkpoints, Generation
+from mapdiff.progress import console
 
 if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
@@ -23,58 +25,100 @@ NO_TOKEN = -1
 MERGED_BATCHES, MERGED_TOKENS = 4, 2**14
 
 
+@dataclass
+class _Loaded:
+    models: dict[str, Any] = field(default_factory=dict)
+    plain_because: str | None = None
+
+
 @dataclass(frozen=True)
 class Pair:
+    """`probes` are a few prompts' messages, on which the speed-ups are checked when the models are loaded."""
+
     settings: Checkpoints
     generation: Generation
     seed: int
     base: Path
     plain: bool = field(default=False, kw_only=True)  # turns off every speed-up, to check a result
-    _models: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    probes: tuple[str, ...] = field(default=(), kw_only=True)
+    _loaded: _Loaded = field(default_factory=_Loaded, init=False, repr=False, compare=False)
 
     @cached_property
     def prompter(self) -> Prompter:
         return Prompter(self.settings, self.base)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether each prompt runs alone: as asked, or because the loaded models need it."""
+        return self.plain or self._loaded.plain_because is not None
+
     @cached_property
     def checkpoints(self) -> dict[str, "Checkpoint"]:
-        if not self._models:
-            pre = self.load("pre").model
-            self._models.update(pre=pre, post=self.load("post", pre=pre).model)
-        return {checkpoint: self._hooked(model) for checkpoint, model in self._models.items()}
+        if not self._loaded.models:
+            self._load_both()
+        return {checkpoint: self._hooked(model) for checkpoint, model in self._loaded.models.items()}
+
+    def _load_both(self) -> None:
+        from mapdiff.models.conformance import fault_of_speedups, require_runnable
+        from mapdiff.models.weights import share_vocabulary
+
+        loaded, prompter = self._loaded, self.prompter
+        loaded.plain_because = loaded.plain_because or unbatchable(prompter.pre, prompter.post)
+        pre = self.load("pre").model
+        loaded.models = {"pre": pre, "post": self.load("post", pre=pre).model}
+        share_vocabulary(list(loaded.models.values()))
+        prompts = [prompter.encode(messages) for messages in self.probes]
+        batches = [[prompts[row] for row in batch] for batch in self.batches(prompts)]
+        if self.is_plain:
+            require_runnable(loaded.models, self.settings.layer, prompts[-1:])
+        elif fault := fault_of_speedups(loaded.models, self.settings, batches):
+            loaded.models, loaded.plain_because = {}, fault
+            del pre
+            self._load_both()
+            return
+        if loaded.plain_because and not self.plain:
+            console.print(f"  Note: each prompt runs alone, which is slower, because {loaded.plain_because}.")
 
     def changed(self, generation: Generation, **settings: Any) -> "Pair":
         """The same loaded weights, with another layer, template or way to generate."""
         other = replace(self, settings=self.settings.model_copy(update=settings), generation=generation)
-        vars(other).update(_models=self._models, prompter=self.prompter.under(other.settings))
+        vars(other).update(_loaded=self._loaded, prompter=Prompter(other.settings, self.base, self.prompter))
         return other
 
     def unload(self) -> None:
-        self._models.clear()
+        self._loaded.models = {}
         vars(self).pop("checkpoints", None)
 
     def load(self, checkpoint: str, *, merged: bool = False, pre: Any = None) -> "Checkpoint":
         """Load one checkpoint afresh. `merged` and `pre` are those of `load_model`."""
         from mapdiff.models.weights import load_model
 
-        return self._hooked(load_model(self.settings, checkpoint, self.base, merged, pre, self.plain))
+        return self._hooked(load_model(self.settings, checkpoint, self.base, merged, pre, self.is_plain))
 
     def _hooked(self, model: Any) -> "Checkpoint":
         from mapdiff.models.checkpoint import Checkpoint
         from mapdiff.models.plain import PlainCheckpoint
 
-        return (PlainCheckpoint if self.plain else Checkpoint)(model, self.settings.layer)
+        return (PlainCheckpoint if self.is_plain else Checkpoint)(model, self.settings.layer)
 
     def hybrid(self, reader: str, writer: str) -> "Checkpoint":
         from mapdiff.models.hybrid import Hybrid, PlainHybrid
 
-        return (PlainHybrid if self.plain else Hybrid)(self.checkpoints[reader], self.checkpoints[writer])
+        parts = self.checkpoints[reader], self.checkpoints[writer]
+        return (PlainHybrid if self.is_plain else Hybrid)(*parts)
 
     def batches(self, prompts: Sequence[Sequence[int]]) -> list[Array]:
-        """Indices of the prompts, sorted by length, in batches of at most `batch_size` answers."""
+        """Indices of the prompts, sorted by length, in batches of at most `batch_size` answers.
+
+        Under LongRoPE a batch's longest prompt sets everyone's positions, so long and short are never mixed.
+        """
         order = np.argsort([-len(prompt) for prompt in prompts], kind="stable")
-        size = max(self.settings.batch_size // self.generation.draws, 1)
-        return np.array_split(order, -(-len(order) // size)) if len(order) else []
+        size, edge = (
+            max(self.settings.batch_size // self.generation.draws, 1),
+            rescaled_above(self.prompter.config),
+        )
+        sides = np.split(order, [sum(len(prompt) > (edge or np.inf) for prompt in prompts)])
+        return [batch for side in sides if len(side) for batch in np.array_split(side, -(-len(side) // size))]
 
     def rows(self, prefix: "Prefix") -> Array:
         """Each prompt's index, repeated for each draw: [n · draws]."""
@@ -105,7 +149,10 @@ class Pair:
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""
         limits = self.generation.sink_ratio.value * prefix.typical_norm[self.rows(prefix)]
-        return pool(trace.tokens, limits, first)
+        return pool(self._replies(trace.answers, trace.tokens), limits, first)
+
+    def _replies(self, answers: "Tokens", states: Sequence[Array]) -> list[Array]:
+        return [own[self.prompter.reply_start(answer) :] for answer, own in zip(answers, states, strict=True)]
 
     def padded(self, answers: Sequence[Sequence[int]]) -> Array:
         """Token ids [n, max_tokens], padded with `NO_TOKEN`."""
@@ -120,6 +167,7 @@ class Pair:
         arrays: dict[str, Array] = {}
         for c, other in zip(CHECKPOINTS, reversed(CHECKPOINTS), strict=True):
             prefix, trace = prefixes[c], traces[c]
+            self.prompter.check_replies(trace.answers)
             own, sinks = self.pool(trace, prefix)
             first, _ = self.pool(trace, prefix, self.generation.first_tokens)
             crossed = self.checkpoints[c].replay(prefix, self.rows(prefix), traces[other].answers)
@@ -154,7 +202,7 @@ class Pair:
         zero-dose check takes the real edits' path. A prompt that an edit skips gets its unedited result.
         """
         run = partial(self._edited, checkpoint, self.checkpoints[checkpoint].prefill(prompts), ids)
-        if self.plain:
+        if self.is_plain:
             return [run(np.arange(len(ids)), edit) for edit in edits]
         merged, prompt_of, row_of = merge(edits, (len(ids), self.prompter.config.hidden_size))
         length = max(map(len, prompts)) + self.generation.max_tokens
@@ -177,9 +225,15 @@ class Pair:
         return {
             "tokens": self.padded(trace.answers).reshape(len(prompts), draws, -1),
             "context": trace.context[::draws],
-            "reached": mean_of_draws(pool(trace.tokens, limits)[0], draws),
-            "read": mean_of_draws(pool(trace.unedited, limits)[0], draws),
+            "reached": mean_of_draws(pool(self._replies(trace.answers, trace.tokens), limits)[0], draws),
+            "read": mean_of_draws(pool(self._replies(trace.answers, trace.unedited), limits)[0], draws),
         }
+
+
+def probes_of(messages: Sequence[str]) -> tuple[str, ...]:
+    """The longest prompt, a middling one and the shortest, so that a batch of them is padded."""
+    ordered = sorted(messages, key=len, reverse=True)
+    return tuple(dict.fromkeys(ordered[at] for at in (0, len(ordered) // 2, -1))) if ordered else ()
 
 
 def unpadded(tokens: Array) -> list[int]:

@@ -1,101 +1,63 @@
-"""Tokenizing prompts, and checking that both checkpoints can take the same token ids."""
+"""Tokenizing prompts so that both checkpoints take the same ids, and reading their answers."""
 
 import json
-from copy import copy
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from mapdiff.errors import Refusal
+from mapdiff.models import description, thinking
 from mapdiff.plan.schema import Checkpoints
-from mapdiff.plan.section import Source
-from mapdiff.runtime import hub
-from mapdiff.runtime.hub import ADAPTER_CONFIG
-from mapdiff.runtime.pretrained import chat_template, load
+from mapdiff.runtime.pretrained import chat_template
 
-CACHED_BY_TOKEN = {"full_attention", "sliding_attention", "chunked_attention"}
-
-
-class Description(NamedTuple):
-    """A checkpoint's config, tokenizer and end-of-sequence ids."""
-
-    config: Any
-    tokenizer: Any
-    end_tokens: frozenset[int]
-
-
-def describe(source: Source, base: Path) -> Description | None:
-    """Read a checkpoint without its weights. None for an adapter, which uses its base model's."""
-    folder = hub.fetch(source, base, weights=False)
-    if (folder / ADAPTER_CONFIG).is_file():
-        return None
-    config = load("AutoConfig", folder, source).get_text_config()
-    tokenizer = load("AutoTokenizer", folder, source)
-    ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
-    if (folder / "generation_config.json").is_file():
-        ends.append(load("GenerationConfig", folder, source).eos_token_id)
-    flat = (token for end in ends for token in (end if isinstance(end, list) else [end]))
-    return Description(config, tokenizer, frozenset(token for token in flat if token is not None))
+SAMPLE = [{"role": "user", "content": "Hello"}]
+CHOOSE_THINKING = (
+    'Set checkpoints.thinking to "off", for the switch of its chat template, or to "skip", which leaves the '
+    "reasoning out of the score and the answer state, and needs a max_tokens that outlasts it."
+)
 
 
 class Prompter:
     """The tokenizer of a compatible pair of checkpoints. No weights are loaded."""
 
-    def __init__(self, settings: Checkpoints, base: Path) -> None:
+    def __init__(self, settings: Checkpoints, base: Path, same_pair: "Prompter | None" = None) -> None:
         self._settings = settings
-        pre = describe(settings.pre, base)
-        if pre is None:
-            raise Refusal(f"{settings.pre.model} is an adapter. Give its base model as pre, and it as post.")
-        self._pre, self._post = pre, describe(settings.post, base) or pre
-        self.tokenizer, self.config = pre.tokenizer, pre.config
-        self._check_pair()
-
-    def under(self, settings: Checkpoints) -> "Prompter":
-        """The same pair with another layer or template."""
-        other = copy(self)
-        other._settings = settings
-        other._check_pair()
-        return other
-
-    def _check_pair(self) -> None:
-        names = f"{self._settings.pre.model} and {self._settings.post.model}"
-        for key in ("hidden_size", "num_hidden_layers", "vocab_size"):
-            pre, post = getattr(self._pre.config, key), getattr(self._post.config, key)
-            if pre != post:
-                raise Refusal(f"{names} differ in {key}: {pre} and {post}. Post must be a finetune of pre.")
-        if others := sorted(set(getattr(self.config, "layer_types", None) or ()) - CACHED_BY_TOKEN):
+        self.pre: description.Description = (
+            same_pair.pre if same_pair else description.describe(settings.pre, base)
+        )
+        self.post: description.Description = (
+            same_pair.post if same_pair else description.describe(settings.post, base, self.pre)
+        )
+        self.tokenizer, self.config = self.pre.tokenizer, self.pre.config
+        description.check_pair(self.pre, self.post)
+        if settings.layer >= (blocks := self.config.num_hidden_layers):
             raise Refusal(
-                f"{names} have {others[0]} blocks, whose running state mapdiff cannot batch and reuse. "
-                "Capture their states yourself, and give them as a bundle."
-            )
-        blocks = self.config.num_hidden_layers
-        if self._settings.layer >= blocks:
-            raise Refusal(
-                f"Layer {self._settings.layer} is out of range: the models have {blocks} blocks. "
+                f"Layer {settings.layer} is out of range: the models have {blocks} blocks. "
                 f"Set checkpoints.layer between 0 and {blocks - 1}."
             )
-        pre, post = self.tokenizer.get_vocab(), self._post.tokenizer.get_vocab()
-        if differing := sorted({token for token, _ in pre.items() ^ post.items()}):
-            raise Refusal(
-                f"The tokenizers of {names} differ on {len(differing)} tokens, such as {differing[0]!r}, so "
-                "the same ids would mean different text. Choose checkpoints that share a tokenizer."
-            )
-        if self._settings.template == "chat" and not self.tokenizer.chat_template:
-            raise Refusal(f'{self._settings.pre.model} has no chat template. Set template = "plain".')
+        if settings.template == "chat" and not self.pre.template:
+            raise Refusal(f'{settings.pre.model} has no chat template. Set template = "plain".')
+
+    @property
+    def notes(self) -> list[str]:
+        return list(description.notes(self.pre, self.post, self._settings.template))
 
     def encode(self, messages: str) -> list[int]:
         """Token ids of `messages`, a JSON list of {role, content}, under the plan's template."""
-        return self._encode(self.tokenizer, json.loads(messages))
-
-    def _encode(self, tokenizer: Any, turns: list[dict[str, str]]) -> list[int]:
+        tokenizer, turns = self.tokenizer, json.loads(messages)
         if self._settings.template == "plain":
             lines = "".join(f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in turns)
             ids = tokenizer(f"{lines}Assistant:", split_special_tokens=True)["input_ids"]
             return ids[:-1] if ids[-1] == tokenizer.eos_token_id else ids  # some tokenizers append it
-        text = self.tokenizer.apply_chat_template(
-            turns, tokenize=False, add_generation_prompt=True, chat_template=self._chat_template
-        )
+        text = self._rendered(turns, off=self._settings.thinking == "off")
         return tokenizer(text, add_special_tokens=False)["input_ids"]  # the template writes its own BOS
+
+    def _rendered(self, turns: list[dict[str, str]], *, off: bool) -> str:
+        options = {"chat_template": self._chat_template} | (thinking.OFF if off else {})
+        return self.tokenizer.apply_chat_template(
+            turns, tokenize=False, add_generation_prompt=True, **options
+        )
 
     @cached_property
     def _chat_template(self) -> str:
@@ -105,7 +67,7 @@ class Prompter:
         """Refuse prompts that either checkpoint cannot take. Returns each one's length in tokens."""
         from jinja2 import TemplateError
 
-        windows = (getattr(d.config, "max_position_embeddings", None) for d in (self._pre, self._post))
+        windows = (getattr(d.config, "max_position_embeddings", None) for d in (self.pre, self.post))
         window, lengths = min(filter(None, windows), default=None), []
         for name, text in messages.items():
             try:
@@ -114,7 +76,7 @@ class Prompter:
                 raise Refusal(
                     f"The chat template rejects prompt {name!r}: {error}. Change its turns."
                 ) from None
-            if ids != self._encode(self._post.tokenizer, json.loads(text)):
+            if not self._split_alike([turn["content"] for turn in json.loads(text)]):
                 raise Refusal(
                     f"The two tokenizers split prompt {name!r} differently. "
                     "Choose checkpoints that share a tokenizer."
@@ -124,14 +86,75 @@ class Prompter:
                     f"Prompt {name!r} has {len(ids):,} tokens; with {max_tokens:,} answer tokens that "
                     f"exceeds the models' window of {window:,}. Shorten it, or lower generation.max_tokens."
                 )
+            if (edge := description.rescaled_above(self.config)) and len(ids) - 1 <= edge < len(
+                ids
+            ) + max_tokens:
+                raise Refusal(
+                    f"Prompt {name!r} has {len(ids):,} tokens, so its answer may pass {edge:,}, where "
+                    "LongRoPE changes every earlier token's state. Change its length, or lower max_tokens."
+                )
             if len(ids) < 2:
                 raise Refusal(f"Prompt {name!r} has fewer than 2 tokens. Lengthen it.")
             lengths.append(len(ids))
+        self._check_thinking()
         return lengths
+
+    def _split_alike(self, texts: list[str]) -> bool:
+        """The template's own marks are left out: they are pre's, which post's tokenizer need not know."""
+        own, other = self.tokenizer, self.post.tokenizer
+        split = lambda tokenizer: tokenizer(texts, add_special_tokens=False)["input_ids"]  # noqa: E731
+        return own is other or split(own) == split(other)
+
+    @cached_property
+    def usual_thinking(self) -> str | None:
+        """The setting that the chat templates call for: "off" if there is a switch, else "skip" or none."""
+        if self._settings.template == "chat" and self._rendered(SAMPLE, off=True) != self._rendered(
+            SAMPLE, off=False
+        ):
+            return "off"
+        return "skip" if self._settings.template == "chat" and self._stated_marks else None
+
+    def _check_thinking(self) -> None:
+        if self._settings.thinking is None and (self.usual_thinking == "off" or self._opened):
+            raise Refusal(f"{self.pre.name} thinks before it replies. {CHOOSE_THINKING}")
+        if self._settings.thinking == "off" and self._opened:
+            raise Refusal(
+                f'The chat template of {self.pre.name} cannot turn thinking off. Set thinking = "skip".'
+            )
+
+    @property
+    def _stated_marks(self) -> thinking.Marks | None:
+        return thinking.marks_in(self.pre.template + self.post.template)
+
+    @property
+    def _marks(self) -> thinking.Marks:
+        return self._stated_marks or thinking.KNOWN[0]
+
+    @cached_property
+    def _opened(self) -> bool:
+        """Whether a prompt ends inside a block of reasoning."""
+        if self._settings.template == "plain":
+            return False
+        return (
+            self._rendered(SAMPLE, off=self._settings.thinking == "off").rstrip().endswith(self._marks.opens)
+        )
+
+    def check_replies(self, answers: Sequence[Sequence[int]]) -> None:
+        """Refuse answers that open with reasoning, unless the plan leaves it out."""
+        opens = tuple(marks.opens for marks in thinking.KNOWN)
+        reasoned = sum(self._decode(answer).lstrip().startswith(opens) for answer in answers)
+        if self._settings.thinking != "skip" and reasoned > max(1, len(answers) / 10):
+            raise Refusal(f"{reasoned} of {len(answers)} answers open with reasoning. {CHOOSE_THINKING}")
+
+    def reply_start(self, answer: Sequence[int]) -> int:
+        """How many of an answer's first tokens are reasoning that the plan leaves out."""
+        if self._settings.thinking != "skip":
+            return 0
+        return thinking.reply_start(answer, self._decode, self._marks, self._opened)
 
     def stop_tokens(self, at_newline: bool) -> frozenset[int]:
         """Both checkpoints' stop tokens, so that a different stopping rule cannot pass for an effect."""
-        ends = self._pre.end_tokens | self._post.end_tokens
+        ends = self.pre.end_tokens | self.post.end_tokens
         return ends | self._newline_tokens if at_newline else ends
 
     @cached_property
@@ -140,11 +163,19 @@ class Prompter:
         return frozenset(token for token, text in enumerate(texts) if "\n" in text)
 
     def own_turn(self, answer: list[int]) -> list[int]:
-        """Without a chat template a model goes on to write the user's turn, so keep its first line of text."""
+        """Without a chat template a model goes on to write the user's turn, so keep one line of text."""
         if self._settings.template == "chat":
             return answer
         breaks = (at for at, token in enumerate(answer) if token in self._newline_tokens)
         return answer[: next((at for at in breaks if self.text(answer[:at])), None)]
 
+    @cached_property
+    def widest_tokenizer(self) -> Any:
+        return max(self.tokenizer, self.post.tokenizer, key=len)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self.widest_tokenizer.decode(list(tokens))
+
     def text(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens).strip()
+        """The reply."""
+        return self._decode(tokens[self.reply_start(tokens) :]).strip()

@@ -65,19 +65,23 @@ class Survey(Checkpoint):
             yield seen
         seen += more
 
-    def states(self, trace: Trace, sink_ratio: float) -> tuple[Array, Array]:
-        """Context and answer states, each [n, layers, d]. Sinks are judged against the context's norm."""
+    def states(self, trace: Trace, starts: Sequence[int], sink_ratio: float) -> tuple[Array, Array]:
+        """Context and answer states, each [n, layers, d], for replies that begin at the tokens `starts`."""
         contexts = np.stack([row[0, 2:-1] for row in trace.recorded])
         limits = sink_ratio * np.linalg.norm(contexts, axis=2)
-        each = ([row[1:, 2 + at] for row in trace.recorded] for at in range(len(self.layers)))
+        replies = [row[1 + start :] for row, start in zip(trace.recorded, starts, strict=True)]
+        each = ([row[:, 2 + at] for row in replies] for at in range(len(self.layers)))
         return contexts, np.stack([pool(own, limit)[0] for own, limit in zip(each, limits.T, strict=True)], 1)
 
     @torch.inference_mode()
-    def chances(self, trace: Trace, words: Words) -> Array:
-        """`Words.chances` along each answer, [n, 2, words]."""
-        found = []
-        for start in range(0, len(trace.recorded), HEAD_ROWS):
-            rows = [row[:, -1] for row in trace.recorded[start : start + HEAD_ROWS]]
+    def chances(self, trace: Trace, starts: Sequence[int], words: Words) -> Array:
+        """`Words.chances` along each reply, [n, 2, words]."""
+        found, replies = (
+            list[Array](),
+            [row[start:, -1] for row, start in zip(trace.recorded, starts, strict=True)],
+        )
+        for first in range(0, len(replies), HEAD_ROWS):
+            rows = replies[first : first + HEAD_ROWS]
             logits = self._logits(torch.as_tensor(np.concatenate(rows), device=self.device))
             found += map(words.chances, logits.log_softmax(1).split([len(row) for row in rows]))
         return np.stack(found)

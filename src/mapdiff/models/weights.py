@@ -1,11 +1,13 @@
 """Loading a checkpoint's weights onto a device."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from mapdiff.models.adapter import adapt, prove
+from mapdiff.models.adapter import adapt, is_plain_lora, prove
 from mapdiff.plan.schema import Checkpoints
 from mapdiff.plan.section import Source
 from mapdiff.progress import console
@@ -14,6 +16,8 @@ from mapdiff.runtime.cuda import choose_device
 from mapdiff.runtime.hub import ADAPTER_CONFIG
 from mapdiff.runtime.memory import fitting, onto
 from mapdiff.runtime.pretrained import language_model
+
+NEVER = 20  # nats
 
 
 def load_model(
@@ -46,12 +50,35 @@ def _adapted(settings: Checkpoints, source: Source, base: Path, device: str, mer
     return (fitting(adapted.merge_and_unload, name) if merged else adapted.get_base_model()).eval()
 
 
+def share_vocabulary(models: Sequence[Any]) -> None:
+    """Let a model with fewer tokens read the other's answers. It takes a token that it lacks for its last."""
+    sizes = [model.config.get_text_config().vocab_size for model in models]
+    for model, size in zip(models, sizes, strict=True):
+        if (lacking := max(sizes) - size) > 0:
+            model.get_input_embeddings().register_forward_pre_hook(partial(_known_ids, last=size - 1))
+            model.get_output_embeddings().register_forward_hook(partial(_padded_logits, lacking=lacking))
+
+
+def _known_ids(_embeddings: Any, given: tuple[torch.Tensor, ...], last: int) -> tuple[torch.Tensor]:
+    return (given[0].clamp(max=last),)
+
+
+def _padded_logits(_head: Any, _given: Any, logits: torch.Tensor, lacking: int) -> torch.Tensor:
+    """Far enough below the rest never to be drawn, and finite, since a loss may be taken on them."""
+    lowest = logits.amin(-1, keepdim=True) - NEVER
+    return torch.cat([logits, lowest.expand(*logits.shape[:-1], lacking)], -1)
+
+
 def _share(post: Any, pre: Any) -> None:
     """Point `post`'s parameters at `pre`'s wherever they are bit-identical, to save memory."""
     held = dict(pre.named_parameters())
     for name, weight in post.named_parameters():
         twin = held.get(name.replace(".base_layer", ""))
-        if twin is not None and twin.dtype == weight.dtype and torch.equal(twin, weight.to(twin.device)):
+        if (
+            twin is not None
+            and (twin.dtype, twin.shape) == (weight.dtype, weight.shape)
+            and torch.equal(twin, weight.to(twin.device))
+        ):
             weight.data = twin.data
 
 
@@ -71,5 +98,5 @@ def _prepack(module: torch.nn.Module) -> None:
     for name, child in module.named_children():
         if type(child) is torch.nn.Linear:
             setattr(module, name, PackedLinear(child))
-        elif not getattr(child, "lora_variant", None):  # DoRA and its like read the weights themselves
+        elif not hasattr(child, "base_layer") or is_plain_lora(child):  # the others read the weights
             _prepack(child)

@@ -55,16 +55,17 @@ class StudyRun:
             raise Refusal(f"{self._run.folder} is a run on stored states, which has no models to prompt.")
         near = (place / seal.study for place in (self._run.folder.parent, Path()))
         base = self._study or next(filter(Path.is_dir, near), Path())
+        sealed = seal.inputs.get("checkpoints", {})
         found = {
             f"{c}/{name}": hash_
             for c in CHECKPOINTS
             if (folder := hub.local_folder(getattr(plan.checkpoints, c), base))
-            for name, hash_ in hub.folder_hashes(folder).items()
+            for name, hash_ in hub.folder_hashes(folder, sealed.values()).items()
         }
-        if found != seal.inputs.get("checkpoints", {}):
+        if found != sealed:
             raise Refusal(
-                f"The plan's models, looked for from {base.resolve()}, are absent or not those that were sealed. "
-                "Give the study's folder: open_run(RUN, study=STUDY)."
+                f"The plan's models, looked for from {base.resolve()}, are absent or not those that were "
+                "sealed. Give the study's folder: open_run(RUN, study=STUDY)."
             )
         return Pair(plan.checkpoints, plan.generation, plan.seed, base)
 

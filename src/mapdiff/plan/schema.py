@@ -31,11 +31,14 @@ class Checkpoints(Section):
     pre: Source
     """The model before the finetune."""
     post: Source
-    """The model after it: full weights, or a LoRA adapter for `pre`."""
+    """The model after it: full weights, or a peft adapter for `pre`."""
     layer: int = Field(ge=0)
     """L: states are the output of this decoder block, counted from 0."""
     template: Literal["chat", "plain"] = "chat"
     """Either "chat", for pre's chat template, or "plain", for `User: …` and `Assistant:` lines."""
+    # Left out of a dump when unset, so that the seals of earlier plans stay as they are.
+    thinking: Literal["off", "skip"] | None = Field(None, exclude_if=lambda value: value is None)
+    """For a model that reasons first: turn that "off", or "skip" it in the score and the answer state."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The default takes CUDA when there is one; "cuda" refuses to run without it."""
     dtype: Literal["float32", "bfloat16"] = "float32"

@@ -22,7 +22,7 @@ class Threshold(Section):
     @model_validator(mode="before")
     @classmethod
     def _bare_number(cls, given: Any) -> Any:
-        return {"value": given} if isinstance(given, int | float) else given
+        return {"value": given} if isinstance(given, int | float | str) else given
 
     @model_validator(mode="after")
     def _grounded(self) -> Self:

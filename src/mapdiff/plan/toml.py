@@ -41,6 +41,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise Refusal(f"{path} cannot be read ({error.strerror}). Check the path.") from None
+    except RecursionError:
+        raise Refusal(f"{path} nests lists or tables too deeply to be read. Flatten them.") from None
     except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
         raise Refusal(
             f"{path} is not valid TOML in UTF-8: {error}. Correct it and save it as UTF-8."
@@ -52,6 +54,8 @@ def read_plan(path: Path) -> Plan:
 
 
 def as_plan(given: dict[str, Any], where: str) -> Plan:
+    # pydantic reads a number in quotes everywhere else.
+    given = given | {key: int(given[key]) for key in ("format", "method") if str(given.get(key)).isdecimal()}
     try:
         return schema_for(given).model_validate(given)
     except ValidationError as error:

@@ -1,5 +1,6 @@
 """A study's history, which lies beside its plan and outlasts any run folder."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 from filelock import FileLock
 
 from mapdiff.errors import Refusal
-from mapdiff.files import json_bytes, sha256
+from mapdiff.files import json_bytes, keep_line_endings, sha256
 from mapdiff.plan.schema import Timestamp
 from mapdiff.prereg.seals import CandidatesSeal, PlanSeal
 from mapdiff.prereg.timestamp import check_timestamp, request_timestamp
@@ -20,6 +21,11 @@ SEALS: tuple[Event, ...] = ("plan_sealed", "amended", "candidates_sealed")
 
 @contextmanager
 def open_history(study: Path) -> Iterator[Ledger]:
+    if not os.access(study, os.W_OK) and study.is_dir():
+        raise Refusal(
+            f"{study} is read-only, and a study keeps its history beside its plan. Make it writable, or copy "
+            "it, with its history, to a folder that is."
+        )
     with FileLock(study / ".history.lock"):
         history = Ledger(study / HISTORY_FILE)
         history.settle()
@@ -44,6 +50,7 @@ def add_seal(
         response = request_timestamp(content, authority.url)
         check_timestamp(content, response, roots)
         files |= {f"{name}.tsr": response, f"{name}.pem": roots}
+    keep_line_endings(history.folder)
     held = {path: history.hold(path, value) for path, value in files.items()}
     return history.append(event, {"path": f"{name}.json", "seal": sha256(content), **data}, held)
 

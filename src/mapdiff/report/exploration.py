@@ -33,6 +33,7 @@ class Summary:
         self.answers = folder.table(files.ANSWERS).pivot(index="id", columns="checkpoint")
         self.layers, self.overall = folder.table(files.LAYERS), folder.table(files.OVERALL)
         self.findings, self._examples = folder.table(files.FINDINGS), folder.table(files.EXAMPLES)
+        self._differing = (self.answers.text.pre != self.answers.text.post).mean()
 
     @property
     def title(self) -> str:
@@ -48,20 +49,21 @@ class Summary:
         lines = [
             f"{len(self.prompts):,} prompts, as {FORMATS[settings.template]}. Every size comes from the "
             f"{tested:,} that the search did not see.",
-            f"Greedy answers differ on {(self.answers.text.pre != self.answers.text.post).mean():.0%} of them. "
+            f"Greedy answers differ on {self._differing:.0%} of the prompts. "
             f"The limit of {limit} tokens cut off {cut.pre:.0%} of pre’s and {cut.post:.0%} of post’s.",
         ]
         for row in self.folder.table(files.FORMATS).itertuples():
             if row.unusable > MOST_UNUSABLE["pre"]:
                 lines.append(
                     f"In a trial of {'this format' if row.chosen else FORMATS[row.template]}, "
-                    f"{row.unusable:.0%} of {row.checkpoint}’s answers were empty, repetitive or a copy of the prompt."
+                    f"{row.unusable:.0%} of {row.checkpoint}’s answers were empty, repetitive or a copy of "
+                    "the prompt."
                 )
-        return lines
+        return lines + ["Thinking was turned off."] * (settings.thinking == "off") + self.record.notes
 
     @property
     def nothing(self) -> str:
-        if not self.layers.moved.any() and (self.answers.text.pre == self.answers.text.post).all():
+        if not self.layers.moved.any() and not self._differing:
             return "No finding: on these prompts the two checkpoints have the same states and answers."
         few = f" These are few prompts: give {FEW_PROMPTS} or more." * (len(self.prompts) < FEW_PROMPTS)
         return (
@@ -79,7 +81,9 @@ class Summary:
 
     def examples(self, finding: Any) -> list[dict[str, Any]]:
         def answer(row: Any, checkpoint: str, value: float) -> dict[str, str]:
-            said = self.answers.text[checkpoint][row.id] + "…" * bool(self.answers.cut_off[checkpoint][row.id])
+            said = self.answers.text[checkpoint][row.id] + "…" * bool(
+                self.answers.cut_off[checkpoint][row.id]
+            )
             return {"text": said, "note": f"chance: {size('leaning', value)}" * (finding.kind == "leaning")}
 
         return [

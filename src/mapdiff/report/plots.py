@@ -217,8 +217,8 @@ def layer_curve(layers: pd.DataFrame, data: str) -> Figure:
         _legend(canvas)
 
     caption = (
-        "How the answer state changes when both checkpoints read the same text, and how much of that a linear "
-        f"map predicts from the context state on the test prompts. Block {chosen} is used."
+        "How the answer state changes when both checkpoints read the same text, and how much of that a "
+        f"linear map predicts from the context state on the test prompts. Block {chosen} is used."
     )
     alt = " ".join(f"Block {r.layer}: R² {show(r.r2)}, size {show(r.moved)}." for r in layers.itertuples())
     return Figure(caption, alt, data, 3.8, draw)

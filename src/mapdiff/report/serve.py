@@ -5,6 +5,7 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from mapdiff.engine.stops import command
 from mapdiff.errors import Refusal
 from mapdiff.report.build import SITE
 
@@ -21,7 +22,7 @@ def serve(run: Path, host: str = "127.0.0.1", port: int = 8000) -> None:
     """Until interrupted. Port 0 takes any free one."""
     site = run / SITE
     if not (site / "index.html").is_file():
-        raise Refusal(f"{run} has no site yet. Make it with `mapdiff report {run}`.")
+        raise Refusal(f"{run} has no site yet. Make it with `{command('report', run)}`.")
     try:
         server = ThreadingHTTPServer((host, port), partial(_Handler, directory=str(site)))
     except (OSError, OverflowError) as error:

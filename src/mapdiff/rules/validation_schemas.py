@@ -49,5 +49,7 @@ SCHEMAS["hidden_rules"] = table(
     shares("precision recall"),
     text("context_name", nullable=True),
 )
-SCHEMAS["noise_pairs"] = table("seed", counts("seed"), finite("size"), shares("changed"), counts("findings overall"))
+SCHEMAS["noise_pairs"] = table(
+    "seed", counts("seed"), finite("size"), shares("changed"), counts("findings overall")
+)
 SCHEMAS |= {"method2": SCHEMAS["planted"], "method2_outcomes": SCHEMAS["outcomes"]}

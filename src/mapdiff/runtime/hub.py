@@ -3,20 +3,37 @@
 Relative paths start from `base`, the plan's folder.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from mapdiff.errors import Refusal
-from mapdiff.files import file_sha256
+from mapdiff.files import file_sha256, input_sha256
 from mapdiff.plan.section import Source, Stored
 from mapdiff.runtime import remote
 
-# Weights are read from safetensors only: the other formats are pickles.
+# A model's weights are read from safetensors only. An adapter's pickle is opened with `weights_only`.
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHTS = ["*.safetensors"]
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-# The files of each supported SAE format, weights first.
-SAE_FILES = (("sae_weights.safetensors", "cfg.json", "activation_scaler.json"), ("ae.pt", "config.json"))
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+BESIDE_ADAPTER = [
+    "tokenizer*",
+    "*_tokens*.json",
+    "vocab.json",
+    "merges.txt",
+    "*.jinja",
+    "generation_config.json",
+]
+FULL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+# The files of each supported SAE format, weights first. Qwen Scope keeps every layer's in one folder.
+SAE_FILES = (
+    ("sae_weights.safetensors", "cfg.json", "activation_scaler.json"),
+    ("ae.pt", "config.json"),
+    ("params.npz",),
+    ("params.safetensors", "config.json"),
+    ("checkpoints/final.safetensors", "hyperparams.json"),
+    ("sae.safetensors", "cfg.json"),
+    ("layer{layer}.sae.pt", "config.json"),
+)
 
 
 def named_source(model: str) -> Source:
@@ -49,17 +66,28 @@ def local_folder(where: Source | Stored, base: Path) -> Path | None:
 
 def fetch(source: Source, base: Path, *, weights: bool = True) -> Path:
     """The folder with the model's files, downloaded if need be."""
-    return local_folder(source, base) or remote.download(
-        as_stored(source), model_files(source, weights=weights)
-    )
+    if folder := local_folder(source, base):
+        _check_unambiguous(source, list(folder.iterdir()))
+    return folder or remote.download(as_stored(source), model_files(source, weights=weights))
+
+
+def _check_unambiguous(source: Source, present: Sequence[Path]) -> None:
+    full = sorted(path.name for path in present if any(map(path.match, FULL_WEIGHTS)))
+    if full and any(path.name == ADAPTER_CONFIG for path in present):
+        raise Refusal(
+            f"{name_of(source)} holds both an adapter and full weights ({full[0]}), which may be different "
+            "models. Copy the one that you mean into a folder of its own."
+        )
 
 
 def model_files(source: Source, *, weights: bool = True) -> list[str]:
     """Names of the files to download for a hub model or adapter, without a trainer's extra files."""
     present = [Path(name) for name in remote.sizes(as_stored(source), ["*"])]
+    _check_unambiguous(source, present)
     patterns = SMALL_FILES + WEIGHTS * weights + ["*.py"] * source.trust_remote_code
     if Path(ADAPTER_CONFIG) in present:
-        patterns = [ADAPTER_CONFIG] + [ADAPTER_WEIGHTS] * weights
+        saved = [name for name in ADAPTER_WEIGHTS if Path(name) in present]
+        patterns = [ADAPTER_CONFIG, *BESIDE_ADAPTER, *saved[:weights]]
     if any(path.match("model*.safetensors") for path in present):  # some also hold a consolidated copy
         patterns = [pattern.replace("*.safetensors", "model*.safetensors") for pattern in patterns]
     if not (names := [path.name for path in present if any(map(path.match, patterns))]):
@@ -68,12 +96,12 @@ def model_files(source: Source, *, weights: bool = True) -> list[str]:
 
 
 def require_weights(source: Source, base: Path) -> None:
-    """Refuse a model that has no safetensors weights, without downloading it."""
+    """Refuse a model that has no weights that can be read, without downloading it."""
     folder = local_folder(source, base)
     names = [path.name for path in folder.iterdir()] if folder else model_files(source)
-    if not any(name.endswith(".safetensors") for name in names):
+    if not any(name.endswith(".safetensors") or name in ADAPTER_WEIGHTS for name in names):
         raise Refusal(
-            f"{folder or name_of(source)} lacks safetensors weights, and pickles are not opened. "
+            f"{folder or name_of(source)} lacks safetensors weights, and a model's pickles are not opened. "
             f"Save the {'adapter' if ADAPTER_CONFIG in names else 'model'} again."
         )
 
@@ -92,9 +120,9 @@ def fetch_files(stored: Stored, names: Sequence[str], base: Path) -> Path:
     return remote.download(stored, names)
 
 
-def fetch_sae(stored: Stored, base: Path) -> Path:
+def fetch_sae(stored: Stored, base: Path, layer: int | None = None) -> Path:
     """The folder of an SAE, downloaded if need be and checked against the plan's SHA-256 hashes."""
-    folder = local_folder(stored, base) or remote.download(stored, sae_files(stored))
+    folder = local_folder(stored, base) or remote.download(stored, sae_files(stored, layer))
     for name, wanted in stored.sha256.items():
         if not (folder / name).is_file():
             raise Refusal(
@@ -108,17 +136,33 @@ def fetch_sae(stored: Stored, base: Path) -> Path:
     return folder
 
 
-def sae_files(stored: Stored) -> list[str]:
+def sae_layouts(layer: int | None) -> list[list[str]]:
+    """`SAE_FILES`, for an SAE of this layer, or with a glob for any."""
+    return [[name.format(layer="*" if layer is None else layer) for name in names] for names in SAE_FILES]
+
+
+def sae_files(stored: Stored, layer: int | None = None) -> list[str]:
     """Names of the files to download for an SAE on the hub."""
     present = remote.sizes(stored, ["*"])
-    for names in SAE_FILES:
+    if "hyperparams.json" in present:
+        present |= remote.sizes(stored, ["checkpoints/final.safetensors"])
+    for names in sae_layouts(layer):
         if names[0] in present:
             return [name for name in present if name in names or name in stored.sha256]
-    weights = " or ".join(names[0] for names in SAE_FILES)
-    raise Refusal(f"{name_of(stored)} holds no SAE. Give the subfolder that has {weights}.")
+    weights = ", ".join(names[0] for names in sae_layouts(layer))
+    raise Refusal(f"{name_of(stored)} holds no SAE. Give the subfolder that has one of {weights}.")
 
 
-def folder_hashes(folder: Path) -> dict[str, str]:
-    """The hashes of the files that a model in `folder` is loaded from."""
-    paths = {path for pattern in [*SMALL_FILES, *WEIGHTS, "*.py"] for path in folder.glob(pattern)}
-    return {path.name: file_sha256(path) for path in sorted(paths)}
+def local_sae_files(folder: Path, layer: int | None) -> dict[str, Path]:
+    """Every file that an SAE in `folder` may be loaded from, by name."""
+    if folder.is_file():
+        return {folder.name: folder}
+    paths = (path for names in sae_layouts(layer) for name in names for path in sorted(folder.glob(name)))
+    return {path.relative_to(folder).as_posix(): path for path in paths}
+
+
+def folder_hashes(folder: Path, sealed: Container[str] = ()) -> dict[str, str]:
+    """The hashes of the files that a model in `folder` is loaded from. `sealed` is as for `input_sha256`."""
+    pickled = ADAPTER_WEIGHTS[1:] * (not (folder / ADAPTER_WEIGHTS[0]).exists())
+    paths = {path for pattern in [*SMALL_FILES, *WEIGHTS, *pickled, "*.py"] for path in folder.glob(pattern)}
+    return {path.name: input_sha256(path, sealed) for path in sorted(paths)}

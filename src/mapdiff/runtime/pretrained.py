@@ -27,7 +27,7 @@ def load(kind: str, folder: Path, source: Source, **options: Any) -> Any:
         return getattr(transformers, kind).from_pretrained(
             folder, trust_remote_code=source.trust_remote_code, **options
         )
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError, RecursionError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise Refusal(
             f"{name_of(source)} cannot be loaded: {cause} It must be a transformers model with safetensors "

@@ -1,20 +1,17 @@
 """Reading SAEs saved by the dictionary_learning library: a state dict, and a config that names its class."""
 
-import pickle
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 from mapdiff.errors import Refusal
-from mapdiff.maths.arrays import Array
+from mapdiff.files import read_json_object
 from mapdiff.maths.sae import Sae
 from mapdiff.saes.tensors import (
-    COPY_AGAIN,
     SUPPORTED,
     check_k,
     check_tensors,
     fold,
-    read_config,
+    read_state_dict,
     unit_decoder,
 )
 
@@ -45,7 +42,7 @@ CLASSES = {
 def read(folder: Path) -> Sae:
     path = folder / WEIGHTS
     # TopK and BatchTopK save the same tensors and encode differently, so the class cannot be guessed.
-    trainer = read_config(folder / CONFIG).get("trainer") if (folder / CONFIG).exists() else None
+    trainer = read_json_object(folder / CONFIG).get("trainer") if (folder / CONFIG).exists() else None
     if not isinstance(trainer, dict) or "dict_class" not in trainer:
         raise Refusal(
             f"{path} does not say which class saved it. Put the {CONFIG} from its training beside it, "
@@ -56,7 +53,7 @@ def read(folder: Path) -> Sae:
         raise Refusal(f"{folder / CONFIG}: the class `{name}` is not supported. {SUPPORTED}")
     kind = CLASSES[name]
 
-    tensors = _read_state_dict(path)
+    tensors = read_state_dict(path)
     # TopK's encoder does not use these buffers' threshold, and its older files lack them.
     optional = {key: "" for key in BUFFERS if key in tensors and name == "AutoEncoderTopK"}
     sizes = {"d": trainer.get("activation_dim"), "F": trainer.get("dict_size")}
@@ -92,22 +89,3 @@ def read(folder: Path) -> Sae:
         threshold=tensors["threshold"] if "threshold" in kind.layout else 0.0,
         top_k=top_k,
     )
-
-
-def _read_state_dict(path: Path) -> dict[str, Array]:
-    import torch
-
-    remedy = "Save `sae.state_dict()` with `torch.save`, not the SAE itself."
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            state = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise Refusal(
-            f"{path} is damaged, or is a pickle of more than tensors, which could run code. "
-            f"{remedy} If it was saved so, download or copy it again."
-        ) from error
-    except Exception as error:  # torch reports damage with whichever error its parser runs into
-        raise Refusal(f"{path} is not a complete PyTorch file. {COPY_AGAIN}") from error
-    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
-        raise Refusal(f"{path} is not a state dict. {remedy}")
-    return {str(name): tensor.detach().float().numpy() for name, tensor in state.items()}

@@ -3,13 +3,18 @@
 from pathlib import Path
 
 from mapdiff.errors import Refusal
+from mapdiff.files import read_json_object
 from mapdiff.maths.sae import Sae
-from mapdiff.runtime.hub import SAE_FILES
-from mapdiff.saes import dictionary_learning, qwen_study, saelens
-from mapdiff.saes.tensors import read_config, read_safetensors
+from mapdiff.runtime.hub import sae_layouts
+from mapdiff.saes import dictionary_learning, qwen_study, saelens, sites, suites
+from mapdiff.saes.tensors import read_safetensors
 
-# Every file that `load_sae` may read: what to hash for a seal.
-FILE_NAMES = tuple(name for names in SAE_FILES for name in names)
+SUITES = {
+    "params.npz": suites.gemma_scope,
+    "params.safetensors": suites.gemma_scope,
+    "final.safetensors": suites.llama_scope,
+    "sae.safetensors": suites.sparsify,
+}
 
 
 def sae_files(sae: Sae) -> dict[str, bytes]:
@@ -20,21 +25,39 @@ def sae_files(sae: Sae) -> dict[str, bytes]:
 def stated_kind(folder: Path) -> str | None:
     """The config's `vector_kind` (context or answer), or None. Only the Qwen study's format has it."""
     return (
-        read_config(folder / saelens.CONFIG).get("vector_kind")
+        read_json_object(folder / saelens.CONFIG).get("vector_kind")
         if (folder / saelens.WEIGHTS).is_file()
         else None
     )
 
 
-def load_sae(folder: Path) -> Sae:
-    """Read a folder in the format of SAELens, of the Qwen study or of dictionary_learning."""
-    if (folder / saelens.WEIGHTS).is_file():
-        config = read_config(folder / saelens.CONFIG)
-        read = qwen_study.read if "act_dim" in config else saelens.read
-        return read(folder, config, read_safetensors(folder / saelens.WEIGHTS))
-    if (folder / dictionary_learning.WEIGHTS).is_file():
+def _weights_file(folder: Path, layer: int | None) -> Path:
+    if folder.name.endswith(".sae.pt") and folder.is_file():
+        return folder
+    for names in sae_layouts(layer):
+        if len(found := sorted(folder.glob(names[0]))) > 1:
+            raise Refusal(
+                f"{folder} holds an SAE for each of {len(found)} layers. Name one file, as {found[0]}."
+            )
+        if found:
+            return found[0]
+    weights = ", ".join(names[0] for names in sae_layouts(layer))
+    raise Refusal(f"{folder} holds no SAE. Name the folder that has one of {weights}.")
+
+
+def load_sae(folder: Path, layer: int | None = None) -> Sae:
+    """Read an SAE in any supported layout. With `layer`, refuse one that was trained anywhere else."""
+    path = _weights_file(folder, layer)
+    if layer is not None and (site := sites.stated_site(path)) and not sites.is_output_of(str(site), layer):
+        raise Refusal(
+            f"The SAE in {folder} was trained on {site}, and the states are the output of block {layer}. "
+            "Supply the SAE of that block's residual stream, or none, to have one trained."
+        )
+    if path.name == saelens.WEIGHTS:
+        config = read_json_object(folder / saelens.CONFIG)
+        return (qwen_study.read if "act_dim" in config else saelens.read)(
+            folder, config, read_safetensors(path)
+        )
+    if path.name == dictionary_learning.WEIGHTS:
         return dictionary_learning.read(folder)
-    raise Refusal(
-        f"{folder} holds no SAE. Name the folder that has {saelens.CONFIG} and {saelens.WEIGHTS}, "
-        f"or {dictionary_learning.CONFIG} and {dictionary_learning.WEIGHTS}."
-    )
+    return SUITES.get(path.name, suites.qwen_scope)(path)

@@ -8,10 +8,10 @@ import numpy as np
 from safetensors.numpy import save
 
 from mapdiff.errors import Refusal
-from mapdiff.files import json_bytes
+from mapdiff.files import json_bytes, read_json_object
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.sae import Sae
-from mapdiff.saes.tensors import SUPPORTED, check_k, check_tensors, fold, in_rows, read_config, unit_decoder
+from mapdiff.saes.tensors import SUPPORTED, check_k, check_tensors, fold, in_rows, unit_decoder
 
 CONFIG = "cfg.json"
 WEIGHTS = "sae_weights.safetensors"
@@ -103,7 +103,7 @@ def _input_scale(folder: Path, config: dict[str, Any]) -> float:
         )
     # True is how the first versions spelt it. Training checkpoints keep the constant in a file of its own.
     if mode in ("expected_average_only_in", True) and (folder / SCALER).is_file():
-        scale = read_config(folder / SCALER).get("scaling_factor")
+        scale = read_json_object(folder / SCALER).get("scaling_factor")
         if isinstance(scale, int | float) and 0 < scale < math.inf:
             return scale
     raise Refusal(

@@ -1,6 +1,7 @@
 """Helpers for every SAE format: reading files, validating tensors, and building an `Sae` from them."""
 
-import json
+import pickle
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -17,14 +18,23 @@ COPY_AGAIN = "Download or copy the SAE again."
 SUPPORTED = "Use a ReLU, TopK, JumpReLU or BatchTopK SAE, or let mapdiff train one."
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_state_dict(path: Path) -> dict[str, Array]:
+    import torch
+
+    remedy = "Save `sae.state_dict()` with `torch.save`, not the SAE itself."
     try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise Refusal(f"{path} cannot be read as JSON ({error}). {COPY_AGAIN}") from error
-    if not isinstance(config, dict):
-        raise Refusal(f"{path} holds no JSON object. {COPY_AGAIN}")
-    return config
+        with warnings.catch_warnings(action="ignore"):
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise Refusal(
+            f"{path} is damaged, or is a pickle of more than tensors, which could run code. "
+            f"{remedy} If it was saved so, download or copy it again."
+        ) from error
+    except Exception as error:  # torch reports damage with whichever error its parser runs into
+        raise Refusal(f"{path} is not a complete PyTorch file. {COPY_AGAIN}") from error
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise Refusal(f"{path} is not a state dict. {remedy}")
+    return {str(name): tensor.detach().float().numpy() for name, tensor in state.items()}
 
 
 def read_safetensors(path: Path) -> dict[str, Array]:

@@ -29,7 +29,7 @@ Finding = dict[str, Any]
 
 def sae(run: StageRun, kind: str) -> None:
     if folder := run.study("saes").supplied_sae(kind):
-        model = load_sae(folder)
+        model = load_sae(folder, run.study().layer)
     else:
         fit, how = load_split(run, "fit").arrays, run.plan.saes
         states = np.vstack([fit[f"{kind}_{c}"] for c in CHECKPOINTS])

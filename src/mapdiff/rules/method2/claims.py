@@ -17,7 +17,7 @@ from mapdiff.rules.method1.gates import gate, gates
 from mapdiff.rules.method1.paths import PREDICTIONS, RELATIONSHIP_ROWS, RELATIONSHIPS
 from mapdiff.rules.method1.predictions import Predictions
 from mapdiff.rules.method2 import edits, paths, swap
-from mapdiff.rules.method2.hypotheses import HYBRIDS
+from mapdiff.rules.method2.hypotheses import FEWEST_CLUSTERS, FEWEST_ROWS, HYBRIDS, LEAST_EVIDENCE
 
 ARTIFACTS = method1.ARTIFACTS | {"restore": paths.RESTORE}
 
@@ -56,12 +56,23 @@ def edit_tables(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, 
 def ungated(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outcome]:
     """Each claim's outcome on the held-out `prompts`, if its gates pass."""
     replicate = _replicate if swap.uses_swap(run) else method1.relationships_replicate
-    return {
+    outcomes = {
         "behavior_changed": method1.behavior_changed(run, plan, prompts),
         "relationships_replicate": replicate(run, plan, prompts),
         **predictions(run, plan, prompts),
         **{arm.claim: _edit(run, plan, prompts, arm) for arm in edits.ARMS},
     }
+    return {claim: with_enough_evidence(outcome) for claim, outcome in outcomes.items()}
+
+
+def with_enough_evidence(outcome: Outcome) -> Outcome:
+    """A few rows that happen to agree give a narrow interval, which rules nothing out."""
+    if outcome.verdict != "no_effect" or (outcome.n >= FEWEST_ROWS and outcome.g_star >= FEWEST_CLUSTERS):
+        return outcome
+    has = f"This claim has {outcome.n:,} and {outcome.g_star:.1f}."
+    return replace(
+        outcome, verdict="inconclusive", reason=f"The interval rules δ out. {LEAST_EVIDENCE} {has}"
+    )
 
 
 def _further_gates(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Iterator[dict[str, Any]]:

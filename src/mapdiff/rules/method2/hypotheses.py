@@ -7,6 +7,8 @@ from mapdiff.rules.method1 import hypotheses as method1
 from mapdiff.rules.method1.hypotheses import INSTRUMENT, MAP, SAE
 
 HYBRIDS, UNDO_GATE, RESTORE_GATE = "hybrid_validity", "undo_sensitivity", "restore_sensitivity"
+FEWEST_ROWS, FEWEST_CLUSTERS = 30, 4
+LEAST_EVIDENCE = f"No effect also needs {FEWEST_ROWS} prompts and {FEWEST_CLUSTERS} effective clusters."
 _EDIT = (
     " Supported if the 95% interval excludes zero toward pre and the estimate reaches δ; otherwise no effect "
     "if the interval rules δ out, and else inconclusive. An edited answer with no score counts as unchanged, "
@@ -15,7 +17,7 @@ _EDIT = (
 )
 _behavior, _, _predicts, _beats, _intervention = method1.HYPOTHESES
 
-HYPOTHESES = (
+_CLAIMS = (
     _behavior,
     Hypothesis(
         id="relationships_replicate",
@@ -43,6 +45,7 @@ HYPOTHESES = (
         gates=(SAE, INSTRUMENT, RESTORE_GATE),
     ),
 )
+HYPOTHESES = tuple(claim.model_copy(update={"rule": f"{claim.rule} {LEAST_EVIDENCE}"}) for claim in _CLAIMS)
 EVERY_CLAIM = tuple(hypothesis.id for hypothesis in HYPOTHESES)
 FROM_DISCOVERY = EVERY_CLAIM[1:]
 # The claims that each part of a plan can touch. A part that is not listed touches all of them.

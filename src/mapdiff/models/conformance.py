@@ -1,0 +1,68 @@
+"""Checking the batched path against transformers' ordinary forward pass, on a few of the user's prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mapdiff.errors import Refusal
+from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens
+from mapdiff.models.hybrid import Hybrid, PlainHybrid
+from mapdiff.models.plain import PlainCheckpoint
+from mapdiff.plan.schema import Checkpoints
+
+FAST, PLAIN = (Checkpoint, Hybrid), (PlainCheckpoint, PlainHybrid)
+TOKENS = 2
+# The largest relative error of a state, and total variation distance of a next token's distribution.
+TOLERANCE = {"float32": 2e-3, "bfloat16": 0.25}
+
+
+def fault_of_speedups(models: dict[str, Any], settings: Checkpoints, batches: Sequence[Tokens]) -> str | None:
+    """How the batched path fails for either checkpoint or either hybrid, if it does."""
+    fast, plain = (_four(models, settings.layer, *kinds) for kinds in (FAST, PLAIN))
+    for name in fast if batches else ():
+        try:
+            error = _disagreement(fast[name], plain[name], batches)
+        except Refusal:
+            raise
+        except Exception as failure:  # an architecture may break a speed-up in any way
+            return f"batching {name} fails ({_cause(failure)})"
+        if not error <= TOLERANCE[settings.dtype]:
+            return f"batched, {name} differs by {error:.1%} from a prompt run alone"
+    return None
+
+
+def require_runnable(models: dict[str, Any], layer: int, prompts: Tokens) -> None:
+    for name, model in _four(models, layer, *PLAIN).items() if prompts else ():
+        try:
+            model.generate(model.prefill(prompts), np.arange(1), np.zeros((1, TOKENS)), 0, frozenset())
+        except Refusal:
+            raise
+        except Exception as failure:
+            raise Refusal(
+                f"mapdiff cannot run {type(model.model).__name__}, as {name}, even one prompt at a time "
+                f"({_cause(failure)}). Capture the states yourself, and give them as a bundle."
+            ) from None
+
+
+def _four(models: dict[str, Any], layer: int, kind: Any, hybrid: Any) -> dict[str, Checkpoint]:
+    pre, post = kind(models["pre"], layer), kind(models["post"], layer)
+    return {"pre": pre, "post": post, "pre's reader": hybrid(pre, post), "post's reader": hybrid(post, pre)}
+
+
+def _cause(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure}".partition("\n")[0][:200]
+
+
+def _disagreement(fast: Checkpoint, plain: Checkpoint, batches: Sequence[Tokens]) -> float:
+    """Both follow the batched path's answers, so that a tie between two tokens is no disagreement."""
+    errors = []
+    for prompts in batches:
+        rows, prefix, alone = np.arange(len(prompts)), fast.prefill(prompts), Prefix(prompts, np.empty(0))
+        found = fast.generate(prefix, rows, np.zeros((len(rows), TOKENS)), 0, frozenset())
+        wanted = plain.replay(alone, rows, found.answers)
+        for own, other in zip(found.recorded, wanted.recorded, strict=True):
+            errors.append(np.linalg.norm(own - other) / np.linalg.norm(other))
+        chances = (np.exp(m.log_probabilities(p, found.answers)) for m, p in ((fast, prefix), (plain, alone)))
+        errors.append(np.abs(np.subtract(*chances)).sum(2).max() / 2)
+    return float(np.max(errors))

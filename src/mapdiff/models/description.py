@@ -1,0 +1,98 @@
+"""A checkpoint's config and tokenizer, read without its weights, and whether two checkpoints make a pair."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+from mapdiff.errors import Refusal
+from mapdiff.files import read_json_object
+from mapdiff.plan.section import Source
+from mapdiff.runtime import hub
+from mapdiff.runtime.hub import ADAPTER_CONFIG
+from mapdiff.runtime.pretrained import load
+
+CACHED_BY_TOKEN = {"full_attention", "sliding_attention", "chunked_attention"}
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Description(NamedTuple):
+    name: str
+    config: Any
+    tokenizer: Any
+    end_tokens: frozenset[int]
+    adapter: dict[str, Any]  # an adapter's own config; empty for full weights
+
+    @property
+    def template(self) -> str:
+        return self.tokenizer.get_chat_template() if self.tokenizer.chat_template else ""
+
+
+def describe(source: Source, base: Path, pre: Description | None = None) -> Description:
+    """An adapter takes from `pre` whatever its folder lacks."""
+    folder = hub.fetch(source, base, weights=False)
+    adapter = read_json_object(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).is_file() else None
+    if adapter is None:
+        config, tokenizer = (
+            load("AutoConfig", folder, source).get_text_config(),
+            load("AutoTokenizer", folder, source),
+        )
+    elif pre:
+        own = any((folder / name).is_file() for name in TOKENIZER_FILES)
+        config, tokenizer = pre.config, load("AutoTokenizer", folder, source) if own else pre.tokenizer
+    else:
+        raise Refusal(f"{source.model} is an adapter. Give its base model as pre, and it as post.")
+    ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
+    if (folder / "generation_config.json").is_file():
+        ends.append(load("GenerationConfig", folder, source).eos_token_id)
+    flat = (token for end in ends for token in (end if isinstance(end, list) else [end]))
+    return Description(source.model, config, tokenizer, frozenset(flat) - {None}, adapter or {})
+
+
+def check_pair(pre: Description, post: Description) -> None:
+    names = f"{pre.name} and {post.name}"
+    for key in ("hidden_size", "num_hidden_layers"):
+        if (before := getattr(pre.config, key)) != (after := getattr(post.config, key)):
+            raise Refusal(f"{names} differ in {key}: {before} and {after}. Post must be a finetune of pre.")
+    added = {*pre.tokenizer.get_added_vocab().items(), *post.tokenizer.get_added_vocab().items()}
+    if differing := sorted(token for token, _ in _differing(pre, post) - added):
+        raise Refusal(
+            f"The tokenizers of {names} differ on {len(differing)} tokens, such as {differing[0]!r}, so "
+            "the same ids would mean different text. Choose checkpoints that share a tokenizer."
+        )
+
+
+def _differing(pre: Description, post: Description) -> set[tuple[str, int]]:
+    return pre.tokenizer.get_vocab().items() ^ post.tokenizer.get_vocab().items()
+
+
+def notes(pre: Description, post: Description, template: str) -> Iterator[str]:
+    """Differences that a run allows, and that its reader should know of."""
+    if template == "chat" and post.template not in ("", pre.template):
+        yield (
+            f"Note: {post.name} has another chat template than {pre.name}. Both get pre's, so that they read "
+            "the same ids. Post may answer differently under its own."
+        )
+    if differing := sorted(token for token, _ in _differing(pre, post)):
+        yield (
+            f"Note: the tokenizers differ in {len(differing)} added tokens, such as {differing[0]!r}. "
+            "Where an answer has one, the other checkpoint reads a token that it was not trained on."
+        )
+    stated, own = post.adapter.get("base_model_name_or_path"), PurePath(pre.name).name.casefold()
+    if isinstance(stated, str) and stated and own not in stated.casefold().replace("--", "/").split("/"):
+        yield (
+            f"Note: the adapter {post.name} says that it was trained on {stated}, and pre is {pre.name}. "
+            "Unless those are the same weights, post is not the finetune that was trained."
+        )
+
+
+def unbatchable(pre: Description, post: Description) -> str | None:
+    """Why the pair must answer one prompt at a time, if it must."""
+    if others := sorted(set(getattr(pre.config, "layer_types", None) or ()) - CACHED_BY_TOKEN):
+        return f"the models have {others[0]} blocks"
+    return "post is an activated LoRA" if post.adapter.get("alora_invocation_tokens") else None
+
+
+def rescaled_above(config: Any) -> int | None:
+    """The length of text above which LongRoPE changes every token's position embedding."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None

@@ -1,0 +1,53 @@
+"""Where in a model an SAE was trained, as far as its files and their path say."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from mapdiff.files import read_json_object
+
+# Each library's name for a block's output, with the block's number.
+OUTPUT = re.compile(
+    r"(?:.*\.)?(?:blocks|layers|h)\.(\d+)(?:\.hook_resid_post|\.output)?|resid_post_layer_(\d+)"
+)
+INPUT = re.compile(r"blocks\.(\d+)\.hook_resid_pre")
+GEMMA_SITE = re.compile(
+    r"gemma-scope[^/]*-(mlp|att|transcoders)\b|/(mlp_out|attn_out|transcoder|clt|embedding)(?:_all)?/"
+)
+
+
+def stated_site(weights: Path) -> str | None:
+    """The name of the hook at which the SAE in the file `weights` was trained, if it is stated."""
+    folder, path = weights.parent, weights.absolute().as_posix()
+    match weights.name:
+        case "sae_weights.safetensors":
+            config = _config(folder / "cfg.json")
+            named = config | _table(config, "metadata")
+            return named.get("hook_name") or named.get("hook_point")
+        case "ae.pt":
+            trainer = _table(_config(folder / "config.json"), "trainer")
+            site = str(trainer.get("submodule_name"))
+            return site if re.fullmatch(r"(resid_post|mlp|attn)\w*_\d+", site) else None
+        case "final.safetensors":
+            return _config(folder.parent / "hyperparams.json").get("hook_point_in")
+        case "sae.safetensors":
+            return folder.name if re.search(r"\b(layers|h)\.\d+|^embed", folder.name) else None
+        case "params.npz" | "params.safetensors":
+            layers, other = re.findall(r"/layer_(\d+)", path), GEMMA_SITE.search(path)
+            in_path = other[other.lastindex or 0] if other else f"layers.{layers[-1]}" if layers else None
+            return _config(folder / "config.json").get("hf_hook_point_in") or in_path
+    return f"layers.{found[1]}" if (found := re.fullmatch(r"layer(\d+)\.sae\.pt", weights.name)) else None
+
+
+def is_output_of(site: str, layer: int) -> bool:
+    if before := INPUT.fullmatch(site):
+        return int(before[1]) == layer + 1
+    return bool((found := OUTPUT.fullmatch(site)) and int(found[1] or found[2]) == layer)
+
+
+def _config(path: Path) -> dict[str, Any]:
+    return read_json_object(path) if path.is_file() else {}
+
+
+def _table(config: dict[str, Any], key: str) -> dict[str, Any]:
+    return config[key] if isinstance(config.get(key), dict) else {}
