@@ -79,6 +79,20 @@ def use(environment: Path, work: Path) -> None:
     call("mapdiff", "report", "run")
     for name in ("index.html", "assets/report.css", "figures/recovery.svg", "artifacts/claims.json"):
         assert (work / "run" / "site" / name).is_file(), name
+    assert (package / "exploration" / "prompts.csv").is_file()
+    found = [
+        "--pre",
+        "pre",
+        "--post",
+        "post",
+        "--prompts",
+        "prompts.jsonl",
+        "--max-tokens",
+        "4",
+        "--out",
+        "found",
+    ]
+    assert "found/site/index.html" in call("mapdiff", "explore", *found)
     # This reads the quickstart's plan and prompts, and needs none of its models.
     assert "behavior_changed" in call("mapdiff", "power", "quickstart", "--pilot", "run")
 

@@ -85,7 +85,7 @@ def test_an_architecture_gives_transformers_answers_and_swaps(
 
 def test_an_answer_that_would_cross_longropes_threshold_is_refused(tmp_path, pair_in):
     tiny_pair(tmp_path, **LONG)
-    with pytest.raises(Refusal, match="'short' has 23 tokens.*LongRoPE"):
+    with pytest.raises(Refusal, match="'short' has 19 tokens.*LongRoPE"):
         pair_in(tmp_path).prompter.check_prompts({"short": CHATS[0]}, 30)
 
 

@@ -29,8 +29,12 @@ def write(folder, files):
             path.write_text(json.dumps(content))
             continue
         arrays = {key: np.ascontiguousarray(array) for key, array in content.items()}
-        savers = {".npz": lambda: np.savez(path, **arrays), ".safetensors": lambda: save_file(arrays, path)}
-        savers.get(path.suffix, lambda: torch.save({k: torch.tensor(a) for k, a in arrays.items()}, path))()  # noqa: B023
+        if path.suffix == ".npz":
+            np.savez(path, **arrays)
+        elif path.suffix == ".pt":
+            torch.save({key: torch.tensor(array) for key, array in arrays.items()}, path)
+        else:
+            save_file(arrays, path)
     return folder
 
 

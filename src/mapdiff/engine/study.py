@@ -21,6 +21,7 @@ from mapdiff.instruments.dispatch import identity
 from mapdiff.instruments.validation_record import Record, find_record, read_record
 from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair, probes_of
+from mapdiff.plan.method2 import Plan2
 from mapdiff.plan.schema import Plan
 from mapdiff.plan.section import Stored
 from mapdiff.plan.toml import PLAN_FILE, read_plan
@@ -86,9 +87,12 @@ class Study:
     def pair(self) -> Pair | None:
         if not (plan := self.plan).checkpoints:
             return None
-        return Pair(
-            plan.checkpoints, plan.generation, plan.seed, self.folder, plain=self.plain, probes=self._probes
-        )
+        how: Any = {
+            "plain": self.plain,
+            "probes": self._probes,
+            "swaps": isinstance(plan, Plan2) and plan.swap.enabled,
+        }
+        return Pair(plan.checkpoints, plan.generation, plan.seed, self.folder, **how)
 
     @property
     def _probes(self) -> tuple[str, ...]:

@@ -98,7 +98,8 @@ def fit_predictors(
     live_context, live_answer = (
         c.live_on_either(firing_floor) for c in (discovery.context, discovery.answer)
     )
-    shift = np.abs(column_means(discovery.answer.only(live_answer).change)) / discovery.answer_sd(live_answer)
+    spread = discovery.answer_sd(live_answer).clip(min=1e-12)  # zero if the answer states are constant
+    shift = np.abs(column_means(discovery.answer.only(live_answer).change)) / spread
     features = {
         **dict.fromkeys(("constant", "direct", "two_maps"), np.empty(0, int)),
         "sae_difference": live_context,

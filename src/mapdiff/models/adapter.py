@@ -16,6 +16,7 @@ from mapdiff.files import read_json_object
 from mapdiff.runtime.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 PROBE_TOKENS = 8
+SECOND_COPY = re.compile(r"\.(modules_to_save|original_module)\.(weight|bias)$")
 TOLERANCE = 0.02  # bfloat16 rounds a layer's output by up to 0.4%
 
 
@@ -24,16 +25,18 @@ def adapt(model: Any, folder: Path, name: str) -> Any:
     from peft import PeftModel, get_peft_model_state_dict
 
     _make_room(model, _saved_weights(folder, name))
+    misfit, remedy = f"The adapter {name} does not fit pre:", "Give the model that it was trained on as pre."
     try:
-        with warnings.catch_warnings(action="ignore"):
-            adapted = PeftModel.from_pretrained(
-                model, str(folder), torch_device="cpu", strict_adapter_check="error"
-            )
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
     except (ValueError, RuntimeError, KeyError, TypeError) as error:
+        raise Refusal(f"{misfit} {str(error)[:400]} {remedy}") from error
+    # peft only warns of these. It also saves second copies of resized embeddings, which it never loads.
+    listed = "".join(str(warning.message) for warning in warned if "adapter keys" in str(warning.message))
+    if unmatched := [key for key in re.findall(r"'([\w.]+)'", listed) if not SECOND_COPY.search(key)]:
         raise Refusal(
-            f"The adapter {name} does not fit pre: {str(error)[:400]} "
-            "Give the model that it was trained on as pre."
-        ) from error
+            f"{misfit} {len(unmatched)} weights have no counterpart, such as {unmatched[0]}. {remedy}"
+        )
     config = adapted.active_peft_config
     if config.is_prompt_learning or config.is_adaption_prompt or config.peft_type == "XLORA":
         raise Refusal(

@@ -17,9 +17,11 @@ TOKENS = 2
 TOLERANCE = {"float32": 2e-3, "bfloat16": 0.25}
 
 
-def fault_of_speedups(models: dict[str, Any], settings: Checkpoints, batches: Sequence[Tokens]) -> str | None:
-    """How the batched path fails for either checkpoint or either hybrid, if it does."""
-    fast, plain = (_four(models, settings.layer, *kinds) for kinds in (FAST, PLAIN))
+def fault_of_speedups(
+    models: dict[str, Any], settings: Checkpoints, batches: Sequence[Tokens], swaps: bool
+) -> str | None:
+    """How the batched path fails for a checkpoint, or with `swaps` for a hybrid, if it does."""
+    fast, plain = (_runners(models, settings.layer, swaps, *kinds) for kinds in (FAST, PLAIN))
     for name in fast if batches else ():
         try:
             error = _disagreement(fast[name], plain[name], batches)
@@ -32,8 +34,8 @@ def fault_of_speedups(models: dict[str, Any], settings: Checkpoints, batches: Se
     return None
 
 
-def require_runnable(models: dict[str, Any], layer: int, prompts: Tokens) -> None:
-    for name, model in _four(models, layer, *PLAIN).items() if prompts else ():
+def require_runnable(models: dict[str, Any], layer: int, prompts: Tokens, swaps: bool) -> None:
+    for name, model in _runners(models, layer, swaps, *PLAIN).items() if prompts else ():
         try:
             model.generate(model.prefill(prompts), np.arange(1), np.zeros((1, TOKENS)), 0, frozenset())
         except Refusal:
@@ -45,9 +47,14 @@ def require_runnable(models: dict[str, Any], layer: int, prompts: Tokens) -> Non
             ) from None
 
 
-def _four(models: dict[str, Any], layer: int, kind: Any, hybrid: Any) -> dict[str, Checkpoint]:
+def _runners(
+    models: dict[str, Any], layer: int, swaps: bool, kind: Any, hybrid: Any
+) -> dict[str, Checkpoint]:
     pre, post = kind(models["pre"], layer), kind(models["post"], layer)
-    return {"pre": pre, "post": post, "pre's reader": hybrid(pre, post), "post's reader": hybrid(post, pre)}
+    hybrids = (
+        {"the swap to pre's reader": (pre, post), "the swap to post's reader": (post, pre)} if swaps else {}
+    )
+    return {"pre": pre, "post": post} | {name: hybrid(*parts) for name, parts in hybrids.items()}
 
 
 def _cause(failure: Exception) -> str:

@@ -41,6 +41,7 @@ class Pair:
     base: Path
     plain: bool = field(default=False, kw_only=True)  # turns off every speed-up, to check a result
     probes: tuple[str, ...] = field(default=(), kw_only=True)
+    swaps: bool = field(default=True, kw_only=True)  # whether the hybrids are checked too
     _loaded: _Loaded = field(default_factory=_Loaded, init=False, repr=False, compare=False)
 
     @cached_property
@@ -70,8 +71,8 @@ class Pair:
         prompts = [prompter.encode(messages) for messages in self.probes]
         batches = [[prompts[row] for row in batch] for batch in self.batches(prompts)]
         if self.is_plain:
-            require_runnable(loaded.models, self.settings.layer, prompts[-1:])
-        elif fault := fault_of_speedups(loaded.models, self.settings, batches):
+            require_runnable(loaded.models, self.settings.layer, prompts[-1:], self.swaps)
+        elif fault := fault_of_speedups(loaded.models, self.settings, batches, self.swaps):
             loaded.models, loaded.plain_because = {}, fault
             del pre
             self._load_both()
