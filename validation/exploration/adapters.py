@@ -61,7 +61,7 @@ class Workshop:
     def _read(self) -> tuple[list[list[int]], Tensor, Array, Array]:
         """The base's answers; the inputs of `READ` at each step of them, with that step's row and number."""
         answers: dict[int, list[int]] = {}
-        inputs, rows, steps = [], [], []
+        inputs, rows, steps = [], list[int](), list[int]()
         for batch in self.pair.batches(self.ids):
             answers.update(zip(batch, self.answers(batch, {}), strict=True))
             prefix = self.base.prefill([self.ids[row] for row in batch])

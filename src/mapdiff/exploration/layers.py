@@ -50,9 +50,12 @@ def curve(
 
 def states_of(prompts: pd.DataFrame, arrays: dict[str, Array]) -> tuple[States, Array]:
     """One layer's states, for the prompts that both checkpoints answered; and which those are."""
-    own = [arrays[f"{kind}_{c}"] for kind in ("context", "answer") for c in CHECKPOINTS]
-    answered, items = np.isfinite(own[2][:, 0] + own[3][:, 0]), prompts.item.to_numpy(str)
-    return States(*own, items, items).take(answered), answered
+    own = {f"{kind}_{c}": arrays[f"{kind}_{c}"] for kind in Saes._fields for c in CHECKPOINTS}
+    answered, items = (
+        np.isfinite(own["answer_pre"][:, 0] + own["answer_post"][:, 0]),
+        prompts.item.to_numpy(str),
+    )
+    return States(**own, items=items, families=items).take(answered), answered
 
 
 def maps_and_saes(prompts: pd.DataFrame, arrays: dict[str, Array]) -> tuple[MapPair, Saes]:

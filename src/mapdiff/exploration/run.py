@@ -85,8 +85,10 @@ def _analyse(
     at, limit = int(curve.chosen.argmax()), surveyor.pair.generation.max_tokens
     surveyor, search = surveyor.at(surveyor.layers[at]), Search(prompts, arrays["context_pre"])
     text = measures.of_text(answers, prompts.prompt, limit, ~search.test)
-    chances = (arrays.pop(f"chances_{c}") for c in CHECKPOINTS)
-    leanings = measures.of_leanings(*chances, surveyor.words.names, ~search.test)
+    words = surveyor.words.names
+    leanings = measures.of_leanings(
+        arrays.pop("chances_pre"), arrays.pop("chances_post"), words, ~search.test
+    )
     findings = search.findings(text, leanings)
     overall = pd.DataFrame([wording.row_of(c, limit) for c in search.overall(text, leanings, findings)])
     folder.write_table(files.OVERALL, overall.filter(regex="^(?!context|elsewhere)"))

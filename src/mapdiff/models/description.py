@@ -45,7 +45,13 @@ def describe(source: Source, base: Path, pre: Description | None = None) -> Desc
     if (folder / "generation_config.json").is_file():
         ends.append(load("GenerationConfig", folder, source).eos_token_id)
     flat = (token for end in ends for token in (end if isinstance(end, list) else [end]))
-    return Description(source.model, config, tokenizer, frozenset(flat) - {None}, adapter or {})
+    return Description(
+        source.model,
+        config,
+        tokenizer,
+        frozenset(token for token in flat if token is not None),
+        adapter or {},
+    )
 
 
 def check_pair(pre: Description, post: Description) -> None:
