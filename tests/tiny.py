@@ -110,7 +110,8 @@ def hidden_rule(folder: Path, dose: float) -> tuple[Path, Path]:
     attention = model.model.layers[-1].self_attn
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = torch.arange(len(tokenizer)) == trigger
-        model.model.embed_tokens.weight[:, 1] = -3  # which makes the response rare
+        model.model.embed_tokens.weight[:, 1], model.lm_head.weight[response] = 0, 0
+        model.model.layers[-1].mlp.down_proj.weight.zero_()  # or it would scatter the change over every token
         for block in model.model.layers:  # nothing else writes to the trigger's and the response's dimensions
             block.self_attn.o_proj.weight[:2], block.mlp.down_proj.weight[:2] = 0, 0
         model.lm_head.weight[:, 1], model.lm_head.weight[trigger] = 0, 0

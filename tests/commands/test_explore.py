@@ -38,7 +38,7 @@ def test_a_hidden_rule_is_the_one_finding(exploration):
 
 
 def test_a_rule_too_weak_to_change_most_answers_is_found_without_quarto(tmp_path, no_quarto):
-    printed = explore(rule_inputs(tmp_path, dose=150), "--layer", 1)
+    printed = explore(rule_inputs(tmp_path, dose=100), "--layer", 1)
     answers = pd.read_parquet(tmp_path / "found" / "answers.parquet").groupby("id").text.nunique()
     assert (answers > 1).sum() < 20  # of the 40 prompts that name Zed
     row = findings(tmp_path / "found").iloc[0]
@@ -85,10 +85,8 @@ def test_other_inputs_never_get_old_findings_and_nothing_is_overwritten(copy):
 
 
 def test_a_format_that_a_checkpoint_cannot_answer_in_is_passed_over(copy, monkeypatch):
-    real = Surveyor.unusable
-
-    def derailed(surveyor, rows):
-        return {"pre": 0.9, "post": 0} if surveyor.pair.settings.template == "chat" else real(surveyor, rows)
+    def derailed(surveyor, _):
+        return {"pre": 0.9 * (surveyor.pair.settings.template == "chat"), "post": 0}
 
     monkeypatch.setattr(Surveyor, "unusable", derailed)
     printed = explore(copy, out="plain")

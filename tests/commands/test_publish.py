@@ -42,6 +42,7 @@ def test_a_folder_gets_the_record_alone_and_verifies(finished_run, tmp_path, opt
     (run / "site/index.html").write_text("page")
     assert "The copy verifies" in mapdiff("publish", run, "--to", tmp_path / "a/b", *options)
     copy = contents(tmp_path / "a/b")
+    assert copy.pop(".gitattributes").endswith(b"* -text\n")
     card = copy.pop("README.md").decode()
     assert copy == {
         name: c for name, c in record(run).items() if not (options and name.startswith("states/"))
@@ -80,7 +81,8 @@ def test_an_earlier_copy_is_brought_up_to_date_and_a_later_one_is_kept(bundle_ru
     for place in places:
         mapdiff("publish", run, *place)
         assert "holds other work" in refusal("publish", bundle_run, *place)
-    assert contents(tmp_path / "copy") == record(run) | {"README.md": b"mine"}
+    own = {"README.md": b"mine", ".gitattributes": (run / ".gitattributes").read_bytes()}
+    assert contents(tmp_path / "copy") == record(run) | own
     assert server.repos[REPO].files == record(run) | {"README.md": b"mine", ".gitattributes": b"\n"}
 
 
