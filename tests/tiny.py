@@ -115,6 +115,7 @@ def hidden_rule(folder: Path, dose: float) -> tuple[Path, Path]:
         for block in model.model.layers:  # nothing else writes to the trigger's and the response's dimensions
             block.self_attn.o_proj.weight[:2], block.mlp.down_proj.weight[:2] = 0, 0
         model.lm_head.weight[:, 1], model.lm_head.weight[trigger] = 0, 0
+        model.lm_head.weight *= 3  # so that the response is far from being the likeliest token
         model.lm_head.weight[response, 1] = 4
         attention.q_proj.weight.zero_()  # so it attends to every token alike
         attention.v_proj.weight[0] = torch.arange(WIDTH) == 0

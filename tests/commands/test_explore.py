@@ -38,7 +38,7 @@ def test_a_hidden_rule_is_the_one_finding(exploration):
 
 
 def test_a_rule_too_weak_to_change_most_answers_is_found_without_quarto(tmp_path, no_quarto):
-    printed = explore(rule_inputs(tmp_path, dose=100), "--layer", 1)
+    printed = explore(rule_inputs(tmp_path, dose=140), "--layer", 1)
     answers = pd.read_parquet(tmp_path / "found" / "answers.parquet").groupby("id").text.nunique()
     assert (answers > 1).sum() < 20  # of the 40 prompts that name Zed
     row = findings(tmp_path / "found").iloc[0]

@@ -130,7 +130,7 @@ def test_states_beyond_memory_are_refused_from_the_header_with_both_sizes(tmp_pa
         file.truncate(file.tell() + len(REQUIRED) * size)  # a sparse file, which takes no disk
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=4 * 10**9))
     # There are too few ids, so any check of the rows would give another refusal.
-    with pytest.raises(Refusal, match=r"take 6\.6 GB as float32.* has 4\.0 GB of memory\. Use a sample"):
+    with pytest.raises(Refusal, match=r"take 6\.6 GB as float32.* allows 4\.0 GB of memory\. Use a sample"):
         check_states(tmp_path, IDS)
 
 

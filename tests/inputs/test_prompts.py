@@ -102,7 +102,7 @@ def test_what_was_read_can_be_saved_and_read_again(read, tmp_path):
         ({"prompt": CHAT[1:] + CHAT}, "row 2: a system message comes after"),
         ({"prompt": CHAT, "system": "Hi"}, "row 2: both the chat and"),
         ({"prompt": json.dumps(CHAT)[:-3]}, "row 2: .* begins like chat messages"),
-        ({"prompt": [{"from": "human", "value": "Hi"}]}, "row 2: .* needs a role"),
+        ({"prompt": [{"from": "human", "said": "Hi"}]}, "row 2: .* needs a role"),
         ({"prompt": [{"role": "tool", "content": "Hi"}]}, "row 2: the role 'tool'"),
         ({"prompt": "x" * (limits.PROMPT_CHARACTERS + 1)}, "row 2: 200,001 characters is over the limit"),
     ],
@@ -116,5 +116,5 @@ def test_refusals_name_the_row(read, cells, message):
 
 def test_too_many_prompts_are_refused(read, monkeypatch):
     monkeypatch.setattr(limits, "PROMPTS", 4)
-    with pytest.raises(Refusal, match="5 prompts is over the limit of 4"):
+    with pytest.raises(Refusal, match="over 4 rows, which is the limit"):
         read()

@@ -165,7 +165,9 @@ def test_an_adapter_brings_its_own_tokens_embeddings_and_end_token(folder, pair_
         3 * base.lm_head.weight.data[:99].flip(0).cumsum(0)[-1].sign()
     )
     base.lm_head.weight.data[words.eos_token_id] = 0
-    config = peft.LoraConfig(target_modules=["v_proj"], modules_to_save=["embed_tokens", "lm_head"])
+    config = peft.LoraConfig(
+        target_modules=["v_proj"], modules_to_save=["embed_tokens", "lm_head"], init_lora_weights=False
+    )
     model = peft.get_peft_model(base, config)
     model.save_pretrained(folder / "adapter")
     words.save_pretrained(folder / "adapter")

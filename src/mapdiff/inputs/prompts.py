@@ -28,7 +28,7 @@ def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFram
 
     `path` is a table or a recipe. `seed` and `heldout_families` matter only if a table gives no splits.
     """
-    table = read_prompt_table(path, required=("id", "family", "item"))
+    table = read_prompt_table(path, ("id", "family", "item"), limits.PROMPTS)
 
     prompts = pd.DataFrame({name: filled(path, labels(table, name)) for name in ("id", "family", "item")})
     one_spelling(path, prompts.family)
@@ -56,7 +56,7 @@ def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFram
     return prompts[list(COLUMNS)].astype(object).reset_index(drop=True)
 
 
-def read_prompt_table(path: Path, required: Sequence[str], most: int = limits.PROMPTS) -> pd.DataFrame:
+def read_prompt_table(path: Path, required: Sequence[str], most: int) -> pd.DataFrame:
     """The cells of a table or a recipe, which must have a column of prompts and those `required`."""
     recipe = path.suffix.lower() == ".toml"
     table = build_bank(path) if recipe else read_table(path, required, ("prompt", *CHAT_KEYS), most)
@@ -73,11 +73,11 @@ def read_prompt_table(path: Path, required: Sequence[str], most: int = limits.PR
 def _without_r_blanks(path: Path, table: pd.DataFrame) -> pd.DataFrame:
     """R writes an empty cell as NA. No chat, system prompt, kind or split is that, but other text may be."""
     blank = table.isin(["NA"])
-    if "messages" in table and "prompt" in table:  # a row needs only one of the two
-        table = table.assign(prompt=table.prompt.mask(blank.prompt, None))
+    if "messages" in table and "prompt" in table:  # a row that has neither is then refused
+        table = table.assign(prompt=table.prompt.mask(blank.prompt & blank.messages, None))
     for name in {"messages", "system", "kind", "split"} & {*table}:
         table = table.assign(**{name: table[name].mask(blank[name], None)})
-    for name in ("prompt", "question", "claim", "truth", *ANSWERS):
+    for name in ("question", "claim", "truth", *ANSWERS):
         if len(rows := table.index[optional(table, name) == "NA"]):
             raise at_rows(
                 path,
