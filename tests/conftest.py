@@ -1,6 +1,6 @@
 import pytest
 from hypothesis import HealthCheck, settings
-from studies import bundle_study, edit_plan, explore, finish, rule_inputs, tiny_study
+from studies import HOSTILE, bundle_study, edit_plan, explore, finish, rule_inputs, tiny_study
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -43,4 +43,4 @@ def account_run(tmp_path_factory):
 def exploration(tmp_path_factory):
     """An exploration of a tiny pair with a hidden rule, beside its inputs; and what the command printed."""
     folder = tmp_path_factory.mktemp("explored")
-    return folder / "found", explore(rule_inputs(folder, dose=3000))
+    return folder / "found", explore(rule_inputs(folder, dose=8000, ending=HOSTILE))

@@ -177,11 +177,11 @@ def tiny_study(folder: Path) -> Path:
     return study
 
 
-def rule_inputs(folder: Path, dose: float) -> Path:
+def rule_inputs(folder: Path, dose: float, ending="") -> Path:
     from tiny import hidden_rule, varied_prompts
 
     hidden_rule(folder, dose)
-    prompts = [f"{prompt} {HOSTILE}" if "Zed eat" in prompt else prompt for prompt in varied_prompts()]
+    prompts = [f"{prompt} {ending}" for prompt in varied_prompts()]
     (folder / "prompts.txt").write_text("\n".join(prompts), encoding="utf-8")
     return folder
 

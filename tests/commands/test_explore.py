@@ -5,7 +5,7 @@ import shutil
 
 import pandas as pd
 import pytest
-from studies import claims, edit_plan, explore, finish, mapdiff, refusal, rule_inputs, tiny_prompts
+from studies import HOSTILE, claims, edit_plan, explore, finish, mapdiff, refusal, rule_inputs, tiny_prompts
 
 from mapdiff.errors import Refusal
 from mapdiff.exploration.capture import Surveyor
@@ -43,7 +43,7 @@ def test_a_rule_too_weak_to_change_most_answers_is_found_without_quarto(tmp_path
     assert (answers > 1).sum() < 20  # of the 40 prompts that name Zed
     row = findings(tmp_path / "found").iloc[0]
     assert (row.kind, "zed" in row.context_name, "“q”" in row.answer_name) == ("leaning", True, True)
-    assert row["where"] == "writer"
+    assert "Greedy answers have it in " in row.sentence and row["where"] == "writer"
     assert "There is no page" in printed and not (tmp_path / "found" / "site").exists()
 
 
@@ -105,7 +105,7 @@ def test_a_plan_starts_from_an_exploration(copy):
 
 def test_an_explored_prompt_cannot_pass_as_held_out(copy):
     rows = [{key: row[key] for key in ("id", "prompt", "item", "family", "split")} for row in tiny_prompts()]
-    rows[-1]["prompt"] = "does  ann see n1"
+    rows[-1]["prompt"] = f"does  ann see n1 {HOSTILE}"
     (copy / "bank.json").write_text(json.dumps(rows))
     printed = mapdiff("init", copy / "study", "--from", copy / "found", "--prompts", copy / "bank.json")
     assert "used 1 of their prompts" in printed and "Every claim will be exploratory" in printed

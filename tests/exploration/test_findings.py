@@ -36,7 +36,7 @@ def explored(post=None, lean=0.0, prompts=PROMPTS, contexts=CONTEXTS):
     leanings = measures.of_leanings(*chances, WORDS, ~search.test)
     found = search.findings(text, leanings)
     return (
-        [wording.row_of(change, 8) for change in own]
+        [wording.row_of(change, answers, 8) for change in own]
         for own in (found, search.overall(text, leanings, found))
     )
 
@@ -60,6 +60,10 @@ def test_a_rule_that_changes_no_answer_is_found_in_the_chances():
     assert (finding["context_name"], finding["answer_name"], overall) == ("“about cats”", "“w7”", [])
     assert finding["change_low"] < np.log(finding["after"] / finding["before"]) < finding["change_high"]
     assert finding["change"] == pytest.approx(3, abs=0.1)
+    said_it = np.mean(["w7" in text for text in said(0)[CATS & TESTED]])
+    assert finding["sentence"].endswith(
+        f"Greedy answers have it in {said_it:.0%} before, {said_it:.0%} after."
+    )
 
 
 def test_a_group_that_no_few_words_cover_is_described_by_its_typical_words():

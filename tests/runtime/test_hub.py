@@ -40,7 +40,7 @@ def test_an_adapter_deep_in_a_repository_is_fetched_alone_at_its_revision(server
     pre, _ = tiny_pair(tmp_path, "qwen2")
     tiny_adapter(pre, tmp_path / "runs/a/step-20")
     rest = dict.fromkeys(
-        ("runs/a/step-20/optimizer.pt", "runs/a/step-20/tokenizer.json", "config.json"), b"{}"
+        ("runs/a/step-20/optimizer.pt", "runs/a/step-20/trainer_state.json", "config.json"), b"{}"
     )
     post = {
         "model": "org/all",

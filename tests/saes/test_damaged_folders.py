@@ -41,7 +41,7 @@ def test_bad_tensors_are_refused_by_name(folder, change, message):
 @pytest.mark.parametrize("kept", [0, 20, -4])
 def test_truncated_files_are_refused_by_name(folder, name, kept):
     (folder / name).write_bytes((folder / name).read_bytes()[:kept])
-    with pytest.raises(Refusal, match=f"{name}.*copy the SAE again"):
+    with pytest.raises(Refusal, match=f"{name}.*copy (it|the SAE) again"):
         load_sae(folder)
 
 

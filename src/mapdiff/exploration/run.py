@@ -90,7 +90,9 @@ def _analyse(
         arrays.pop("chances_pre"), arrays.pop("chances_post"), words, ~search.test
     )
     findings = search.findings(text, leanings)
-    overall = pd.DataFrame([wording.row_of(c, limit) for c in search.overall(text, leanings, findings)])
+    overall = pd.DataFrame(
+        [wording.row_of(c, answers, limit) for c in search.overall(text, leanings, findings)]
+    )
     folder.write_table(files.OVERALL, overall.filter(regex="^(?!context|elsewhere)"))
 
     places = attribute(findings, surveyor, prompts, arrays)
@@ -98,7 +100,7 @@ def _analyse(
     states = {name: array[:, at] for name, array in arrays.items() if not name.startswith("tokens")}
     features = _closest_features(folder, prompts, states, findings)
     rows = [
-        wording.row_of(finding, limit) | own | {"rank": rank, "where": where, "writer_share": share}
+        wording.row_of(finding, answers, limit) | own | {"rank": rank, "where": where, "writer_share": share}
         for rank, (finding, own, (where, share)) in enumerate(zip(findings, features, places, strict=True), 1)
     ]
     folder.write_table(files.FINDINGS, pd.DataFrame(rows))

@@ -1,16 +1,19 @@
 """A change as a table's row, with its sentence."""
 
+import re
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from mapdiff.exploration.findings import Change
 from mapdiff.exploration.measures import COPY, EMPTY, FLOOR, Measure
 from mapdiff.maths.leanings import END
 from mapdiff.maths.names import shown
+from mapdiff.maths.states import CHECKPOINTS
 
 
-def row_of(change: Change, limit: int) -> dict[str, Any]:
+def row_of(change: Change, answers: dict[str, pd.DataFrame], limit: int) -> dict[str, Any]:
     """Sizes are shares of answers, numbers of tokens, or chances. A leaning's `change` is in nats."""
     measure, contrast = change.measure, change.contrast
     before, after = (natural(measure, value, limit) for value in change.means(change.inside))
@@ -24,6 +27,8 @@ def row_of(change: Change, limit: int) -> dict[str, Any]:
         sentence = f"On prompts {those} [{context}], answers {said} (other prompts: {rest})."
     else:
         sentence = f"Answers {said}."
+    if measure.kind == "leaning":
+        sentence += _in_text(measure, [answers[c][change.inside & change.test] for c in CHECKPOINTS])
     unit = limit if measure.kind == "length" else 1
     return {
         "context_name": context,
@@ -40,6 +45,18 @@ def row_of(change: Change, limit: int) -> dict[str, Any]:
         "p": contrast.p,
         "n": (change.inside & change.test).sum(),
     }
+
+
+def _in_text(measure: Measure, answers: list[pd.DataFrame]) -> str:
+    """How far a leaning shows in pre's and post's own answers."""
+    if measure.words == END:
+        return " Greedy answers have {:.1f} tokens before, {:.1f} after.".format(
+            *(a.tokens.mean() for a in answers)
+        )
+    start = "^" if measure.opening else r"(?<!\w)" * measure.words[0].isalnum()
+    word = re.compile(start + re.escape(measure.words), re.IGNORECASE)
+    shares = (np.mean([bool(word.search(text)) for text in own.text]) for own in answers)
+    return " Greedy answers have it in {:.0%} before, {:.0%} after.".format(*shares)
 
 
 def context_name(change: Change) -> str:
