@@ -17,6 +17,8 @@ CHATS = [{"messages": [{"role": "user", "content": text}]} for text in TEXTS]
     [
         ("p.txt", "\n".join(TEXTS)),
         ("p.TXT", "\ufeff" + " \r\n\r\n".join(TEXTS + TEXTS[:3])),
+        ("p.txt", "\n".join(["```txt", *TEXTS, "```"])),
+        ("p.csv", "\n".join(["prompt", *TEXTS])),
         ("prompts", "\r".join(TEXTS)),
         ("p.csv", TABLE.to_csv(index=False)),
         ("p.csv", "My prompts\n\n" + TABLE.to_csv(index=False)),
@@ -35,7 +37,7 @@ def test_prompts_need_no_ids_items_or_families(tmp_path, name, content):
 
 def test_an_items_prompts_stay_in_one_half(tmp_path):
     rows = pd.DataFrame({"prompt": [f"p{n}" for n in range(60)], "item": [n // 3 for n in range(60)]})
-    rows.assign(topic="a").to_csv(tmp_path / "p.csv", index=False)
+    rows.assign(topic=["a", "A"] * 30).to_csv(tmp_path / "p.csv", index=False)
     prompts = read_prompts(tmp_path / "p.csv")
     assert set(prompts.groupby("item").half.nunique()) == {1} and set(prompts.labels) == {"topic: a"}
 

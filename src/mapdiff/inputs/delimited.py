@@ -27,6 +27,8 @@ def delimited_rows(
     csv.field_size_limit(max(csv.field_size_limit(), limits.TABLE_BYTES))
     stream = io.StringIO(text, newline="")
     delimiter, number, header = _find_header(path, stream, required)
+    if len(header) == 1:  # nothing separates one column, and a spreadsheet quotes only its own separator
+        delimiter = "\x1f"
     names = [column_name(cell) for cell in header]
     while not names[-1]:
         names.pop()
