@@ -214,13 +214,11 @@ def verify(
 
 @app.command()
 def report(run: RunName) -> None:
-    """Verify a run and render its site."""
-    from mapdiff.commands.verify import verify
+    """Verify a run and render its site, or render an exploration's page."""
+    from mapdiff.commands.report import report
     from mapdiff.engine.stops import command
-    from mapdiff.report.build import build
 
-    verify(_run(run))
-    page = build(_run(run)).resolve().as_uri()
+    page = report(_run(run)).resolve().as_uri()
     console.print(f"Open {page}\nor serve it with `{command('serve', _run(run))}`.")
 
 

@@ -6,6 +6,7 @@ import shutil
 import pandas as pd
 import pytest
 from studies import HOSTILE, claims, edit_plan, explore, finish, mapdiff, refusal, rule_inputs, tiny_prompts
+from tiny import tiny_adapter
 
 from mapdiff.errors import Refusal
 from mapdiff.exploration.capture import Surveyor
@@ -34,6 +35,7 @@ def test_a_hidden_rule_is_the_one_finding(exploration):
     assert row.rank == 1 and "zed" in row.context_name and "“q" in row.answer_name
     assert row.after > 0.5 > row.before and row.elsewhere_after == row.elsewhere_before
     assert f"1. {row.sentence}" in printed and "(exploratory)" in printed and "<- used" in printed
+    assert "site/index.html" in mapdiff("report", found)
     assert "pre’s chat template" in printed and (found / "site" / "index.html").is_file()
 
 
@@ -45,6 +47,14 @@ def test_a_rule_too_weak_to_change_most_answers_is_found_without_quarto(tmp_path
     assert (row.kind, "zed" in row.context_name, "“q”" in row.answer_name) == ("leaning", True, True)
     assert "Greedy answers have it in " in row.sentence and row["where"] == "writer"
     assert "There is no page" in printed and not (tmp_path / "found" / "site").exists()
+
+
+def test_the_fewest_prompts_and_tokens_give_no_finding_and_say_that_they_are_few(copy):
+    (copy / "prompts.txt").write_text("\n".join(f"does ann see n{n}" for n in range(16)))
+    tiny_adapter(copy / "pre", copy / "other")
+    assert "These are few prompts" in explore(
+        copy, "--max-tokens", 1, "--dtype", "bfloat16", post="other", out="few"
+    )
 
 
 def test_a_checkpoint_against_itself_says_that_there_is_nothing(copy):

@@ -30,12 +30,13 @@ def curve(
 
     Unless one is `given`, the chosen layer is the first whose R² is near the best.
     """
-    rows, test, tune = [], (prompts.half == "test").to_numpy(bool), _tuning(prompts)
+    rows = []
     for at, layer in enumerate(layers):
         x, before, after = (arrays[name][:, at] for name in ("context_pre", "answer_pre", "same_text_post"))
         known = np.isfinite(before[:, 0] + after[:, 0])
         x, y, spread = x[known], (after - before)[known].astype(float), before[known].var(0).sum()
-        fit, tuned, tested = (own[known] for own in (~test & ~tune, ~test & tune, test))
+        tested, tune = (prompts.half[known] == "test").to_numpy(bool), _tuning(prompts[known])
+        fit, tuned = ~tested & ~tune, ~tested & tune
         size, row = np.square(y).sum(1).mean(), {"layer": layer, "moved": 0.0}
         if size > ROUNDING**2 * spread > 0 and y[tested].var(0).sum() > 0:
             error = tuned_ridge(x[fit], y[fit], x[tuned], y[tuned])(x[tested]) - y[tested]

@@ -29,7 +29,8 @@ def read_prompts(path: Path) -> pd.DataFrame:
     chats = read_chats(path, table)
     texts = [transcript(chat) for chat in chats]
     named = [
-        [cell not in (None, "NA") and f"{name}: {cell.casefold()}" for cell in labels(table, name)] for name in LABELS
+        [cell not in (None, "NA") and f"{name}: {cell.casefold()}" for cell in labels(table, name)]
+        for name in LABELS
     ]
     prompts = pd.DataFrame(
         {

@@ -108,11 +108,18 @@ class Prompter:
     @cached_property
     def usual_thinking(self) -> str | None:
         """The setting that the chat templates call for: "off" if there is a switch, else "skip" or none."""
-        if self._settings.template == "chat" and self._rendered(SAMPLE, off=True) != self._rendered(
-            SAMPLE, off=False
-        ):
+        if self._sample(off=True) != self._sample(off=False):
             return "off"
         return "skip" if self._settings.template == "chat" and self._stated_marks else None
+
+    def _sample(self, *, off: bool) -> str:
+        """A prompt under the chat template, if that is used. One that rejects it is reported by prompt."""
+        from jinja2 import TemplateError
+
+        try:
+            return self._rendered(SAMPLE, off=off) if self._settings.template == "chat" else ""
+        except TemplateError:
+            return ""
 
     def _check_thinking(self) -> None:
         if self._settings.thinking is None and (self.usual_thinking == "off" or self._opened):
@@ -133,11 +140,7 @@ class Prompter:
     @cached_property
     def _opened(self) -> bool:
         """Whether a prompt ends inside a block of reasoning."""
-        if self._settings.template == "plain":
-            return False
-        return (
-            self._rendered(SAMPLE, off=self._settings.thinking == "off").rstrip().endswith(self._marks.opens)
-        )
+        return self._sample(off=self._settings.thinking == "off").rstrip().endswith(self._marks.opens)
 
     def check_replies(self, answers: Sequence[Sequence[int]]) -> None:
         """Refuse answers that open with reasoning, unless the plan leaves it out."""
