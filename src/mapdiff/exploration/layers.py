@@ -45,6 +45,8 @@ def curve(
         rows.append(row)
     table = pd.DataFrame(rows, columns=["layer", "r2", "moved", "constant"])
     r2 = table.r2.where(table.moved >= LEAST_MOVED * table.moved.max())
+    if r2.iloc[:-1].notna().any():  # split at the last block, the reader alone would decide the first token
+        r2.iloc[-1] = np.nan
     best = next(iter(table.layer[r2 >= r2.max() - NEAR_BEST]), layers[-1])
     return table.assign(chosen=table.layer == (best if given is None else given))
 

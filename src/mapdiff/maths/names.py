@@ -34,9 +34,9 @@ def typical(rows: Sequence[set[str]], inside: Array, most: int = 5) -> list[str]
     left = [own for own, member in zip(rows, inside, strict=True) if member]
     everywhere, within = (Counter(term for own in some for term in own) for some in (rows, left))
     precision = {term: count / (everywhere[term] + 1) for term, count in within.items()}
-    least, found = min(0.5, max(precision.values(), default=0)), list[str]()
+    found: list[str] = []
     while len(found) < most:
-        counts = Counter(term for own in left for term in own if precision[term] >= least)
+        counts = Counter(term for own in left for term in own if precision[term] >= 0.5 or not found)
         best = max(sorted(counts), key=lambda term: counts[term] * precision[term], default=None)
         if best is None or (found and counts[best] < 2):
             break
