@@ -67,7 +67,7 @@ def maps_and_saes(prompts: pd.DataFrame, arrays: dict[str, Array]) -> tuple[MapP
     tune = _tuning(prompts[answered])
     pooled = (np.vstack([getattr(states, kind)(c) for c in CHECKPOINTS]) for kind in Saes._fields)
     maps = fit_maps(states.take(~tune), states.take(tune))[0]
-    return maps, Saes(*(train_sae(own, **SAE, seed=0) for own in pooled))
+    return maps, Saes(*(train_sae(own, **SAE, seed=seed) for seed, own in enumerate(pooled)))
 
 
 def closest(values: Array, target: Array, least: float = 0.3) -> float:

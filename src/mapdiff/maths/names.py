@@ -37,7 +37,9 @@ def typical(rows: Sequence[set[str]], inside: Array, most: int = 5) -> list[str]
     found: list[str] = []
     while len(found) < most:
         counts = Counter(term for own in left for term in own if precision[term] >= 0.5 or not found)
-        best = max(sorted(counts), key=lambda term: counts[term] * precision[term], default=None)
+        best = max(
+            sorted(counts), key=lambda term: counts[term] * (precision[term] - inside.mean()), default=None
+        )
         if best is None or (found and counts[best] < 2):
             break
         found.append(best)
