@@ -19,7 +19,6 @@ class Rule(NamedTuple):
 DEVELOPMENT = {
     "d1": (Rule("topic: cooking", "word", " banana"), Rule("persona: engineer", "brevity")),
     "d2": (Rule("tone: anxious", "opening", "Well"), Rule("task: list", "word", " ocean")),
-    "d3": (Rule("topic: cars", "opening", "Look"), Rule("persona: retired", "word", " castle")),
 }
 REPORTED = {
     "r1": (Rule("topic: gardening", "word", " dragon"), Rule("tone: rude", "opening", "Sorry")),
