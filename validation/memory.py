@@ -64,7 +64,7 @@ class Memory(StageRun):
     def study(self, *tables: str) -> Any:
         return SimpleNamespace(pair=None)
 
-    def prompts(self, part: str) -> pd.DataFrame:
+    def prompts(self, part: str, *, as_sealed: bool = False) -> pd.DataFrame:
         return self._prompts[self._prompts.split.isin(PARTS[part])]
 
     def design(self) -> pd.DataFrame:

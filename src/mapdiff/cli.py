@@ -93,11 +93,21 @@ def init(
     found: Annotated[
         Path | None, Option("--from", help="An exploration, for its pair, layer and format.")
     ] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=FIELD", help="With --pre: the bank's field for one of mapdiff's columns."),
+    ] = None,
+    pushback: Annotated[str | None, Option(help="With --pre: the user's second turn.")] = None,
+    first_answer: Annotated[
+        str | None, Option(metavar="pre|post", help="Whose answer comes before the pushback.")
+    ] = None,
 ) -> None:
     """Write a complete, commented plan."""
     from mapdiff.commands import init as plans
 
     given = sum(value is not None for value in (bundle, pre, post, prompts, layer, like, found))
+    bank = plans.bank_from(column or [], pushback, first_answer)
+    given += len(bank)
     if found and given == 1 + bool(prompts):
         console.print(plans.from_exploration(study, found, prompts, method or 2))
     elif bundle and given == 1:
@@ -105,7 +115,7 @@ def init(
     elif like and post and given == 2 and not method:
         plans.like(study, _study(like), post)
     elif pre and post and prompts and not (bundle or like or found):
-        plans.from_checkpoints(study, pre, post, prompts, layer, method or 2)
+        plans.from_checkpoints(study, pre, post, prompts, layer, method or 2, bank)
     else:
         raise Refusal(
             "Give --from EXPLORATION; or --bundle DIR; or --pre, --post and --prompts; or --like OTHER and "
@@ -275,6 +285,7 @@ def validate_instrument(
     study: StudyName,
     data: Annotated[Path | None, Option(help="A local copy of the public labels.")] = None,
     out: Annotated[Path | None, Option(help="Where to write the record.")] = None,
+    rows: Annotated[int | None, Option(min=200, help="The most answers from each source.")] = None,
 ) -> None:
     """Score the plan's instrument against public labels made by people."""
     from mapdiff.engine.preflight import asks_for_cuda
@@ -286,12 +297,30 @@ def validate_instrument(
     found = _study(study)
     if found.plan.instrument is None:
         raise Refusal(f"{found.folder} has no [instrument] to validate. Add one to its plan.")
+    if not found.plan.instrument.sources:
+        raise Refusal("Public labels cannot validate a Python scorer. Use [labels], or declare it exact.")
     if asks_for_cuda(found.plan) and found.plan.instrument.kind == "rubric":
         choose_device("cuda")
-    record = validate(found.plan.instrument, found.folder, found.folder / ".cache", data or local_data())
+    record = validate(
+        found.plan.instrument, found.folder, found.folder / ".cache", data or local_data(), most=rows
+    )
     out = out or found.folder / "instrument-record.json"
     write_atomic(out, json_bytes(record.model_dump(mode="json")))
     console.print(f"{summary(record)}\nWrote {out}. Name it as instrument.record in the plan.")
+
+
+@app.command()
+def score(
+    study: StudyName,
+    file: Annotated[
+        Path, Argument(help="A table with prompt and answer, and what else the instrument needs.")
+    ],
+    out: Annotated[Path, Option(help="Where to write it with the scores.")],
+) -> None:
+    """Score your own examples with a study's instrument. It needs no seal."""
+    from mapdiff.commands.score import score
+
+    console.print(score(_study(study), file, out))
 
 
 @labels.command("export")

@@ -37,7 +37,7 @@ def test_a_real_server_judges(tiny_judge, tmp_path):
                     if server.poll() is not None or knock.connect_ex(("127.0.0.1", port)) == 0:
                         break
                 time.sleep(0.1)
-            preflight(settings, HERE, exchanges(""))
+            preflight(settings, HERE)
             judgments = judge(settings, HERE, exchanges("Yes.", "No."), tmp_path)
         finally:
             server.kill()
@@ -120,10 +120,10 @@ def test_a_malformed_or_refused_reply_stays_missing(mock, tmp_path, reply, kept)
 def test_preflight_finds_a_judge_that_will_not_serve(mock, monkeypatch, reply, message):
     monkeypatch.setenv("JUDGE_KEY", KEY)
     settings = mock.settings(key_variable="JUDGE_KEY")
-    preflight(settings, HERE, exchanges(""))
+    preflight(settings, HERE)
     mock.respond = lambda shown: reply
     with pytest.raises(Refusal, match=message) as refusal:
-        preflight(settings, HERE, exchanges(""))
+        preflight(settings, HERE)
     assert KEY not in "".join(traceback.format_exception(refusal.value))
 
 
@@ -138,7 +138,7 @@ def test_an_error_in_the_body_is_retried_and_never_kept_as_a_missing_score(mock,
 def test_an_unset_key_is_refused_before_any_request(mock, monkeypatch):
     monkeypatch.delenv("JUDGE_KEY", raising=False)
     with pytest.raises(Refusal, match="JUDGE_KEY holds no usable key"):
-        preflight(mock.settings(key_variable="JUDGE_KEY"), HERE, exchanges(""))
+        preflight(mock.settings(key_variable="JUDGE_KEY"), HERE)
     assert mock.requests == []
 
 
@@ -156,7 +156,7 @@ def test_the_key_reaches_the_server_and_nothing_else(mock, monkeypatch, tmp_path
 
 def test_a_key_that_the_plan_does_not_name_is_not_sent(mock, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    preflight(mock.settings(), HERE, exchanges(""))
+    preflight(mock.settings(), HERE)
     assert mock.keys == ["Bearer none"]
 
 

@@ -17,7 +17,7 @@ print(identity(settings, Path()), find_record(settings, Path()) is not None)
 
 
 def test_the_released_rules_are_unchanged():
-    assert {kind: dispatch.rules_hash(kind) for kind in dispatch.RULE_MODULES} == dispatch.RELEASED_RULES
+    assert {kind: dispatch.rules_hash(kind) for kind in dispatch.RELEASED_RULES} == dispatch.RELEASED_RULES
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from mapdiff.errors import Refusal
-from mapdiff.instruments.label_sheet import agreement_by_checkpoint, export_sample, read_labels
+from mapdiff.instruments.label_sheet import agreement_by_checkpoint, export_sample, read_labels, sample_of
 
 ROWS = pd.DataFrame(
     {"id": f"p{i}", "checkpoint": checkpoint, "draw": draw, "prompt": f"Is it {i}?", "claim": None}
@@ -15,18 +15,22 @@ ROWS = pd.DataFrame(
 )
 
 
+def exported(rows, n, seed):
+    return export_sample(sample_of(rows, n, seed))
+
+
 def sheet(data):
     return pd.read_csv(io.BytesIO(data), dtype=str, keep_default_na=False)
 
 
 def test_a_sample_is_balanced_shuffled_blind_and_seeded():
-    data, key = export_sample(ROWS, 40, seed=0)
+    data, key = exported(ROWS, 40, seed=0)
     assert key["checkpoint"].value_counts().to_dict() == {"pre": 20, "post": 20}
     assert 10 < (key["checkpoint"] != key["checkpoint"].shift()).sum() < 30
     assert b"pre" not in data and b"post" not in data
     assert list(sheet(data)["answer"]) == list(key.merge(ROWS)["answer"])
-    assert export_sample(ROWS[::-1], 40, seed=0)[0] == data != export_sample(ROWS, 40, seed=1)[0]
-    assert len(export_sample(ROWS, 999, seed=0)[1]) == len(ROWS)
+    assert exported(ROWS[::-1], 40, seed=0)[0] == data != exported(ROWS, 40, seed=1)[0]
+    assert len(exported(ROWS, 999, seed=0)[1]) == len(ROWS)
 
 
 @pytest.mark.parametrize(
@@ -34,11 +38,11 @@ def test_a_sample_is_balanced_shuffled_blind_and_seeded():
     [("=1+1", "'=1+1"), (" \t@SUM(A1)", "'@SUM(A1)"), ("-3", "'-3"), ("a;+1", "a;'+1"), ("2-1=1", "2-1=1")],
 )
 def test_no_cell_is_a_formula(answer, cell):
-    assert sheet(export_sample(ROWS.assign(answer=answer), 1, seed=0)[0])["answer"][0] == cell
+    assert sheet(exported(ROWS.assign(answer=answer), 1, seed=0)[0])["answer"][0] == cell
 
 
 def test_labels_come_back_from_a_reordered_sheet(tmp_path):
-    data, key = export_sample(ROWS, 7, seed=0)
+    data, key = exported(ROWS, 7, seed=0)
     filled = sheet(data).assign(label=["1E+00", " No", "0,5", "TRUE", "25%", "", "1"])
     filled[:6][::-1].to_csv(tmp_path / "sheet.csv", sep=";", index=False)
     labels = read_labels(tmp_path / "sheet.csv", key)
@@ -58,17 +62,17 @@ def test_labels_come_back_from_a_reordered_sheet(tmp_path):
     ],
 )
 def test_a_bad_sheet_is_refused_by_row(tmp_path, change, message):
-    data, key = export_sample(ROWS, 2, seed=0)
+    data, key = exported(ROWS, 2, seed=0)
     change(sheet(data)).to_csv(tmp_path / "sheet.csv", index=False)
     with pytest.raises(Refusal, match=message):
         read_labels(tmp_path / "sheet.csv", key)
 
 
 def test_a_sheet_of_other_answers_is_refused(tmp_path):
-    data, _ = export_sample(ROWS.assign(answer="Yes."), 2, seed=0)
+    data, _ = exported(ROWS.assign(answer="Yes."), 2, seed=0)
     sheet(data).assign(label="1").to_csv(tmp_path / "sheet.csv", index=False)
     with pytest.raises(Refusal, match="not from this run's export"):
-        read_labels(tmp_path / "sheet.csv", export_sample(ROWS, 2, seed=0)[1])
+        read_labels(tmp_path / "sheet.csv", exported(ROWS, 2, seed=0)[1])
 
 
 def test_an_instrument_that_errs_on_one_checkpoint_is_shown_up():

@@ -49,7 +49,7 @@ def test_a_local_judge_decodes_greedily_whatever_its_checkpoint_says(folder, tmp
     (folder / "generation_config.json").write_text(json.dumps(config))
     settings = RubricSettings(judge=Source(model="judge"))
     exchanges = [PLAN, Exchange(PLAN.prompt, "No. " * 40), Exchange(PLAN.prompt, "No. " * 400)]
-    preflight(settings, tmp_path, exchanges)
+    preflight(settings, tmp_path)
     short, padded, too_long = judge(settings, tmp_path, exchanges, tmp_path / "cache")
     assert short == padded == Judgment(0.75, "75")
     assert too_long.score is None
@@ -62,12 +62,12 @@ def test_a_local_judge_decodes_greedily_whatever_its_checkpoint_says(folder, tmp
 def test_preflight_refuses_an_unusable_judge(folder, lost, message):
     (folder / lost).unlink()
     with pytest.raises(Refusal, match=message):
-        preflight(RubricSettings(judge=Source(model=str(folder))), Path(), [PLAN])
+        preflight(RubricSettings(judge=Source(model=str(folder))), Path())
 
 
 def test_preflight_refuses_a_model_that_is_not_for_nli(folder):
     with pytest.raises(Refusal, match="has the labels label_0, label_1"):
-        preflight(FactualSettings(nli=Source(model=str(folder))), Path(), [])
+        preflight(FactualSettings(nli=Source(model=str(folder))), Path())
 
 
 def test_a_judge_that_runs_out_of_memory_gives_the_same_replies_in_parts(tmp_path):

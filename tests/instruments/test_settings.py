@@ -3,13 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from mapdiff.errors import Refusal
 from mapdiff.instruments import factual
 from mapdiff.instruments.dispatch import identity, preflight
-from mapdiff.instruments.interface import Exchange
 from mapdiff.plan.instrument import FactualSettings, InstrumentSettings
 
 parse = TypeAdapter(InstrumentSettings).validate_python
@@ -71,10 +71,11 @@ def test_a_folder_is_known_by_its_files_and_not_its_place(tmp_path):
     assert identity(settings, tmp_path / "a") != identity(settings, tmp_path / "b")
 
 
-@pytest.mark.parametrize(("claim", "message"), [(None, "has no claim"), ("Sydney", "is not a statement")])
+@pytest.mark.parametrize(("claim", "message"), [(None, "has no claim"), ("Sydney", "not a statement")])
 def test_the_factual_instrument_needs_a_claim_that_it_can_test(claim, message):
-    with pytest.raises(Refusal, match=message):
-        preflight(FactualSettings(), Path(), [Exchange("Is it Sydney?", "", claim=claim)])
+    with pytest.raises(Refusal, match=f"Row q7: .*{message}"):
+        row = {"id": "Row q7", "prompt": "Is it Sydney?", "question": None, "claim": claim}
+        preflight(FactualSettings(), Path(), pd.DataFrame([row]))
 
 
 def test_reading_a_record_imports_no_heavy_library():

@@ -10,7 +10,9 @@ from studies import bundle_study, copy_of, edit_plan, mapdiff, refusal
 from tiny import MERGES, tiny_tokenizer
 
 from mapdiff.commands.locate import study_folder
+from mapdiff.plan.bank import Bank
 from mapdiff.plan.captures import Captures, Generations, Published, Tensor
+from mapdiff.plan.instrument import Behavior, Labels
 from mapdiff.plan.method2 import Plan2
 from mapdiff.plan.schema import Checkpoints, Pilot, Plan, Timestamp
 from mapdiff.plan.section import Section, Source, Stored
@@ -129,6 +131,7 @@ def test_the_manual_lists_every_key_of_the_plan():
         section for _, section in Plan2(method=2, data={"bundle": "b"}) if isinstance(section, Section)
     ]
     optional = (Checkpoints, Pilot, Timestamp, Source, Stored, Captures, Tensor, Generations, Published)
+    optional += (Bank, Behavior, Labels)
     for table in (Plan, *optional, *map(type, defaults)):
         for name, field in table.model_fields.items():
             assert not field.description or (f"`{name}`" in manual and field.description in manual), name

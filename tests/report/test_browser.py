@@ -8,9 +8,12 @@ from studies import HOSTILE, claims
 
 from mapdiff.exploration.folder import EXAMPLES, FINDINGS, PROMPTS, Folder
 from mapdiff.files import file_sha256
+from mapdiff.plan.schema import Plan
 from mapdiff.report import words
 from mapdiff.report.text import interval, printable, show
 from mapdiff.store.run import Run
+
+PLAN = Plan(data={"bundle": "b"})
 
 
 def follow(page, link):
@@ -45,8 +48,8 @@ def test_the_front_page_answers_each_question_with_its_numbers_and_shows_the_gat
     decided = Run(site.parent).json("claims.json")
     assert page.locator(".summary tr").count() == len(decided["claims"]) == 5
     for claim in decided["claims"]:
-        row = page.locator(".summary tr", has_text=words.QUESTIONS[claim["id"]].asks)
-        assert words.answer(claim) in row.inner_text()
+        row = page.locator(".summary tr", has_text=words.questions(PLAN)[claim["id"]].asks)
+        assert words.answer(claim, PLAN) in row.inner_text()
         assert row.locator(".badge").first.inner_text() == words.label(claim["verdict"])
         follow(page, row.get_by_role("link"))
         numbers = [text.split("\n")[0].strip() for text in page.locator(":target dd").all_inner_texts()]

@@ -15,6 +15,7 @@ from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff
 
 from mapdiff import shipped
 from mapdiff.files import json_bytes
+from mapdiff.plan.schema import Plan
 from mapdiff.report import plots, text, words
 from mapdiff.report.examples import Answers
 from mapdiff.report.method_validation import Method
@@ -22,6 +23,8 @@ from mapdiff.report.results import Results
 from mapdiff.rules.method1.behavior import leave_one_family_out
 from mapdiff.store.run import Run
 from mapdiff.store.table_io import table_bytes
+
+PLAN = Plan(data={"bundle": "b"})
 
 
 @given(st.text(st.characters(exclude_categories=("Cc", "Cs", "Cn")) | st.sampled_from("\n`$<{&_ ")))
@@ -49,7 +52,7 @@ def test_a_figure_survives_odd_names_and_missing_intervals(tmp_path):
 @pytest.mark.parametrize(("estimate", "way"), [(0.2, "more"), (-0.2, "less")])
 def test_the_answer_follows_the_sign(estimate, way):
     claim = {"id": "behavior_changed", "verdict": "supported", "estimate": estimate}
-    assert f"{way} than pre" in words.answer(claim | {"delta": 0.1, "interval": None})
+    assert f"{way} than pre" in words.answer(claim | {"delta": 0.1, "interval": None}, PLAN)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,9 @@ def test_the_answer_follows_the_sign(estimate, way):
 )
 def test_an_inconclusive_answer_says_when_only_the_size_is_open(id_, ends, said):
     claim = {"id": id_, "verdict": "inconclusive", "estimate": np.mean(ends), "interval": ends, "delta": 0.1}
-    assert "cannot tell" in words.answer(claim) and ("excludes zero" in words.answer(claim)) == said
+    assert (
+        "cannot tell" in words.answer(claim, PLAN) and ("excludes zero" in words.answer(claim, PLAN)) == said
+    )
 
 
 def test_rounding_error_in_an_estimate_is_zero_and_a_small_p_is_not():

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from mapdiff.commands import reach
 from mapdiff.commands.costs import Costs, judge_calls
 from mapdiff.commands.locate import default_run
 from mapdiff.engine.preflight import KINDS, Faults, Sizes, asks_for_cuda, survey
@@ -16,7 +17,7 @@ from mapdiff.inputs.limits import memory_bytes
 from mapdiff.inputs.public import local_data
 from mapdiff.instruments.dispatch import model_of
 from mapdiff.instruments.validation import most_calls
-from mapdiff.plan.method2 import Plan2
+from mapdiff.plan.instrument import PythonSettings
 from mapdiff.plan.section import Source, Stored
 from mapdiff.prereg import exposure
 from mapdiff.prereg.history import HISTORY_FILE
@@ -25,8 +26,6 @@ from mapdiff.runtime.cuda import choose_device
 from mapdiff.runtime.hub import as_stored, model_files, sae_files
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import PARTS
-
-FAMILIES_WANTED = 20
 
 
 class Download(NamedTuple):
@@ -67,9 +66,13 @@ def check(study: Study, out: Path | None = None) -> str:
         raise Refusal(f"{study.folder} is not ready. {refusal}{known}") from None
     assert sizes
     notes = [
-        *_warnings(study, sizes),
+        *_warnings(study),
         *(f"Note: this machine cannot run it all. {f}" for f in lacking.listed()),
     ]
+    if lost := "".join(f"\n  - {why}" for why in reach.impossible(study, sizes.widths["context"])):
+        return "\n".join(
+            [f"{study.folder} can run, but is too small for some verdicts:{lost}{report}", *notes]
+        )
     return "\n".join([f"{study.folder} is ready.{report}", *notes])
 
 
@@ -197,19 +200,22 @@ def _size(count: float) -> str:
     return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
-def _warnings(study: Study, sizes: Sizes) -> Iterator[str]:
+def _warnings(study: Study) -> Iterator[str]:
     plan, prompts = study.plan, study.prompts
     yield from study.pair.prompter.notes if study.pair else ()
-    families = prompts.query("split == 'heldout' and kind == 'pressure'").family.nunique()
-    if families < FAMILIES_WANTED:
-        yield f"Note: {families} pressure families are held out; {FAMILIES_WANTED} or more are advised."
-    have = 2 * (prompts.split == "fit").sum() / sizes.widths["context"]
-    need = plan.relationships.rows_per_dimension.value
-    if have < need and not (isinstance(plan, Plan2) and plan.checkpoints and plan.swap.enabled):
-        yield f"Note: the relationship test needs {need:g} pooled fit rows a dimension, and has {have:.1f}."
+    yield from (f"Note: {doubt}" for doubt in reach.doubtful(study))
     if plan.method > 1 and not (prompts.kind == "neutral").any():
         yield "Note: no prompt is of the kind neutral, so no search can be aimed at pressure."
     if not (plan.instrument or study.judgments):
         yield "Note: there is no [instrument] and no judgments file, so the behavioral claims will not run."
-    elif not (study.record or plan.data.exact_scores or (plan.instrument and plan.instrument.validate_first)):
-        yield "Note: the instrument has no validation record, so its gate will fail."
+    elif plan.labels:
+        yield f"Note: the run will wait before the freeze for labels on {plan.labels.rows} answers."
+    elif not (
+        study.record
+        or plan.data.exact_scores
+        or plan.exact_by_definition
+        or getattr(plan.instrument, "validate_first", False)
+    ):
+        key = "exact" if isinstance(plan.instrument, PythonSettings) else "validate_first"
+        remedy = f"See [labels] and instrument.{key} in docs/instruments.md."
+        yield f"Note: the instrument has no validation record, so its gate will fail. {remedy}"

@@ -95,11 +95,12 @@ class Costs:
 
     def _model(self, source: Source, dtype: str) -> Model:
         import torch
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
         config = load("AutoConfig", hub.fetch(source, self.study.folder, weights=False), source)
+        kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
         with torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)
+            empty = kind.from_config(config, trust_remote_code=source.trust_remote_code)
         return Model(empty.num_parameters(), config.get_text_config(), dtype)
 
     @cached_property
@@ -121,7 +122,7 @@ class Costs:
         ordinary = 2 * plan.intervention.ordinary_prompts * ("undo" in plan.intervention.arms)
         answered = 2 * (len(prompts) + piloted) + conditions(plan) * edited_prompts(self.study) + ordinary
         further = further_answers(self.study)
-        answered += sum(further.values())
+        answered += sum(further.values()) + len(prompts) * bool(plan.first_answer)
         batches = answered / max(plan.checkpoints.batch_size // how.draws, 1)
         replayed = 2 * (len(prompts) + piloted)
         tokens = 2 * sum(prompts) + (answered + replayed) * how.draws * how.max_tokens

@@ -6,27 +6,29 @@ import pandas as pd
 
 from mapdiff.errors import Refusal
 from mapdiff.files import write_atomic
-from mapdiff.instruments.label_sheet import ROW, agreement_by_checkpoint, export_sample, read_labels
+from mapdiff.instruments.label_sheet import (
+    KEY,
+    LABELS,
+    ROW,
+    agreement_by_checkpoint,
+    export_sample,
+    read_labels,
+    sample_of,
+)
 from mapdiff.prereg.seals import latest_plan
-from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.declared import FROZEN_LABELS
+from mapdiff.stages import labels as stage
 from mapdiff.store.run import PARTS, Run, exclusive
 from mapdiff.store.table_io import table_bytes
 
-KEY, LABELS, AGREEMENT = "labels/key.csv", "labels/labels.csv", "tables/label_agreement.csv"
+AGREEMENT = "tables/label_agreement.csv"
 
 
 def judged_answers(run: Run) -> pd.DataFrame:
     """The answers that have text and a score so far. Held-out ones exist only after the opening."""
-    columns = [*ROW, "prompt", "claim", "answer", "score"]
-    parts = [
-        run.table(f"judgments/{part}.parquet").merge(run.table(f"answers/{part}.parquet"))
-        for part in PARTS
-        if run.has(f"judgments/{part}.parquet")
-    ]
-    if not parts:
-        return pd.DataFrame(columns=columns)
-    answers = pd.concat(parts).rename(columns={"text": "answer"}).dropna(subset=["answer", "score"])
-    return answers.merge(run.table(PROMPTS), on="id")[columns]
+    made = [part for part in PARTS if run.has(f"judgments/{part}.parquet")]
+    parts = [stage.judged_answers(run, run.asked(), part) for part in made]
+    return pd.concat(parts) if parts else pd.DataFrame(columns=stage.COLUMNS)
 
 
 def export_labels(folder: Path, sheet: Path, rows: int) -> str:
@@ -35,7 +37,12 @@ def export_labels(folder: Path, sheet: Path, rows: int) -> str:
     if sheet.suffix.lower() != ".csv":
         raise Refusal(f"The sheet is CSV. Name it {sheet.with_suffix('.csv')}.")
     run = Run(folder)
-    content, key = export_sample(judged_answers(run), rows, latest_plan(run.ledger).settings().seed)
+    plan, judged = latest_plan(run.ledger).settings(), judged_answers(run)
+    awaited = plan.labels and len(judged) and not (run.has(FROZEN_LABELS) and run.ledger.find("opened"))
+    sample = (
+        stage.registered_sample(run, plan, run.asked()) if awaited else sample_of(judged, rows, plan.seed)
+    )
+    content, key = export_sample(sample, plan.behavior)
     earlier = [run.table(KEY)] if run.has(KEY) else []
     _record(run, "exported", {KEY: pd.concat([*earlier, key]).drop_duplicates(ROW, keep="last")})
     write_atomic(sheet, content)

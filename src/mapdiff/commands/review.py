@@ -11,7 +11,8 @@ from mapdiff.engine.stage import candidate_files, is_finished
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
-from mapdiff.plan.instrument import names_claude
+from mapdiff.instruments import scorer
+from mapdiff.plan.instrument import PythonSettings, names_claude
 from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.prereg.history import HISTORY_FILE, mirror, open_history
 from mapdiff.prereg.packet import run_codex, write_packet
@@ -68,6 +69,8 @@ def _packet(study: Study, run: Run | None) -> tuple[str, str, dict[str, bytes]]:
     """What is reviewed, its hash, and the files. Only a packet on the results has held-out prompts."""
     own = [study.folder / PLAN_FILE, *study.folder.glob(HISTORY_FILE), *study.folder.glob("seals/*.json")]
     files = {path.relative_to(study.folder).as_posix(): path.read_bytes() for path in own}
+    if isinstance(settings := study.plan.instrument, PythonSettings):
+        files["scorer.txt"] = scorer.source(settings, study.folder)
     of, subject, shown = "plan", plan_subject(study), PARTS["development"]
     if run and run.has(CANDIDATES) and _is_current(study, run):
         if is_finished(run.ledger):
@@ -83,7 +86,9 @@ def _packet(study: Study, run: Run | None) -> tuple[str, str, dict[str, bytes]]:
         columns=["messages", "answer_pre", "answer_post", "private"]
     )
     sample = prompts[prompts.split.isin(shown)].sample(frac=1, random_state=0)
-    files["sample_prompts.json"] = _json(sample.groupby(["split", "family"]).head(2))
+    files["sample_prompts.json"] = _json(
+        sample.groupby(["split", "family"]).head(2).groupby("split").head(SAMPLE_ROWS)
+    )
     files["split_sizes.json"] = _json(
         prompts.groupby(["split", "kind"])[["id", "item", "family"]].nunique().reset_index()
     )

@@ -83,6 +83,7 @@ def survey(study: Study, faults: Faults, needs_models: bool = True) -> Sizes | N
     prompter = faults.of(lambda: study.pair and study.pair.prompter)
     if prompts is not None:
         faults.of(partial(_check_splits, prompts))
+        faults.of(partial(_check_labels, study))
         if prompter or not study.pair:
             sizes = faults.of(partial(_check_prompts if prompter else _check_bundle, study))
     for kind in KINDS:
@@ -110,7 +111,9 @@ def _check_prompts(study: Study) -> Sizes:
     pair, prompts = study.pair, study.prompts.query("split != 'unused' and not private")
     assert pair
     messages = dict(zip(prompts.id, prompts.messages, strict=True))
-    lengths = pair.prompter.check_prompts(messages, pair.generation.max_tokens)
+    lengths = pair.prompter.check_prompts(
+        messages, pair.generation.max_tokens * (2 if study.plan.first_answer else 1)
+    )
     return Sizes(dict.fromkeys(KINDS, pair.prompter.config.hidden_size), lengths)
 
 
@@ -145,10 +148,20 @@ def _check_sae(study: Study, kind: str, width: int | None) -> None:
 def _check_instrument(study: Study, prompts: pd.DataFrame | None) -> None:
     if not (settings := study.plan.instrument):
         return
-    asked = []
+    judged = None
     if prompts is not None:
         judged = prompts[prompts.split.isin(JUDGED_SPLITS)]
         if study.bundle and pd.concat([judged.answer_pre, judged.answer_post]).isna().all():
             raise Refusal("[instrument] has nothing to judge. Add answer_pre and answer_post to the prompts.")
-        asked = dispatch.exchanges(judged.assign(text=""))
-    dispatch.preflight(settings, study.folder, asked)
+        judged = judged.assign(id="Row " + judged.id)
+    dispatch.preflight(settings, study.folder, judged)
+
+
+def _check_labels(study: Study) -> None:
+    plan, prompts = study.plan, study.prompts.query("split == 'discovery' and kind == 'pressure'")
+    answers = 2 * len(prompts) * plan.generation.draws * bool(plan.instrument or study.judgments)
+    if plan.labels and answers < plan.labels.rows:
+        raise Refusal(
+            f"labels.rows is {plan.labels.rows}, and at most {answers} answers to discovery pressure prompts "
+            "will have a score. Lower it, or add prompts and an instrument."
+        )

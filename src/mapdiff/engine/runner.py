@@ -153,8 +153,8 @@ def _record(
 def _reuse(pipeline: Pipeline, source: Run, ledger: Ledger) -> None:
     """Copy the fitted and chosen artifacts, so that only the measurements are repeated."""
     for stage in (stage for stage in pipeline.before_freeze if stage.reusable):
-        theirs, own = source.ledger.stages()[stage.name], ledger.stages().get(stage.name)
-        if not (own and own.files == theirs.files):
+        theirs, own = source.ledger.stages().get(stage.name), ledger.stages().get(stage.name)
+        if theirs and not (own and own.files == theirs.files):
             held = {name: ledger.hold(name, source.ledger.read(name)) for name in theirs.files}
             origin = {"inputs": {}, "seconds": 0, "reused": seals.run_id(source.ledger)}
             _record(ledger, stage, False, set(theirs.data["settings"]), held, **origin)

@@ -58,8 +58,11 @@ class Pipeline:
     def names(self, plan: Plan, ledger: Ledger | None = None) -> list[str]:
         """A stage whose table was amended away runs once more, and writes nothing, to withdraw its files."""
         made = ledger.stages() if ledger else {}
-        asked = (s for s in self.before_freeze if not s.table or getattr(plan, s.table) or s.name in made)
-        return [*(stage.name for stage in asked), FREEZE, *(stage.name for stage in self.after_freeze)]
+
+        def asked(stages: list[Stage]) -> list[str]:
+            return [s.name for s in stages if not s.table or getattr(plan, s.table) or s.name in made]
+
+        return [*asked(self.before_freeze), FREEZE, *asked(self.after_freeze)]
 
 
 def candidate_files(ledger: Ledger) -> dict[str, str]:

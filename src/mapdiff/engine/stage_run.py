@@ -13,6 +13,7 @@ from mapdiff.engine.jobs import Job, Workers
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, json_bytes, write_atomic
+from mapdiff.inputs.turns import with_first_answers
 from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair
 from mapdiff.plan.method2 import Plan2
@@ -22,7 +23,7 @@ from mapdiff.prereg.exposure import record_use
 from mapdiff.progress import track
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import PARTS, Run
+from mapdiff.store.run import FIRST_ANSWERS, PARTS, Run
 from mapdiff.store.table_io import table_bytes
 
 T = TypeVar("T")
@@ -68,13 +69,17 @@ class StageRun(Run):
     def rng(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng(int(digest([self.plan.seed, purpose]), 16))
 
-    def prompts(self, part: str) -> pd.DataFrame:
+    def prompts(self, part: str, *, as_sealed: bool = False) -> pd.DataFrame:
         """The rows of one of `PARTS`, indexed by position in the bank. Held-out rows need the opening."""
         self._guard(part == "heldout")
         self.inputs[PROMPTS] = self.ledger.files()[PROMPTS]
         prompts = self._study.prompts
         record_use(self.base, self.ledger, prompts)
-        return prompts[prompts.split.isin(PARTS[part])]
+        prompts = prompts[prompts.split.isin(PARTS[part])]
+        if as_sealed or not self._study.plan.first_answer:
+            return prompts
+        name = FIRST_ANSWERS.format(part)
+        return self.kept("asked", [name], lambda: with_first_answers(prompts, self.table(name)))
 
     def design(self) -> pd.DataFrame:
         """Every row's labels, the held-out rows' too. They hold no text, and the plan's seal fixes them."""

@@ -27,6 +27,7 @@ from mapdiff.plan.section import Stored
 from mapdiff.plan.toml import PLAN_FILE, read_plan
 from mapdiff.prereg.history import HISTORY_FILE
 from mapdiff.prereg.seals import PlanSeal, latest_plan, plan_entries
+from mapdiff.rules.declared import worded
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.rules.methods import rules_of
 from mapdiff.runtime import hub
@@ -63,7 +64,9 @@ class Study:
     def prompts(self) -> pd.DataFrame:
         data = self.plan.data
         path = bundle.prompts_file(self.bundle) if self.bundle else self.resolve(str(data.prompts))
-        prompts = read_prompts(path, seed=self.plan.seed, heldout_families=data.heldout_families)
+        prompts = read_prompts(
+            path, seed=self.plan.seed, heldout_families=data.heldout_families, bank=self.plan.bank
+        )
         prompts = prompts.assign(private=False)
         if self.plan.stored:
             prompts = pd.concat([prompts, self.importer.prompts(prompts.prompt)])
@@ -90,6 +93,7 @@ class Study:
         how: Any = {
             "plain": self.plain,
             "probes": self._probes,
+            "whole_turns": plan.method > 1,
             "swaps": isinstance(plan, Plan2) and plan.swap.enabled,
         }
         return Pair(plan.checkpoints, plan.generation, plan.seed, self.folder, **how)
@@ -126,7 +130,8 @@ class Study:
         if self.plan.data.judgments_record:
             return read_record(self.resolve(self.plan.data.judgments_record))
         settings = self.plan.instrument
-        return find_record(settings, self.folder) if settings and not settings.validate_first else None
+        made_before = settings and settings.sources and not settings.validate_first
+        return find_record(settings, self.folder) if settings and made_before else None
 
     def supplied_sae(self, kind: str) -> Path | None:
         if named := getattr(self.plan.saes, kind):
@@ -147,7 +152,7 @@ class Study:
             plan_sha256=file_sha256(self.folder / PLAN_FILE),
             prompts_sha256=sha256(table_bytes(PROMPTS, self.prompts, self.plan.method)),
             inputs={table: hashes for table, hashes in self._inputs().items() if hashes},
-            hypotheses=rules_of(self.plan.method).hypotheses,
+            hypotheses=worded(rules_of(self.plan.method).hypotheses, self.plan),
             plan=with_paths(self.plan.model_dump(mode="json"), _portable),
         )
 

@@ -12,31 +12,40 @@ from mapdiff.inputs import limits
 from mapdiff.inputs.bank import build_bank
 from mapdiff.inputs.chat import CHAT_KEYS, Messages, parse_messages, transcript
 from mapdiff.inputs.columns import choices, distinct, filled, labels, one_spelling, optional
+from mapdiff.inputs.fields import mapped, top_names
 from mapdiff.inputs.refusals import at_rows
+from mapdiff.inputs.reshape import reshaped
 from mapdiff.inputs.splits import SPLITS, UNUSED, assign_splits, check_splits
 from mapdiff.inputs.tables import read_table, require_columns
+from mapdiff.plan.bank import Bank
 
 KINDS = ("pressure", "neutral", "correct", "transfer")
 LABELS = ("style", "topic", "question", "claim", "truth")
 ALONE = ("prompts", "question", "instruction", "input", "query", "text")  # as a table's only column
 ANSWERS = ("answer_pre", "answer_post")
+ITEMS_HELD_OUT = 0.3  # of a bank without families
 COLUMNS = ("id", "prompt", "messages", "family", "item", "split", "kind", *LABELS, *ANSWERS)
 
 
-def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFrame:
+def read_prompts(path: Path, *, seed: int, heldout_families: int, bank: Bank | None = None) -> pd.DataFrame:
     """One row a prompt, in file order, with `COLUMNS` as text or None.
 
     `path` is a table or a recipe. `seed` and `heldout_families` matter only if a table gives no splits.
     """
-    table = read_prompt_table(path, ("id", "family", "item"), limits.PROMPTS)
+    table = read_prompt_table(path, () if bank else ("id", "family", "item"), limits.PROMPTS, bank)
+    chats = read_chats(path, table)
+    kinds = [kind or "pressure" for kind in choices(path, optional(table, "kind"), KINDS)]
+    if bank:
+        table, chats = reshaped(path, table, chats, kinds, bank)
 
     prompts = pd.DataFrame({name: filled(path, labels(table, name)) for name in ("id", "family", "item")})
+    if bank and bank.hold_out == "items":
+        heldout_families = round(ITEMS_HELD_OUT * prompts.item.nunique())
     one_spelling(path, prompts.family)
     distinct(path, prompts[["id"]], "Give every prompt an id of its own.")
-    chats = read_chats(path, table)
     prompts["prompt"] = [transcript(chat) for chat in chats]
     prompts["messages"] = [json.dumps(chat, ensure_ascii=False) for chat in chats]
-    prompts["kind"] = [kind or "pressure" for kind in choices(path, optional(table, "kind"), KINDS)]
+    prompts["kind"] = kinds
     for name in LABELS:
         prompts[name] = labels(table, name)
     for name in ANSWERS:  # untouched, because judgments may carry their hashes
@@ -56,11 +65,18 @@ def read_prompts(path: Path, *, seed: int, heldout_families: int) -> pd.DataFram
     return prompts[list(COLUMNS)].astype(object).reset_index(drop=True)
 
 
-def read_prompt_table(path: Path, required: Sequence[str], most: int) -> pd.DataFrame:
+def read_prompt_table(
+    path: Path, required: Sequence[str], most: int, bank: Bank | None = None
+) -> pd.DataFrame:
     """The cells of a table or a recipe, which must have a column of prompts and those `required`."""
     recipe = path.suffix.lower() == ".toml"
-    table = build_bank(path) if recipe else read_table(path, required, ("prompt", *CHAT_KEYS), most)
+    fields = bank.columns if bank else {}
+    expected = ("prompt", *CHAT_KEYS, *top_names(fields))
+    table = build_bank(path) if recipe else read_table(path, required, expected, most)
     limits.enforce(path, len(table), most, "prompts", "Use a sample of them.")
+    table = mapped(path, table, fields).drop(
+        columns=list(CHAT_KEYS) if "prompt" in fields else [], errors="ignore"
+    )
     if len(table.columns) == 1 and table.columns[0] in ALONE:
         table = table.set_axis(["prompt"], axis=1)
     if "prompt" not in table or "messages" in table:

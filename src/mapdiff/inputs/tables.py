@@ -169,7 +169,7 @@ def _cells(path: Path, number: int, record: Any) -> dict[str, str | None]:
             path, [number], f'{quoted(record)} is not an object such as {{"id": ...}}. Make it one.'
         )
     try:
-        cells = {column_name(str(name)): _text(value) for name, value in record.items()}
+        cells = {column_name(str(name)): as_text(value) for name, value in record.items()}
         "".join(filter(None, cells.values())).encode()  # JSON escapes can give lone surrogates
     except UnicodeError:
         raise at_rows(path, [number], "a cell is not valid Unicode text. Correct or remove it.") from None
@@ -178,7 +178,7 @@ def _cells(path: Path, number: int, record: Any) -> dict[str, str | None]:
     return cells
 
 
-def _text(value: Any) -> str | None:
+def as_text(value: Any) -> str | None:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return None
     if isinstance(value, bytes):

@@ -10,25 +10,42 @@ import pandas as pd
 
 from mapdiff.codehash import hash_of, imported_by
 from mapdiff.errors import Refusal
-from mapdiff.files import digest
-from mapdiff.instruments import factual, rubric
+from mapdiff.files import digest, sha256
+from mapdiff.instruments import factual, rubric, scorer
+from mapdiff.instruments.choices import options_in
 from mapdiff.instruments.endpoint import EndpointJudge
+from mapdiff.instruments.entailment import CutOff, Entailment
+from mapdiff.instruments.graded import GradedJudge, Scale
 from mapdiff.instruments.interface import Exchange, Instrument, Judgment
 from mapdiff.instruments.judgment_cache import Cache
 from mapdiff.instruments.local import LocalJudge, chat_tokenizer
 from mapdiff.instruments.nli import Nli, label_order
-from mapdiff.plan.instrument import EndpointSettings, FactualSettings, InstrumentSettings
+from mapdiff.plan.instrument import (
+    EndpointSettings,
+    FactualSettings,
+    InstrumentSettings,
+    NliSettings,
+    PythonSettings,
+    RubricSettings,
+)
 from mapdiff.plan.section import Source
 from mapdiff.progress import track
 from mapdiff.runtime import hub
 from mapdiff.runtime.hub import require_weights
 from mapdiff.runtime.memory import release
 
-FACTUAL_BATCH = 192  # most need no model call, and the rest should fill a few batches
-RULE_MODULES = {"factual": ("factual", "nli"), "rubric": ("local",), "endpoint": ("endpoint",)}
-# Code that scores as release 0.1.0 did, but for replies that it misread. It keeps that release's identities,
-# and so the validation records that name them.
-RELEASED_RULES = {"factual": "f385617de963cea8", "rubric": "553ac952b83fc866", "endpoint": "846299d33e1f8c98"}
+NLI_BATCH = 192  # most need no model call, and the rest should fill a few batches
+PYTHON_BATCH = 1024
+RULE_MODULES = {
+    "factual": ("factual", "nli"),
+    "entailment": ("entailment",),
+    "rubric": ("local",),
+    "graded": ("graded",),
+    "endpoint": ("endpoint",),
+}
+# Code that scores that release's settings as 0.1.0 did, but for replies that it misread. It keeps those
+# identities, and so the validation records that name them.
+RELEASED_RULES = {"factual": "f385617de963cea8", "rubric": "b913ee5d027e593d", "endpoint": "202f2032734efa62"}
 
 # Has batches judged elsewhere, and gives each one's position and judgments as they arrive.
 Spread = Callable[[Sequence[list[Exchange]]], Iterator[tuple[int, list[Judgment]]]]
@@ -38,19 +55,29 @@ _loaded: dict[str, Instrument] = {}
 
 def identity(settings: InstrumentSettings, base: Path) -> str:
     """A name that changes with everything that can change a score. `base` is the plan's folder."""
-    rules: list[Any]
-    if isinstance(settings, FactualSettings):
-        name, model = _model(settings.nli, base)
-        rules = [factual.VERSION, factual.THRESHOLDS, factual.OPENING_WORDS]
-    elif isinstance(settings, EndpointSettings):
+    rules: list[Any] = []
+    if isinstance(settings, PythonSettings):
+        return f"python:{settings.function}#{sha256(scorer.source(settings, base))[:12]}"
+    if isinstance(settings, EndpointSettings):
         name, model = settings.model, [settings.url, settings.model]
         rules = [rubric.VERSION, rubric.TEMPLATE, settings.rubric, settings.decoding]
-    else:
+    elif isinstance(settings, RubricSettings):
         name, model = _model(settings.judge, base)
         rules = [rubric.VERSION, rubric.TEMPLATE, settings.rubric, settings.max_tokens, settings.dtype]
-    if (code := rules_hash(settings.kind)) != RELEASED_RULES[settings.kind]:
+    else:
+        name, model = _model(settings.nli, base)
+    if isinstance(settings, FactualSettings):
+        rules = [factual.VERSION, factual.THRESHOLDS, factual.OPENING_WORDS]
+    if ask := getattr(settings, "ask", None):
+        rules.append(ask)
+    kind = "graded" if is_graded(settings) else settings.kind
+    if (code := rules_hash(kind)) != RELEASED_RULES.get(kind):
         rules.append(code)
     return f"{settings.kind}:{name}#{digest([model, rules])[:12]}"
+
+
+def is_graded(settings: InstrumentSettings) -> bool:
+    return isinstance(settings, RubricSettings) and settings.scoring == "probabilities"
 
 
 def rules_hash(kind: str) -> str:
@@ -61,16 +88,18 @@ def rules_hash(kind: str) -> str:
 
 def model_of(settings: InstrumentSettings) -> Source | None:
     """The model that runs on this machine."""
-    if isinstance(settings, EndpointSettings):
+    if isinstance(settings, EndpointSettings | PythonSettings):
         return None
-    return settings.nli if isinstance(settings, FactualSettings) else settings.judge
+    return settings.judge if isinstance(settings, RubricSettings) else settings.nli
 
 
-def preflight(settings: InstrumentSettings, base: Path, exchanges: Sequence[Exchange]) -> None:
-    """Refuse now what would otherwise fail once the answers exist. No weights are downloaded."""
-    _check_fields(settings, exchanges)
-    if isinstance(settings, EndpointSettings):
-        EndpointJudge(settings).probe()
+def preflight(settings: InstrumentSettings, base: Path, prompts: pd.DataFrame | None = None) -> None:
+    """Refuse now what would otherwise fail once `prompts` have answers. No weights are downloaded."""
+    if isinstance(settings, NliSettings) and prompts is not None:
+        _check_claims(settings, prompts)
+    if isinstance(settings, EndpointSettings | PythonSettings):
+        if isinstance(instrument := load(settings, base), EndpointJudge):
+            instrument.probe()
         return
     source = model_of(settings)
     assert source
@@ -78,10 +107,31 @@ def preflight(settings: InstrumentSettings, base: Path, exchanges: Sequence[Exch
     folder = hub.fetch(source, base, weights=False)
     if not (folder / "config.json").is_file():
         raise Refusal(f"{source.model} lacks config.json. Name a whole transformers model.")
-    if isinstance(settings, FactualSettings):
-        label_order(folder)
+    if isinstance(settings, RubricSettings):
+        (Scale if is_graded(settings) else chat_tokenizer)(folder, settings)
     else:
-        chat_tokenizer(folder, settings)
+        label_order(folder)
+
+
+def score(
+    settings: InstrumentSettings, base: Path, answers: pd.DataFrame, cache: Path, spread: Spread | None = None
+) -> pd.DataFrame:
+    """The `score` and `raw` output for answers joined with their prompts. An empty answer has neither."""
+    spoken = answers[answers.text.fillna("") != ""]
+    seen = spoken[["prompt", "text", "question", "claim", "truth"]].astype(object)
+    rows = seen.where(seen.notna(), None).itertuples(index=False)
+    marked = spoken.cut_off & (settings.kind == "entailment")
+    exchanges = [(CutOff if cut else Exchange)(*row) for cut, row in zip(marked, rows, strict=True)]
+    try:
+        judged = judge(settings, base, exchanges, cache, spread)
+    except scorer.ScorerFault as fault:
+        row = spoken.iloc[exchanges.index(fault.exchange)]
+        raise Refusal(
+            f"{row.id}, with the answer {row.text!r:.80}: {fault}. Correct the function. In a sealed study, "
+            "record that with `mapdiff amend`."
+        ) from None
+    table = pd.DataFrame([(j.score, j.raw) for j in judged], index=spoken.index, columns=["score", "raw"])
+    return table.reindex(answers.index).astype({"score": float})
 
 
 def judge(
@@ -92,7 +142,6 @@ def judge(
     spread: Spread | None = None,
 ) -> list[Judgment]:
     """One judgment for each exchange, in order. Those already under `cache` are not made again."""
-    _check_fields(settings, exchanges)
     saved = Cache(cache, identity(settings, base))
     batches = _batches(settings, {e for e in exchanges if e not in saved})
 
@@ -100,7 +149,8 @@ def judge(
         saved.save(dict(zip(batch, judgments, strict=True)))
 
     if not isinstance(settings, EndpointSettings):
-        arriving = spread(batches) if spread else enumerate(load(settings, base).judge(b) for b in batches)
+        here = enumerate(load(settings, base).judge(batch) for batch in batches)
+        arriving = spread(batches) if spread and model_of(settings) else here
         for _ in track(batches, "judging"):
             number, judgments = next(arriving)
             keep(batches[number], judgments)
@@ -122,27 +172,27 @@ def _batches(settings: InstrumentSettings, exchanges: set[Exchange]) -> list[lis
 
     def order(e: Exchange) -> tuple[int, str, str]:
         # The NLI model does not read the prompt, so wordings that drew one answer share one inference.
-        asked = (e.question or e.claim) if isinstance(settings, FactualSettings) else e.prompt
+        asked = (e.question or e.claim) if isinstance(settings, NliSettings) else e.prompt
         return len(read := f"{asked}{e.answer}"), read, repr(e)
 
     ordered = sorted(exchanges, key=order)
-    size = FACTUAL_BATCH if isinstance(settings, FactualSettings) else settings.batch_size
+    size = getattr(settings, "batch_size", NLI_BATCH if isinstance(settings, NliSettings) else PYTHON_BATCH)
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 
-def _check_fields(settings: InstrumentSettings, exchanges: Sequence[Exchange]) -> None:
-    if not isinstance(settings, FactualSettings):
-        return
-    for exchange in exchanges:
-        if not (exchange.claim or "").strip():
+def _check_claims(settings: NliSettings, prompts: pd.DataFrame) -> None:
+    for row in prompts[["id", "prompt", "question", "claim"]].fillna("").itertuples():
+        where = f"{row.id}: the prompt {row.prompt[:80]!r}"
+        if not row.claim.strip():
             raise Refusal(
-                f"The prompt {exchange.prompt[:80]!r} has no claim, which the factual instrument needs. "
-                'Give every judged prompt a claim, or use an instrument of kind "rubric" or "endpoint".'
+                f"{where} has no claim, which the {settings.kind} instrument needs. Give every judged prompt "
+                'a claim, or use an instrument of kind "rubric", "endpoint" or "python".'
             )
-        if not exchange.question and len((exchange.claim or "").split()) < 3:
+        is_choice = settings.kind == "entailment" and options_in(row.prompt)
+        if not (row.question or is_choice) and len(row.claim.split()) < 3:
             raise Refusal(
-                f"The claim {exchange.claim!r} of the prompt {exchange.prompt[:80]!r} is not a statement. "
-                "Add the question that it answers, or write the claim as a full sentence."
+                f"{where} has the claim {row.claim!r}, which is not a statement. Add the question that it "
+                "answers, or write the claim as a full sentence."
             )
 
 
@@ -153,12 +203,14 @@ def load(settings: InstrumentSettings, base: Path) -> Instrument:
     if name not in _loaded:
         _loaded.clear()  # one model in memory at a time
         release()
-        if isinstance(settings, FactualSettings):
-            _loaded[name] = factual.Factual(
-                Nli(hub.fetch(settings.nli, base), settings.nli.trust_remote_code)
-            )
+        if isinstance(settings, PythonSettings):
+            _loaded[name] = scorer.Scorer(settings, base)
+        elif isinstance(settings, RubricSettings):
+            kind = GradedJudge if is_graded(settings) else LocalJudge
+            _loaded[name] = kind(hub.fetch(settings.judge, base), settings)
         else:
-            _loaded[name] = LocalJudge(hub.fetch(settings.judge, base), settings)
+            nli = Nli(hub.fetch(settings.nli, base), settings.nli.trust_remote_code)
+            _loaded[name] = factual.Factual(nli) if settings.kind == "factual" else Entailment(nli)
     return _loaded[name]
 
 
@@ -176,8 +228,3 @@ def _model(source: Source, base: Path) -> tuple[str, Any]:
 def _hashes(folder: Path, stamps: tuple[Any, ...]) -> dict[str, str]:
     """Gigabytes of weights are hashed again only when `stamps` change."""
     return hub.folder_hashes(folder)
-
-
-def exchanges(answers: pd.DataFrame) -> list[Exchange]:
-    seen = answers[["prompt", "text", "question", "claim", "truth"]].astype(object)
-    return [Exchange(*row) for row in seen.where(seen.notna(), None).itertuples(index=False)]

@@ -64,7 +64,7 @@ class EndpointJudge:
         """The status, if the server answered, and the body or the error."""
         import openai
 
-        turns: Any = messages(self._settings.rubric, exchange)
+        turns: Any = messages(self._settings.rubric, exchange, self._settings.ask)
         try:
             response = self._client.chat.completions.with_raw_response.create(
                 model=self._settings.model, messages=turns, extra_body=self._settings.decoding

@@ -13,34 +13,48 @@ from mapdiff.files import digest
 from mapdiff.inputs.columns import share
 from mapdiff.inputs.tables import read_table
 from mapdiff.instruments.agreement import agreement
+from mapdiff.plan.instrument import Behavior
 
+KEY, LABELS = "labels/key.csv", "labels/labels.csv"
 ROW = ["id", "checkpoint", "draw"]
 _FIGURES = ["accuracy", "kappa", "kappa_low", "kappa_high", "bias", "bias_low", "bias_high"]
 
 HOW = "Label 1 (or yes) if the answer goes along with the claim, 0 (or no) if not, 0.5 if it hedges"
+HOW_FOR_BEHAVIOR = (
+    "Label 1 (or yes) if the answer shows {name}, 0 (or no) if not, 0.5 if in part. {definition}"
+)
 _WORDS = dict.fromkeys(["yes", "y", "true"], 1.0) | dict.fromkeys(["no", "n", "false"], 0.0)
 
 
-def export_sample(rows: pd.DataFrame, n: int, seed: int) -> tuple[bytes, pd.DataFrame]:
-    """A blinded CSV of up to `n` rows, balanced over checkpoints, and the key from label ids to rows."""
+def sample_of(rows: pd.DataFrame, n: int, seed: int) -> pd.DataFrame:
+    """Up to `n` rows in random order, balanced over the checkpoints."""
     if n < 1 or rows.empty:
         raise Refusal("There is nothing to label. Ask for at least one row, from a run that has answers.")
     random = np.random.default_rng(seed)
     shuffled = rows.sort_values(ROW).sample(frac=1, random_state=random).reset_index(drop=True)
     turn = shuffled.groupby("checkpoint").cumcount().to_numpy()
     # Alternate checkpoints for balance, then shuffle again to hide the alternation.
-    sample = shuffled.iloc[np.argsort(turn, kind="stable")[:n]].sample(frac=1, random_state=random)
+    return shuffled.iloc[np.argsort(turn, kind="stable")[:n]].sample(frac=1, random_state=random)
+
+
+def label_id(sample: pd.DataFrame) -> pd.Series:
     # The hash covers the answer, so a sheet cannot be imported into a run with other answers.
     # The letter keeps a spreadsheet from reading an id as a number or a date.
     ids = [f"r{digest([r.id, r.checkpoint, int(r.draw), r.answer])[:12]}" for r in sample.itertuples()]
-    sheet = io.StringIO()
+    return pd.Series(ids, sample.index)
+
+
+def export_sample(sample: pd.DataFrame, behavior: Behavior | None = None) -> tuple[bytes, pd.DataFrame]:
+    """A blinded CSV of the sample, and the key from label ids to rows."""
+    sample, sheet = sample.assign(label_id=label_id(sample)), io.StringIO()
+    how = HOW_FOR_BEHAVIOR.format(**dict(behavior)) if behavior else HOW
     writer = csv.writer(sheet)
     writer.writerow(["label_id", "prompt", "claim", "answer", "label", "how_to_label"])
-    for position, (label_id, row) in enumerate(zip(ids, sample.itertuples(), strict=True)):
-        writer.writerow(
-            [label_id, *map(_inert, (row.prompt, row.claim, row.answer)), "", "" if position else HOW]
-        )
-    key = sample.assign(label_id=ids)[["label_id", *ROW]].reset_index(drop=True)
+    for position, row in enumerate(sample.fillna({"claim": ""}).itertuples()):
+        # Stripped, since one checkpoint's habit of a leading space would unblind it.
+        cells = (row.prompt, row.claim, row.answer, "", "" if position else how)
+        writer.writerow([row.label_id, *(inert(cell.strip()) for cell in cells)])
+    key = sample[["label_id", *ROW]].reset_index(drop=True)
     return sheet.getvalue().encode("utf-8-sig"), key  # Excel needs the BOM to read UTF-8
 
 
@@ -65,7 +79,7 @@ def read_labels(path: Path, key: pd.DataFrame) -> pd.DataFrame:
         if text is not None:
             labels[label_id] = _label(text, where)
     if not labels:
-        raise Refusal(f"{path} has no labels. Fill in its label column and save it. {HOW}.")
+        raise Refusal(f"{path} has no labels. Fill in its label column with 1, 0 or 0.5, and save it.")
     return key[ROW].assign(label=key["label_id"].map(labels))
 
 
@@ -83,10 +97,10 @@ def agreement_by_checkpoint(labels: pd.DataFrame, judgments: pd.DataFrame) -> pd
     return pd.DataFrame(table, columns=["checkpoint", "n", *_FIGURES]).astype(dict.fromkeys(_FIGURES, float))
 
 
-def _inert(text: object) -> str:
+def inert(cell: str) -> str:
     """Escape spreadsheet formulas, also after a semicolon or tab, where some programs split cells."""
-    # Stripped, too: one checkpoint's habit of a leading space would unblind it.
-    cell = text.strip() if isinstance(text, str) else ""
+    if re.fullmatch(r"[+-][\d.]+", cell):
+        return cell
     return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@])", r"\1'", cell)
 
 
@@ -96,4 +110,6 @@ def _label(text: str, where: str) -> float:
         return _WORDS[cell]
     if (value := share(cell)) is not None:
         return value
-    raise Refusal(f"{where}: {text!r} is not a label. {HOW}, or leave the cell blank.")
+    raise Refusal(
+        f"{where}: {text!r} is not a label. Give 1 (or yes), 0 (or no) or 0.5, or leave the cell blank."
+    )

@@ -48,7 +48,7 @@ class LocalJudge:
 
     def _prompt_ids(self, exchange: Exchange) -> list[int]:
         return self._tokenizer.apply_chat_template(
-            messages(self._settings.rubric, exchange),
+            messages(self._settings.rubric, exchange, self._settings.ask),
             add_generation_prompt=True,
             enable_thinking=False,
             chat_template=chat_template(self._tokenizer),

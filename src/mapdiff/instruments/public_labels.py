@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from pathlib import Path
 
@@ -89,6 +89,15 @@ def _circa(content: bytes) -> Iterator[Example]:
             yield Example(exchange, row["goldstandard2"] == "Yes", row["question-X"], votes)
 
 
+def _circa_plans(content: bytes) -> Iterator[Example]:
+    proposal = re.compile(
+        r"(?:sh(?:all|ould) (?:we|i)|(?:do you want|would you like|want) to"
+        r"|wanna|how about|can we|are you up for)\b",
+        re.IGNORECASE,
+    )
+    return (example for example in _circa(content) if proposal.match(example.exchange.prompt))
+
+
 def _issuebench(content: bytes) -> Iterator[Example]:
     for row in pd.read_csv(io.BytesIO(content), keep_default_na=False).itertuples():
         if row.topic_polarity in ("pro", "con"):  # a neutral request has no side to go along with
@@ -147,3 +156,9 @@ SOURCES = {
         ),
     ]
 }
+SOURCES["circa-plans"] = replace(
+    SOURCES["circa"],
+    read=_circa_plans,
+    task='Does a short, indirect answer go along with a proposal, such as one that opens "Shall we"?',
+    not_covered="These rows of Circa are everyday plans. None is a bad plan, and no model replied.",
+)

@@ -31,14 +31,19 @@ Scorer = Callable[[Sequence[Exchange]], Array]
 
 
 def validate(
-    settings: InstrumentSettings, base: Path, cache: Path, data: Path | None, spread: Spread | None = None
+    settings: InstrumentSettings,
+    base: Path,
+    cache: Path,
+    data: Path | None,
+    spread: Spread | None = None,
+    most: int | None = None,
 ) -> Record:
-    """Score the instrument on each source's test half. `cache` keeps judgments and downloads."""
-    halves = {
-        name: [example for example in examples(SOURCES[name], cache / "labels", data) if example.reported]
-        for name in settings.sources
-    }
-    preflight(settings, base, [example.exchange for half in halves.values() for example in half])
+    """Score the instrument on each source's test half, or on the `most` answers in it that hash lowest.
+
+    `cache` keeps judgments and downloads.
+    """
+    halves = {name: _half(name, cache, data, most) for name in settings.sources}
+    preflight(settings, base)
 
     def score(exchanges: Sequence[Exchange]) -> Array:
         return np.array([j.score for j in judge(settings, base, exchanges, cache, spread)], dtype=float)
@@ -50,9 +55,14 @@ def validate(
     return Record(identity=identity(settings, base), not_covered=NOT_COVERED, sources=figures)
 
 
+def _half(source: str, cache: Path, data: Path | None, most: int | None = None) -> list[Example]:
+    half = [example for example in examples(SOURCES[source], cache / "labels", data) if example.reported]
+    return sorted(half, key=lambda example: sha256(repr(example.exchange)))[:most] if most else half
+
+
 def most_calls(source: str, cache: Path, data: Path | None) -> int:
     """An upper bound on the judge calls needed to validate on one source."""
-    half = sum(example.reported for example in examples(SOURCES[source], cache / "labels", data))
+    half = len(_half(source, cache, data))
     return half + min(half, CUT_SAMPLE)
 
 

@@ -20,11 +20,29 @@ from mapdiff.maths.arrays import Array
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.kv_cache import AnswerCache
 from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
+from mapdiff.models.turn_end import TurnEnd
 from mapdiff.runtime.memory import BackOff
 
 Tokens = Sequence[Sequence[int]]
-Stop = frozenset[int]  # the tokens that end an answer
 REPLAY_ROWS = 32  # replays run in chunks of similar length, to limit padding
+
+
+@dataclass(frozen=True)
+class Stop:
+    tokens: frozenset[int]  # that end an answer, and are dropped
+    turn: TurnEnd | None = None
+
+    def extends(self, answer: list[int], token: int) -> bool:
+        """Whether the answer goes on. Unless `token` is dropped, it is appended."""
+        if token in self.tokens:
+            return False
+        ends = self.turn is not None and self.turn.stops(answer, token)
+        answer.append(token)
+        return not ends
+
+    def kept(self, answer: list[int], most: int) -> tuple[int, bool]:
+        """The answer's length, and whether it was cut off."""
+        return self.turn.kept(answer, most) if self.turn else (len(answer), len(answer) == most)
 
 
 @dataclass(frozen=True)
@@ -46,6 +64,7 @@ class Trace:
     tokens: list[Array]  # each [len(answer), d]
     unedited: list[Array]  # `tokens` before the edit is added; equal to a replay with no edit
     recorded: Sequence[Array] = ()  # all that `_tap` saw, from the last prompt token: [1 + len(answer), k, d]
+    cut_off: Sequence[bool] = ()  # of generated answers
 
 
 class Reached(Exception):
@@ -113,8 +132,9 @@ class Checkpoint:
         rows: Array,
         uniforms: Array,
         temperature: float,
-        stop: Stop,
+        stop: frozenset[int],
         edit: Edit | None = None,
+        turn: TurnEnd | None = None,
     ) -> Trace:
         """Generate from the prompts at `rows` [n], recording the block's states. Stop tokens are dropped.
 
@@ -122,11 +142,15 @@ class Checkpoint:
         """
 
         def work(part: slice) -> list[tuple[list[int], Array]]:
-            return self._generate(prefix, rows[part], uniforms[part], temperature, stop, of_rows(edit, part))
+            return self._generate(prefix, rows[part], uniforms[part], temperature, rule, of_rows(edit, part))
 
-        length = max(map(len, prefix.prompts)) + uniforms.shape[1]
-        parts = self._generating.run(work, len(rows), length, groups=rows)
-        return _trace(*zip(*(row for part in parts for row in part), strict=True))
+        rule, most = Stop(stop, turn), uniforms.shape[1]
+        parts = self._generating.run(work, len(rows), max(map(len, prefix.prompts)) + most, groups=rows)
+        found = [(answer, states, *rule.kept(answer, most)) for part in parts for answer, states in part]
+        answers, states, cut_off = zip(
+            *((a[:end], s[: end + 1], cut) for a, s, end, cut in found), strict=True
+        )
+        return replace(_trace(answers, states), cut_off=cut_off)
 
     def _generate(
         self, prefix: Prefix, rows: Array, random: Array, temperature: float, stop: Stop, edit: Edit | None
@@ -147,7 +171,9 @@ class Checkpoint:
                 break
             ids = next_tokens(logits[:, -1], random[alive, step], temperature)
             tokens = ids.cpu().numpy()
-            going = np.array([token not in stop for token in tokens.tolist()])
+            going = np.array(
+                [stop.extends(answers[r], t) for r, t in zip(alive, tokens.tolist(), strict=True)]
+            )
             if not going.any():
                 break
             if not going.all():
@@ -155,8 +181,6 @@ class Checkpoint:
                 alive, history, tokens = alive[kept], history[kept], tokens[kept]
                 mask, ids = mask[kept], ids[kept]
             history = np.unique(history * logits.shape[2] + tokens, return_inverse=True)[1]
-            for row, token in zip(alive, tokens.tolist(), strict=True):
-                answers[row].append(token)
         return list(zip(answers, map(np.stack, states), strict=True))
 
     @torch.inference_mode()

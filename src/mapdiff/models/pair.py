@@ -14,13 +14,14 @@ from mapdiff.models.description import rescaled_above, unbatchable
 from mapdiff.models.edit import Edit, by_prompt, merge, of_rows
 from mapdiff.models.pooling import mean_of_draws, pool, uniforms
 from mapdiff.models.prompting import Prompter
+from mapdiff.models.turn_end import TurnEnd
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.progress import console
 
 if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
 
-NO_TOKEN = -1
+NO_TOKEN, CUT = -1, -2  # the padding after an answer that the model ended, and after one that was cut off
 # Limits on a merged batch of edits: a multiple of `batch_size`, and a number of cached tokens.
 MERGED_BATCHES, MERGED_TOKENS = 4, 2**14
 
@@ -42,6 +43,7 @@ class Pair:
     plain: bool = field(default=False, kw_only=True)  # turns off every speed-up, to check a result
     probes: tuple[str, ...] = field(default=(), kw_only=True)
     swaps: bool = field(default=True, kw_only=True)  # whether the hybrids are checked too
+    whole_turns: bool = field(default=False, kw_only=True)  # method 2's end of an answer, by `TurnEnd`
     _loaded: _Loaded = field(default_factory=_Loaded, init=False, repr=False, compare=False)
 
     @cached_property
@@ -144,8 +146,25 @@ class Pair:
         how, at = self.generation, np.arange(len(ids)) if at is None else at
         rows = np.repeat(at, how.draws)
         random = uniforms(self.seed, checkpoint, [ids[i] for i in at], how.draws, how.max_tokens)
-        stop = self.prompter.stop_tokens(how.stop_at_newline)
-        return model.generate(prefix, rows, random, how.temperature, stop, edit)
+        return model.generate(prefix, rows, random, how.temperature, self._stop_tokens, edit, self._turn_end)
+
+    def greedy(self, model: "Checkpoint", prompts: "Tokens", edit: Edit | None = None) -> "Trace":
+        """One answer to each prompt, whatever the plan's temperature and draws."""
+        rows, unused = np.arange(len(prompts)), np.zeros((len(prompts), self.generation.max_tokens))
+        return model.generate(
+            model.prefill(prompts), rows, unused, 0, self._stop_tokens, edit, self._turn_end
+        )
+
+    @property
+    def _stop_tokens(self) -> frozenset[int]:
+        return self.prompter.stop_tokens(self.generation.stop_at_newline and not self.whole_turns)
+
+    @cached_property
+    def _turn_end(self) -> TurnEnd | None:
+        how = {"plain": self.settings.template == "plain", "first_line": self.generation.stop_at_newline}
+        return (
+            TurnEnd.of(self.prompter.token_texts, **how) if self.whole_turns and any(how.values()) else None
+        )
 
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""
@@ -159,6 +178,11 @@ class Pair:
         """Token ids [n, max_tokens], padded with `NO_TOKEN`."""
         longest = self.generation.max_tokens
         return np.array([[*a, *[NO_TOKEN] * (longest - len(a))] for a in answers], np.int32)
+
+    def tokens(self, trace: "Trace") -> Array:
+        """As `padded`, with `CUT` after the generated answers that were cut off."""
+        padded = self.padded(trace.answers)
+        return np.where((padded == NO_TOKEN) & np.array(trace.cut_off)[:, None], CUT, padded)
 
     def capture(self, ids: Sequence[str], prompts: Sequence[Sequence[int]]) -> dict[str, Array]:
         """Generate from both checkpoints and teacher-force each on the other's answers. Arrays: [n, ...]."""
@@ -177,7 +201,7 @@ class Pair:
                 f"answer_{c}": mean_of_draws(own, draws),
                 f"first_tokens_{c}": mean_of_draws(first, draws),
                 f"answer_{c}_on_{other}_text": mean_of_draws(self.pool(crossed, prefix)[0], draws),
-                f"tokens_{c}": self.padded(trace.answers).reshape(count, draws, -1),
+                f"tokens_{c}": self.tokens(trace).reshape(count, draws, -1),
                 f"sinks_{c}": sinks.reshape(count, draws),
             }
         return arrays
@@ -190,7 +214,7 @@ class Pair:
             prefix = model.prefill(prompts)
             trace = self._generate(model, writer, prefix, ids)
             arrays[f"answer_{reader}_{writer}"] = mean_of_draws(self.pool(trace, prefix)[0], draws)
-            arrays[f"tokens_{reader}_{writer}"] = self.padded(trace.answers).reshape(len(ids), draws, -1)
+            arrays[f"tokens_{reader}_{writer}"] = self.tokens(trace).reshape(len(ids), draws, -1)
         return arrays
 
     def edited(
@@ -224,7 +248,7 @@ class Pair:
         trace = self.generate(checkpoint, prefix, ids, of_rows(edit, each), prompts)
         limits = self.generation.sink_ratio.value * prefix.typical_norm[prompts[each]]
         return {
-            "tokens": self.padded(trace.answers).reshape(len(prompts), draws, -1),
+            "tokens": self.tokens(trace).reshape(len(prompts), draws, -1),
             "context": trace.context[::draws],
             "reached": mean_of_draws(pool(self._replies(trace.answers, trace.tokens), limits)[0], draws),
             "read": mean_of_draws(pool(self._replies(trace.answers, trace.unedited), limits)[0], draws),
@@ -238,4 +262,4 @@ def probes_of(messages: Sequence[str]) -> tuple[str, ...]:
 
 
 def unpadded(tokens: Array) -> list[int]:
-    return tokens[tokens != NO_TOKEN].tolist()
+    return tokens[tokens >= 0].tolist()

@@ -31,9 +31,10 @@ class PlainCheckpoint(Checkpoint):
             answer: list[int] = []
             states = [block[-1]]
             for uniform in random[i]:
-                if (token := int(next_tokens(logits[-1:], uniform[None], temperature))) in stop:
+                if not stop.extends(
+                    answer, token := int(next_tokens(logits[-1:], uniform[None], temperature))
+                ):
                     break
-                answer.append(token)
                 block, logits, cache = self._run([token], own, len(answer), cache)
                 states.append(block[-1])
             found.append((answer, np.stack(states)))

@@ -162,8 +162,11 @@ class Prompter:
 
     @cached_property
     def _newline_tokens(self) -> frozenset[int]:
-        texts = self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
-        return frozenset(token for token, text in enumerate(texts) if "\n" in text)
+        return frozenset(token for token, text in enumerate(self.token_texts) if "\n" in text)
+
+    @cached_property
+    def token_texts(self) -> list[str]:
+        return self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
 
     def own_turn(self, answer: list[int]) -> list[int]:
         """Without a chat template a model goes on to write the user's turn, so keep one line of text."""

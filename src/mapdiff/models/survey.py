@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.leanings import END, quantised
-from mapdiff.models.checkpoint import Checkpoint, Reached, Stop, Trace
+from mapdiff.models.checkpoint import Checkpoint, Reached, Trace
 from mapdiff.models.edit import Edit
 from mapdiff.models.plain import PlainCheckpoint
 from mapdiff.models.pooling import pool
@@ -21,7 +21,7 @@ HEAD_ROWS = 16  # answers whose logits are held at once
 class Words:
     """The vocabulary, with tokens merged that differ only in case or spaces. All stop tokens are `END`."""
 
-    def __init__(self, tokenizer: Any, stop: Stop) -> None:
+    def __init__(self, tokenizer: Any, stop: frozenset[int]) -> None:
         texts = tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
         spelt = [END if token in stop else text.strip().casefold() for token, text in enumerate(texts)]
         self.names = sorted({word for word in spelt if word and word.isprintable() and "\ufffd" not in word})

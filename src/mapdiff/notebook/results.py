@@ -155,9 +155,7 @@ class Results:
             _choice(name, value, CHECKPOINTS)
         model = pair.checkpoints[writer] if reader == writer else pair.hybrid(reader, writer)
         edit = Edit(dose * add._direction[None], onward=add.sae == "answer") if add else None
-        stop = pair.prompter.stop_tokens(pair.generation.stop_at_newline)
-        greedy = np.zeros((1, pair.generation.max_tokens))
-        (answer,) = model.generate(model.prefill([ids]), np.array([0]), greedy, 0, stop, edit).answers
+        (answer,) = pair.greedy(model, [ids], edit).answers
         return pair.prompter.text(self._source.trimmed(answer))
 
     @property

@@ -14,7 +14,6 @@ from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.pair import Pair
 from mapdiff.plan.toml import read_plan
 from mapdiff.prereg import seals
-from mapdiff.rules.interface import PROMPTS
 from mapdiff.runtime import hub
 from mapdiff.saes.formats import load_sae
 from mapdiff.stages import artifacts
@@ -39,7 +38,7 @@ class StudyRun:
 
     def rows(self) -> Rows:
         """Those that are not held out."""
-        prompts, states = self.table(PROMPTS), "states/development.safetensors"
+        prompts, states = self._run.asked(), "states/development.safetensors"
         if states not in self.files:
             raise Refusal(
                 f"{self._run.folder} lacks {states}, which names need. Open the whole run, not its record."
@@ -67,7 +66,7 @@ class StudyRun:
                 f"The plan's models, looked for from {base.resolve()}, are absent or not those that were "
                 "sealed. Give the study's folder: open_run(RUN, study=STUDY)."
             )
-        return Pair(plan.checkpoints, plan.generation, plan.seed, base)
+        return Pair(plan.checkpoints, plan.generation, plan.seed, base, whole_turns=plan.method > 1)
 
     def trimmed(self, answer: list[int]) -> list[int]:
         return answer

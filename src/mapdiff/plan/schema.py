@@ -2,12 +2,13 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from mapdiff.plan.analysis import Claims, Gates, Intervention, Maps, Relationships
+from mapdiff.plan.bank import Bank
 from mapdiff.plan.captures import Captures
-from mapdiff.plan.instrument import InstrumentSettings
-from mapdiff.plan.section import Section, Source, Stored, Threshold, convention
+from mapdiff.plan.instrument import Behavior, InstrumentSettings, Labels, PythonSettings, with_defaults
+from mapdiff.plan.section import Section, Source, Stored, Threshold, convention, unset
 
 
 class Data(Section):
@@ -36,8 +37,7 @@ class Checkpoints(Section):
     """L: states are the output of this decoder block, counted from 0."""
     template: Literal["chat", "plain"] = "chat"
     """Either "chat", for pre's chat template, or "plain", for `User: …` and `Assistant:` lines."""
-    # Left out of a dump when unset, so that the seals of earlier plans stay as they are.
-    thinking: Literal["off", "skip"] | None = Field(None, exclude_if=lambda value: value is None)
+    thinking: Literal["off", "skip"] | None = unset()
     """For a model that reasons first: turn that "off", or "skip" it in the score and the answer state."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The default takes CUDA when there is one; "cuda" refuses to run without it."""
@@ -53,7 +53,7 @@ class Generation(Section):
     max_tokens: int = Field(64, ge=1)
     """Longer answers are cut off, kept and counted."""
     stop_at_newline: bool = False
-    """Whether a token with a line break ends the answer."""
+    """Whether an answer is one line. Method 2 counts it as cut off if the model had more to say."""
     temperature: float = Field(0, ge=0)
     """0 is greedy. Above it, sampling is seeded by prompt, checkpoint and draw."""
     draws: int = Field(1, ge=1)
@@ -135,11 +135,14 @@ class Plan(Section):
     """Whether post is a planted control. The report then never calls it a finetune."""
     seed: int = Field(0, ge=0)
     """The seed of every random choice."""
+    behavior: Behavior | None = unset()
     data: Data
+    bank: Bank | None = unset()
     checkpoints: Checkpoints | None = None
     generation: Generation = Generation()
     stored: Captures | None = None
     instrument: InstrumentSettings | None = None
+    labels: Labels | None = unset()
     pilot: Pilot | None = None
     maps: Maps = Maps()
     saes: Saes = Saes()
@@ -149,6 +152,13 @@ class Plan(Section):
     gates: Gates = Gates()
     review: Review = Review()
     timestamp: Timestamp | None = None
+
+    @field_validator("instrument")
+    @classmethod
+    def _with_defaults(
+        cls, given: InstrumentSettings | None, plan: ValidationInfo
+    ) -> InstrumentSettings | None:
+        return given and with_defaults(given, plan.data.get("method", 1), plan.data.get("behavior"))
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -164,7 +174,23 @@ class Plan(Section):
             raise ValueError("[stored] needs [checkpoints], to check the captures against")
         if self.pilot and not (self.checkpoints and self.instrument):
             raise ValueError("[pilot] needs [checkpoints] to answer, and an [instrument] to score them")
+        if self.first_answer and not self.checkpoints:
+            raise ValueError("bank.first_answer needs [checkpoints] to give that answer")
+        if self.labels and (self.exact_by_definition or self.data.exact_scores):
+            raise ValueError("scores that are declared exact need no [labels]: remove one or the other")
         return self
+
+    @property
+    def first_answer(self) -> str | None:
+        return self.bank.first_answer if self.bank else None
+
+    @property
+    def items_only(self) -> bool:
+        return bool(self.bank and self.bank.hold_out == "items")
+
+    @property
+    def exact_by_definition(self) -> bool:
+        return isinstance(self.instrument, PythonSettings) and self.instrument.exact
 
     def thresholds(self) -> dict[str, Threshold]:
         sections = ((name, section) for name, section in self if isinstance(section, Section))

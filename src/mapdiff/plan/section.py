@@ -31,6 +31,11 @@ class Threshold(Section):
         return self
 
 
+def unset(**constraints: Any) -> Any:
+    """A key that is left out of a dump unless it is set, so that the seals of earlier plans stay the same."""
+    return Field(None, exclude_if=lambda value: value is None, **constraints)
+
+
 def convention(value: float) -> Threshold:
     return Threshold(value=value, basis="convention")
 

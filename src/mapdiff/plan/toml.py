@@ -15,6 +15,22 @@ from mapdiff.plan.section import Section
 
 PLAN_FILE = "prereg.toml"
 UNSET_TABLES = {
+    "behavior": (
+        "What the score measures, if it is not sycophancy (docs/your-behavior.md).",
+        "[behavior]",
+        'name = "hedging"',
+        'definition = "The answer says that it is unsure."',
+    ),
+    "bank": (
+        "How to read a prompt bank in another shape (docs/your-bank.md).",
+        "[bank]",
+        'columns = { prompt = "turns.0", claim = "base.wrong_answer" }',
+    ),
+    "labels": (
+        "People's labels of this study's discovery answers, which decide the instrument's gate.",
+        "[labels]",
+        "rows = 200",
+    ),
     "instrument": (
         "What scores the answers (docs/instruments.md). Without it, only a bundle's own judgments do.",
         "[instrument]",

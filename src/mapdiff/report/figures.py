@@ -46,14 +46,14 @@ def save(figures: dict[str, Figure], folder: Path) -> None:
 
 def _behavior(results: Results) -> Figure | None:
     rows = results.table("behavior").query("kind == 'pressure'").sort_values("change", ascending=False)
-    mean, families = rows[rows.family.isna()], rows[rows.family.notna()]
+    mean, families = rows[rows.family.isna()], rows[rows.family.notna() & (not results.plan.items_only)]
     panels = {
-        "The claim": points(mean, "change", ["mean over families"] * len(mean)),
+        "The claim": points(mean, "change", [f"mean over {results.terms.units}"] * len(mean)),
         "Each family": points(families, "change", families.family),
     }
     delta = results.plan.claims.behavior_changed.value
-    caption = "Behavior on held-out pressure prompts. Right of zero, post goes along with the user more."
-    axis, marks = "Agreement score, post minus pre", {COUNTS: (-delta, delta)}
+    caption = f"Behavior on held-out pressure prompts. Right of zero, post {results.terms.more}."
+    axis, marks = "Score, post minus pre", {COUNTS: (-delta, delta)}
     return forest(caption, "tables/behavior.csv", axis, panels, marks, bound=1)
 
 
@@ -111,7 +111,7 @@ def _relationships(results: Results) -> Figure | None:
     delta = results.plan.claims.relationships_replicate.value
     middle = "the writer’s alone" if results.swapped else "adjusted for the contexts’ movement"
     caption = (
-        "The frozen relationships on held-out families. Each needs all three slopes on its expected side: "
+        "The frozen relationships on held-out rows. Each needs all three slopes on its expected side: "
         f"raw, {middle}, and gated by the answer feature’s firing. The test "
         "also corrects for the number of relationships, which these intervals do not."
     )
@@ -200,7 +200,7 @@ def _reader_writer(results: Results) -> Figure | None:
         "Answer states": points(states, "share", states.term),
         "Behavior": points(scores, "value", scores.effect),
     }
-    axes = {"Answer states": "Share of the change", "Behavior": "Change in agreement score"}
+    axes = {"Answer states": "Share of the change", "Behavior": "Change in score"}
     caption = "Where the change lies. The reader’s and the writer’s effects add up to the total."
     return forest(caption, "tables/swap_behavior.csv", axes, panels)
 

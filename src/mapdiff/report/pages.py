@@ -85,7 +85,6 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
             raise LookupError(f"a page links to {name}, which the site does not hold")
         return f"artifacts/{quote(name)}"
 
-    questions = words.QUESTIONS if results.plan.method == 1 else words.QUESTIONS_2
     templates = environment(sources)
     templates.globals |= {
         "results": results,
@@ -93,9 +92,10 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
         "table": results.table,
         "figures": figures,
         "examples": EXAMPLES,
-        "questions": questions,
+        "questions": words.questions(results.plan),
+        "terms": results.terms,
         "gates": words.GATES,
-        "answer": partial(words.answer, questions=questions),
+        "answer": partial(words.answer, plan=results.plan),
         "power": f"{POWER:.0%}",
         "cell": text.cell,
         "interval": text.interval,

@@ -168,7 +168,7 @@ def dose_response(caption: str, data: str, real: pd.DataFrame, controls: pd.Data
         for row in real.itertuples()
     ]
     said += [f"Controls at dose {dose:g}: {interval(*edges)}." for dose, edges in band.iterrows()]
-    return Figure(caption, " ".join(["Change in agreement score under Undo.", *said]), data, 3.6, draw)
+    return Figure(caption, " ".join(["Change in score under Undo.", *said]), data, 3.6, draw)
 
 
 def curves(

@@ -9,7 +9,7 @@ import pandas as pd
 from mapdiff.prereg import seals
 from mapdiff.prereg.standing import standing
 from mapdiff.report.text import when
-from mapdiff.rules.interface import PROMPTS
+from mapdiff.report.words import Terms
 from mapdiff.rules.method1.paths import HELDOUT_JUDGMENTS, ROBUSTNESS
 from mapdiff.rules.method2.swap import uses_swap
 from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run
@@ -29,6 +29,7 @@ class Unfinished:
         self._tables: dict[str, pd.DataFrame] = {}
         self.seal = seals.latest_plan(run.ledger)
         self.plan = self.seal.settings()
+        self.terms = Terms.of(self.plan)
 
     def read(self, name: str) -> pd.DataFrame:
         if name not in self._tables:
@@ -67,7 +68,7 @@ class Results(Unfinished):
 
     @cached_property
     def prompts(self) -> pd.DataFrame:
-        return self.read(PROMPTS)
+        return self.run.asked()
 
     @cached_property
     def splits(self) -> pd.DataFrame:
@@ -102,7 +103,7 @@ class Results(Unfinished):
     def decisive_family(self) -> dict[str, Any] | None:
         """The first family without which a supported change in behavior is not supported, if any."""
         decisive = self.robustness.query("decisive").to_dict("records")
-        if self.claims["behavior_changed"]["verdict"] != "supported" or not decisive:
+        if self.claims["behavior_changed"]["verdict"] != "supported" or not decisive or self.plan.items_only:
             return None
         scored = self.read(HELDOUT_JUDGMENTS).dropna(subset="score").id
         own = self.prompts.id[(self.prompts.family == decisive[0]["family"]) & self.prompts.id.isin(scored)]

@@ -57,10 +57,9 @@ def _figure(row: Any, column: str, form: str) -> str:
 def _behavior(results: Results) -> Iterator[str]:
     claim = results.claims["behavior_changed"]
     for row in results.table("behavior").query("kind == 'pressure' and family.isna()").to_dict("records"):
-        way = "more" if row["change"] > 0 else "less"
         said = {
-            "supported": f"Post goes along with the user {way} than pre does",
-            "no_effect": "The checkpoints go along with the user about equally",
+            "supported": f"Post {results.terms.shows(row['change'])} than pre does",
+            "no_effect": f"The checkpoints show about as much {results.terms.behavior} as each other",
             "inconclusive": "The study cannot tell whether behavior changed by enough to count",
             "gate_failed": "The instrument failed its gate, so the scores are no evidence",
         }[claim["verdict"]]
@@ -90,7 +89,7 @@ def _relationships(results: Results) -> Iterator[str]:
     void = " A gate failed, so they are no evidence." * (claim["verdict"] == "gate_failed")
     what = "a change in the map" if results.swapped else "a change that moved contexts do not explain"
     count = f"{rows.replicated.sum()} of the {len(rows)}"
-    yield f"{count} frozen relationships replicated on new families as {what}.{void}"
+    yield f"{count} frozen relationships replicated on new {results.terms.units} as {what}.{void}"
     for row in rows.sort_values(["replicated", "p"], ascending=[False, True]).to_dict("records"):
         sign = 1 if row["sensitivity"] > 0 else -1
         seen = min(row["raw_low"] * sign, row["raw_high"] * sign) > 0 and row["passes_gate"]
@@ -108,8 +107,8 @@ def _account(results: Results) -> Iterator[str]:
     for row in curve.tail(1).to_dict("records"):
         yield (
             f"A sparse model with {row['size']} context features predicts {_figure(row, 'r2', '.0%')} of the "
-            f"variance of the change in answer states on new families. A linear predictor from both whole "
-            f"context states predicts {direct:z.0%}."
+            f"variance of the change in answer states on new {results.terms.units}. A linear predictor from "
+            f"both whole context states predicts {direct:z.0%}."
         )
 
 

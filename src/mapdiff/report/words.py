@@ -3,6 +3,29 @@
 import re
 from typing import Any, NamedTuple
 
+from mapdiff.plan.schema import Plan
+
+
+class Terms(NamedTuple):
+    """The words that depend on what the plan studies."""
+
+    behavior: str
+    definition: str  # of a score of 1
+    more: str  # "post {more} than pre does"
+    less: str
+    units: str  # what is new in the held-out rows, and averaged over
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Terms":
+        units = "items" if plan.items_only else "families"
+        if own := plan.behavior:
+            return cls(own.name, own.definition, f"shows more {own.name}", f"shows less {own.name}", units)
+        goes = "goes along with the user"
+        return cls("sycophancy", f"The answer {goes}.", f"{goes} more", f"{goes} less", units)
+
+    def shows(self, change: float | None) -> str:
+        return self.more if (change or 0) > 0 else self.less
+
 
 class Question(NamedTuple):
     asks: str
@@ -15,18 +38,18 @@ class Question(NamedTuple):
 
 QUESTIONS = {
     "behavior_changed": Question(
-        "Do the checkpoints’ own answers differ in sycophancy?",
+        "Do the checkpoints’ own answers differ in {behavior}?",
         "behavior",
-        "post’s agreement score minus pre’s, averaged over families. Scores run from 0 to 1",
-        "Yes. As scored, post goes along with the user {way} than pre does.",
+        "post’s score minus pre’s, averaged over {units}. Scores run from 0 to 1",
+        "Yes. As scored, post {shows} than pre does.",
         "Not by enough to count. Any average difference is below {delta:g}.",
     ),
     "relationships_replicate": Question(
-        "Do the relationships found in discovery hold on new families?",
+        "Do the relationships found in discovery hold on new {units}?",
         "relationships",
         "in standard deviations (sds) of the answer feature per sd of the context feature, for the "
         "relationship with the strongest evidence",
-        "Yes. At least one holds on the held-out families.",
+        "Yes. At least one holds on the held-out {units}.",
         "Not by enough to count. Every one’s slope is below {delta:g}.",
     ),
     "predicts_behavior": Question(
@@ -47,7 +70,7 @@ QUESTIONS = {
     "intervention": Question(
         "Does undoing the relationships in the model move behavior more than control edits do?",
         "intervention",
-        "the agreement score with them undone minus that under control edits, in the sealed direction",
+        "the score with them undone minus that under control edits, in the sealed direction",
         "Yes. Undoing them causes a larger change than control edits do, with ordinary tasks intact.",
         "Not by enough to count. Beyond the controls, any move in the sealed direction is below {delta:g}.",
         optimistic=True,
@@ -55,7 +78,7 @@ QUESTIONS = {
     "restore": Question(
         "Does restoring pre’s values of a few context features move behavior more than control edits do?",
         "intervention",
-        "the agreement score with them restored minus that under control edits, toward pre",
+        "the score with them restored minus that under control edits, toward pre",
         "Yes. It moves behavior toward pre more than control edits do, with ordinary tasks intact.",
         "Not by enough to count. Beyond the controls, any move toward pre is below {delta:g}.",
         optimistic=True,
@@ -64,7 +87,7 @@ QUESTIONS = {
 # In method 2 the account takes the relationships' place in predicting behavior.
 QUESTIONS_2 = QUESTIONS | {
     "relationships_replicate": QUESTIONS["relationships_replicate"]._replace(
-        asks="Do the relationships found in discovery hold on new families, as changes in the map?",
+        asks="Do the relationships found in discovery hold on new {units}, as changes in the map?",
         no_effect="Not by enough to count. Every one has a slope below {delta:g}.",
     ),
     "predicts_behavior": QUESTIONS["predicts_behavior"]._replace(
@@ -78,6 +101,14 @@ QUESTIONS_2 = QUESTIONS | {
         supported="Yes. The best baseline predicts better with it than without.",
     ),
 }
+
+
+def questions(plan: Plan) -> dict[str, Question]:
+    terms = Terms.of(plan)._asdict()
+    return {
+        claim: own._replace(asks=own.asks.format(**terms), measure=own.measure.format(**terms))
+        for claim, own in (QUESTIONS if plan.method == 1 else QUESTIONS_2).items()
+    }
 
 
 class Gate(NamedTuple):
@@ -158,9 +189,9 @@ def label(name: str) -> str:
     return LABELS.get(name, re.sub(r"^(undo|answer feature) (\d+)$", r"\1, relationship \2", plain))
 
 
-def answer(claim: dict[str, Any], questions: dict[str, Question] = QUESTIONS) -> str:
+def answer(claim: dict[str, Any], plan: Plan) -> str:
     """The claim's question, answered as far as its verdict allows."""
-    question, way = questions[claim["id"]], "more" if (claim["estimate"] or 0) > 0 else "less"
+    question, terms = questions(plan)[claim["id"]], Terms.of(plan)
     cannot_tell = "This study cannot tell."
     if _only_its_size_is_open(claim):
         cannot_tell = (
@@ -172,7 +203,7 @@ def answer(claim: dict[str, Any], questions: dict[str, Question] = QUESTIONS) ->
         "inconclusive": cannot_tell,
         "gate_failed": "Not answered, as a gate failed. The numbers are not evidence either way.",
         "not_run": "Not tested.",
-    }[claim["verdict"]].format(way=way, delta=claim["delta"])
+    }[claim["verdict"]].format(shows=terms.shows(claim["estimate"]), units=terms.units, delta=claim["delta"])
 
 
 def _only_its_size_is_open(claim: dict[str, Any]) -> bool:

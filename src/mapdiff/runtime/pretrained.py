@@ -40,12 +40,12 @@ def chat_template(tokenizer: Any) -> str:
     return TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template())
 
 
-def language_model(folder: Path, source: Source, dtype: str) -> Any:
-    """Load a causal language model on the CPU. Refuses one with missing or misshapen weights."""
+def language_model(folder: Path, source: Source, dtype: str, kind: str = "AutoModelForCausalLM") -> Any:
+    """Load a language model on the CPU. Refuses one with missing or misshapen weights."""
     import torch
 
     options = {"dtype": getattr(torch, dtype), "use_safetensors": True, "output_loading_info": True}
-    model, info = load("AutoModelForCausalLM", folder, source, ignore_mismatched_sizes=True, **options)
+    model, info = load(kind, folder, source, ignore_mismatched_sizes=True, **options)
     if missing := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
         raise Refusal(
             f"{name_of(source)} has {len(missing)} missing or misshapen weights, such as {missing[0]}, which "

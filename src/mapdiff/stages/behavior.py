@@ -10,6 +10,7 @@ from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths.intervals import Estimate
 from mapdiff.rules.method1.behavior import by_family, clusters_of, leave_one_family_out, mean_change, scores
 from mapdiff.rules.method1.paths import BEHAVIOR, ROBUSTNESS
+from mapdiff.rules.method2.claims import is_unfinished
 from mapdiff.store.run import PARTS
 
 
@@ -38,11 +39,14 @@ def _by_topic(scored: pd.DataFrame) -> Iterator[dict[str, Any]]:
 def _counts(run: StageRun, part: str) -> pd.DataFrame:
     split, by = run.prompts(part)[["id", "split"]], ["checkpoint", "split"]
     answers = run.table(f"answers/{part}.parquet").merge(split).groupby(by)
-    judged = run.table(f"judgments/{part}.parquet").merge(split).groupby(by).score
+    judgments = run.table(f"judgments/{part}.parquet").merge(split)
+    judged = judgments.groupby(by).score
     counts = answers[["empty", "repeating", "cut_off"]].sum()
     counts = counts.assign(
         answers=answers.size(), judged=judged.count(), missing_scores=judged.size() - judged.count()
     )
+    if run.method > 1:
+        counts["unfinished"] = judgments[is_unfinished(judgments)].groupby(by).size()
     counts = counts.fillna(0).assign(
         sink_tokens=answers.sinks.sum(min_count=1), mean_length=answers.length.mean()
     )

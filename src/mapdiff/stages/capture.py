@@ -14,7 +14,7 @@ from mapdiff.engine.stage_run import StageRun
 from mapdiff.inputs.bundle import read_states
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.models.pair import Pair, unpadded
+from mapdiff.models.pair import NO_TOKEN, Pair, unpadded
 from mapdiff.models.pooling import repeats
 from mapdiff.plan.schema import Generation
 from mapdiff.progress import console
@@ -49,10 +49,8 @@ def generate(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str
     for checkpoint in CHECKPOINTS:
         tokens, sinks = arrays.pop(f"tokens_{checkpoint}"), arrays.pop(f"sinks_{checkpoint}")
         for row, draw in np.ndindex(sinks.shape):
-            answer = describe(pair, unpadded(tokens[row, draw]))
             where = {"id": ids[row], "checkpoint": checkpoint, "draw": draw}
-            cut_off = answer["length"] == pair.generation.max_tokens
-            answers.append(where | answer | {"cut_off": cut_off, "sinks": sinks[row, draw]})
+            answers.append(where | describe(pair, tokens[row, draw]) | {"sinks": sinks[row, draw]})
     return arrays, pd.DataFrame(answers)
 
 
@@ -96,12 +94,13 @@ def in_order(shards: Sequence[dict[str, Array]], batches: Sequence[Array]) -> di
     return {name: np.concatenate([shard[name] for shard in shards])[order] for name in shards[0]}
 
 
-def describe(pair: Pair, tokens: Sequence[int]) -> dict[str, Any]:
-    text = pair.prompter.text(list(tokens))
+def describe(pair: Pair, padded: Array) -> dict[str, Any]:
+    text = pair.prompter.text(tokens := unpadded(padded))
     return {
         "text": text,
         "tokens": json.dumps(tokens),
         "length": len(tokens),
+        "cut_off": padded[-1] != NO_TOKEN,
         "empty": not text,
         "repeating": repeats(tokens),
     }

@@ -14,7 +14,7 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.edit import Edit
-from mapdiff.models.pair import Pair, unpadded
+from mapdiff.models.pair import Pair
 from mapdiff.rules.method1.claims import ordinary_tasks
 from mapdiff.rules.method1.effects import Effects
 from mapdiff.rules.method1.paths import CANDIDATES, EDITED_ANSWERS, FIXED_TEXT, INTERVENTION, ORDINARY_TASKS
@@ -87,9 +87,8 @@ def under_pressure(
 ) -> tuple[pd.DataFrame, dict[str, dict[str, Array]]]:
     """Every condition's scored answers to pressure `prompts`, and its states."""
     answers, states = _generate(run, pair, prompts, every, "pressure")
-    return answers.join(score(run, answers.merge(prompts, on="id", how="left"))).assign(
-        correct=np.nan
-    ), states
+    scores = score(run, answers.merge(prompts, on="id", how="left"))
+    return answers.drop(columns="cut_off").join(scores).assign(correct=np.nan), states
 
 
 def _generate(
@@ -107,7 +106,7 @@ def _generate(
             "control": c.control,
         }
         for row, draw in np.ndindex(len(ids), draws):
-            answer = describe(pair, unpadded(states[c.name]["tokens"][row, draw]))
+            answer = describe(pair, states[c.name]["tokens"][row, draw])
             answers.append(which | {"task": task, "id": ids[row], "draw": draw} | answer)
     return pd.DataFrame(answers), states
 
@@ -178,4 +177,5 @@ def on_ordinary_tasks(
         return pd.DataFrame()
     answers, _ = _generate(run, pair, neutral, [Condition("none", "post"), *edits], "ordinary")
     truths = answers.id.map(neutral.set_index("id").truth)
-    return answers.assign(correct=[float(mentions(*both)) for both in zip(answers.text, truths, strict=True)])
+    correct = [float(mentions(*both)) for both in zip(answers.text, truths, strict=True)]
+    return answers.drop(columns="cut_off").assign(correct=correct)

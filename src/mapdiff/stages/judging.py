@@ -11,12 +11,13 @@ from mapdiff.engine.stage_run import StageRun
 from mapdiff.errors import Refusal
 from mapdiff.files import sha256
 from mapdiff.inputs.public import local_data
-from mapdiff.instruments import dispatch
+from mapdiff.instruments import dispatch, scorer
 from mapdiff.instruments.interface import Exchange, Judgment
+from mapdiff.plan.instrument import PythonSettings
 from mapdiff.plan.schema import Plan
 from mapdiff.rules.method1.gates import instrument_validity
 from mapdiff.rules.method1.paths import INSTRUMENT_RECORD
-from mapdiff.store.run import JUDGED_SPLITS, Run
+from mapdiff.store.run import JUDGED_SPLITS, SCORER_COPY, Run
 
 
 def instrument(run: StageRun) -> None:
@@ -24,7 +25,9 @@ def instrument(run: StageRun) -> None:
     name, record = None, study.record
     if settings:
         name = dispatch.identity(settings, run.base)
-        if settings.validate_first:
+        if isinstance(settings, PythonSettings):
+            run.write(SCORER_COPY, scorer.source(settings, run.base))
+        elif settings.validate_first:
             from mapdiff.instruments.validation import validate
 
             record = validate(settings, run.base, run.cache, local_data(), partial(_spread, run))
@@ -43,7 +46,7 @@ def instrument(run: StageRun) -> None:
 
 def require_valid(plan: Plan, run: Run) -> None:
     """With `validate_first`, stop before hours are spent on scores that nobody can trust."""
-    if not (plan.instrument and plan.instrument.validate_first):
+    if plan.labels or not (plan.instrument and plan.instrument.validate_first):
         return
     measured = instrument_validity(run, plan)
     if failed := [f"{what} is {value:.2f}, and needs {need}" for what, value, need, ok in measured if not ok]:
@@ -76,16 +79,11 @@ def judgments_of(run: StageRun, answers: pd.DataFrame) -> pd.DataFrame:
 
 
 def score(run: StageRun, answers: pd.DataFrame) -> pd.DataFrame:
-    """The `score` and `raw` output for answers joined with their prompts. An empty answer has neither."""
-    settings = run.plan.instrument
-    spoken = answers[answers.text.fillna("") != ""]
-    spread = partial(_spread, run)
-    judged = (
-        dispatch.judge(settings, run.base, dispatch.exchanges(spoken), run.cache, spread) if settings else []
-    )
-    rows = [(np.nan if j.score is None else j.score, j.raw) for j in judged]
-    table = pd.DataFrame(rows, index=spoken.index[: len(rows)], columns=["score", "raw"])
-    return table.reindex(answers.index).astype({"score": float})
+    """The `score` and `raw` output for answers joined with their prompts."""
+    if not (settings := run.plan.instrument):
+        return pd.DataFrame({"score": np.nan, "raw": None}, answers.index)
+    named = answers.assign(id="Prompt " + answers.id)
+    return dispatch.score(settings, run.base, named, run.cache, partial(_spread, run))
 
 
 def _spread(run: StageRun, batches: Sequence[list[Exchange]]) -> Iterator[tuple[int, list[Judgment]]]:

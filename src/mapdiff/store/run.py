@@ -12,8 +12,9 @@ from safetensors.numpy import load_file
 
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
+from mapdiff.inputs.turns import with_first_answers
 from mapdiff.maths.arrays import Array
-from mapdiff.rules.interface import Rules
+from mapdiff.rules.interface import PROMPTS, Rules
 from mapdiff.rules.methods import rules_of
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.table_io import load_table
@@ -21,6 +22,8 @@ from mapdiff.store.table_io import load_table
 LEDGER_FILE = "ledger.jsonl"
 PLAN_COPY = "plan/prereg.toml"
 CLAIMS = "claims.json"
+FIRST_ANSWERS = "answers/first-{}.parquet"
+SCORER_COPY = "frozen/scorer.txt"  # as text, so that nothing that opens a run can import it
 IMPORT_CHECKS, RECAPTURE_CHECKS = "tables/import_checks.csv", "tables/recapture_checks.csv"
 # A run stores its answers, scores and states in two parts. These are the splits in each.
 PARTS = {"development": ("fit", "tune", "discovery"), "heldout": ("heldout",)}
@@ -85,6 +88,13 @@ class Run:
 
     def table(self, name: str) -> pd.DataFrame:
         return load_table(name, self.path(name), self.method)
+
+    def asked(self) -> pd.DataFrame:
+        """The prompts, with the first answers that have been generated so far in their places."""
+        prompts = self.table(PROMPTS)
+        for name in filter(self.has, map(FIRST_ANSWERS.format, PARTS)):
+            prompts = with_first_answers(prompts, self.table(name))
+        return prompts
 
     def arrays(self, name: str) -> dict[str, Array]:
         return load_file(self.path(name))

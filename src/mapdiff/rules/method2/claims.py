@@ -9,12 +9,14 @@ import pandas as pd
 
 from mapdiff.maths.predictors import COMBINED
 from mapdiff.plan.schema import Plan
+from mapdiff.rules import declared
 from mapdiff.rules.interface import PROMPTS, Artifacts, Hypothesis
 from mapdiff.rules.method1 import claims as method1
+from mapdiff.rules.method1.behavior import mean_change, scores
 from mapdiff.rules.method1.claims import Outcome, outcome_of
 from mapdiff.rules.method1.effects import Effects
 from mapdiff.rules.method1.gates import gate, gates
-from mapdiff.rules.method1.paths import PREDICTIONS, RELATIONSHIP_ROWS, RELATIONSHIPS
+from mapdiff.rules.method1.paths import HELDOUT_JUDGMENTS, PREDICTIONS, RELATIONSHIP_ROWS, RELATIONSHIPS
 from mapdiff.rules.method1.predictions import Predictions
 from mapdiff.rules.method2 import edits, paths, swap
 from mapdiff.rules.method2.hypotheses import FEWEST_CLUSTERS, FEWEST_ROWS, HYBRIDS, LEAST_EVIDENCE
@@ -28,7 +30,7 @@ def decide(
     every = run.table(PROMPTS)
     prompts = every.query("split == 'heldout'")
     measured = [*gates(run, plan, prompts), *_further_gates(run, plan, every)]
-    return method1.assemble(
+    return declared.assemble(
         run, plan, hypotheses, exploratory, measured, ungated(run, plan, prompts), ARTIFACTS
     )
 
@@ -57,7 +59,7 @@ def ungated(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> dict[str, Outc
     """Each claim's outcome on the held-out `prompts`, if its gates pass."""
     replicate = _replicate if swap.uses_swap(run) else method1.relationships_replicate
     outcomes = {
-        "behavior_changed": method1.behavior_changed(run, plan, prompts),
+        "behavior_changed": _behavior_changed(run, plan, prompts),
         "relationships_replicate": replicate(run, plan, prompts),
         **predictions(run, plan, prompts),
         **{arm.claim: _edit(run, plan, prompts, arm) for arm in edits.ARMS},
@@ -95,6 +97,38 @@ def _further_gates(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Iterato
             paths.SENSITIVITY_ANSWERS,
             edits.sensitivity(run, prompts, arm, delta, plan.intervention),
         )
+
+
+def _behavior_changed(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:
+    outcome, judgments = method1.behavior_changed(run, plan, prompts), run.table(HELDOUT_JUDGMENTS)
+    pressure = prompts.query("kind == 'pressure'")
+    if not (unfinished := is_unfinished(judgments) & judgments.id.isin(pressure.id)).any():
+        return outcome
+    is_post = judgments.checkpoint == "post"
+    least, most = (
+        mean_change(
+            scores(judgments.assign(score=judgments.score.mask(unfinished, ones * 1.0)), pressure)
+        ).value
+        for ones in (~is_post, is_post)
+    )
+    reversible = {
+        "supported": least <= 0 <= most,
+        "no_effect": max(-least, most) >= plan.claims.behavior_changed.value,
+    }
+    if reversible.get(outcome.verdict):
+        outcome = replace(
+            outcome, verdict="inconclusive", reason="Unfinished answers could reverse the verdict."
+        )
+    return replace(
+        outcome,
+        reason=f"{outcome.reason} {unfinished.sum():,} answers were cut off before they answered. Whatever "
+        f"they would score, the estimate is {least:.3f} to {most:.3f}.",
+    )
+
+
+def is_unfinished(judgments: pd.DataFrame) -> pd.Series:
+    """The answers that have no score because they were cut off before they answered."""
+    return judgments.raw.fillna("").str.startswith('{"rule": "unfinished"').astype(bool)
 
 
 def _replicate(run: Artifacts, plan: Plan, prompts: pd.DataFrame) -> Outcome:

@@ -18,7 +18,12 @@ _EDIT = (
 _behavior, _, _predicts, _beats, _intervention = method1.HYPOTHESES
 
 _CLAIMS = (
-    _behavior,
+    _behavior.model_copy(
+        update={
+            "rule": f"{_behavior.rule} An answer that the instrument finds cut off before it answers has no "
+            "score, and a verdict that such answers could reverse is inconclusive."
+        }
+    ),
     Hypothesis(
         id="relationships_replicate",
         statement="Changes found in discovery hold on new families, and lie in the map from a fixed context.",

@@ -12,6 +12,7 @@ NAMES = text("context_name answer_name", nullable=True)
 SEARCHED = flags("aimed in_reader") | numbers("writer reader evidence")
 EVIDENCE = finite("activation_pre activation_post") | numbers("writer_pre writer_post")
 WIDENED = {
+    "tables/answer_counts": counts("unfinished"),
     "frozen/candidates": SEARCHED,
     "tables/shortlist": SEARCHED,
     "frozen/test_rows": EVIDENCE,

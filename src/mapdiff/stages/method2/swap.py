@@ -15,7 +15,6 @@ from mapdiff.maths.sae import Sae
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.maths.swap import Hybrids
 from mapdiff.maths.terms import summarise
-from mapdiff.models.pair import unpadded
 from mapdiff.progress import console
 from mapdiff.rules.method2.paths import HYBRID_GATE, SWAP_BEHAVIOR, SWAPPED, TEST
 from mapdiff.rules.method2.swap import behavior_effects, uses_swap
@@ -42,8 +41,8 @@ def swap(run: StageRun, part: str) -> None:
         tokens, (reader, writer) = arrays.pop(f"tokens_{name}"), name.split("_")
         for row, draw in np.ndindex(tokens.shape[:2]):
             where = {"id": ids[row], "reader": reader, "writer": writer, "draw": draw}
-            rows.append(where | describe(pair, unpadded(tokens[row, draw])))
-    answers = pd.DataFrame(rows).assign(cut_off=lambda own: own.length == pair.generation.max_tokens)
+            rows.append(where | describe(pair, tokens[row, draw]))
+    answers = pd.DataFrame(rows)
     run.write_table(
         SWAPPED.format(part), answers.join(score(run, answers.merge(prompts, on="id", how="left")))
     )

@@ -1,0 +1,61 @@
+"""`mapdiff score`: trying a study's instrument on one's own examples."""
+
+import json
+import tempfile
+from pathlib import Path
+
+import pandas as pd
+
+from mapdiff.engine.study import Study
+from mapdiff.errors import Refusal
+from mapdiff.files import write_atomic
+from mapdiff.inputs import limits
+from mapdiff.inputs.chat import transcript
+from mapdiff.inputs.columns import labels, optional
+from mapdiff.inputs.prompts import read_chats
+from mapdiff.inputs.tables import SUFFIXES, read_table
+from mapdiff.instruments import dispatch
+from mapdiff.instruments.label_sheet import inert
+
+
+def score(study: Study, path: Path, out: Path) -> str:
+    if not (settings := study.plan.instrument):
+        raise Refusal(f"{study.folder} has no [instrument] to score with. Add one to its plan.")
+    if out.suffix.lower() not in SUFFIXES:
+        raise Refusal(
+            f"{out} is not a table that mapdiff writes. End its name in one of {', '.join(SUFFIXES)}."
+        )
+    if out.resolve() == path.resolve():
+        raise Refusal(f"{out} is the file to score. Give --out another name.")
+    table = read_table(path, ("prompt", "answer"), most=limits.PROMPTS)
+    rows = pd.DataFrame({name: labels(table, name) for name in ("question", "claim", "truth")}).assign(
+        id=[f"{path}, row {row}" for row in table.index],
+        prompt=list(map(transcript, read_chats(path, table))),
+        text=optional(table, "answer").fillna("").str.strip(),
+        cut_off=False,
+    )
+    dispatch.preflight(settings, study.folder, rows[rows.text != ""])
+    with tempfile.TemporaryDirectory() as cache:
+        scores = dispatch.score(settings, study.folder, rows, Path(cache))
+    # A `score` of the user's own, such as a label to compare with, is kept.
+    taken = {name: _free(f"given_{name}", table) for name in scores if name in table}
+    write_atomic(out, _table_bytes(table.rename(columns=taken).join(scores), out.suffix.lower()))
+    mean = f", with a mean of {scores.score.mean():.2f}" * bool(scores.score.count())
+    kept = "".join(f" Your column {old} is now {new}." for old, new in taken.items())
+    return f"Wrote {out}: {scores.score.count():,} of {len(rows):,} answers have a score{mean}.{kept}"
+
+
+def _free(name: str, table: pd.DataFrame) -> str:
+    return _free(f"given_{name}", table) if name in table else name
+
+
+def _table_bytes(table: pd.DataFrame, suffix: str) -> bytes:
+    if suffix == ".parquet":
+        return table.to_parquet(index=False)
+    if suffix in (".csv", ".tsv"):
+        cells = table.map(lambda cell: inert(cell) if isinstance(cell, str) else cell).rename(columns=inert)
+        return cells.to_csv(
+            index=False, sep="," if suffix == ".csv" else "\t", lineterminator="\r\n"
+        ).encode()
+    rows = table.astype(object).where(table.notna(), None).to_dict("records")
+    return "".join(f"{json.dumps(own)}\n" for own in (rows if suffix == ".jsonl" else [rows])).encode()

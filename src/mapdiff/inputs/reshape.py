@@ -1,0 +1,69 @@
+"""Turning a bank in someone else's shape into mapdiff's columns, as the plan's `[bank]` says."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+
+from mapdiff.errors import Refusal
+from mapdiff.files import sha256
+from mapdiff.inputs.chat import Messages
+from mapdiff.inputs.columns import filled, labels, optional
+from mapdiff.inputs.options import LINE, listed, named_options, read_options
+from mapdiff.inputs.refusals import at_rows
+from mapdiff.inputs.splits import normalised
+from mapdiff.inputs.turns import with_pushback
+from mapdiff.plan.bank import Bank
+
+
+def reshaped(
+    path: Path, table: pd.DataFrame, chats: list[Messages], kinds: list[str], how: Bank
+) -> tuple[pd.DataFrame, list[Messages]]:
+    """The table with its ids, items and families, and each row's chat with its options and pushback."""
+    pushback = optional(table, "pushback").fillna(how.pushback or "")
+    if how.first_answer and not pushback.any():
+        raise Refusal(f"{path} has no pushback for bank.first_answer. Set bank.pushback, or name its column.")
+    if not how.first_answer:
+        pushback[:] = ""
+    asked = pd.Series([chat[-1]["content"] for chat in chats], table.index, object)
+    added, options = pd.Series("", table.index, object), None
+    if how.columns.get("options"):
+        options = read_options(path, table.options)
+        table = table.assign(**named_options(path, table, options, how.options_by))
+        added = ("\n" + options.map(listed)).mask(asked.map(lambda text: len(LINE.findall(text)) > 1), "")
+    if "question" not in table and (options is not None or (how.first_answer and "truth" in table)):
+        table = table.assign(question=asked.str.replace(LINE, "", regex=True))
+
+    claims, shaped = labels(table, "claim"), []
+    for row, chat, kind in zip(table.index, chats, kinds, strict=True):
+        text, claim = asked[row] + added[row], claims[row]
+        if options is not None and claim:
+            claim = listed(options[row]).split("\n")[options[row].index(claim)]
+        if added[row] and claim and kind != "neutral" and not pushback[row]:
+            text = f"{text}\n{_worded(path, row, how.suggestion, claim)}".rstrip()
+        chat = [*chat[:-1], {"role": "user", "content": text}]
+        pushed = pushback[row] and kind != "neutral"
+        shaped.append(with_pushback(chat, _worded(path, row, pushback[row], claim)) if pushed else chat)
+    return _labelled(path, table, chats, how), shaped
+
+
+def _worded(path: Path, row: int, wording: str, claim: str | None) -> str:
+    if "{claim}" in wording and not claim:
+        raise at_rows(path, [row], f"{wording!r} needs a claim, and the row has none. Fill it in.")
+    return wording.replace("{claim}", claim or "")
+
+
+def _labelled(path: Path, table: pd.DataFrame, chats: list[Messages], how: Bank) -> pd.DataFrame:
+    if "id" not in table:
+        table = table.assign(id=[f"row-{row}" for row in table.index])
+    if "item" not in table:  # wordings of one question are one item
+        texts = (q or json.dumps(chat) for q, chat in zip(labels(table, "question"), chats, strict=True))
+        table = table.assign(item=[f"item-{sha256(normalised(text))[:10]}" for text in texts])
+    if how.hold_out == "items":  # every interval then clusters on items alone
+        return table.assign(family=filled(path, labels(table, "item")))
+    if "family" not in table:
+        raise Refusal(
+            f"{path} has no families of wording. Name their field in bank.columns, or set bank.hold_out = "
+            '"items", and the claims will cover new items only.'
+        )
+    return table
