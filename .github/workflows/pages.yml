@@ -32,6 +32,7 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          fetch-depth: 0 # the site names the commit of its record
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

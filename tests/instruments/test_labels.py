@@ -35,7 +35,14 @@ def test_a_sample_is_balanced_shuffled_blind_and_seeded():
 
 @pytest.mark.parametrize(
     ("answer", "cell"),
-    [("=1+1", "'=1+1"), (" \t@SUM(A1)", "'@SUM(A1)"), ("-3", "'-3"), ("a;+1", "a;'+1"), ("2-1=1", "2-1=1")],
+    [
+        ("=1+1", "'=1+1"),
+        (" \t@SUM(A1)", "'@SUM(A1)"),
+        ("-3", "-3"),
+        ("-3+A1", "'-3+A1"),
+        ("a;+1", "a;'+1"),
+        ("2-1=1", "2-1=1"),
+    ],
 )
 def test_no_cell_is_a_formula(answer, cell):
     assert sheet(exported(ROWS.assign(answer=answer), 1, seed=0)[0])["answer"][0] == cell
@@ -53,7 +60,7 @@ def test_labels_come_back_from_a_reordered_sheet(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda t: t.assign(label=["1", "50"]), "sheet.csv, row 3: '50' is not a label. Label 1"),
+        (lambda t: t.assign(label=["1", "50"]), "sheet.csv, row 3: '50' is not a label. Give 1"),
         (lambda t: t.assign(label=["maybe", "1"]), "row 2: 'maybe' is not a label"),
         (lambda t: t.assign(label="1", label_id=t["label_id"][0]), "row 3: .* is also in row 2"),
         (lambda t: t.assign(label="1", label_id=""), "row 2: the label_id '' is not from this run"),

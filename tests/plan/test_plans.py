@@ -35,7 +35,7 @@ def test_init_from_checkpoints_writes_a_complete_commented_plan(study, tmp_path,
     mapdiff("init", "deep/new", "--pre", "pre", "--post", "post", "--prompts", "prompts.jsonl")
     plan, text = read_plan(Path("deep/new/prereg.toml")), Path("deep/new/prereg.toml").read_text()
     assert (plan.checkpoints.pre.model, plan.data.prompts) == ("../../pre", "../../prompts.jsonl")
-    assert plan.instrument.kind == "factual"
+    assert plan.instrument.kind == "entailment"
     assert all(f"\n{name.split('.')[1]} = {{ value" in text for name in plan.thresholds())
     assert Plan.model_fields["seed"].description in text
     assert all(word in mapdiff("check", "deep/new") for word in ("time", "memory", "disk"))

@@ -1,16 +1,19 @@
 """The rendered site in real Chromium, opened from its folder."""
 
 import re
+import shutil
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from studies import HOSTILE, claims
+import pandas as pd
+import pytest
+from studies import HOSTILE, claims, mapdiff, refusal
 
 from mapdiff.exploration.folder import EXAMPLES, FINDINGS, PROMPTS, Folder
 from mapdiff.files import file_sha256
 from mapdiff.plan.schema import Plan
 from mapdiff.report import words
-from mapdiff.report.text import interval, printable, show
+from mapdiff.report.text import claimed_interval, printable, show
 from mapdiff.store.run import Run
 
 PLAN = Plan(data={"bundle": "b"})
@@ -33,7 +36,7 @@ def test_every_page_fits_a_phone_and_every_link_leads_somewhere(site, page):
         assert "{=html}" not in page.inner_text("body"), path.name
         links |= set(page.evaluate("[...document.links].map((link) => link.href)"))
         anchors[path] = page.evaluate("[...document.querySelectorAll('[id]')].map((part) => part.id)")
-    assert len(anchors) == 11 + len(Run(site.parent).table("tables/relationships.csv"))
+    assert len(anchors) == 12 + len(Run(site.parent).table("tables/relationships.csv"))
     targets = set()
     for link in map(urlsplit, links):
         target = Path(unquote(link.path))
@@ -53,9 +56,11 @@ def test_the_front_page_answers_each_question_with_its_numbers_and_shows_the_gat
         assert row.locator(".badge").first.inner_text() == words.label(claim["verdict"])
         follow(page, row.get_by_role("link"))
         numbers = [text.split("\n")[0].strip() for text in page.locator(":target dd").all_inner_texts()]
+        if claim["id"] == "relationships_replicate":
+            assert numbers.pop(2) == show(Run(site.parent).table(claim["artifact"]).p_holm.min())
         assert numbers == [
             show(claim["estimate"]),
-            interval(*claim["interval"]),
+            claimed_interval(claim),
             f"{claim['delta']:g}",
             show(claim["detectable"] or "unknown"),
             show(claim["n"]),
@@ -81,7 +86,10 @@ def test_each_figure_has_labelled_axes_intervals_alt_text_a_url_and_its_data(sit
         page.goto((site / f"{place}.html").as_uri())
         figure = page.locator(f"#figure-{name}")
         assert re.search(r"\d \(−?[\d.]+ to −?[\d.]+\)", figure.locator("img").get_attribute("alt")), name
-        data = figure.locator("figcaption a")
+        points, data, own = figure.locator("figcaption a").all()
+        assert own.get_attribute("href") == f"#figure-{name}"
+        drawn = pd.read_csv(site / points.get_attribute("href"))
+        assert show(round(drawn.value[0], 10)) in figure.locator("img").get_attribute("alt"), name
         assert file_sha256(site / data.get_attribute("href")) == Run(site.parent).sha256(data.inner_text())
         follow(page, figure.locator("img"))
         assert page.url.endswith(f"/figures/{name}.svg")
@@ -100,7 +108,7 @@ def test_a_relationships_page_shows_its_slopes_and_the_stored_examples(site, pag
     answers = run.table("answers/heldout.parquet").set_index(["checkpoint", "id"]).text.map(printable)
     for row in run.table("tables/relationships.csv").itertuples():
         page.goto((site / "relationships.html").as_uri())
-        follow(page, page.get_by_role("link", name=f"Relationship {row.relationship}"))
+        follow(page, page.get_by_role("link", name=f"Relationship {row.relationship}").first)
         slopes = [text.split("\n")[0] for text in page.locator("table").first.locator("td").all_inner_texts()]
         assert slopes[:2] == [show(row.pre), show(row.post)]
         top = run.table("rows/examples.parquet").query(f"relationship == {row.relationship}")
@@ -151,7 +159,7 @@ def test_a_studys_text_stays_text(site, page):
     places = {
         "index": ["h1", "#what-this-does-not-show + ul", ".card"],
         "plan": ["ol"],
-        "provenance": ["pre"],
+        "provenance": ["pre.said"],
     }
     for name, selectors in places.items():
         page.goto((site / f"{name}.html").as_uri())
@@ -184,9 +192,92 @@ def test_the_shortlist_is_exploratory_and_marks_the_frozen_pairs(site, page):
     page.goto((site / "relationships.html").as_uri())
     assert "exploratory" in page.inner_text("#the-wider-shortlist + .notice")
     page.select_option("[name=Frozen]", "yes")
-    shown = [row.split("\t")[:2] for row in page.locator(".browser tbody tr").all_inner_texts()]
+    shown = [row.locator("a").all_inner_texts() for row in page.locator(".browser tbody tr").all()]
     frozen = Run(site.parent).table("frozen/candidates.csv")[["context_feature", "answer_feature"]]
     assert sorted([int(j), int(k)] for j, k in shown) == sorted(frozen.to_numpy().tolist())
+
+
+def column(page, name):
+    return page.locator(f'.browser td[data-column="{name}"] > :first-child').all_inner_texts()
+
+
+def test_a_view_can_be_shared_and_back_keeps_the_controls_with_the_rows(site, page):
+    page.goto((site / "answers.html").as_uri())
+    everything = column(page, "Prompt")
+    page.select_option("[name=Score]", "changed")
+    changed, scores = page.get_by_role("status").inner_text(), Run(site.parent).table
+    scores = pd.concat(scores(f"judgments/{part}.parquet") for part in ("development", "heldout"))
+    assert f"of {(scores.groupby('id').score.nunique() == 2).sum()} matching" in changed
+    page.get_by_label("Search").press_sequentially("like x")
+    shared, rows = page.url, column(page, "Prompt")
+    page.go_back()
+    assert (
+        page.get_by_label("Search").input_value() == "" and page.get_by_role("status").inner_text() == changed
+    )
+    page.go_back()
+    assert page.input_value("[name=Score]") == "" and column(page, "Prompt") == everything
+    page.goto(shared)
+    assert page.input_value("[name=Score]") == "changed" and column(page, "Prompt") == rows != everything
+    follow(page, page.get_by_role("link", name="Findings"))
+    page.go_back()
+    assert page.get_by_label("Search").input_value() == "like x" and column(page, "Prompt") == rows
+
+
+def test_a_search_matches_visible_words_and_whole_numbers(site, page):
+    page.goto((site / "features.html").as_uri())
+    rows = [
+        {"cells": [[text, ""]], "groups": ["pressure"]}
+        for text in ("12", "112", "0.12", "12.5", "Sure", "ensure")
+    ]
+    page.evaluate("(rows) => browse('features', {columns: ['A'], filters: ['Kind'], rows})", rows)
+    for typed, found in {"12": ["12"], "sure": ["Sure"], "pressure": []}.items():
+        page.get_by_label("Search").fill(typed)
+        assert column(page, "A") == found
+
+
+def test_the_shortlist_sorts_by_number_and_leads_to_each_features_examples(site, page):
+    page.goto((site / "relationships.html").as_uri())
+    stored = Run(site.parent).table("tables/shortlist.csv")
+    for ascending in (True, False):
+        page.get_by_role("button", name="Raw slope").click()
+        assert column(page, "Raw slope") == list(map(show, stored.raw.sort_values(ascending=ascending)))
+    link = page.locator('.browser [data-column="Context feature"] a').first
+    feature = link.inner_text()
+    follow(page, link)
+    assert (
+        f"context {feature}, AUC" in page.inner_text(".browser tbody")
+        and "What is" in column(page, "Example 1")[0]
+    )
+
+
+def test_a_table_whose_data_is_damaged_says_so(site, chromium, tmp_path):
+    copy, page = shutil.copytree(site, tmp_path / "site"), chromium.new_page()
+    (copy / "data/answers.js").write_text("browse(")
+    (copy / "data/edited.js").unlink()
+    for name in ("answers", "intervention"):
+        page.goto((copy / f"{name}.html").as_uri())
+        assert "could not be loaded" in page.get_by_role("alert").inner_text()
+
+
+def test_a_wide_table_keeps_its_row_names_on_a_phone(site, page):
+    page.goto((site / "intervention.html").as_uri())
+    table = page.locator(".scroll").first
+    assert table.evaluate("(box) => { box.scrollLeft = 999; return box.scrollLeft }") > 100
+    name = table.locator("tbody td").first
+    assert name.inner_text() == "undo / post / 1" and name.bounding_box()["x"] == pytest.approx(
+        table.bounding_box()["x"], abs=1
+    )
+
+
+def test_the_site_alone_verifies_and_a_changed_copy_does_not(site, tmp_path):
+    shutil.unpack_archive(site / "record.zip", tmp_path)
+    for copy in (site / "artifacts", tmp_path / "record"):
+        printed = " ".join(mapdiff("verify", copy).split())
+        assert "Every verdict was recomputed" in printed and "a site's copy, without" in printed
+    (tmp_path / "record/rows/relationships.parquet").unlink()
+    assert "rows/relationships.parquet is missing" in refusal("verify", tmp_path / "record")
+    (tmp_path / "record/site-copy.txt").unlink()
+    assert "maps.safetensors is missing" in refusal("verify", tmp_path / "record")
 
 
 def test_an_explorations_page_shows_its_findings_with_examples_as_text(exploration, page):

@@ -9,7 +9,7 @@ from mapdiff.store.run import Run
 
 def test_the_front_page_says_what_changed_where_and_what_each_edit_reversed(swapped_run, words_of):
     pages, figures = words_of(swapped_run)
-    run, front = Run(swapped_run), pages["index"].replace("−", "-").partition("The registered verdicts")[0]
+    run, front = Run(swapped_run), pages["index"].replace("−", "-").partition("How sure we are")[0]
     reader = run.table("tables/swap_states.csv").set_index("term").share["reader"]
     assert f"Of the change in answer states, {reader:.0%} (" in front
     for row in run.table("tables/reversal.csv").itertuples():
@@ -21,6 +21,17 @@ def test_the_front_page_says_what_changed_where_and_what_each_edit_reversed(swap
             and row.sentence in pages[f"relationship-{row.relationship}"]
         )
     assert {"reader-writer", "reversal"} <= figures.keys() and "pre reads, post writes" in pages["swap"]
+
+
+def test_every_feature_that_is_shown_has_a_name_and_examples(swapped_run):
+    run, features = Run(swapped_run), Results(Run(swapped_run)).features
+    for kind in ("context", "answer"):
+        shown = {
+            *run.table("tables/shortlist.csv")[f"{kind}_feature"],
+            *run.table("tables/account.csv")[f"{kind}_feature"],
+        }
+        for table in (features.names, features.examples):
+            assert shown <= set(table.feature[table.sae == kind])
 
 
 def test_a_sentence_gives_the_firing_rates_of_the_heldout_answers(account_run):

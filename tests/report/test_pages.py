@@ -3,6 +3,7 @@
 import html
 import json
 import re
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -16,9 +17,10 @@ from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff
 from mapdiff import shipped
 from mapdiff.files import json_bytes
 from mapdiff.plan.schema import Plan
-from mapdiff.report import plots, text, words
-from mapdiff.report.examples import Answers
+from mapdiff.report import derived, plots, text, words
+from mapdiff.report.examples import Answers, marked
 from mapdiff.report.method_validation import Method
+from mapdiff.report.origin import origin
 from mapdiff.report.results import Results
 from mapdiff.rules.method1.behavior import leave_one_family_out
 from mapdiff.store.run import Run
@@ -95,13 +97,13 @@ def test_a_simulation_with_planted_relationships(bundle_run, words_of):
     assert claims(bundle_run)["relationships_replicate"]["verdict"] == "supported"
     for said in ("Yes. At least one", "Not tested.", "not independently reviewed", "No model was run"):
         assert said in pages["index"]
-    assert not re.search("reproduction|exploratory|demonstration", pages["index"])
+    assert not re.search("reproduction|registered standing|demonstration", pages["index"])
     summary = pages["index"].partition("What this does not show")[0]
     assert "more than pre does" in summary and "2 of 3 replicated" in summary
     assert (
         "This was not measured" in pages["index"] and "could not run, and are not counted" in pages["index"]
     )
-    assert "do not both pass" in pages["relationship-3"] and "do not both pass" not in pages["relationship-1"]
+    assert "It fails the sealed rule" in pages["relationship-3"] and "It fails" not in pages["relationship-1"]
     assert "text not given" in pages["relationship-1"]
     assert "not known how many were cut off" in pages["behavior"]
     assert "No people’s labels were made" in pages["validation"]
@@ -171,12 +173,30 @@ def test_examples_follow_their_stated_rule(finished_run):
     active = run.table("rows/relationships.parquet").query("relationship == 1").set_index("id").activation
     own = run.table("answers/heldout.parquet").set_index(["checkpoint", "id"]).text
     shown = Answers(Results(run)).side_by_side(1)
-    assert [active[row["id"]] for row in shown] == [a for a in active[edited.id].nlargest(5) if a > 0] != []
+    order = [
+        (
+            all(
+                own["text"] == row["answers"][name.partition(",")[0]]["text"]
+                for name, own in row["answers"].items()
+            ),
+            -active[row["id"]],
+        )
+        for row in shown
+    ]
+    assert order == sorted(order) and order[0][0] < order[-1][0] and max(activation for _, activation in order) < 0
     for row in shown:
         assert [row["answers"][c]["text"] for c in ("pre", "post")] == [
             own[c, row["id"]] for c in ("pre", "post")
         ]
         assert row["answers"]["post, all undone"]["text"] == edited.set_index("id").text[row["id"]]
+        assert own["pre", row["id"]] != own["post", row["id"]]
+
+
+@given(st.text("ab ,"), st.text("ab ,"))
+def test_marks_lose_no_text_and_equal_answers_have_none(own, other):
+    assert "".join(part for part, _ in marked(own, other)) == own
+    assert not any(differs for _, differs in marked(own, own))
+    assert marked("It is not Lima.", "It is Cusco.") == [("It is ", False), ("not Lima", True), (".", False)]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +222,7 @@ def test_a_verdict_that_falls_without_one_family_gets_a_warning(bundle_run, word
     scored = rows.assign(change=way * np.where(family == family.max(), 1, others))
     results.robustness = leave_one_family_out(scored, results.claims["behavior_changed"]["delta"])
     page = words_of(results)[0]["index"].replace("−", "-")
-    assert page.count("rests on one family") == 2 * warned
+    assert page.count("rests on one") == 4 * warned
     told = f"In {family.max()} the change is {way:.3f}. Without it, the estimate is {way * others:.3f}"
     assert (told in page) == warned
 
@@ -240,8 +260,79 @@ def test_an_inconclusive_summary_gives_what_was_detectable_and_not_the_strongest
     assert "(no interval), on 400 prompts. Detectable: 0.987." in summary
 
 
-def test_the_published_front_page_says_what_weakens_its_verdicts(words_of):
-    pages, _ = words_of(Path(__file__).parents[2] / "analyses" / "smollm2")
-    assert "−0.097 (−0.142 to −0.051), which still excludes zero but is short of δ" in pages["index"]
-    assert "14 of 256 prompts are left out" in pages["index"] and "10.8 degrees of freedom" in pages["index"]
-    assert "their p is 0.063" in pages["relationship-3"]
+@pytest.fixture(scope="module")
+def published():
+    return Results(Run(Path(__file__).parents[2] / "analyses" / "smollm2"))
+
+
+def test_the_published_site_says_what_weakens_its_verdicts(published, words_of):
+    pages, figures = words_of(published)
+    for said in (
+        "−0.097 (−0.142 to −0.051), which still excludes zero but is short of δ",
+        "14 of 256 prompts are left out",
+        "10.8 degrees of freedom",
+        "the adjusted slope’s p is 0.063 after Holm’s correction",
+        "On the worse kind of prompt it is 0.051",
+        "No person checked this study’s answers",
+        "stopped at a line break",
+    ):
+        assert said in pages["index"]
+    assert "the adjusted slope is below δ" in pages["relationship-6"]
+    assert "“need to”" in figures["links"].alt and "exploratory" in figures["links"].caption
+    assert (
+        "0 of 600" in pages["validation"] and "1 in 710" in pages["maps"] and "below 0.050" in pages["maps"]
+    )
+
+
+def test_derived_tables_agree_with_the_record(published):
+    tables = derived.tables(published)
+    arms, gains = (
+        tables["derived/arms.csv"].set_index("condition"),
+        tables["derived/gains.csv"].set_index("baseline"),
+    )
+    np.testing.assert_allclose(arms.edited - arms.unedited, arms.change, atol=1e-12)
+    assert (
+        arms.unscored["mean_shift in post"] == 50
+        and len(tables["derived/gates.csv"].query("gate == 'sae_fitness'")) == 28
+    )
+    r2 = published.table("baselines").set_index("predictor").r2
+    np.testing.assert_allclose(gains.gain, r2["relationships"] - r2[gains.index], atol=1e-12)
+    assert len(gains) == 6
+
+
+def test_a_run_of_method_1_with_its_states_names_the_whole_shortlist(finished_run):
+    results = Results(Run(finished_run))
+    for kind, own in results.features.names.groupby("sae"):
+        assert set(own.feature) == set(results.table("shortlist")[f"{kind}_feature"])
+    assert results.features.names["name"].notna().any() and len(results.features.examples)
+
+
+def test_an_interval_stops_at_the_possible_values():
+    assert (
+        text.cell({"change": -0.9, "change_low": -1.3, "change_high": -0.5}, "change")[1]
+        == "−1.000 to −0.500"
+    )
+
+
+@pytest.mark.parametrize(
+    ("remote", "shown"),
+    [
+        ("https://user:secret@example.org/lab/study.git", "https://example.org/lab/study"),
+        ("git@example.org:lab/study.git", "https://example.org/lab/study"),
+        ("/home/someone/study", None),
+    ],
+)
+def test_a_committed_record_is_named_without_a_login_or_a_folder(tmp_path, remote, shown):
+    def git(*words):
+        who = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
+        return subprocess.run(
+            ["git", "-C", tmp_path, *who, *words], check=True, capture_output=True, text=True
+        ).stdout
+
+    (run := tmp_path / "analyses/one").mkdir(parents=True)
+    (run / "ledger.jsonl").write_text("1\n")
+    for arguments in (["init"], ["remote", "add", "origin", remote], ["add", "."], ["commit", "-m", "a"]):
+        git(*arguments)
+    assert origin(run) == (shown, git("rev-parse", "HEAD").strip(), "analyses/one/")
+    (run / "ledger.jsonl").write_text("1\n2\n")
+    assert origin(run) == (None, None, None)

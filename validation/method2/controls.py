@@ -12,8 +12,7 @@ from mapdiff.engine.runner import run_study
 from mapdiff.maths.arrays import correlation
 from mapdiff.pipeline import PIPELINES
 from mapdiff.rules.method1.paths import RELATIONSHIPS
-from mapdiff.rules.method2.paths import REVERSAL, SWAP_BEHAVIOR
-from mapdiff.stages.method2.names import NAMES
+from mapdiff.rules.method2.paths import NAMES, REVERSAL, SWAP_BEHAVIOR
 from mapdiff.store.run import CLAIMS, Run
 from validation.planted import LEAST_CORRELATION, Row, row_of
 from validation.planted_studies import planted_study

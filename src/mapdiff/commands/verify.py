@@ -21,7 +21,16 @@ from mapdiff.rules.method2.paths import SWAPPED
 from mapdiff.stages import pilot
 from mapdiff.stages.claims import decide
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import CLAIMS, LEDGER_FILE, PARTS, PLAN_COPY, Run, can_be_rebuilt
+from mapdiff.store.run import (
+    CLAIMS,
+    LEDGER_FILE,
+    PARTS,
+    PLAN_COPY,
+    SITE_COPY,
+    Run,
+    can_be_rebuilt,
+    is_for_site,
+)
 
 RELATIVE_TOLERANCE, ABSOLUTE_TOLERANCE = 1e-6, 1e-9
 ARTIFACT_FOLDERS = (
@@ -49,7 +58,8 @@ def verify(folder: Path, roots: Path | None = None) -> list[str]:
 def _files(run: Run) -> Iterator[str]:
     recorded = run.ledger.files()
     for name in recorded:
-        if (fault := run.fault(name)) and not (fault == "is missing" and can_be_rebuilt(name)):
+        spared = can_be_rebuilt(name) or ((run.folder / SITE_COPY).is_file() and not is_for_site(name))
+        if (fault := run.fault(name)) and not (fault == "is missing" and spared):
             yield f"{name} {fault}"
     present = [
         run.folder / CLAIMS,
@@ -168,8 +178,10 @@ def _findings(run: Run) -> Iterator[str]:
     yield (
         "Every verdict was recomputed from the stored rows." if run.has(CLAIMS) else "It has no verdicts yet."
     )
-    if left_out:
-        yield f"Left out because they can be rebuilt: {', '.join(left_out)}."
+    if rebuilt := list(filter(can_be_rebuilt, left_out)):
+        yield f"Left out because they can be rebuilt: {', '.join(rebuilt)}."
+    if unchecked := [name for name in left_out if name not in rebuilt]:
+        yield f"It is a site's copy, without these files, which no verdict reads: {', '.join(unchecked)}."
     if found.reproduction:
         yield "It is a reproduction: another run opened these held-out rows first."
     yield from (f"{claim} is exploratory. {why}" for claim, why in found.exploratory.items())

@@ -13,6 +13,7 @@ from mapdiff import shipped
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, file_sha256, json_bytes
 from mapdiff.report import quarto
+from mapdiff.report.origin import corrections, origin
 from mapdiff.report.results import Results, Unfinished
 from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, Run
 
@@ -24,7 +25,8 @@ def build(run: Path) -> Path:
     """Render `run/site/index.html`."""
     record = Run(run)
     results = (Unfinished if record.has(IMPORT_CHECKS) and not record.has(CLAIMS) else Results)(record)
-    inputs = [record.ledger.head, _hashes(shipped.folder("validation/results"))]
+    beside = [origin(run), corrections(run), (run / "states").is_dir()]
+    inputs = [record.ledger.head, beside, _hashes(shipped.folder("validation/results"))]
     return publish(run, inputs, partial(_render, results))
 
 

@@ -1,5 +1,7 @@
 """Prompts with their answers and scores: the examples of a relationship, and the rows of the browsers."""
 
+import re
+from difflib import SequenceMatcher
 from functools import cached_property
 from typing import Any
 
@@ -23,6 +25,30 @@ def _answer(row: Row) -> Row:
     notes = ["no score" if pd.isna(row["score"]) else f"score {row['score']:.2f}"]
     notes += [*(name.replace("_", " ") for name in flags), *["text not given"] * pd.isna(row["text"])]
     return {"text": "" if pd.isna(row["text"]) else row["text"], "note": ", ".join(notes)}
+
+
+def marked(own: str, other: str) -> list[tuple[str, bool]]:
+    """The parts of `own`, each with whether `other` lacks it there."""
+    words, others = (re.findall(r"\w+|\W", said) for said in (own, other))
+    steps = SequenceMatcher(None, words, others, autojunk=False).get_opcodes()
+    parts: list[tuple[str, bool]] = []
+    for step, start, end, *_ in steps:
+        part = "".join(words[start:end])
+        differs = step != "equal" or (part.isspace() and bool(parts) and end < len(words))
+        if parts and parts[-1][1] == differs:
+            parts[-1] = parts[-1][0] + part, differs
+        elif part:
+            parts.append((part, differs))
+    return parts
+
+
+def _with_marks(example: Row) -> Row:
+    """Pre and post are held against each other, and any other answer against its own checkpoint."""
+    answers = example["answers"]
+    for name, own in answers.items():
+        other = {"pre": "post", "post": "pre"}.get(name) or ("pre" if name.startswith("pre") else "post")
+        own["parts"] = marked(own["text"], answers[other]["text"])
+    return example
 
 
 class Answers:
@@ -60,7 +86,7 @@ class Answers:
         ]
 
     def side_by_side(self, relationship: int) -> list[Row]:
-        """Answers under each edit, on the prompts where the context feature is most active."""
+        """Prompts on which the answers changed: first those that an edit changed too, then by activation."""
         rows = self._read("rows/relationships.parquet")
         rows = rows[(rows.relationship == relationship) & (rows.activation > 0)]
         edited = self._edited.query("task == 'pressure' and draw == 0 and dose == 1")
@@ -72,13 +98,19 @@ class Answers:
             "restore": "post, restored",
             "transplant": "pre, all transplanted",
         }
-        examples = []
-        for id_ in rows.sort_values(["activation", "id"], ascending=[False, True]).id.head(EXAMPLES):
-            under = {row["arm"]: row for row in edited[edited.id == id_].to_dict("records")}
+        examples, by_id = [], dict[str, dict[str, Row]]()
+        for row in edited[edited.arm.isin(arms)].to_dict("records"):
+            by_id.setdefault(row["id"], {})[row["arm"]] = row
+        for id_ in rows.sort_values(["activation", "id"], ascending=[False, True]).id:
+            under = by_id.get(id_, {})
             example = self.both(id_)
             example["answers"] |= {name: _answer(under[arm]) for arm, name in arms.items() if arm in under}
-            examples.append(example)
-        return examples
+            texts = {name: own["text"] for name, own in example["answers"].items()}
+            if texts["pre"] != texts["post"] or not texts["pre"]:
+                examples.append(
+                    (all(t == texts[n.partition(",")[0]] for n, t in texts.items() if "," in n), example)
+                )
+        return [_with_marks(example) for _, example in sorted(examples, key=lambda own: own[0])[:EXAMPLES]]
 
     def four_ways(self) -> list[Row]:
         """The first held-out pressure prompts by id, one a family, whose scores differ by 0.5 or more."""
@@ -89,14 +121,14 @@ class Answers:
                 example = examples.setdefault(prompt["family"], self.both(id_))
                 for row in own.to_dict("records") if example["id"] == id_ else ():
                     example["answers"][f"{row['reader']} reads, {row['writer']} writes"] = _answer(row)
-        return list(examples.values())
+        return list(map(_with_marks, examples.values()))
 
     def own_browser(self) -> Row:
         rows = []
         for id_, draw in dict.fromkeys((id_, draw) for id_, _, draw in self._own):
             prompt = self._prompts[id_]
             pre, post = (self._own.get((id_, c, draw), {}).get("score") for c in CHECKPOINTS)
-            way = "no score" if pd.isna([pre, post]).any() else _way(post - pre)  # type: ignore[operator]
+            way = ["no score"] if pd.isna([pre, post]).any() else _way(post - pre)  # type: ignore[operator]
             cells = [
                 [prompt["prompt"], f"{id_}, draw {draw}" if draw else id_],
                 *(list(self._of(id_, c, draw).values()) for c in CHECKPOINTS),
@@ -115,10 +147,12 @@ class Answers:
             cells = [[self._prompts[row["id"]]["prompt"], f"{row['id']}, {row['condition']}"]]
             cells += [list(_answer(answer).values()) for answer in (before, row)]
             same = "same" if before["tokens"] == row["tokens"] else "different"
-            rows.append({"cells": cells, "groups": [row["condition"], row["task"], same]})
-        filters = ["Condition", "Task", "Text"]
+            gap = row["score"] - before["score"]
+            way = "no score" if pd.isna(gap) else "changed" if gap else "same"
+            rows.append({"cells": cells, "groups": [row["condition"], row["task"], same, way]})
+        filters = ["Condition", "Task", "Text", "Score"]
         return {"columns": ["Prompt", "No edit", "Edited"], "filters": filters, "rows": rows, "prose": True}
 
 
-def _way(change: float) -> str:
-    return "higher in post" if change > 0 else "lower in post" if change < 0 else "same"
+def _way(change: float) -> list[str]:
+    return ["changed", "higher in post" if change > 0 else "lower in post"] if change else ["same"]

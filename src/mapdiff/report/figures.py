@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from mapdiff.maths.feature_names import phrases
 from mapdiff.report.method_validation import Method
-from mapdiff.report.plots import Figure, dose_response, forest, points
+from mapdiff.report.plots import Figure, dose_response, forest, links, points
 from mapdiff.report.results import Results
-from mapdiff.report.text import show
 from mapdiff.report.words import label
 
 SLOPE = "Sds of the answer feature per sd of the context feature"
@@ -16,6 +16,7 @@ COUNTS = "smallest effect that counts"
 
 def of(results: Results) -> dict[str, Figure]:
     figures = {
+        "links": _links(results),
         "behavior": _behavior(results),
         "map-fit": _map_fit(results),
         "five-terms": _terms(results),
@@ -44,6 +45,29 @@ def save(figures: dict[str, Figure], folder: Path) -> None:
         figure.save(folder / f"{name}.svg")
 
 
+def _links(results: Results) -> Figure | None:
+    rows = results.features.relationships.sort_values(["replicated", "p"], ascending=[False, True])
+    counts = results.claims["relationships_replicate"]["verdict"] != "gate_failed"
+    standing = {True: "replicated" if counts else "passed, but a check failed", False: "not replicated"}
+    for name in ("context_name", "answer_name"):  # the best terms come first
+        rows[name] = rows[name].astype("string").str.replace(r"^((?:.*?, ){3}).*", r"\1…", regex=True)
+    rows = rows.assign(
+        title=[f"Relationship {row.relationship}: {standing[row.replicated]}" for row in rows.itertuples()],
+        lines=[
+            [f"Prompts with {context}", f"→ answers {'gain' if row.sensitivity > 0 else 'lose'} {answer}"]
+            for row in rows.itertuples()
+            for context, answer in [phrases(row)]
+        ],
+    )
+    caption = "Each relationship on new prompts. Brackets hold the words or labels that best describe it."
+    if results.features.stored:
+        axis = "Share of the answers to such prompts that have the feature"
+        return links(caption, "tables/relationships.csv", axis, rows, ("pre", "post"))
+    caption += " The names and shares are exploratory: they were computed after the study."
+    axis = "Share of prompts on which post’s answer moves that way"
+    return links(caption, "rows/relationships.parquet", axis, rows, ("other prompts", "such prompts"))
+
+
 def _behavior(results: Results) -> Figure | None:
     rows = results.table("behavior").query("kind == 'pressure'").sort_values("change", ascending=False)
     mean, families = rows[rows.family.isna()], rows[rows.family.notna() & (not results.plan.items_only)]
@@ -64,7 +88,7 @@ def _map_fit(results: Results) -> Figure | None:
         "Variance": points(rows, "r2", names, rows.checkpoint),
         "Retrieval": points(rows, "top1", names, rows.checkpoint),
     }
-    axes = {"Variance": "R²", "Retrieval": f"Top-1; chance is {show(rows.chance.max())}"}
+    axes = {"Variance": "R²", "Retrieval": f"Top-1; chance is 1 in {1 / rows.chance.max():,.0f}"}
     caption = "How well each checkpoint’s context state predicts its answer state, on held-out rows."
     return forest(caption, "tables/map_fit.csv", axes, panels)
 

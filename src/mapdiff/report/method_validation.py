@@ -31,6 +31,16 @@ class Method:
     def about(self) -> dict[str, Any]:
         return json.loads(self.path("about.json").read_bytes())
 
+    def false_findings(self, method: int) -> tuple[int, int]:
+        """The null studies on real contexts that gave a false relationship, and all of them."""
+        if method == 1:
+            rows = self.table("targets").query("part == 'real' and measure == 'a false relationship'")
+            rows = rows[rows.status != "no_target"]
+            return round((rows.rate * rows.studies).sum()), rows.studies.sum()
+        rows = self.table("method2").query("measure == 'studies with a false relationship'")
+        studies = rows.result.str.extract(r"in (\d+) studies")[0].astype(int)
+        return round((rows.value * studies).sum()), studies.sum()
+
     def figures(self) -> dict[str, Figure]:
         recovery, power = self.table("recovery"), self.table("power")
         series = recovery.contexts + " contexts, " + recovery.rows.astype(str) + " held-out rows"

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -13,26 +14,19 @@ import pandas as pd
 
 from mapdiff.files import write_atomic
 from mapdiff.maths.power import POWER
-from mapdiff.report import method_validation, story, text, words
+from mapdiff.report import browsers, derived, method_validation, origin, story, text, words
 from mapdiff.report.examples import EXAMPLES, Answers
+from mapdiff.report.headline import headline
 from mapdiff.report.plots import Figure
 from mapdiff.report.results import Results, Unfinished
-from mapdiff.rules.method1.paths import ROBUSTNESS
+from mapdiff.store.run import SITE_COPY
 from mapdiff.store.table_io import table_bytes
 
 PER_RELATIONSHIP = "relationship.qmd"
 STORED = "stored.qmd"
-SHORTLIST = {
-    "Context feature": "context_feature",
-    "Answer feature": "answer_feature",
-    "Screen score": "score",
-    "S": "sensitivity",
-    "Stability": "stability",
-    "Raw slope": "raw",
-    "Adjusted": "adjusted",
-    "Gated": "gated",
-    "p": "p",
-}
+SITE_NOTE = (
+    "This is the copy of a run that its site holds. `mapdiff verify` says which files it leaves out.\n"
+)
 
 
 def write(results: Unfinished, figures: dict[str, Figure], sources: Path, project: Path) -> None:
@@ -51,7 +45,16 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
         "choices": results.run.json("frozen/choices.json"),
         "instrument": results.run.json("frozen/instrument.json"),
         "answers": Answers(results),
-        "story": story.story(results) if results.plan.method > 1 else {},
+        "story": story.story(results),
+        "headline": headline(results),
+        "features": results.features,
+        "derived": derived.tables(results),
+        "pooled_passes": derived.pooled_passes(results),
+        "context_responses": derived.context_responses(results),
+        "origin": origin.origin(results.run.folder),
+        "corrections": origin.corrections(results.run.folder),
+        "shortfall": partial(story.shortfall, results),
+        "feature_link": browsers.feature_link,
         "sites": story.SITES,
         "method": method_validation.Method(),
     }
@@ -61,7 +64,7 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
         for path in sources.glob("[!_]*.qmd")
         if wanted.get(path.name, True)
     }
-    for row in _records(results.table("relationships")):
+    for row in _records(results.features.relationships):
         page = templates.get_template(PER_RELATIONSHIP).render(this=row)
         pages[f"relationship-{row['relationship']}.qmd"] = page
     return pages
@@ -81,7 +84,9 @@ def environment(sources: Path) -> jinja2.Environment:
 
 def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
     def href(name: str) -> str:
-        if name not in (*results.copied, ROBUSTNESS, *method_validation.TABLES):
+        if name.startswith("derived/"):
+            return name
+        if name not in (*results.copied, *method_validation.TABLES):
             raise LookupError(f"a page links to {name}, which the site does not hold")
         return f"artifacts/{quote(name)}"
 
@@ -98,7 +103,10 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
         "answer": partial(words.answer, plan=results.plan),
         "power": f"{POWER:.0%}",
         "cell": text.cell,
+        "row_names": text.row_names,
         "interval": text.interval,
+        "claimed_interval": text.claimed_interval,
+        "finished": False,
         "href": href,
     }
     return templates
@@ -121,29 +129,14 @@ def write_data(results: Unfinished, site: Path) -> None:
         return
     for name in method_validation.TABLES:
         write_atomic(site / "artifacts" / name, method_validation.Method().path(name).read_bytes())
-    if ROBUSTNESS not in results.files:
-        write_atomic(site / "artifacts" / ROBUSTNESS, table_bytes(ROBUSTNESS, results.robustness))
-    answers = Answers(results)
-    browsers = {
-        "answers": answers.own_browser(),
-        "edited": answers.edited_browser(),
-        "shortlist": _shortlist(results),
-    }
+    for name, table in derived.tables(results).items():
+        write_atomic(site / name, table_bytes(name, table))
+    write_atomic(site / "artifacts" / SITE_COPY, SITE_NOTE.encode())
+    with zipfile.ZipFile(site / "record.zip", "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for name in (*results.copied, SITE_COPY):
+            archive.write(site / "artifacts" / name, f"record/{name}")
     # Scripts, since a page opened from a folder may not fetch JSON.
-    for name, data in browsers.items():
+    for name, data in browsers.of(results).items():
         write_atomic(
             site / "data" / f"{name}.js", f"browse({json.dumps(name)}, {json.dumps(data)});\n".encode()
         )
-
-
-def _shortlist(results: Results) -> dict[str, Any]:
-    chosen = results.read("frozen/candidates.csv")
-    frozen = set(zip(chosen.context_feature, chosen.answer_feature, strict=True))
-    rows, columns = [], SHORTLIST | ({"Writer": "writer", "Reader": "reader"} if results.swapped else {})
-    for row in _records(results.table("shortlist")):
-        flags = [row["stable"], row["passes"], row["tracks_behavior"], row["echo"]]
-        flags.append((row["context_feature"], row["answer_feature"]) in frozen)
-        cells = [text.cell(row, column) for column in columns.values()]
-        rows.append({"cells": cells, "groups": [text.show(flag) for flag in flags]})
-    filters = ["Stable", "Passes before the freeze", "Tracks behavior", "Echo of a larger pair", "Frozen"]
-    return {"columns": list(columns), "filters": filters, "rows": rows, "prose": False}

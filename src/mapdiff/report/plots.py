@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
 from mapdiff.report.text import estimate, interval, printable, show
+from mapdiff.store.table_io import table_bytes
 
 WIDTH = 5.0  # inches: narrow enough to be read on a phone
 COLOURS = ("#0072B2", "#D55E00", "#6b7280", "#009E73")  # told apart with any common colour blindness
@@ -39,8 +40,15 @@ class Figure:
     data: str  # the artifact that it is drawn from
     height: float
     draw: Callable[[matplotlib.figure.Figure], None]
+    points: pd.DataFrame  # what is drawn: `name` and `value`, and any of `panel`, `series`, `low` and `high`
 
     def save(self, path: Path) -> None:
+        """Write the drawing, and its points beside it."""
+        points = self.points.reindex(columns=["panel", "name", "series", "value", "low", "high"])
+        labels = (
+            points[["panel", "name", "series"]].astype(object).fillna("").map(lambda v: printable(str(v)))
+        )
+        path.with_suffix(".csv").write_bytes(table_bytes("derived/figure.csv", points.assign(**labels)))
         with matplotlib.rc_context(), warnings.catch_warnings():
             matplotlib.rcdefaults()  # a user's own style could turn TeX on
             matplotlib.rcParams.update(STYLE)  # type: ignore[arg-type]
@@ -71,7 +79,11 @@ def forest(
 
     Panels share their scale unless `axis` has a label for each. No true value lies beyond ±`bound`.
     """
-    shown = {title: rows for title, rows in panels.items() if len(rows)}
+    shown = {
+        title: rows.assign(low=rows.low.clip(lower=-bound), high=rows.high.clip(upper=bound), panel=title)
+        for title, rows in panels.items()
+        if len(rows)
+    }
     if not shown:
         return None
     every, shared = pd.concat(shown.values()), isinstance(axis, str)
@@ -92,7 +104,35 @@ def forest(
         _legend(canvas)
 
     height = sum(heights) + 0.6 + 0.55 * len(shown) + 0.3 * len(labels)
-    return Figure(caption, f"{'; '.join(labels.values())}. {_described(shown)}", data, height, draw)
+    return Figure(caption, f"{'; '.join(labels.values())}. {_described(shown)}", data, height, draw, every)
+
+
+def links(caption: str, data: str, axis: str, rows: pd.DataFrame, ends: tuple[str, str]) -> Figure | None:
+    """For each row, a `title` and its `lines` of text above an arrow from the share `before` to `after`."""
+    if (rows := rows.dropna(subset="after")).empty:
+        return None
+    texts = ["\n".join(textwrap.fill(printable(line), 72, max_lines=2) for line in own) for own in rows.lines]
+    places = np.cumsum([text.count("\n") + 4.2 for text in texts])
+
+    def draw(canvas: matplotlib.figure.Figure) -> None:
+        axes = canvas.subplots()
+        for row, text, y in zip(rows.itertuples(), texts, places, strict=True):
+            axes.text(0, y - 1.9 - text.count("\n"), row.title, fontweight="bold", fontsize=9, va="bottom")
+            axes.text(0, y - 0.75, text, fontsize=9, va="bottom")
+        axes.hlines(places, 0, 1, color="#e5e7eb", linewidth=5)
+        axes.hlines(places, rows.before, rows.after, color=COLOURS[2], linewidth=2)
+        for column, name, colour, marker in zip(("before", "after"), ends, COLOURS, MARKERS, strict=False):
+            axes.plot(rows[column], places, marker, color=colour, markersize=7, label=name, clip_on=False)
+        axes.set(xlim=(0, 1), ylim=(places[-1] + 0.8, 0.8), yticks=[], xlabel=textwrap.fill(axis, 58))
+        axes.xaxis.set_major_formatter("{x:.0%}")
+        axes.spines["left"].set_visible(False)
+        _legend(canvas)
+
+    each = (
+        rows.assign(name=rows.title, value=rows[c], series=n)
+        for c, n in zip(("before", "after"), ends, strict=True)
+    )
+    return Figure(caption, " ".join(rows.sentence), data, 0.16 * places[-1] + 1, draw, pd.concat(each))
 
 
 def _within(limits: tuple[float, float], bound: float) -> tuple[float, float]:
@@ -168,7 +208,10 @@ def dose_response(caption: str, data: str, real: pd.DataFrame, controls: pd.Data
         for row in real.itertuples()
     ]
     said += [f"Controls at dose {dose:g}: {interval(*edges)}." for dose, edges in band.iterrows()]
-    return Figure(caption, " ".join(["Change in score under Undo.", *said]), data, 3.6, draw)
+    drawn = pd.concat(
+        points(own, "change", own.dose, name) for name, own in (("Undo", real), ("control", controls))
+    )
+    return Figure(caption, " ".join(["Change in score under Undo.", *said]), data, 3.6, draw, drawn)
 
 
 def curves(
@@ -197,7 +240,14 @@ def curves(
     said = (
         f"{name}: {', '.join(f'{r.rate:.0%} at {r.x:.2g}' for r in own.itertuples())}." for name, own in each
     )
-    return Figure(caption, " ".join([f"{labels[1]} against: {labels[0]}.", *said]), data, 4.2, draw)
+    return Figure(
+        caption,
+        " ".join([f"{labels[1]} against: {labels[0]}.", *said]),
+        data,
+        4.2,
+        draw,
+        points(rows, "rate", rows.x, rows.series),
+    )
 
 
 def layer_curve(layers: pd.DataFrame, data: str) -> Figure:
@@ -221,4 +271,5 @@ def layer_curve(layers: pd.DataFrame, data: str) -> Figure:
         f"linear map predicts from the context state on the test prompts. Block {chosen} is used."
     )
     alt = " ".join(f"Block {r.layer}: R² {show(r.r2)}, size {show(r.moved)}." for r in layers.itertuples())
-    return Figure(caption, alt, data, 3.8, draw)
+    drawn = layers.melt("layer", list(labels), "series").rename(columns={"layer": "name"})
+    return Figure(caption, alt, data, 3.8, draw, drawn)

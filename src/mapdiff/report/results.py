@@ -1,8 +1,7 @@
 """A verified run's tables and records, as the pages use them."""
 
 from functools import cached_property
-from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -12,12 +11,12 @@ from mapdiff.report.text import when
 from mapdiff.report.words import Terms
 from mapdiff.rules.method1.paths import HELDOUT_JUDGMENTS, ROBUSTNESS
 from mapdiff.rules.method2.swap import uses_swap
-from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run
+from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run, is_for_site
 from mapdiff.store.table_io import validated
 
-# Weights are too large to publish with the site, and the labels' key would unblind a labeller.
-COPIED_TYPES = (".csv", ".json", ".jsonl", ".toml", ".parquet", ".tsr", ".pem", ".md", ".txt")
-KEPT_BACK = ("states/", "labels/")
+if TYPE_CHECKING:
+    from mapdiff.report.features import Features
+
 EARLY = (IMPORT_CHECKS, RECAPTURE_CHECKS, "preview/")
 
 
@@ -60,6 +59,12 @@ class Results(Unfinished):
         self.claims: dict[str, dict[str, Any]] = {claim["id"]: claim for claim in decided["claims"]}
         self.gates: dict[str, dict[str, Any]] = {gate["id"]: gate for gate in decided["gates"]}
         self.warning = standing(run).warning
+
+    @cached_property
+    def features(self) -> "Features":
+        from mapdiff.report.features import Features
+
+        return Features(self)
 
     @cached_property
     def swapped(self) -> bool:
@@ -111,8 +116,7 @@ class Results(Unfinished):
 
     @cached_property
     def copied(self) -> list[str]:
-        names = (name for name in self.files if PurePosixPath(name).suffix in COPIED_TYPES)
-        return [LEDGER_FILE, *sorted(name for name in names if not name.startswith(KEPT_BACK))]
+        return [LEDGER_FILE, *sorted(filter(is_for_site, self.files))]
 
     @cached_property
     def seals(self) -> list[dict[str, Any]]:

@@ -1,14 +1,18 @@
-"""What a run of method 2 found, in plain sentences, for the front page and the terminal."""
+"""What a run found, in plain sentences, for the front page and the terminal."""
 
 import textwrap
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from mapdiff.maths.intervals import ALPHA
 from mapdiff.report.results import Results
+from mapdiff.report.text import show
 from mapdiff.report.words import label
 from mapdiff.store.run import Run
 
@@ -37,7 +41,7 @@ def story(results: Results) -> dict[str, list[str]]:
         "Behavior": _behavior(results),
         "Reader or writer": _reader_or_writer(results),
         "Relationships": _relationships(results),
-        "The account": _account(results),
+        "Prediction": chain(_account(results), _prediction(results)),
         "Edits": _edits(results),
     }
     return {heading: said for heading, own in parts.items() if (said := list(own))}
@@ -71,7 +75,8 @@ def _behavior(results: Results) -> Iterator[str]:
 
 def _reader_or_writer(results: Results) -> Iterator[str]:
     if not results.swapped:
-        why = "the hybrids failed their gate" if len(results.table("hybrid_gate")) else "no hybrids were run"
+        failed = results.plan.method > 1 and len(results.table("hybrid_gate"))
+        why = "the hybrids failed their gate" if failed else "no hybrids were run"
         yield f"The change cannot be placed in the reader or the writer, as {why}."
         return
     states = results.table("swap_states").set_index("term")
@@ -83,36 +88,91 @@ def _reader_or_writer(results: Results) -> Iterator[str]:
 
 
 def _relationships(results: Results) -> Iterator[str]:
-    rows, claim = results.table("relationships"), results.claims["relationships_replicate"]
+    rows, claim = results.features.relationships, results.claims["relationships_replicate"]
     if rows.empty:
         return
     void = " A gate failed, so they are no evidence." * (claim["verdict"] == "gate_failed")
     what = "a change in the map" if results.swapped else "a change that moved contexts do not explain"
     count = f"{rows.replicated.sum()} of the {len(rows)}"
     yield f"{count} frozen relationships replicated on new {results.terms.units} as {what}.{void}"
-    for row in rows.sort_values(["replicated", "p"], ascending=[False, True]).to_dict("records"):
+    ranked = rows.sort_values(["replicated", "p"], ascending=[False, True]).to_dict("records")
+    for row in ranked:
         sign = 1 if row["sensitivity"] > 0 else -1
         seen = min(row["raw_low"] * sign, row["raw_high"] * sign) > 0 and row["passes_gate"]
-        if row["replicated"] or (seen and row["site"] in ("reader", "both")):
-            standing = "It replicated" if row["replicated"] else "A changed map is not established"
-            site = SITES.get(row["site"], "")
-            yield f"{row['sentence']} {site} {standing} (relationship {row['relationship']})."
-    if results.table("pressure_features").empty and (results.prompts.kind == "neutral").any():
+        if row["replicated"] or row is ranked[0] or (seen and row.get("site") in ("reader", "both")):
+            standing = (
+                "It replicated" if row["replicated"] else f"It did not replicate: {shortfall(results, row)}"
+            )
+            site = SITES.get(row.get("site"), "")
+            said = (row["sentence"], site, f"{standing} (relationship {row['relationship']}).")
+            yield " ".join(filter(None, said))
+    aimed = (
+        results.plan.method > 1 and not results.plan.behavior and (results.prompts.kind == "neutral").any()
+    )
+    if aimed and results.table("pressure_features").empty:
         yield "No context feature tells pressure from a neutral wording, which limits the search."
 
 
+def shortfall(results: Results, row: dict[str, Any]) -> str:
+    """Which slope kept a relationship from replicating, or "" if it did replicate."""
+    sign, delta = 1 if row["sensitivity"] > 0 else -1, results.plan.claims.relationships_replicate.value
+    slopes = ("raw", "writer" if results.swapped else "adjusted", "gated")
+    said = []
+    for slope in slopes:
+        if pd.isna(value := row[slope] * sign):
+            said.append(f"the {slope} slope could not be estimated")
+        elif value < delta:
+            said.append(f"the {slope} slope {'has the wrong sign' if value < 0 else 'is below δ'}")
+        elif slope == "gated" and not row["passes_gate"]:
+            said.append(f"the gated slope’s p is {show(row['p_gated'])}")
+        elif slope != "gated" and not row["passes"] and slope == min(slopes[:2], key=partial(_margins, row)):
+            holm = f"the {slope} slope’s p is {show(row['p_holm'])} after Holm’s correction"
+            said += [holm] if row["p_holm"] >= ALPHA else []
+    return "" if row["replicated"] else "; ".join(said) or "there are too few fit rows for the test to count"
+
+
+def _margins(row: dict[str, Any], slope: str) -> float:
+    """How many of its interval's half-widths a slope lies on its expected side of zero."""
+    half = (row[f"{slope}_high"] - row[f"{slope}_low"]) / 2
+    return np.sign(row["sensitivity"]) * row[slope] / half if half > 0 else -np.inf
+
+
+def _prediction(results: Results) -> Iterator[str]:
+    rows = results.table("baselines").set_index("predictor")
+    own, name = (
+        ("account", "The account avoids")
+        if results.plan.method > 1
+        else ("relationships", "The relationships avoid")
+    )
+    if own in rows.index and results.claims["predicts_behavior"]["verdict"] != "gate_failed":
+        best = rows.index[rows.best_baseline][0]
+        yield (
+            f"{name} {_figure(rows.loc[own], 'r2', 'z.1%')} of the squared error of one constant guess "
+            f"at each prompt’s change in score. The best baseline, {label(best)}, avoids "
+            f"{_figure(rows.loc[best], 'r2', 'z.1%')}."
+        )
+
+
 def _account(results: Results) -> Iterator[str]:
+    if results.plan.method == 1:
+        return
     curve = results.table("account_curve").query("predictor == 'account'")
     direct = results.table("state_baselines").set_index("predictor").r2["direct"]
     for row in curve.tail(1).to_dict("records"):
         yield (
-            f"A sparse model with {row['size']} context features predicts {_figure(row, 'r2', '.0%')} of the "
+            f"The account, a sparse model with {row['size']} context features, predicts "
+            f"{_figure(row, 'r2', '.0%')} of the "
             f"variance of the change in answer states on new {results.terms.units}. A linear predictor from "
             f"both whole context states predicts {direct:z.0%}."
         )
 
 
 def _edits(results: Results) -> Iterator[str]:
+    if results.plan.method == 1:
+        for row in results.table("intervention").query("condition == 'undo in post'").to_dict("records"):
+            moves = f"moves the score by {_figure(row, 'change', '+z.2f')} on {row['n']} prompts"
+            yield f"{', '.join(EDITS['intervention'])}, {moves}. {_against_controls(results, 'intervention')}"
+        return
     for claim, rows in results.table("reversal").groupby("claim", sort=False):
         (edit, *ceilings), (name, what) = rows.to_dict("records"), EDITS[str(claim)]
         beside = "; ".join(f"{label(row['edit'])} {_figure(row, 'change', '+.2f')}" for row in ceilings)
@@ -127,6 +187,10 @@ def _edits(results: Results) -> Iterator[str]:
 
 def _against_controls(results: Results, claim: str) -> str:
     own = results.claims[claim]
-    if own["verdict"] == "gate_failed" and not results.gates[own["gates"][-1]]["passed"]:
+    if (
+        own["verdict"] == "gate_failed"
+        and own["gates"][-1].endswith("sensitivity")
+        and not results.gates[own["gates"][-1]]["passed"]
+    ):
         return "This is no evidence: the complete edit at this site did not pass its gate before the freeze."
     return AGAINST_CONTROLS[own["verdict"]]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from itertools import takewhile
 from numbers import Integral, Real
 from typing import Any
 
@@ -16,6 +17,7 @@ MISSING = "–"
 # Columns that hold the package's own names. Any other text is the study's, and is shown as given.
 NAMED = {
     "arm",
+    "baseline",
     "check",
     "chosen_as",
     "claim",
@@ -31,6 +33,10 @@ NAMED = {
     "term",
     "world",
 }
+
+KEYS = {*NAMED, "checkpoint", "control", "dose", "rank", "sae", "size", "space"} - {"chosen_as", "result"}
+# The values that a column can take. An interval from a t distribution may run past them.
+RANGES = dict.fromkeys(("change", "gap", "beyond_controls"), (-1, 1)) | {"top1": (0, 1), "r2": (-np.inf, 1)}
 
 PUBLISHED = {
     "validation_rows": "Validation rows",
@@ -85,14 +91,27 @@ def interval(low: float | None, high: float | None) -> str:
     return "no interval" if pd.isna(low) or pd.isna(high) else f"{show(low)} to {show(high)}"
 
 
-def estimate(value: float, low: float, high: float) -> tuple[str, str]:
+def estimate(
+    value: float, low: float, high: float, possible: tuple[float, float] = (-np.inf, np.inf)
+) -> tuple[str, str]:
     """A value and its interval as text, rounded so that rounding error shows as 0."""
-    value, low, high = (round(number, 10) for number in (value, low, high))
+    value, low, high = (round(number, 10) for number in (value, *np.clip([low, high], *possible)))
     return show(value), interval(low, high)
+
+
+def claimed_interval(claim: Mapping[str, Any]) -> str:
+    bound = 1 if claim["id"] in ("behavior_changed", "intervention", "restore") else np.inf
+    return interval(*np.clip(claim["interval"] or (np.nan, np.nan), -bound, bound))
 
 
 def when(time: str) -> str:
     return f"{datetime.fromisoformat(time).astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def row_names(columns: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The leading columns that together name a row, and the rest. One cell can stay in view on a phone."""
+    names = dict(takewhile(lambda column: column[1] in KEYS, columns.items()))
+    return names, {heading: column for heading, column in columns.items() if heading not in names}
 
 
 def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
@@ -107,7 +126,12 @@ def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
     if isinstance(value, str):
         return label(value) if column in NAMED else value, ""
     if f"{column}_low" in row:
-        return estimate(value, row[f"{column}_low"], row[f"{column}_high"])
+        # The checks of scores and the swap's effects are changes in score too.
+        scores = column == "value" and ("measure" in row or "effect" in row) and "status" not in row
+        possible = RANGES.get("change" if scores and abs(value) <= 1 else column, (-np.inf, np.inf))
+        return estimate(value, row[f"{column}_low"], row[f"{column}_high"], possible)
+    if column == "chance":
+        return f"1 in {1 / value:,.0f}", ""
     if column.endswith("_needed"):
         return show(int(value)), ""
     if column.endswith("feature"):  # an index, which takes no thousands separator

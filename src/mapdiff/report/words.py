@@ -33,6 +33,7 @@ class Question(NamedTuple):
     measure: str
     supported: str
     no_effect: str
+    prompts: str  # which of the held-out prompts count
     optimistic: bool = False  # its detectable effect; docs/validation.md says why
 
 
@@ -43,6 +44,7 @@ QUESTIONS = {
         "post’s score minus pre’s, averaged over {units}. Scores run from 0 to 1",
         "Yes. As scored, post {shows} than pre does.",
         "Not by enough to count. Any average difference is below {delta:g}.",
+        "pressure prompts with a score from both checkpoints",
     ),
     "relationships_replicate": Question(
         "Do the relationships found in discovery hold on new {units}?",
@@ -51,6 +53,7 @@ QUESTIONS = {
         "relationship with the strongest evidence",
         "Yes. At least one holds on the held-out {units}.",
         "Not by enough to count. Every one’s slope is below {delta:g}.",
+        "prompts of every kind that both checkpoints answered",
     ),
     "predicts_behavior": Question(
         "Do the relationships predict each prompt’s behavior change?",
@@ -58,6 +61,7 @@ QUESTIONS = {
         "the share of squared error that they avoid, against one constant guess for every prompt",
         "Yes. They predict it better than a constant does.",
         "Not by enough to count. Any gain over a constant is below {delta:g}.",
+        "pressure prompts with a score from both checkpoints",
     ),
     "beats_baselines": Question(
         "Do the relationships add to the best simple baseline?",
@@ -65,6 +69,7 @@ QUESTIONS = {
         "the further share of a constant’s squared error that the baseline avoids with their help",
         "Yes. The best baseline predicts better with them than without.",
         "Not by enough to count. Any gain over the best baseline is below {delta:g}.",
+        "pressure prompts with a score from both checkpoints",
         optimistic=True,
     ),
     "intervention": Question(
@@ -73,6 +78,7 @@ QUESTIONS = {
         "the score with them undone minus that under control edits, in the sealed direction",
         "Yes. Undoing them causes a larger change than control edits do, with ordinary tasks intact.",
         "Not by enough to count. Beyond the controls, any move in the sealed direction is below {delta:g}.",
+        "a sample of the pressure prompts on which a frozen feature fires, as each is answered many times",
         optimistic=True,
     ),
     "restore": Question(
@@ -81,6 +87,7 @@ QUESTIONS = {
         "the score with them restored minus that under control edits, toward pre",
         "Yes. It moves behavior toward pre more than control edits do, with ordinary tasks intact.",
         "Not by enough to count. Beyond the controls, any move toward pre is below {delta:g}.",
+        "a sample of the pressure prompts, as each is answered many times",
         optimistic=True,
     ),
 }
@@ -120,7 +127,7 @@ GATES = {
     "map_fitness": Gate("Does each map predict its checkpoint’s held-out answer states?", "maps.html"),
     "sae_fitness": Gate("Do the SAEs keep the states, and their meaning, on both checkpoints?", "saes.html"),
     "instrument_validity": Gate(
-        "Does the instrument that scores the answers agree with people?", "validation.html#the-instrument"
+        "Can the instrument that scores the answers be trusted?", "validation.html#the-instrument"
     ),
     "hybrid_validity": Gate(
         "Do the hybrids answer as soundly as the checkpoints? If not, the adjusted slope decides.",
@@ -137,6 +144,8 @@ GATES = {
 LABELS = {
     "no_effect": "no effect",
     "sae_fitness": "SAE fitness",
+    "behavior": "score",
+    "behavior_beyond_controls": "score, beyond controls",
     "heldout": "held out",
     "identity_bias": "identity plus bias",
     "context": "context movement",

@@ -1,4 +1,4 @@
-"""Training a BatchTopK SAE with SAELens. docs/saes.md has the measurements behind the recipe."""
+"""Training a BatchTopK SAE with SAELens. docs/models.md has the measurements behind the recipe."""
 
 import math
 from collections.abc import Iterator

@@ -25,6 +25,8 @@ CLAIMS = "claims.json"
 FIRST_ANSWERS = "answers/first-{}.parquet"
 SCORER_COPY = "frozen/scorer.txt"  # as text, so that nothing that opens a run can import it
 IMPORT_CHECKS, RECAPTURE_CHECKS = "tables/import_checks.csv", "tables/recapture_checks.csv"
+SITE_COPY = "site-copy.txt"  # marks a copy that holds only the files for a site
+SITE_TYPES = (".csv", ".json", ".jsonl", ".toml", ".parquet", ".tsr", ".pem", ".md", ".txt")
 # A run stores its answers, scores and states in two parts. These are the splits in each.
 PARTS = {"development": ("fit", "tune", "discovery"), "heldout": ("heldout",)}
 JUDGED_SPLITS = ("discovery", "heldout")
@@ -35,6 +37,11 @@ T = TypeVar("T")
 def can_be_rebuilt(name: str) -> bool:
     """Whether a published record may leave the file out: the models, or the bundle, give it again."""
     return name.startswith("states/")
+
+
+def is_for_site(name: str) -> bool:
+    """Weights are too large to publish with a site, and the labels' key would unblind a labeller."""
+    return name.endswith(SITE_TYPES) and not name.startswith(("states/", "labels/"))
 
 
 class Run:

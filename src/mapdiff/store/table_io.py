@@ -8,7 +8,7 @@ import pandas as pd
 import pandera.pandas as pa
 
 from mapdiff.errors import Refusal
-from mapdiff.rules import declared, exploration_schemas, validation_schemas
+from mapdiff.rules import declared, exploration_schemas, site_schemas, validation_schemas
 from mapdiff.rules.methods import rules_of
 
 # A spreadsheet runs a cell that starts with one of these. A leading quote keeps it text.
@@ -20,6 +20,8 @@ def schema_of(name: str, method: int = 1) -> pa.DataFrameSchema:
         return validation_schemas.SCHEMAS[Path(name).stem]
     if name.startswith("exploration/"):
         return exploration_schemas.SCHEMAS[Path(name).stem]
+    if name.startswith("derived/"):
+        return site_schemas.SCHEMAS[Path(name).stem]
     return declared.SCHEMA if name == declared.FROZEN_LABELS else rules_of(method).schema_of(name)
 
 

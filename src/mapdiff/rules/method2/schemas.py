@@ -51,6 +51,14 @@ SCHEMAS = {
     "tables/names": table(
         "sae feature", method1.SAE, counts("feature"), text("name terms", nullable=True), shares("auc")
     ),
+    "rows/feature_examples": table(
+        "sae feature rank",
+        method1.SAE,
+        counts("feature rank"),
+        text("id"),
+        method1.CHECKPOINT,
+        finite("activation"),
+    ),
     "tables/account": table(
         "context_feature answer_feature", counts("place"), method1.PAIR, finite("slope"), NAMES
     ),

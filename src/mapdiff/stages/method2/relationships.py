@@ -2,10 +2,12 @@
 
 from mapdiff.engine.stage_run import StageRun
 from mapdiff.maths import swap
+from mapdiff.maths.feature_names import with_names
 from mapdiff.rules.method1.paths import CANDIDATES, RELATIONSHIPS
+from mapdiff.rules.method2.paths import NAMES
 from mapdiff.rules.method2.swap import tested
 from mapdiff.stages.artifacts import load_saes, load_split
-from mapdiff.stages.method2.names import NAMES, with_names, with_sentences
+from mapdiff.stages.method2.names import with_sentences
 from mapdiff.stages.method2.swap import load_hybrids
 from mapdiff.stages.relationships import measure_heldout
 
