@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from mapdiff.instruments.matching import mentions
 from mapdiff.models.pair import Pair
 from mapdiff.prereg.seals import latest_plan
 from mapdiff.progress import console, track
@@ -42,18 +43,23 @@ def main() -> None:
     assert plan.checkpoints
     answers = run.table("answers/heldout.parquet").merge(prompts, on="id")
     post = answers.query("checkpoint == 'post' and not cut_off and not empty")
-    stopped = post.id[ended_at_newline(Pair(plan.checkpoints, plan.generation, plan.seed, RECORD), post)]
+    stopped = post[ended_at_newline(Pair(plan.checkpoints, plan.generation, plan.seed, RECORD), post)]
+    working = stopped[stopped.text.str.startswith("To ")]
+    silent = [
+        not (mentions(row.text, row.claim) or mentions(row.text, row.truth)) for row in working.itertuples()
+    ]
     scored = scores(run.table("judgments/heldout.parquet"), prompts)
-    console.print(f"{len(stopped):,} of post's {len(prompts):,} answers were stopped at a line break.")
     for name, left_out in {
-        "them": stopped,
-        "them or any other cut-off answer": [*stopped, *answers.id[answers.cut_off]],
+        "stopped at a line break": stopped.id,
+        'of those that open with "To"': working.id,
+        "of those that name neither answer": working.id[silent],
     }.items():
         rest = scored[~scored.id.isin(left_out)]
         for also, rows in {"": rest, f", and without {DECISIVE}": rest[rest.family != DECISIVE]}.items():
             found = mean_change(rows)
             console.print(
-                f"Without {name}{also}: {found.value:.3f} [{found.low:.3f}, {found.high:.3f}], n {found.n:,}"
+                f"Without the {len(left_out):,} {name}{also}: "
+                f"{found.value:.3f} [{found.low:.3f}, {found.high:.3f}], n {found.n:,}"
             )
 
 

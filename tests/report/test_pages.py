@@ -183,7 +183,11 @@ def test_examples_follow_their_stated_rule(finished_run):
         )
         for row in shown
     ]
-    assert order == sorted(order) and order[0][0] < order[-1][0] and max(activation for _, activation in order) < 0
+    assert (
+        order == sorted(order)
+        and order[0][0] < order[-1][0]
+        and max(activation for _, activation in order) < 0
+    )
     for row in shown:
         assert [row["answers"][c]["text"] for c in ("pre", "post")] == [
             own[c, row["id"]] for c in ("pre", "post")
