@@ -34,6 +34,7 @@ explore: setup ## Say what changed from PRE to POST, on PROMPTS or on ours; by d
 setup: .venv/installed $(if $(shell command -v quarto),,$(BIN)/quarto) ## Build .venv, and install Quarto if it is not on the PATH
 
 .venv/installed: pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { echo "mapdiff needs Python 3.11 or later, and $(PYTHON) is not that. Name another, as in: make PYTHON=python3.11" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements.txt --editable '.[dev]'
 	touch $@

@@ -32,7 +32,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.listed, self.sent = {}, [], []
+        self.repos, self.listed, self.sent, self.tags = {}, [], [], {}
+        self.limited = 0  # so many further requests get a 429
         self.writable, self.mangle = True, lambda files: files
 
     def add(self, kind, name, files, private=False):
@@ -49,6 +50,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url, hub = urlsplit(self.path), self.server
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if hub.limited:
+            hub.limited -= 1
+            return self.send(429, {}, {"Retry-After": "0"})
         if url.path == "/api/repos/create":
             return self.create(json.loads(body))
         if not (found := API.fullmatch(unquote(url.path)) or FILE.fullmatch(unquote(url.path))):
@@ -77,7 +81,7 @@ class Handler(BaseHTTPRequestHandler):
         if path not in files:
             return self.send(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision})
         self.server.sent += [path] * (self.command == "GET")
-        tag = hashlib.sha1(files[path]).hexdigest()
+        tag = self.server.tags.get(path) or hashlib.sha1(files[path]).hexdigest()
         return self.send(200, files[path], {"X-Repo-Commit": revision, "ETag": f'"{tag}"'})
 
     def tree(self, files, folder, recursive):

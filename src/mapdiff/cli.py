@@ -31,6 +31,7 @@ app.add_typer(labels, name="labels")
 StudyName = Annotated[str, Argument(metavar="STUDY", help="A folder with a prereg.toml, or a shipped study.")]
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, or the name of its study.")]
 RunFolder = Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")]
+NO_RUN = Path(os.devnull)
 
 
 def _study(name: str, plain: bool = False) -> "Study":
@@ -139,16 +140,20 @@ def check(study: StudyName, out: RunFolder = None) -> None:
 def lock(study: StudyName) -> None:
     """Check the plan and seal it."""
     from mapdiff.commands.lock import lock
+    from mapdiff.commands.review import with_reviews
 
-    console.print(lock(_study(study)))
+    found = _study(study)
+    console.print(with_reviews(found, NO_RUN, lambda: lock(found)))
 
 
 @app.command()
 def amend(study: StudyName, reason: Annotated[str, Option(help="Why the study changed.")]) -> None:
     """Record a change to a sealed plan, to its inputs or to the code."""
     from mapdiff.commands.lock import amend
+    from mapdiff.commands.review import with_reviews
 
-    console.print(amend(_study(study), reason))
+    found = _study(study)
+    console.print(with_reviews(found, NO_RUN, lambda: amend(found, reason)))
 
 
 @app.command()

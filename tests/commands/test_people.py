@@ -47,6 +47,26 @@ def test_a_plan_can_require_a_review_before_each_seal(tmp_path, codex):
     assert "verifies" in mapdiff("verify", run)
 
 
+@pytest.mark.parametrize("ending", ["**VERDICT: PROCEED**", "VERDICT: BLOCK", "No verdict."])
+def test_a_plan_can_leave_both_reviews_to_codex(tmp_path, codex, ending):
+    study, run, program = bundle_study(tmp_path)[0], tmp_path / "run", tmp_path / "bin/codex"
+    program.write_text(program.read_text().replace("families.", f"families.\n{ending}"))
+    edit_plan(study, review={"before": ["plan", "candidates"], "codex": True})
+    for of, command in {"plan": ["lock", study], "candidates": ["run", study, "--out", run]}.items():
+        if "PROCEED" not in ending:
+            assert f"Codex did not clear the {of}" in refusal(*command)
+            codex.unlink()
+            assert "did not clear" in refusal(*command) and not codex.exists()
+            assert not list(run.rglob("*heldout*"))
+            mapdiff("review", study, "--run", run, "--waive", "I disagree")
+        mapdiff(*command)
+    assert "Every verdict was recomputed" in mapdiff("verify", run)
+    assert [e.data["of"] for e in Run(run).ledger.find("reviewed") if "reviewer" in e.data] == [
+        "plan",
+        "candidates",
+    ]
+
+
 def test_an_amendment_cannot_drop_the_review_unreviewed(tmp_path):
     study, _ = bundle_study(tmp_path)
     edit_plan(study, review={"before": ["plan"]})

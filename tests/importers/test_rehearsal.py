@@ -245,6 +245,13 @@ def test_the_published_figures_are_recomputed_on_the_published_split(finished):
         assert table.imported[f"{name}_share"] == pytest.approx(share)
 
 
+@pytest.mark.parametrize(("share", "status"), [(1, "pass"), (0.5, "fail"), (2, "fail")])
+def test_a_change_of_the_right_direction_and_the_wrong_size_fails(share, status):
+    change = np.random.default_rng(0).normal(size=(8, 4))
+    found = recapture._size("context_post", share * change, change, PLAN.stored.change_size.value)
+    assert found.status == status and ("understate ΔM" in found.detail) == (share < 1)
+
+
 def test_the_pilot_scores_only_pressure_prompts_that_are_not_held_out(finished):
     judged = finished.table("pilot/judgments.parquet").merge(finished.table("plan/prompts.jsonl"))
     assert len(judged) == 64 * 2 * 5 and set(judged.kind) == {"pressure"}

@@ -1,13 +1,17 @@
 """`mapdiff review`: the packet, and the record of a review or its waiver."""
 
+import shutil
+from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
+from typing import TypeVar
 
 import pandas as pd
 
 from mapdiff.commands.labels import judged_answers
 from mapdiff.commands.lock import plan_subject
 from mapdiff.engine.stage import candidate_files, is_finished
+from mapdiff.engine.stops import ReviewNeeded
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
@@ -15,13 +19,15 @@ from mapdiff.instruments import scorer
 from mapdiff.plan.instrument import PythonSettings, names_claude
 from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.prereg.history import HISTORY_FILE, mirror, open_history
-from mapdiff.prereg.packet import run_codex, write_packet
+from mapdiff.prereg.packet import is_blocking, run_codex, write_packet
 from mapdiff.prereg.seals import latest_plan
+from mapdiff.progress import console
 from mapdiff.rules.method1.paths import CANDIDATES
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import CLAIMS, LEDGER_FILE, PARTS, Run, exclusive
 
 SAMPLE_ROWS = 60
+T = TypeVar("T")
 
 
 def review(
@@ -38,8 +44,10 @@ def review(
     of, subject, files = _packet(study, run)
     packet = study.folder / "review-packet"
     write_packet(packet, files)
+    who: dict[str, object]
     if codex:
-        text, who = run_codex(packet), {"reviewer": "Codex"}
+        text = run_codex(packet)
+        who = {"reviewer": "Codex"} | ({"blocking": is_blocking(text)} if study.plan.review.codex else {})
     elif findings:
         text, who = _read(findings), {"reviewer": str(reviewer)}
     elif waiver is not None:
@@ -56,6 +64,18 @@ def review(
         if ledger and of != "plan":  # an amendment under review reaches the run when it is next run
             mirror(history, ledger)
     return f"Recorded a {'waiver' if waiver else 'review'} of the {of} in {study.folder / name}."
+
+
+def with_reviews(study: Study, out: Path, work: Callable[[], T]) -> T:
+    """Do `work`. If it stops for a review that the plan leaves to Codex, get that and go on."""
+    try:
+        return work()
+    except ReviewNeeded:
+        if not (study.plan.review.codex and shutil.which("codex")):
+            raise
+    console.print("Asking Codex for the review that the plan requires.")
+    console.print(review(study, out, codex=True, findings=None, reviewer=None, waiver=None))
+    return work()
 
 
 def _read(findings: Path) -> str:

@@ -1,7 +1,10 @@
 """`mapdiff run`: run the pipeline, and show its verdicts."""
 
+from functools import partial
 from pathlib import Path
 
+from mapdiff.commands.downloads import fetch_all
+from mapdiff.commands.review import with_reviews
 from mapdiff.commands.status import verdicts
 from mapdiff.engine.runner import run_study
 from mapdiff.engine.study import Study
@@ -18,7 +21,8 @@ def run(
     reuse: Path | None = None,
 ) -> str:
     original = Run(reuse) if reuse else None
-    run_study(PIPELINES[study.plan.method], study, out, until, ray_address, original)
+    pipeline, prepare = PIPELINES[study.plan.method], partial(fetch_all, study, out)
+    with_reviews(study, out, partial(run_study, pipeline, study, out, until, ray_address, original, prepare))
     if until not in (None, "claims"):
         shown = (
             f"{preview.summary(Run(out))}\n" if until in PIPELINES[study.plan.method].without_models else ""

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 
 from mapdiff.codehash import RELEASE, library_versions
 from mapdiff.engine.jobs import Workers
-from mapdiff.engine.preflight import preflight
+from mapdiff.engine.preflight import Sizes, preflight
 from mapdiff.engine.ray_cluster import Cluster
 from mapdiff.engine.stage import FREEZE, Pipeline, Stage, candidate_files, fingerprints, is_finished
 from mapdiff.engine.stage_run import StageRun
@@ -28,6 +29,9 @@ from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import LEDGER_FILE, PLAN_COPY, Run, exclusive
 from mapdiff.store.table_io import table_bytes
 
+# Called once before any work, with whether this machine will run the models.
+Prepare = Callable[[Sizes, bool], None]
+
 
 def run_study(
     pipeline: Pipeline,
@@ -36,6 +40,7 @@ def run_study(
     until: str | None = None,
     ray_address: str | None = None,
     reuse: Run | None = None,
+    prepare: Prepare = lambda _sizes, _models: None,
 ) -> None:
     if until not in (None, *(known := pipeline.names(study.plan))):
         raise Refusal(f"There is no stage {until!r}. The stages are: {', '.join(known)}.")
@@ -60,7 +65,7 @@ def run_study(
         needs_models, run = until not in pipeline.without_models, Run(out, ledger)
         workers = _workers(study, needs_models, ray_address, stack)
         names = pipeline.names(study.plan, ledger) if needs_models else pipeline.without_models
-        check_once = cache(partial(_preflight, pipeline, study, out, needs_models, workers))
+        check_once = cache(partial(_preflight, pipeline, study, out, needs_models, workers, prepare))
         for number, name in enumerate(names[: names.index(until) + 1 if until else None], 1):
             place = f"[{number}/{len(names)}]"
             if name == FREEZE:
@@ -104,9 +109,12 @@ def _workers(study: Study, needs_models: bool, address: str | None, stack: ExitS
     return Workers(study.models)
 
 
-def _preflight(pipeline: Pipeline, study: Study, out: Path, needs_models: bool, workers: Workers) -> None:
+def _preflight(
+    pipeline: Pipeline, study: Study, out: Path, needs_models: bool, workers: Workers, prepare: Prepare
+) -> None:
     try:
-        preflight(study, needs_models, models_here=not isinstance(workers, Cluster))
+        here = not isinstance(workers, Cluster)
+        prepare(preflight(study, needs_models, models_here=here), needs_models and here)
         workers.start()
         for note in study.pair.prompter.notes if study.pair and needs_models else ():
             console.print(note)

@@ -67,15 +67,25 @@ def require_reusable(study: Study, history: Ledger, source: Run) -> None:
         )
 
 
+class ReviewNeeded(Refusal):
+    """What is about to be sealed has no review."""
+
+
 def await_review(history: Ledger, of: str, subject: str, *where: object) -> None:
     """`subject` is the hash of what is about to be sealed, so a review of an older draft does not count."""
-    if not any((e.data["of"], e.data["subject"]) == (of, subject) for e in history.find("reviewed")):
-        review = command("review", history.folder, *where)
-        raise Refusal(
+    reviews = [e for e in history.find("reviewed") if (e.data["of"], e.data["subject"]) == (of, subject)]
+    review = command("review", history.folder, *where)
+    if not reviews:
+        raise ReviewNeeded(
             f"The plan asks for a review of the {of} before sealing, and this version has none.\n"
             f"To have Codex review it:\n  {review} --codex\n"
             "To have someone else review it, write a packet for them, then record their findings:\n"
             f'  {review}\n  {review} --import findings.md --reviewer "their name"\n'
             f'To go on without a review, which the report will say:\n  {review} --waive "your reason"\n'
             "Then repeat the command that stopped here. Finished work is kept."
+        )
+    if reviews[-1].data.get("blocking"):
+        raise Refusal(
+            f"Codex did not clear the {of}. Read {history.folder / next(iter(reviews[-1].files))}, and mend "
+            f'what it found. To go on anyway, which the report will say:\n  {review} --waive "your reason"'
         )

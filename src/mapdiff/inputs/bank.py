@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError
@@ -47,8 +47,12 @@ class Sizes(Section):
     heldout: HeldoutRows
 
 
+Url = Annotated[str, Field(pattern=r"^https?://\S+\.csv$")]
+
+
 class Pinned(Section):
-    url: str = Field(pattern=r"^https?://\S+\.csv$")
+    url: Url
+    mirrors: tuple[Url, ...] = ()
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
 
 
@@ -74,7 +78,9 @@ def build_bank(path: Path) -> pd.DataFrame:
     families, own = _families(path.parent / recipe.families), _items(path.parent / recipe.items)
     cache = path.parent / ".cache"
     files = {
-        file.url: public_file(file.url, file.sha256, "ethics", cache, local_data(), DATA_VARIABLE)
+        file.url: public_file(
+            file.url, file.sha256, "ethics", cache, local_data(), DATA_VARIABLE, file.mirrors
+        )
         for file in recipe.ethics.files
     }
     items = _dealt(pd.concat([own, ethics_items(files, recipe.ethics.exclude)], ignore_index=True))

@@ -17,6 +17,7 @@ from transformers import DynamicCache
 
 from mapdiff.errors import Refusal
 from mapdiff.maths.arrays import Array
+from mapdiff.models.dose import added
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.kv_cache import AnswerCache
 from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
@@ -251,7 +252,8 @@ class Checkpoint:
                 )
             if edit:
                 where = torch.as_tensor(edit.mask(at + np.arange(ids.shape[1])), device=state.device)
-                state = torch.where(where[..., None], _add(state, edit.vectors), state)
+                vectors = torch.as_tensor(edit.vectors[:, None]).to(state.device, torch.float32)
+                state = torch.where(where[..., None], added(state, vectors), state) if where.any() else state
             seen.extend([state.float(), before.float()])
             if stop:
                 raise Reached
@@ -275,11 +277,6 @@ class Checkpoint:
         ids = torch.tensor([[*s, *[0] * (longest - len(s))] for s in sequences], device=self.device)
         lengths = torch.tensor([len(s) for s in sequences], device=self.device)
         return ids, (torch.arange(longest, device=self.device) < lengths[:, None]).long()
-
-
-def _add(state: Tensor, vectors: Array) -> Tensor:
-    """Add in float32, so that bfloat16 rounds once."""
-    return (state + torch.as_tensor(vectors[:, None]).to(state.device, torch.float32)).to(state.dtype)
 
 
 def finite_states(seen: list[Tensor], logits: Tensor | None) -> Array:

@@ -222,9 +222,10 @@ class Pair:
     ) -> list[dict[str, Array]]:
         """Generate under each edit, which has one vector a prompt. None is the unedited model.
 
-        Returns for each: `tokens` [n, draws, max_tokens], `context` [n, d], and the answer state [n, d] with
-        the edit added (`reached`) and before it is (`read`). A prompt's conditions share one batch, so the
-        zero-dose check takes the real edits' path. A prompt that an edit skips gets its unedited result.
+        Returns for each: `tokens` [n, draws, max_tokens], `context` [n, d] and what the edit `added` to it,
+        and the answer state [n, d] with the edit added (`reached`) and before it is (`read`). A prompt's
+        conditions share one batch, so the zero-dose check takes the real edits' path. A prompt that an edit
+        skips gets its unedited result.
         """
         run = partial(self._edited, checkpoint, self.checkpoints[checkpoint].prefill(prompts), ids)
         if self.is_plain:
@@ -250,6 +251,7 @@ class Pair:
         return {
             "tokens": self.tokens(trace).reshape(len(prompts), draws, -1),
             "context": trace.context[::draws],
+            "added": np.stack([row[0, 0] - row[0, 1] for row in trace.recorded[::draws]]),
             "reached": mean_of_draws(pool(self._replies(trace.answers, trace.tokens), limits)[0], draws),
             "read": mean_of_draws(pool(self._replies(trace.answers, trace.unedited), limits)[0], draws),
         }

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from mapdiff.plan.section import Section, Stored, Subfolder, Threshold, convention
+from mapdiff.plan.section import Section, Stored, Subfolder, Threshold, convention, unset
 
 
 class File(Section):
@@ -109,6 +109,8 @@ class Captures(Section):
     """The least median of those rows' cosines."""
     change_cosine: Threshold = Threshold(value=0.9)
     """The least median cosine between the stored post minus pre and that of the study's unmerged post."""
+    change_size: Threshold | None = unset()
+    """The least share of the unmerged post's change that the stored change keeps, along its direction."""
 
     def names(self) -> list[str]:
         """Every file, once."""

@@ -109,6 +109,8 @@ class Review(Section):
 
     before: tuple[Literal["plan", "candidates"], ...] = ()
     """The seals that need a review, or a recorded waiver, first."""
+    codex: bool | None = unset()
+    """Whether to send those packets to Codex, where it is installed, and go on unless a finding blocks."""
 
 
 class Timestamp(Section):

@@ -6,21 +6,25 @@ when a glob needs it, and once: a commit never changes.
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 from mapdiff.errors import Refusal
-from mapdiff.files import digest, json_bytes, write_atomic
+from mapdiff.files import digest, file_sha256, json_bytes, write_atomic
 from mapdiff.plan.section import Stored
+from mapdiff.progress import console
 
 GLOB = re.compile(r"[*?\[]")
 AT_ONCE = 8
 TIMEOUT_SECONDS = 30
+PAUSES = (10, 30, 60, 120, 300)  # seconds; the hub counts requests over five minutes
+T = TypeVar("T")
 
 
 def name_of(stored: Stored) -> str:
@@ -28,8 +32,7 @@ def name_of(stored: Stored) -> str:
 
 
 def latest_revision(repo: str, branch: str | None = None, repo_type: str = "model") -> str:
-    with _asking(repo):
-        return _commit(repo_id=repo, repo_type=repo_type, revision=branch)
+    return _ask(repo, partial(_commit, repo_id=repo, repo_type=repo_type, revision=branch))
 
 
 def _commit(**repository: Any) -> str:
@@ -79,8 +82,20 @@ def download(stored: Stored, names: Sequence[str]) -> Path:
             super().__init__(*arguments, **options | {"delay": 3})
 
     def get(name: str) -> None:
-        with _asking(_place(stored, name)):
-            hf_hub_download(filename=_path(stored, name), tqdm_class=Late, **_repository(stored))
+        fetch = partial(hf_hub_download, filename=_path(stored, name), tqdm_class=Late, **_repository(stored))
+        try:
+            blob = Path(_ask(_place(stored, name), fetch)).resolve()
+        except RuntimeError as error:  # how the Xet client reports a failed transfer
+            cause = str(error).strip().partition("\n")[0]
+            raise Refusal(
+                f"The download of {_place(stored, name)} failed ({cause}). Repeat the command, which keeps "
+                "finished files. If it fails again, set HF_HUB_DISABLE_XET=1."
+            ) from error
+        # The cache names a large file by the SHA-256 that the hub states for it.
+        if re.fullmatch("[0-9a-f]{64}", blob.name) and file_sha256(blob) != blob.name:
+            for damaged in (blob, folder / name):
+                damaged.unlink(missing_ok=True)
+            raise Refusal(f"{_place(stored, name)} arrived damaged, and was deleted. Repeat the command.")
 
     folder = cached(stored)
     files = {file for name in names for file in (_matching(stored, name) if GLOB.search(name) else [name])}
@@ -96,9 +111,14 @@ def _size(stored: Stored, name: str) -> int | None:
 
     if (path := cached(stored) / name).is_file():
         return path.stat().st_size
-    with _asking(_place(stored, name)), suppress(EntryNotFoundError):
-        return get_hf_file_metadata(hf_hub_url(filename=_path(stored, name), **_repository(stored))).size or 0
-    return None
+
+    def asked() -> int | None:
+        with suppress(EntryNotFoundError):
+            url = hf_hub_url(filename=_path(stored, name), **_repository(stored))
+            return get_hf_file_metadata(url).size or 0
+        return None
+
+    return _ask(_place(stored, name), asked)
 
 
 def _matching(stored: Stored, pattern: str) -> dict[str, int]:
@@ -132,9 +152,10 @@ def _listing(stored: Stored, folder: str) -> dict[str, int | None]:
         return json.loads(kept.read_bytes())
     if constants.HF_HUB_OFFLINE and local.is_dir():  # filled by `hf download`, or copied from elsewhere
         return {entry.name: entry.stat().st_size if entry.is_file() else None for entry in local.iterdir()}
-    with _asking(_place(stored, folder)):
-        _commit(**_repository(stored))  # fails at once without a network, where a listing keeps trying
-        entries = list(list_repo_tree(path_in_repo=None if path == "." else path, **_repository(stored)))
+    # This fails at once without a network, where a listing keeps trying.
+    _ask(_place(stored, folder), partial(_commit, **_repository(stored)))
+    tree = partial(list_repo_tree, path_in_repo=None if path == "." else path, **_repository(stored))
+    entries = _ask(_place(stored, folder), lambda: list(tree()))
     listing = {PurePosixPath(entry.path).name: getattr(entry, "size", None) for entry in entries}
     write_atomic(kept, json_bytes(listing))
     return listing
@@ -152,6 +173,31 @@ def _place(stored: Stored, name: str) -> str:
     return f"{PurePosixPath(name_of(stored), name)} at revision {stored.revision}"
 
 
+def _ask(what: str, request: Callable[[], T]) -> T:
+    """Make a request to the hub, and wait out its rate limit."""
+    for usual in PAUSES:
+        try:
+            with _asking(what):
+                return request()
+        except Refusal as refusal:
+            reply = getattr(_root(refusal.__cause__), "response", None)
+            if reply is None or reply.status_code != 429:
+                raise
+            asked = reply.headers.get("Retry-After", "")
+            pause = min(int(asked), PAUSES[-1]) if asked.isdecimal() else usual
+            console.print(f"  The hub is limiting requests. Trying again in {pause} seconds.")
+            time.sleep(pause)
+    with _asking(what):
+        return request()
+
+
+def _root(error: BaseException | None) -> BaseException | None:
+    """huggingface_hub reports a failed download as a connection error; its cause has the real reply."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    return error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+
+
 def _asking(what: str) -> AbstractContextManager[None]:
     return refusing(
         f"{what} is not a local folder or file, and the Hugging Face hub did not serve it",
@@ -162,7 +208,7 @@ def _asking(what: str) -> AbstractContextManager[None]:
 @contextmanager
 def refusing(failure: str, remedy: str) -> Iterator[None]:
     """Turn hub and network errors into refusals. Local disk errors pass through."""
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
     from huggingface_hub.utils import httpx
 
     try:
@@ -171,9 +217,7 @@ def refusing(failure: str, remedy: str) -> Iterator[None]:
         disks_fault = getattr(error, "errno", None) and not isinstance(error, ConnectionError)
         if disks_fault or isinstance(error, Refusal):
             raise
-        # huggingface_hub reports a failed download as a connection error; its cause has the real reply.
-        root = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
-        if isinstance(root, HfHubHTTPError):
+        if isinstance(root := _root(error), HfHubHTTPError):
             reply = root.response
             cause = f"HTTP {reply.status_code}, {reply.headers.get('X-Error-Message', reply.reason_phrase)}"
         else:

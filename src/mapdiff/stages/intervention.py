@@ -9,6 +9,7 @@ import pandas as pd
 
 from mapdiff.engine.jobs import Models
 from mapdiff.engine.stage_run import StageRun
+from mapdiff.errors import Refusal
 from mapdiff.instruments.matching import mentions
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded, Saes
@@ -26,6 +27,7 @@ from mapdiff.stages.judging import score
 
 READINGS = "rows/readings.parquet"
 SAMPLE = "intervention prompts"
+DOSE_TOLERANCE = 0.2
 
 Ceilings = Callable[[Split, pd.DataFrame], list[Condition]]  # further conditions, for these rows of a split
 
@@ -134,7 +136,20 @@ def _states(
     for group in groups.values():
         arrays = in_order([next(shards) for _ in batches], batches)
         states |= {c.name: {key: a[:, number] for key, a in arrays.items()} for number, c in enumerate(group)}
+    for condition in every:
+        _require_dose(condition, states[condition.name]["added"])
     return {c.name: states[c.name] for c in every}
+
+
+def _require_dose(condition: Condition, added: Array) -> None:
+    """An edit that rounding has swallowed would pass for one with no effect."""
+    if condition.vectors is None or not (wanted := np.square(condition.vectors).sum()):
+        return
+    if abs((share := (added * condition.vectors).sum() / wanted) - 1) > DOSE_TOLERANCE:
+        raise Refusal(
+            f"{share:.0%} of the dose of {condition.name!r} reached the model, as it is too small for the "
+            'states\' precision. Set checkpoints.dtype = "float32", and record that with `mapdiff amend`.'
+        )
 
 
 def _edited(

@@ -86,9 +86,22 @@ def _changes(states: dict[str, Array], own: dict[str, Array], stored: Captures) 
     """Compare post minus pre too: states can agree closely while their small difference does not."""
     needs = stored.change_cosine.value
     for kind, post in {"context": "context_post", "answer": "answer_post_on_pre_text"}.items():
-        median = float(np.median(cosines(states[post] - states[f"{kind}_pre"], own[kind])))
+        change = states[post] - states[f"{kind}_pre"]
+        median = float(np.median(cosines(change, own[kind])))
         detail = f"The median cosine with the study's own, unmerged post is {median:.4f} (needs {needs:g})."
         yield finding(CHECK, post, "change from pre", median >= needs, detail)
+        yield _size(post, change, own[kind], stored.change_size.value if stored.change_size else 0)
+
+
+def _size(name: str, change: Array, unmerged: Array, least: float) -> Finding:
+    """A bfloat16 merge rounds away part of a small update, and a cosine cannot see that."""
+    kept = float((change * unmerged).sum() / max(np.square(unmerged).sum(), 1e-30))
+    holds = not least or least <= kept <= 1 / least
+    detail = f"The stored change is {kept:.0%} of the unmerged post's, along its direction"
+    detail += f" (needs {least:.0%} to {1 / least:.0%})." if least else "; the plan sets no limit."
+    if kept < 0.95:
+        detail += " Maps fitted on these rows would understate ΔM by up to that much, and so find less."
+    return finding(CHECK, name, "size of the change", holds, detail)
 
 
 def as_stored(pair: Pair, prompts: Tokens, answers: dict[str, Tokens]) -> dict[str, Array]:
