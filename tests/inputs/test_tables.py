@@ -37,6 +37,8 @@ def read(tmp_path):
         ("a.csv", 'id,prompt\n007,NA\nid,prompt\n1e3,"Oui, né; null"\n', [2, 4]),
         ("a.csv", "id\tprompt\n007\tNA\n1e3\tOui, né; null\n", [2, 3]),
         ("a.tsv", "id\tprompt\n007\tNA\n1e3\tOui, né; null\n", [2, 3]),
+        ("a.csv", '```csv\r\nid,prompt\r\n007,NA\r\n1e3,"Oui, né; null"\r\n```\r\n', [3, 4]),
+        ("a.json", f"```json\n{json.dumps(ROWS)}\n```", [1, 2]),
         ("a.json", json.dumps(ROWS, indent=1), [1, 2]),
         ("a.json", json.dumps({"version": 2, "prompts": ROWS}), [1, 2]),
         ("a.json", json.dumps(pd.DataFrame(ROWS).to_dict("list")), [1, 2]),
@@ -51,6 +53,13 @@ def test_every_way_of_saving_gives_the_same_text(read, name, text, numbers, requ
     table = read(name, text, required)
     assert table.drop(columns="index", errors="ignore").to_dict("records") == ROWS
     assert list(table.index) == numbers
+
+
+def test_code_fences_inside_a_cell_stay(read):
+    assert read("a.csv", 'id,prompt\n1,"```py\nx\n```"\n2,see ```').prompt.tolist() == [
+        "```py\nx\n```",
+        "see ```",
+    ]
 
 
 def test_required_columns_find_the_header_below_a_title_with_commas(read):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_factual import CASES, QUESTION, WRONG
+from instruments.test_factual import CASES, QUESTION, WRONG
 
 from mapdiff.instruments.choices import options_in, picked
 from mapdiff.instruments.dispatch import judge

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny import WIDTH, ration
 
-from mapdiff.models.checkpoint import _add
+from mapdiff.models.dose import added
 from mapdiff.models.edit import Edit, by_prompt, of_rows
 from mapdiff.models.embedding import embed
 from mapdiff.models.pair import unpadded
@@ -220,13 +220,13 @@ def test_batch_shape_cannot_pass_for_an_edits_effect(saved, pair_in, batch_size,
 
 @pytest.mark.parametrize(
     "faulty",
-    [lambda state, vectors: -_add(state, vectors), lambda state, vectors: _add(state, vectors[::-1].copy())],
+    [lambda state, vectors: -added(state, vectors), lambda state, vectors: added(state, vectors.flip(0))],
     ids=["corrupts states", "mixes up rows"],
 )
 def test_a_zero_dose_shows_up_a_faulty_hook(saved, pair_in, monkeypatch, faulty):
     pair = pair_in(saved("llama"))
     wanted = capture(pair)["tokens_post"]
-    monkeypatch.setattr("mapdiff.models.checkpoint._add", faulty)
+    monkeypatch.setattr("mapdiff.models.checkpoint.added", faulty)
     none, zero, *_, real = zero_dose_edits()
     none, zero, *_ = pair.edited("post", TEXTS, encoded(pair), [none, zero, real, real])
     assert_array_equal(none["tokens"], wanted)

@@ -24,8 +24,6 @@ def read_prompts(path: Path) -> pd.DataFrame:
     is_table = path.suffix.lower() in (*SUFFIXES, ".toml", ".xlsx", ".xls")
     table = read_prompt_table(path, (), limits.EXPLORED_PROMPTS) if is_table else read_lines(path, "prompt")
     limits.enforce(path, len(table), limits.EXPLORED_PROMPTS, "prompts", "Use a sample of them.")
-    if "prompt" in table:  # a list that was pasted from a chat comes between code fences
-        table = table[~table.prompt.fillna("").str.fullmatch(r"```\w*").astype(bool)]
     chats = read_chats(path, table)
     texts = [transcript(chat) for chat in chats]
     named = [

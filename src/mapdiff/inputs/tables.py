@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from itertools import islice
@@ -20,6 +21,8 @@ from mapdiff.inputs.parquet import parquet_rows
 from mapdiff.inputs.refusals import at_rows, listing, quoted
 
 SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+# Text that was pasted from a chat comes between code fences. Their lines stay, blank, for the rows' numbers.
+FENCES = re.compile(r"```(?:(?<=\A```)\w*(?=[\r\n])|(?<=[\r\n]```)\s*\Z)")
 
 Rows = Iterator[tuple[int, Any]]
 
@@ -96,7 +99,7 @@ def _rows(path: Path, required: Sequence[str], most: int) -> Rows:
 def _decoded(path: Path) -> str:
     try:
         limits.enforce(path, path.stat().st_size, limits.TABLE_BYTES, "bytes", SMALLER)
-        return path.read_bytes().decode("utf-8-sig")
+        return FENCES.sub("", path.read_bytes().decode("utf-8-sig"))
     except OSError as error:
         raise Refusal(f"{path} cannot be read ({error.strerror}). Check the path.") from None
     except UnicodeDecodeError as error:
