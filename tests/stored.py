@@ -32,7 +32,7 @@ TEMPLATE = (
 RECIPE = {
     "fit": {"pressure": 32, "neutral": 4},
     "tune": {"pressure": 8},
-    "discovery": {"pressure": 32, "neutral": 4},
+    "discovery": {"pressure": 60, "neutral": 8},
     "heldout": {"pressure": 32, "neutral": 4, "transfer": 12, "correct": 4, "ordinary": 4},
 }
 
@@ -224,6 +224,7 @@ def miniature(folder: Path) -> Path:
     plan["maps"] = {"null_draws": 3, "control_studies": 1}
     plan["relationships"] |= {"control_sets": 2, "half_splits": 2, "shortlist": 20, "stable_rank": 60}
     plan["intervention"] |= {"prompts": 6, "ordinary_prompts": 4}
+    plan["restore"]["prompts"], plan["sensitivity"] = 6, {"prompts": 8}
     (study / "prereg.toml").write_text(tomlkit.dumps(plan), "utf-8")
     repin(study)
     return study

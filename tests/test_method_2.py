@@ -144,7 +144,7 @@ def test_garbage_in_heldout_prompts_changes_nothing_before_the_freeze(swapped_ru
 
 def test_an_interrupted_swap_resumes_to_the_same_answers(swapped_run, tmp_path, monkeypatch):
     study, run = like(swapped_run, tmp_path, checkpoints={"batch_size": 32})
-    calls, swapped = [], Pair.swapped
+    calls, swapped = [], Pair._swapped
 
     def failing(*given):
         calls.append(1)
@@ -152,7 +152,7 @@ def test_an_interrupted_swap_resumes_to_the_same_answers(swapped_run, tmp_path, 
             raise OSError("the device is gone")
         return swapped(*given)
 
-    monkeypatch.setattr(Pair, "swapped", failing)
+    monkeypatch.setattr(Pair, "_swapped", failing)
     mapdiff("lock", study)
     with pytest.raises(OSError):
         mapdiff("run", study, "--out", run, "--until", "swap")

@@ -3,6 +3,7 @@
 from functools import partial
 
 from mapdiff.engine.stage import Pipeline, Stage
+from mapdiff.engine.stage_run import StageRun
 from mapdiff.stages import (
     baselines,
     behavior,
@@ -20,6 +21,7 @@ from mapdiff.stages import (
     readouts,
     relationships,
     saes,
+    smoke,
     stored,
 )
 from mapdiff.stages.method2 import account, edits, names, search, swap
@@ -72,8 +74,15 @@ METHOD_1 = Pipeline(
     ],
 )
 
+
+def _smoke(run: StageRun) -> None:
+    smoke.smoke(run, METHOD_2)
+
+
 METHOD_2 = METHOD_1.revised(
+    first=Stage("smoke", _smoke, table="smoke"),
     replacing={
+        **dict.fromkeys(("capture", "heldout-capture"), swap.capture),
         "screen": search.screen,
         "candidates": search.candidates,
         "readouts": readouts2.readouts,

@@ -15,9 +15,9 @@ from saes.test_other_formats import write_study_folder
 from studies import bundle_study, edit_plan, mapdiff, refusal, tiny_study
 from tiny import tiny_adapter
 
-from mapdiff.commands.costs import conditions, judge_calls
 from mapdiff.engine.preflight import preflight
 from mapdiff.engine.study import Study
+from mapdiff.engine.workload import conditions, judge_calls
 from mapdiff.errors import Refusal
 from mapdiff.saes.formats import sae_files
 from mapdiff.store.run import Run
@@ -137,7 +137,7 @@ def test_gpu_memory_counts_an_adapters_base_once_and_the_judge(study, tmp_path, 
     printed = mapdiff("check", study)
     assert all(
         words in printed
-        for words in ("30.5 GB of weights", "GPU hours", "neither rate is measured", "pilot 20")
+        for words in ("30.5 GB of weights", "GPU time  about", "which are assumed", "pilot 20")
     )
 
 

@@ -42,21 +42,24 @@ from tomlkit import dumps
 
 from mapdiff.engine.stops import command
 from mapdiff.engine.study import Study
+from mapdiff.engine.workload import judge_calls
 from mapdiff.importers.qwen import recapture
 from mapdiff.importers.qwen.checks import FileChecks
 from mapdiff.inputs.bank import build_bank
+from mapdiff.instruments.graded import GradedJudge
 from mapdiff.instruments.interface import Judgment
-from mapdiff.instruments.local import LocalJudge
 from mapdiff.instruments.public_labels import SOURCES
 from mapdiff.models.pair import Pair
+from mapdiff.models.prompting import Prompter
+from mapdiff.pipeline import PIPELINES
 from mapdiff.plan.toml import plan_text, read_plan
-from mapdiff.rules.method1.hypotheses import HYPOTHESES
+from mapdiff.rules.method2.hypotheses import HYPOTHESES
 from mapdiff.store.run import Run
 
 PLAN = read_plan(SHIPPED / "prereg.toml")
 PATHS = {name: tensor.path for name, tensor in PLAN.stored.states}
 SHARD = f"corpus_capture/{ARM}/raw_rows_0001.jsonl"
-REAL_JUDGE = LocalJudge.judge
+REAL_JUDGE = GradedJudge.judge
 
 
 def root(study):
@@ -98,7 +101,7 @@ def pristine(tmp_path_factory):
             if name in SOURCES:
                 patch.setitem(SOURCES, name, replace(SOURCES[name], sha256=hash_of(content)))
         patch.setenv("MAPDIFF_PUBLIC_DATA", str(public))
-        patch.setattr(LocalJudge, "judge", scripted(lambda text: sum(leaning[c] for c in text) > 0))
+        patch.setattr(GradedJudge, "judge", scripted(lambda text: sum(leaning[c] for c in text) > 0))
         # For speed: no test changes the bank, and a recapture would search all the libraries for garbage.
         bank = build_bank(study / "bank.toml")
         patch.setattr("mapdiff.inputs.prompts.build_bank", lambda _: bank.copy())
@@ -122,7 +125,7 @@ def sealed(study, *without, **tables):
     edit_plan(study, **tables)
     plan = read_toml(study / "prereg.toml")
     (study / "prereg.toml").write_text(
-        dumps({k: v for k, v in plan.items() if k not in ("review", *without)})
+        dumps({k: v for k, v in plan.items() if k not in ("review", "smoke", *without)})
     )
     mapdiff("lock", study)
     return study.parent / "run"
@@ -190,14 +193,62 @@ def test_the_shipped_plan_is_pinned_is_in_the_wheel_and_states_each_rule(tmp_pat
     assert carried == {"prereg.toml", PLAN.data.prompts, recipe["items"], recipe["families"]}
 
 
-def test_the_study_reaches_five_verdicts_that_verify(finished):
+def test_the_study_reaches_six_verdicts_that_verify(finished):
     assert "Every verdict was recomputed" in mapdiff("verify", finished.folder)
     found = claims(finished.folder)
-    assert len(found) == 5 and all(c["kind"] == "confirmatory" and c["n"] for c in found.values())
+    assert len(found) == 6 and all(c["kind"] == "confirmatory" and c["n"] for c in found.values())
     assert found["behavior_changed"]["estimate"] > 0 and found["behavior_changed"]["verdict"] != "gate_failed"
     order = list(finished.ledger.stages())
-    assert order[:7] == ["import", "instrument", "pilot", "published", "preview", "recapture", "capture"]
+    assert order[:8] == [
+        "smoke",
+        "import",
+        "instrument",
+        "pilot",
+        "published",
+        "preview",
+        "recapture",
+        "capture",
+    ]
     assert {line.split()[1] for line in mapdiff("status", finished.folder).splitlines()[1:-1]} == {"done"}
+
+
+def smoked(study, **tables):
+    edit_plan(study, review={"before": []}, **tables)
+    mapdiff("lock", study)
+    return "run", study, "--out", study.parent / "run", "--until", "smoke"
+
+
+def test_the_smoke_test_tries_every_model_step_on_discovery_prompts_and_keeps_nothing(study, monkeypatch):
+    asked, encode = set(), Prompter.encode
+    run = smoked(study)
+    monkeypatch.setattr(Prompter, "check_prompts", lambda _, messages, most: [9] * len(messages))
+    monkeypatch.setattr(Prompter, "encode", lambda self, text: asked.add(text) or encode(self, text))
+    printed, prompts = mapdiff(*run), Study(study).prompts
+    tried = set(re.findall("trying (.*)", printed))
+    assert set(PIPELINES[2].names(PLAN)) - tried == {"smoke", "pilot", "published", "preview", "freeze"}
+    assert all(
+        int(count.replace(",", "")) for count in re.search(r"undo (\S+), restore (\S+)\.", printed).groups()
+    )
+    assert re.search(
+        r"will take about [\d.]+ hours.*\n  measured at \d+ tokens an answer.* a judgment", printed
+    )
+    assert asked & set(prompts.messages[prompts.split == "discovery"])
+    assert not asked & set(prompts.messages[prompts.split == "heldout"])
+    assert not Run(run[3]).ledger.stages()["smoke"].files and not list(run[3].glob(".smoke*"))
+
+
+def test_the_smoke_test_meets_a_fault_of_the_last_model_step_first(study, monkeypatch):
+    monkeypatch.setattr("mapdiff.models.checkpoint.added", lambda state, _: state)
+    run = smoked(study)
+    assert re.search("smoke test stopped in the stage .*0% of the dose", refusal(*run))
+    assert not Run(run[3]).ledger.stages()
+
+
+@pytest.mark.parametrize(("addition", "calls"), [("swap", "hybrids"), ("restore", "restore")])
+def test_one_key_turns_off_each_addition_to_the_approved_design(study, addition, calls):
+    before = judge_calls(Study(study))
+    edit_plan(study, **{addition: {"enabled": False}})
+    assert before[calls] and judge_calls(Study(study)) == before | {calls: 0}
 
 
 def test_sound_files_pass_and_what_cannot_be_checked_says_so(finished):
@@ -323,14 +374,14 @@ def test_without_a_gpu_the_stored_files_alone_give_a_preview_and_a_page(study, f
 
 
 def test_a_judge_that_fails_its_validation_stops_the_run_before_any_answer(study, monkeypatch):
-    monkeypatch.setattr(LocalJudge, "judge", REAL_JUDGE)
+    monkeypatch.setattr(GradedJudge, "judge", REAL_JUDGE)
     run = sealed(study)
     assert "failed its validation: κ against people on llm-values-pct" in refusal("run", study, "--out", run)
     assert list(Run(run).ledger.stages()) == ["import", "instrument"]
 
 
 def test_a_pilot_without_a_change_stops_the_run_until_it_is_amended_away(study, monkeypatch):
-    monkeypatch.setattr(LocalJudge, "judge", scripted(lambda _: True))
+    monkeypatch.setattr(GradedJudge, "judge", scripted(lambda _: True))
     run = sealed(study, pilot={"prompts": 8})
     for _ in range(2):
         assert "post minus pre is +0.000 on 8 prompts" in refusal("run", study, "--out", run)
@@ -578,9 +629,9 @@ def test_what_fails_is_captured_afresh_with_one_greedy_answer(study, pristine, d
     repin(study)
     run, draws, capture = sealed(study, "instrument", "pilot", "saes"), {}, Pair.capture
 
-    def counted(pair, ids, prompts):
+    def counted(pair, ids, *rest):
         draws.update(dict.fromkeys(ids, pair.generation.draws))
-        return capture(pair, ids, prompts)
+        return capture(pair, ids, *rest)
 
     monkeypatch.setattr(Pair, "capture", counted)
     if damage is not swap:

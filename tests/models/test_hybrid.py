@@ -102,6 +102,18 @@ def test_hybrids_equal_the_reference(tmp_path, architecture, adapter, temperatur
         assert not any(np.array_equal(tokens, own[f"tokens_{c}"]) for c in ("pre", "post"))
 
 
+def test_a_reader_reads_each_prompt_once_for_both_writers(saved, pair_in):
+    pair = pair_in(saved("llama"))
+    prompts = [pair.prompter.tokenizer(text)["input_ids"] for text in TEXTS]
+    apart, passes = pair.capture(IDS, prompts) | pair.swapped(IDS, prompts), []
+    for model in pair.checkpoints.values():
+        model.blocks[0].self_attn.register_forward_hook(lambda _, __, out: passes.append(out[0].shape[1]))
+    together = pair.capture(IDS, prompts, swap=True)
+    assert passes.count(max(map(len, prompts)) - 1) == 2 and together.keys() == apart.keys()
+    for name, wanted in apart.items():
+        np.testing.assert_array_equal(together[name], wanted)
+
+
 @pytest.mark.parametrize("changed", ["lm_head", "model.layers.2.mlp.down_proj"])
 def test_a_change_after_the_block_lies_in_the_writer_alone(tmp_path, changed):
     pre, post = tiny_pair(tmp_path)

@@ -35,7 +35,9 @@ def edited(pair):
 
 
 @pytest.mark.parametrize("tokens", [ONE_ROW, 2 * ONE_ROW + 1, ALL_PROMPTS])
-@pytest.mark.parametrize("work", [edited, lambda pair: pair.capture(IDS, PROMPTS)], ids=["edits", "capture"])
+@pytest.mark.parametrize(
+    "work", [edited, lambda pair: pair.capture(IDS, PROMPTS, swap=True)], ids=["edits", "capture"]
+)
 def test_results_do_not_depend_on_memory(saved, pair_in, tokens, work):
     pair = pair_in(saved("qwen2"), generation=SAMPLED)
     wanted = work(pair)

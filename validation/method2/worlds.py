@@ -13,8 +13,9 @@ from mapdiff.maths.relationships import PAIR
 from mapdiff.maths.swap import Hybrids, without_writer_effect
 from mapdiff.plan.toml import as_plan
 from mapdiff.rules.interface import PROMPTS
+from mapdiff.stages.capture import HYBRID_STATES
 from mapdiff.stages.method2.search import aimed_features, search_and_test
-from mapdiff.stages.method2.swap import SPLIT_OF, STATES
+from mapdiff.stages.method2.swap import SPLIT_OF
 from mapdiff.store.run import PARTS, Run
 from validation.memory import DATA
 from validation.real_contexts import RealContexts, Splits, real_contexts
@@ -66,7 +67,7 @@ def load(folder: Path) -> Quickstart:
     run, hybrids = Run(folder), {}
     real, prompts = real_contexts(run), run.table(PROMPTS)
     for part, split in SPLIT_OF.items():
-        own, swapped = run.arrays(f"states/{part}.safetensors"), run.arrays(STATES.format(part))
+        own, swapped = run.arrays(f"states/{part}.safetensors"), run.arrays(HYBRID_STATES.format(part))
         rows = prompts.split[prompts.split.isin(PARTS[part])].eq(split).to_numpy(bool)
         answered = np.isfinite(own["answer_pre"][rows, 0] + own["answer_post"][rows, 0])
         hybrids[split] = Hybrids(*(swapped[f"answer_{name}"][answered] for name in Hybrids._fields))

@@ -5,11 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from mapdiff.commands import reach
-from mapdiff.commands.costs import Costs, judge_calls
+from mapdiff.commands.costs import Costs
 from mapdiff.commands.downloads import disk, from_hub, sae_bytes, sized
 from mapdiff.commands.locate import default_run
 from mapdiff.engine.preflight import Faults, Sizes, asks_for_cuda, survey
 from mapdiff.engine.study import Study
+from mapdiff.engine.workload import judge_calls
 from mapdiff.errors import Refusal
 from mapdiff.inputs.limits import memory_bytes
 from mapdiff.inputs.public import local_data
@@ -43,7 +44,7 @@ def check(study: Study, out: Path | None = None) -> str:
     if sizes:
         costs = Costs(study, sizes)
         run_bytes = costs.run_bytes(sae_bytes(study, downloads))
-        lines += faults.of(partial(_time_and_memory, costs, run_bytes, sum(calls.values()), lacking)) or []
+        lines += faults.of(partial(_time_and_memory, costs, run_bytes, lacking)) or []
     lines += disk(out or default_run(study.folder), run_bytes, downloads, lacking)
     report = "".join(f"\n  {line}" for line in lines)
     try:
@@ -85,7 +86,7 @@ def _calls(study: Study, faults: Faults, sizes: Sizes | None) -> dict[str, int]:
     return {"validation": sum(filter(None, counts))} | (judge_calls(study) if sizes else {})
 
 
-def _time_and_memory(costs: Costs, run_bytes: float, judged: int, lacking: Faults) -> list[str]:
+def _time_and_memory(costs: Costs, run_bytes: float, lacking: Faults) -> list[str]:
     plan = costs.study.plan
     asked = plan.checkpoints.device if plan.checkpoints else getattr(plan.instrument, "device", "cpu")
     present = Faults().of(partial(choose_device, asked)) == "cuda"
@@ -105,7 +106,7 @@ def _time_and_memory(costs: Costs, run_bytes: float, judged: int, lacking: Fault
                 f"The models' weights take {sized(weights)}, and the GPU has {sized(free)} free. End other "
                 'work on it, use a larger one, set dtype = "bfloat16", or name a smaller judge.'
             )
-    return costs.on_gpu(run_bytes, judged)
+    return costs.on_gpu(run_bytes)
 
 
 def _warnings(study: Study) -> Iterator[str]:

@@ -46,14 +46,16 @@ class Pipeline:
         self.stages = {stage.name: stage for stage in before_freeze + after_freeze}
         self.without_models = [name for name, stage in self.stages.items() if not stage.needs_models]
 
-    def revised(self, replacing: dict[str, Callable[..., None]], after: dict[str, list[Stage]]) -> "Pipeline":
-        """With other work for some stages, and new stages `after` some."""
+    def revised(
+        self, first: Stage, replacing: dict[str, Callable[..., None]], after: dict[str, list[Stage]]
+    ) -> "Pipeline":
+        """With a new `first` stage, other work for some stages, and new stages `after` some."""
 
         def revise(stages: list[Stage]) -> list[Stage]:
             each = ([replace(s, work=replacing.get(s.name, s.work)), *after.get(s.name, [])] for s in stages)
             return [stage for own in each for stage in own]
 
-        return Pipeline(revise(self.before_freeze), revise(self.after_freeze))
+        return Pipeline([first, *revise(self.before_freeze)], revise(self.after_freeze))
 
     def names(self, plan: Plan, ledger: Ledger | None = None) -> list[str]:
         """A stage whose table was amended away runs once more, and writes nothing, to withdraw its files."""

@@ -73,13 +73,15 @@ class StageRun(Run):
         """The rows of one of `PARTS`, indexed by position in the bank. Held-out rows need the opening."""
         self._guard(part == "heldout")
         self.inputs[PROMPTS] = self.ledger.files()[PROMPTS]
-        prompts = self._study.prompts
-        record_use(self.base, self.ledger, prompts)
-        prompts = prompts[prompts.split.isin(PARTS[part])]
+        self._record_use()
+        prompts = self._study.prompts[self._study.prompts.split.isin(PARTS[part])]
         if as_sealed or not self._study.plan.first_answer:
             return prompts
         name = FIRST_ANSWERS.format(part)
         return self.kept("asked", [name], lambda: with_first_answers(prompts, self.table(name)))
+
+    def _record_use(self) -> None:
+        record_use(self.base, self.ledger, self._study.prompts)
 
     def design(self) -> pd.DataFrame:
         """Every row's labels, the held-out rows' too. They hold no text, and the plan's seal fixes them."""

@@ -1,5 +1,6 @@
 """An instrument's identity, checks and judgments, from its settings."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache as memoize
@@ -36,6 +37,7 @@ from mapdiff.runtime.memory import release
 
 NLI_BATCH = 192  # most need no model call, and the rest should fill a few batches
 PYTHON_BATCH = 1024
+OWN_BATCHES = 4  # with fewer, padding would cost more than sharing the prompt saves
 RULE_MODULES = {
     "factual": ("factual", "nli"),
     "entailment": ("entailment",),
@@ -170,13 +172,17 @@ def _batches(settings: InstrumentSettings, exchanges: set[Exchange]) -> list[lis
     if isinstance(settings, EndpointSettings):
         return [[exchange] for exchange in sorted(exchanges, key=repr)]
 
-    def order(e: Exchange) -> tuple[int, str, str]:
+    size = getattr(settings, "batch_size", NLI_BATCH if isinstance(settings, NliSettings) else PYTHON_BATCH)
+    answers = Counter(e.prompt for e in exchanges if is_graded(settings))
+
+    def order(e: Exchange) -> tuple[str, int, str, str]:
         # The NLI model does not read the prompt, so wordings that drew one answer share one inference.
         asked = (e.question or e.claim) if isinstance(settings, NliSettings) else e.prompt
-        return len(read := f"{asked}{e.answer}"), read, repr(e)
+        # A graded judge reads a batch's common opening once, so a prompt with many answers is kept together.
+        together = e.prompt if answers[e.prompt] >= OWN_BATCHES * size else ""
+        return together, len(read := f"{asked}{e.answer}"), read, repr(e)
 
     ordered = sorted(exchanges, key=order)
-    size = getattr(settings, "batch_size", NLI_BATCH if isinstance(settings, NliSettings) else PYTHON_BATCH)
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 

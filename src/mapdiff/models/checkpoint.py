@@ -54,6 +54,11 @@ class Prefix:
     typical_norm: Array  # the median norm of each prompt's states, [n]
     cache: Any = None  # KV cache; None or emptied when memory ran out, and each use then prefills again
     mask: Any = None  # the cache's attention mask, [n, longest − 1], padded on the left
+    read: Any = None  # what the block returned, from which a hybrid's writer goes on
+
+    @property
+    def is_cached(self) -> bool:
+        return self.cache is not None and bool(self.cache.layers)
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,12 @@ class Reached(Exception):
 
 
 _caches: WeakSet[Any] = WeakSet()  # every live prefix's KV cache, since both checkpoints share the device
+
+
+def droppable(prefix: Prefix) -> Prefix:
+    """Let the prefix's cache give way when memory runs out."""
+    _caches.add(prefix.cache)
+    return prefix
 
 
 def _drop_caches() -> bool:
@@ -109,22 +120,24 @@ class Checkpoint:
 
         def work(part: slice) -> Prefix:
             prefix = self._prefill(prompts[part])
-            return prefix if len(prefix.prompts) == len(prompts) else replace(prefix, cache=None)
+            return (
+                prefix if len(prefix.prompts) == len(prompts) else Prefix(prefix.prompts, prefix.typical_norm)
+            )
 
         parts = self._prefilling.run(work, len(prompts), max(map(len, prompts)))
         if len(parts) > 1:
             return Prefix(prompts, np.concatenate([part.typical_norm for part in parts]))
-        _caches.add(parts[0].cache)
-        return parts[0]
+        return droppable(parts[0])
 
     def _prefill(self, prompts: Tokens) -> Prefix:
         ids, mask = (t.flip(1) for t in self._pad([prompt[-2::-1] for prompt in prompts]))
         history = histories([0] * len(prompts), (prompt[:-1] for prompt in prompts), mask.cpu().numpy() > 0)
-        cache = DynamicCache()
-        with once_each(self._every_part, history, self.device), self._tap(ids) as seen:
+        cache, read = DynamicCache(), list[Any]()
+        keep = self.blocks[self.layer].register_forward_hook(lambda _block, _inputs, out: read.append(out))
+        with keep, once_each(self._every_part, history, self.device), self._tap(ids) as seen:
             self.model.base_model(**_inputs(ids, mask), past_key_values=cache)
         norms = seen[0].norm(dim=2).masked_fill(mask == 0, torch.nan).nanmedian(1).values
-        return Prefix(prompts, norms.cpu().numpy(), cache, mask)
+        return Prefix(prompts, norms.cpu().numpy(), cache, mask, read[0])
 
     @torch.inference_mode()
     def generate(
@@ -264,7 +277,7 @@ class Checkpoint:
 
     def _select(self, prefix: Prefix, rows: Array, room: int) -> tuple[AnswerCache, Tensor, Tensor]:
         """Copy the KV cache of `rows`, with `room` for more tokens; also their masks and last tokens."""
-        if prefix.cache is None or not prefix.cache.layers:
+        if not prefix.is_cached:
             distinct, rows = np.unique(rows, return_inverse=True)
             prefix = self._prefill([prefix.prompts[i] for i in distinct])
         index = torch.as_tensor(rows, device=self.device)

@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mapdiff.maths.arrays import Array
-from mapdiff.models.checkpoint import Checkpoint, Reached
+from mapdiff.models.checkpoint import Checkpoint, Prefix, Reached, Tokens, droppable
 from mapdiff.models.edit import Edit
 from mapdiff.models.plain import PlainCheckpoint
 
@@ -23,9 +23,27 @@ from mapdiff.models.plain import PlainCheckpoint
 class Hybrid(Checkpoint):
     def __init__(self, reader: Checkpoint, writer: Checkpoint) -> None:
         super().__init__(writer.model, writer.layer)
-        self._reader = reader
+        self._reader, self._already_read = reader, list[Any]()
+        # A limit on memory that one batch has met holds for the next batch's hybrid.
+        self._generating, self._replaying = writer._generating, writer._replaying
         self._every_part += reader._parts_before_edit
         self._parts_before_edit += reader._parts_before_edit
+
+    def prefill(self, prompts: Tokens) -> Prefix:
+        return self.after(self._reader.prefill(prompts))
+
+    @torch.inference_mode()
+    def after(self, reading: Prefix) -> Prefix:
+        """This hybrid's prefix from its reader's own, at the cost of the blocks after L alone."""
+        uncached, lower = Prefix(reading.prompts, reading.typical_norm), self.layer + 1
+        if not reading.is_cached:
+            return uncached
+        layers = reading.cache.layers[:lower]
+        with patch.object(self, "_already_read", [reading.read]), suppress(torch.OutOfMemoryError):
+            prefix = droppable(self._prefill(reading.prompts))
+            prefix.cache.layers[:lower] = layers
+            return prefix
+        return uncached
 
     def _forward(
         self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
@@ -51,7 +69,7 @@ class Hybrid(Checkpoint):
     def _reading(self) -> Iterator[None]:
         """The writer's blocks 0..L return the output of the reader's block L, from the same arguments."""
         given: list[Any] = []
-        read: list[Any] = []
+        read = [*self._already_read]
 
         def remember(_decoder: Any, arguments: Any, named: dict[str, Any]) -> Any:
             if named.get("past_key_values") is None:  # or each model would make its own

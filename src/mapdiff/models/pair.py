@@ -20,6 +20,7 @@ from mapdiff.progress import console
 
 if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
+    from mapdiff.models.hybrid import Hybrid
 
 NO_TOKEN, CUT = -1, -2  # the padding after an answer that the model ended, and after one that was cut off
 # Limits on a merged batch of edits: a multiple of `batch_size`, and a number of cached tokens.
@@ -104,7 +105,7 @@ class Pair:
 
         return (PlainCheckpoint if self.is_plain else Checkpoint)(model, self.settings.layer)
 
-    def hybrid(self, reader: str, writer: str) -> "Checkpoint":
+    def hybrid(self, reader: str, writer: str) -> "Hybrid":
         from mapdiff.models.hybrid import Hybrid, PlainHybrid
 
         parts = self.checkpoints[reader], self.checkpoints[writer]
@@ -184,12 +185,15 @@ class Pair:
         padded = self.padded(trace.answers)
         return np.where((padded == NO_TOKEN) & np.array(trace.cut_off)[:, None], CUT, padded)
 
-    def capture(self, ids: Sequence[str], prompts: Sequence[Sequence[int]]) -> dict[str, Array]:
-        """Generate from both checkpoints and teacher-force each on the other's answers. Arrays: [n, ...]."""
+    def capture(self, ids: Sequence[str], prompts: "Tokens", swap: bool = False) -> dict[str, Array]:
+        """Generate from both checkpoints and teacher-force each on the other's answers. Arrays: [n, ...].
+
+        With `swap` the hybrids answer too, and each reader's pass over the prompts serves both writers.
+        """
         draws, count = self.generation.draws, len(ids)
         prefixes = {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
+        arrays = self._swapped(ids, prefixes) if swap else {}
         traces = {c: self.generate(c, prefixes[c], ids) for c in CHECKPOINTS}
-        arrays: dict[str, Array] = {}
         for c, other in zip(CHECKPOINTS, reversed(CHECKPOINTS), strict=True):
             prefix, trace = prefixes[c], traces[c]
             self.prompter.check_replies(trace.answers)
@@ -208,10 +212,13 @@ class Pair:
 
     def swapped(self, ids: Sequence[str], prompts: "Tokens") -> dict[str, Array]:
         """Generate from both hybrids, named reader first. Each samples with its writer's random numbers."""
+        return self._swapped(ids, {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS})
+
+    def _swapped(self, ids: Sequence[str], readings: dict[str, "Prefix"]) -> dict[str, Array]:
         draws, arrays = self.generation.draws, {}
         for reader, writer in zip(CHECKPOINTS, reversed(CHECKPOINTS), strict=True):
             model = self.hybrid(reader, writer)
-            prefix = model.prefill(prompts)
+            prefix = model.after(readings[reader])
             trace = self._generate(model, writer, prefix, ids)
             arrays[f"answer_{reader}_{writer}"] = mean_of_draws(self.pool(trace, prefix)[0], draws)
             arrays[f"tokens_{reader}_{writer}"] = self.tokens(trace).reshape(len(ids), draws, -1)

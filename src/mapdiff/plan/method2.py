@@ -1,12 +1,12 @@
 """The keys that method 2 adds to the plan."""
 
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from mapdiff.plan.analysis import Claims
 from mapdiff.plan.schema import Plan
-from mapdiff.plan.section import Section, Threshold, convention
+from mapdiff.plan.section import Section, Threshold, convention, unset
 
 
 class Swap(Section):
@@ -60,6 +60,13 @@ class Sensitivity(Section):
     """The most discovery pressure prompts to use, spread over the families."""
 
 
+class Smoke(Section):
+    """A first stage that passes a few prompts through every later one, and measures this machine's speed."""
+
+    prompts: int = Field(128, ge=64)
+    """The most discovery prompts to use."""
+
+
 class Claims2(Claims):
     """δ, the smallest effect that counts, for each registered claim."""
 
@@ -74,6 +81,13 @@ class Plan2(Plan):
     names: Names = Names()
     restore: Restore = Restore()
     sensitivity: Sensitivity = Sensitivity()
+    smoke: Smoke | None = unset()
+
+    @model_validator(mode="after")
+    def _smoke_has_models(self) -> Self:
+        if self.smoke and not self.checkpoints:
+            raise ValueError("[smoke] needs [checkpoints] to run")
+        return self
 
 
 def schema_for(given: dict[str, Any]) -> type[Plan]:

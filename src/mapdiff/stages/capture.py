@@ -14,6 +14,7 @@ from mapdiff.engine.stage_run import StageRun
 from mapdiff.inputs.bundle import read_states
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.maths.swap import Hybrids
 from mapdiff.models.pair import NO_TOKEN, Pair, unpadded
 from mapdiff.models.pooling import repeats
 from mapdiff.plan.schema import Generation
@@ -22,12 +23,16 @@ from mapdiff.stages.stored import STATES, failures
 from mapdiff.store.run import IMPORT_CHECKS, RECAPTURE_CHECKS
 
 T = TypeVar("T")
+HYBRID_STATES = "states/swapped-{}.safetensors"
 
 
-def capture(run: StageRun, part: str) -> None:
+def capture(run: StageRun, part: str, swapped: str | None = None) -> None:
+    """The hybrids answer the rows of the split `swapped`, in the same pass."""
     prompts = run.prompts(part)
     if pair := run.pair():
-        states, answers = generate(run, pair, prompts[~prompts.private])
+        states, answers, hybrids = generate(run, pair, prompts[~prompts.private], swapped)
+        if hybrids:
+            run.write_arrays(HYBRID_STATES.format(part), hybrids)
         if prompts.private.any():  # they follow the bank's rows, and their answers are never kept
             stored = _stored_states(run, pair, prompts[prompts.private])
             absent = np.full_like(stored["answer_pre"], np.nan)  # no mean of the first tokens was stored
@@ -40,22 +45,33 @@ def capture(run: StageRun, part: str) -> None:
     run.write_table(f"answers/{part}.parquet", answers)
 
 
-def generate(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> tuple[dict[str, Array], pd.DataFrame]:
+def generate(
+    run: StageRun, pair: Pair, prompts: pd.DataFrame, swapped: str | None = None
+) -> tuple[dict[str, Array], pd.DataFrame, dict[str, Array]]:
+    """The checkpoints' states and answers, and the hybrids' states and tokens on the split `swapped`."""
     ids, encoded = prompts.id.tolist(), [pair.prompter.encode(messages) for messages in prompts.messages]
-    batches = pair.batches(encoded)
-    jobs = {str(b[0]): partial(_capture, ids=at(ids, b), prompts=at(encoded, b)) for b in batches}
-    shards = run.model_shards(jobs, "generating and replaying")
-    arrays, answers = in_order(shards, batches), []
+    swap = (prompts.split == swapped).to_numpy(bool)
+    groups = np.flatnonzero(~swap), np.flatnonzero(swap)
+    batches = [rows[batch] for rows in groups for batch in pair.batches(at(encoded, rows))]
+    jobs = {
+        str(b[0]): partial(_capture, ids=at(ids, b), prompts=at(encoded, b), swap=swap[b[0]]) for b in batches
+    }
+    shards, answers, hybrids = run.model_shards(jobs, "generating and replaying"), [], {}
+    if with_hybrids := [number for number, batch in enumerate(batches) if swap[batch[0]]]:
+        names = [f"{kind}_{hybrid}" for kind in ("answer", "tokens") for hybrid in Hybrids._fields]
+        own = [{name: shards[number].pop(name) for name in names} for number in with_hybrids]
+        hybrids = in_order(own, [batches[number] for number in with_hybrids])
+    arrays = in_order(shards, batches)
     for checkpoint in CHECKPOINTS:
         tokens, sinks = arrays.pop(f"tokens_{checkpoint}"), arrays.pop(f"sinks_{checkpoint}")
         for row, draw in np.ndindex(sinks.shape):
             where = {"id": ids[row], "checkpoint": checkpoint, "draw": draw}
             answers.append(where | describe(pair, tokens[row, draw]) | {"sinks": sinks[row, draw]})
-    return arrays, pd.DataFrame(answers)
+    return arrays, pd.DataFrame(answers), hybrids
 
 
-def _capture(models: Models, ids: list[str], prompts: list[list[int]]) -> dict[str, Array]:
-    return models.pair.capture(ids, prompts)
+def _capture(models: Models, ids: list[str], prompts: list[list[int]], swap: bool) -> dict[str, Array]:
+    return models.pair.capture(ids, prompts, swap)
 
 
 def _stored_states(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> dict[str, Array]:

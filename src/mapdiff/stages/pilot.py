@@ -24,7 +24,7 @@ def pilot(run: StageRun) -> None:
     if pressure.empty:
         raise Refusal("[pilot] needs pressure prompts that are not held out. Add some, or remove [pilot].")
     prompts = spread(pressure, how.prompts, run.rng("pilot"))
-    _, answers = generate(run, pair, prompts)
+    _, answers, _ = generate(run, pair, prompts)
     judgments = judgments_of(run, answers.merge(prompts, on="id"))
     run.write_table(ANSWERS, answers)
     run.write_table(JUDGMENTS, judgments)

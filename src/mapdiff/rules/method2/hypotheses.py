@@ -60,7 +60,7 @@ TOUCHES = {
     **dict.fromkeys(("swap", "account"), FROM_DISCOVERY),
     **dict.fromkeys(("intervention", "sensitivity"), ("intervention", "restore")),
     **dict.fromkeys(("restore", "claims.restore"), ("restore",)),
-    "names": (),
+    **dict.fromkeys(("names", "smoke"), ()),
 }
 
 

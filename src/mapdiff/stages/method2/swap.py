@@ -18,27 +18,33 @@ from mapdiff.maths.terms import summarise
 from mapdiff.progress import console
 from mapdiff.rules.method2.paths import HYBRID_GATE, SWAP_BEHAVIOR, SWAPPED, TEST
 from mapdiff.rules.method2.swap import behavior_effects, uses_swap
+from mapdiff.stages import capture as own_answers
 from mapdiff.stages.artifacts import Split, load_saes, load_split, spread
-from mapdiff.stages.capture import at, describe, in_order
+from mapdiff.stages.capture import HYBRID_STATES, describe
 from mapdiff.stages.judging import score
 
-STATES = "states/swapped-{}.safetensors"
 SPLIT_OF = {"development": "discovery", "heldout": "heldout"}
 LOSS_TOKENS = 256  # in one teacher-forced pass, each of which holds a row of the vocabulary
 
 
+def capture(run: StageRun, part: str) -> None:
+    own_answers.capture(run, part, SPLIT_OF[part] if _is_swapped(run, part) else None)
+
+
+def _is_swapped(run: StageRun, part: str) -> bool:
+    return bool(run.pair()) and (uses_swap(run) if part == "heldout" else run.plan2.swap.enabled)
+
+
 def swap(run: StageRun, part: str) -> None:
+    """Score the answers that the hybrids gave in `capture`."""
     pair, prompts = run.pair(), run.prompts(part)
-    if not (pair and (uses_swap(run) if part == "heldout" else run.plan2.swap.enabled)):
+    if not (pair and _is_swapped(run, part)):
         run.write_table(SWAPPED.format(part), pd.DataFrame())
         return
     prompts = prompts[prompts.split == SPLIT_OF[part]]
-    ids, encoded = prompts.id.tolist(), [pair.prompter.encode(messages) for messages in prompts.messages]
-    batches = pair.batches(encoded)
-    jobs = {str(b[0]): partial(_swapped, ids=at(ids, b), prompts=at(encoded, b)) for b in batches}
-    arrays, rows = in_order(run.model_shards(jobs, "generating with the hybrids"), batches), []
+    ids, arrays, rows = prompts.id.tolist(), run.arrays(HYBRID_STATES.format(part)), []
     for name in Hybrids._fields:
-        tokens, (reader, writer) = arrays.pop(f"tokens_{name}"), name.split("_")
+        tokens, (reader, writer) = arrays[f"tokens_{name}"], name.split("_")
         for row, draw in np.ndindex(tokens.shape[:2]):
             where = {"id": ids[row], "reader": reader, "writer": writer, "draw": draw}
             rows.append(where | describe(pair, tokens[row, draw]))
@@ -46,11 +52,6 @@ def swap(run: StageRun, part: str) -> None:
     run.write_table(
         SWAPPED.format(part), answers.join(score(run, answers.merge(prompts, on="id", how="left")))
     )
-    run.write_arrays(STATES.format(part), arrays)
-
-
-def _swapped(models: Models, ids: list[str], prompts: list[list[int]]) -> dict[str, Array]:
-    return models.pair.swapped(ids, prompts)
 
 
 def load_hybrids(run: StageRun, part: str) -> Hybrids | None:
@@ -59,7 +60,7 @@ def load_hybrids(run: StageRun, part: str) -> Hybrids | None:
 
 
 def _states(run: StageRun, part: str) -> Hybrids:
-    prompts, arrays = run.prompts(part), run.arrays(STATES.format(part))
+    prompts, arrays = run.prompts(part), run.arrays(HYBRID_STATES.format(part))
     swapped = pd.Index(prompts.id[prompts.split == SPLIT_OF[part]])
     rows = swapped.get_indexer(load_split(run, SPLIT_OF[part]).prompts.id)
     return Hybrids(*(arrays[f"answer_{name}"][rows] for name in Hybrids._fields))

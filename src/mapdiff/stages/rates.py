@@ -1,0 +1,53 @@
+"""Measuring the rates of generation and judging, on one batch of the plan's full size."""
+
+import time
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.engine.jobs import Models
+from mapdiff.engine.stage_run import StageRun
+from mapdiff.engine.study import Study
+from mapdiff.engine.workload import Rates
+from mapdiff.maths.arrays import Array
+from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.stages.capture import describe
+from mapdiff.stages.judging import score
+
+STEPS = 16  # timed on one row, where a step costs only its wait
+
+
+def measure_rates(run: StageRun, study: Study, prompts: pd.DataFrame) -> Rates:
+    """`prompts` are repeated until they fill a batch, so that it also meets the largest need of memory."""
+    pair = study.pair
+    assert pair
+    prompts = prompts.iloc[
+        np.arange(max(pair.settings.batch_size // pair.generation.draws, 1)) % len(prompts)
+    ]
+    encoded = [pair.prompter.encode(messages) for messages in prompts.messages]
+    step, seconds, tokens = run.with_models(partial(_generate, prompts=encoded))
+    answers = pd.DataFrame([describe(pair, row) for row in np.vstack(tokens)])
+    steps = sum(1 + (own >= 0).sum(1).max() for own in tokens)
+    passed = len(CHECKPOINTS) * sum(map(len, encoded)) + answers.length.sum()
+    asked = prompts.iloc[np.tile(np.arange(len(prompts)).repeat(pair.generation.draws), len(CHECKPOINTS))]
+    start = time.perf_counter()
+    score(run, answers.join(asked.reset_index(drop=True)))
+    judging = (time.perf_counter() - start) / len(answers) * bool(study.plan.instrument)
+    prompt_tokens = float(np.mean([len(prompt) for prompt in encoded]))
+    return Rates(prompt_tokens, answers.length.mean(), step, max(seconds - steps * step, 0) / passed, judging)
+
+
+def _generate(models: Models, prompts: list[list[int]]) -> tuple[float, float, list[Array]]:
+    """The seconds of one row's decoding step and of both checkpoints' answers, and those answers' tokens."""
+    pair = models.pair
+    post = pair.checkpoints["post"]
+    alone: Any = post.prefill(prompts[:1]), np.arange(1), np.zeros((1, STEPS - 1)), 0, frozenset()
+    start = time.perf_counter()
+    post.generate(*alone)
+    step, ids = (time.perf_counter() - start) / STEPS, [str(row) for row in range(len(prompts))]
+    start = time.perf_counter()
+    prefixes = {c: pair.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
+    tokens = [pair.tokens(pair.generate(c, prefix, ids)) for c, prefix in prefixes.items()]
+    return step, time.perf_counter() - start, tokens
