@@ -32,6 +32,7 @@ StudyName = Annotated[str, Argument(metavar="STUDY", help="A folder with a prere
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, or the name of its study.")]
 RunFolder = Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")]
 NO_RUN = Path(os.devnull)
+OWN_PROCESS = "the process ends with the command"
 
 
 def _study(name: str, plain: bool = False) -> "Study":
@@ -39,6 +40,21 @@ def _study(name: str, plain: bool = False) -> "Study":
     from mapdiff.engine.study import Study
 
     return Study(study_folder(name), plain=plain)
+
+
+def _to_check(context: typer.Context, name: str) -> "Study":
+    """A study whose models will not be loaded. A user's own code may need them all the same."""
+    study = _study(name)
+    if study.plan.checkpoints and not study.plan.names_code:
+        _without_models(context)
+    return study
+
+
+def _without_models(context: typer.Context) -> None:
+    from mapdiff.runtime.pretrained import import_without_models
+
+    if context.obj == OWN_PROCESS:
+        import_without_models()
 
 
 def _out(study: "Study", given: Path | None) -> Path:
@@ -81,6 +97,7 @@ def explore(
 
 @app.command()
 def init(
+    context: typer.Context,
     study: Annotated[Path, Argument(help="The folder for the new plan.")],
     bundle: Annotated[Path | None, Option(help="A folder of states captured elsewhere.")] = None,
     pre: Annotated[str | None, Option(help="The model before: a hub name, name@revision or folder.")] = None,
@@ -114,8 +131,9 @@ def init(
     elif bundle and given == 1:
         plans.from_bundle(study, bundle, method or 2)
     elif like and post and given == 2 and not method:
-        plans.like(study, _study(like), post)
+        plans.like(study, _to_check(context, like), post)
     elif pre and post and prompts and not (bundle or like or found):
+        _without_models(context)
         plans.from_checkpoints(study, pre, post, prompts, layer, method or 2, bank)
     else:
         raise Refusal(
@@ -128,21 +146,21 @@ def init(
 
 
 @app.command()
-def check(study: StudyName, out: RunFolder = None) -> None:
+def check(context: typer.Context, study: StudyName, out: RunFolder = None) -> None:
     """List all that is missing or wrong, and estimate downloads, time, memory and disk."""
     from mapdiff.commands.check import check
 
-    found = _study(study)
+    found = _to_check(context, study)
     console.print(check(found, _out(found, out)))
 
 
 @app.command()
-def lock(study: StudyName) -> None:
+def lock(context: typer.Context, study: StudyName) -> None:
     """Check the plan and seal it."""
     from mapdiff.commands.lock import lock
     from mapdiff.commands.review import with_reviews
 
-    found = _study(study)
+    found = _to_check(context, study)
     console.print(with_reviews(found, NO_RUN, lambda: lock(found)))
 
 
@@ -352,7 +370,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show δ or κ
     try:
-        app()
+        app(obj=OWN_PROCESS)
     except Refusal as refusal:
         sys.exit(f"mapdiff: {refusal}")
     except MemoryError:

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from saes.test_other_formats import write_study_folder
 from studies import bundle_study, edit_plan, mapdiff, refusal, tiny_study
 from tiny import tiny_adapter
 
+from mapdiff.commands.costs import Model
 from mapdiff.engine.preflight import preflight
 from mapdiff.engine.study import Study
 from mapdiff.engine.workload import conditions, judge_calls
@@ -139,6 +141,26 @@ def test_gpu_memory_counts_an_adapters_base_once_and_the_judge(study, tmp_path, 
         words in printed
         for words in ("30.5 GB of weights", "GPU time  about", "which are assumed", "pilot 20")
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [("qwen2", SEVEN_B), ("gpt2", {}), ("gemma2", {}), ("mixtral", {}), ("qwen3_moe", {}), ("phi3", {})],
+)
+def test_parameters_are_counted_as_in_an_empty_model(kind, sizes):
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    with torch.device("meta"):
+        wanted = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert Model(config, "float32").parameters == pytest.approx(wanted, rel=0.02)
+
+
+def test_checking_and_sealing_load_no_model_code_and_say_what_they_would_with_it(study):
+    wanted = mapdiff("check", study).partition("  disk")[0]
+    for command in ("check", "lock"):
+        traced = [sys.executable, "-X", "importtime", "-m", "mapdiff", command, study]
+        done = subprocess.run(traced, capture_output=True, text=True, check=True)
+        assert done.stdout.startswith(wanted) and "modeling_utils" not in done.stderr
+    assert "is sealed, and unchanged:" in mapdiff("lock", study)
 
 
 def test_the_bounds_on_conditions_and_judge_calls_hold_for_a_real_run(finished_run):

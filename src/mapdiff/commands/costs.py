@@ -27,19 +27,33 @@ SUPPLIED_EXPANSION = 9  # features a dimension of a supplied SAE, which may not 
 
 
 class Model(NamedTuple):
-    parameters: int
     config: Any
     dtype: str
+
+    @property
+    def parameters(self) -> int:
+        """From the config alone, since building even an empty model takes seconds."""
+        c, width = self.config, self.config.hidden_size
+        inner = getattr(c, "intermediate_size", None) or getattr(c, "d_ff", None)
+        mlp = 3 * width * inner if isinstance(inner, int) else 8 * width**2
+        if experts := getattr(c, "num_experts", None) or getattr(c, "num_local_experts", None):
+            mlp = experts * 3 * width * (getattr(c, "moe_intermediate_size", None) or inner)
+        blocks = c.num_hidden_layers + getattr(c, "num_decoder_layers", 0)
+        embeddings = 1 if getattr(c, "tie_word_embeddings", False) else 2
+        return blocks * (2 * width * (width + self._key_width) + mlp) + embeddings * c.vocab_size * width
+
+    @property
+    def _key_width(self) -> int:
+        c = self.config
+        heads = getattr(c, "num_key_value_heads", None) or c.num_attention_heads
+        return heads * (getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads)
 
     @property
     def bytes(self) -> float:
         return self.parameters * BYTES[self.dtype]
 
     def cache_bytes(self, positions: float) -> float:
-        c = self.config
-        heads = getattr(c, "num_key_value_heads", None) or c.num_attention_heads
-        width = heads * (getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads)
-        return 2 * positions * c.num_hidden_layers * width * BYTES[self.dtype]
+        return 2 * positions * self.config.num_hidden_layers * self._key_width * BYTES[self.dtype]
 
     @property
     def step_seconds(self) -> float:
@@ -56,14 +70,8 @@ class Costs:
     sizes: Sizes
 
     def _model(self, source: Source, dtype: str) -> Model:
-        import torch
-        from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
-
         config = load("AutoConfig", hub.fetch(source, self.study.folder, weights=False), source)
-        kind: Any = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-        with torch.device("meta"):
-            empty = kind.from_config(config, trust_remote_code=source.trust_remote_code)
-        return Model(empty.num_parameters(), config.get_text_config(), dtype)
+        return Model(config.get_text_config(), dtype)
 
     @cached_property
     def _pre(self) -> Model | None:
@@ -158,8 +166,8 @@ class Costs:
                 (2, own + shared / how.batch_size) if is_graded(how) else (how.max_tokens, own + shared)
             )
             judgment = steps * judge.step_seconds / how.batch_size + own * judge.token_seconds
-        generating = (self._pre.step_seconds, self._pre.token_seconds) if self._pre else (0, 0)
-        return Rates(self._prompt_tokens, answer_tokens, *generating, judgment)
+        step, token = (self._pre.step_seconds, self._pre.token_seconds) if self._pre else (0, 0)
+        return Rates(self._prompt_tokens, answer_tokens, step, token, judgment)
 
     def on_gpu(self, run_bytes: float) -> list[str]:
         plan, weights, limit = self.study.plan, self.gpu_weight_bytes(), self.study.plan.generation.max_tokens

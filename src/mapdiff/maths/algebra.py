@@ -1,8 +1,10 @@
 """Heavy linear algebra on NumPy arrays. Large operations run on a CUDA device if one has room."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -72,6 +74,8 @@ def top_singular_values(x: Array, count: int) -> Array:
 
 def cuda_error() -> str | None:
     """Why CUDA is unusable, or None. Runs a kernel, since `is_available` accepts unsupported cards."""
+    if "torch" not in sys.modules and version("torch").endswith("+cpu"):  # saves seconds
+        return "it is built without CUDA"
     import torch
 
     with warnings.catch_warnings(action="ignore"):  # the caller says it, with a remedy
