@@ -82,7 +82,8 @@ def _smoke(run: StageRun) -> None:
 METHOD_2 = METHOD_1.revised(
     first=Stage("smoke", _smoke, table="smoke"),
     replacing={
-        **dict.fromkeys(("capture", "heldout-capture"), swap.capture),
+        "capture": swap.capture,
+        "heldout-capture": swap.capture,
         "screen": search.screen,
         "candidates": search.candidates,
         "readouts": readouts2.readouts,
