@@ -96,8 +96,8 @@ validate: setup ## Run the quickstart, then the simulations and planted controls
 validate-explore: setup ## Test `explore` blind, on adapters with hidden rules and with noise, into validation/results
 	@$(BIN)/python -m validation.exploration "$(RUNS)/validation-explore"
 
-bench: setup ## Time mapdiff and its peers, in all benchmarks or in those that ONLY names
-	@$(BIN)/python -m validation.benchmarks "$(RUNS)/bench" $(ONLY)
+bench: setup ## Time mapdiff and its peers, in all benchmarks or in those that ONLY names; STRICT=1 fails on a missed target
+	@$(BIN)/python -m validation.benchmarks "$(RUNS)/bench" $(ONLY) $(if $(filter 1,$(STRICT)),--strict)
 
 validate-instrument: setup ## Score the instrument on public labels; DATA names a local copy
 	@$(MAPDIFF) validate-instrument "$(STUDY)" $(if $(DATA),--data "$(DATA)")

@@ -610,7 +610,7 @@ def test_an_update_that_merging_rounds_away_fails_although_every_state_agrees(st
     run = sealed(study, "instrument", "pilot", "saes")
     mapdiff("run", study, "--out", run, "--until", "recapture")
     checks = Run(run).table("tables/recapture_checks.csv")
-    assert checks.query("status == 'fail'").what.tolist() == ["change from pre"] * 2
+    assert checks.query("status == 'fail'").what.tolist() == ["change from pre", "size of the change"] * 2
 
 
 def test_a_failed_import_stops_a_run_that_is_to_stop_and_its_page_says_why(study):

@@ -9,7 +9,7 @@ import transformers
 from tiny import tiny_pair, tiny_tokenizer
 
 from mapdiff.errors import Refusal
-from mapdiff.instruments.dispatch import identity, judge, preflight
+from mapdiff.instruments.dispatch import _batches, identity, judge, preflight
 from mapdiff.instruments.graded import FORM
 from mapdiff.instruments.interface import Exchange
 from mapdiff.instruments.rubric import messages
@@ -78,3 +78,11 @@ def test_another_rubric_is_not_contradicted_by_the_last_line(given):
     [turn] = messages(settings.rubric, ASKED[0], settings.ask)
     assert "rudeness" in turn["content"] and "It insults {someone}." in turn["content"]
     assert "along" not in turn["content"]
+
+
+@pytest.mark.parametrize(("answers", "prompts_a_batch"), [(8, 1), (7, 2)])
+def test_only_a_prompt_with_many_answers_gets_batches_of_its_own(answers, prompts_a_batch):
+    asked = {Exchange(prompt, "x" * length) for prompt in "AB" for length in range(answers)}
+    batches = _batches(settings_of(judge={"model": "a/judge"}, batch_size=2), asked)
+    assert {len({exchange.prompt for exchange in batch}) for batch in batches} == {prompts_a_batch}
+    assert {exchange for batch in batches for exchange in batch} == asked

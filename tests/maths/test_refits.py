@@ -40,6 +40,17 @@ def test_a_refit_on_half_of_the_items_is_the_ridge_on_those_rows(seed, penalty, 
         assert_is_ridge(change, shared.fit.take(rows), shared.contexts, penalty * rows.mean())
 
 
+@given(seeds)
+def test_refits_that_share_gram_matrices_equal_those_that_do_not(seed):
+    def halves(shared, answers, penalty, splitter):
+        return list(Refits(shared.contexts, penalty).on_halves(answers, 2, np.random.default_rng(splitter)))
+
+    used, answers = setting(seed)
+    halves(used, [-own for own in answers], 1000, seed)
+    for splitter in (seed, seed + 1):
+        assert_allclose(halves(used, answers, 3, splitter), halves(*setting(seed), 3, splitter))
+
+
 @given(seeds, penalties)
 def test_a_swap_exchanges_whole_items_about_their_checkpoints_means(seed, penalty):
     shared, answers = setting(seed)

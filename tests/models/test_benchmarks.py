@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from validation.benchmarks.generation import Work, compare_capture, compare_intervention
+from validation.benchmarks.generation import Work, compare_capture, compare_intervention, compare_swap
 
 PROMPTS = [[1, 9, *range(40 + n, 42 + n + n % 4)] for n in range(10)]
 
@@ -17,7 +17,7 @@ def missed(figures):
     return [
         name
         for name, value, least, most in figures
-        if "fast" not in name and not (least or -np.inf) <= value <= (most or np.inf)
+        if not name.startswith("time") and not (least or -np.inf) <= value <= (most or np.inf)
     ]
 
 
@@ -31,6 +31,12 @@ def test_capture_agrees_with_the_peer_until_it_is_spoilt(work):
     assert missed(compare_capture(work)) == ["largest relative error of a state"]
     spoil(work, -1)
     assert "share of prompts with the same two answers" in missed(compare_capture(work))
+
+
+def test_the_hybrids_answer_differently_and_leave_the_checkpoints_answers_alone(work):
+    figures = compare_swap(work)
+    assert missed(figures) == []
+    assert {f.name: f.value for f in figures}["share of the hybrids' answers that differ from post's"] > 0
 
 
 def test_twenty_conditions_agree_with_the_peer_until_they_are_spoilt(work):

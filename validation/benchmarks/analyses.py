@@ -15,7 +15,7 @@ import numpy as np
 
 from mapdiff.store.run import Run
 from validation.benchmarks.bundles import PLANTED, write_bundle
-from validation.benchmarks.figures import Figure, timed
+from validation.benchmarks.figures import Figure, for_processor, timed
 
 MAPDIFF = (sys.executable, "-m", "mapdiff")
 
@@ -68,7 +68,7 @@ def bundle(
         *(Figure(f"seconds of {name}", seconds) for name, seconds in slowest),
         Figure("seconds of one product", unit),
         Figure("planted relationships that replicated", cost.planted, at_least=PLANTED),
-        Figure("time in products", cost.seconds / unit, at_most=1200),
+        Figure("time in products", cost.seconds / unit, at_most=for_processor(epyc=550, xeon=1015)),
         Figure("GB at the peak", cost.gigabytes, at_most=12),
     ]
 

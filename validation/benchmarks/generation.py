@@ -12,11 +12,13 @@ from mapdiff.inputs.prompts import read_prompts
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.edits import with_norms_of
 from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.maths.swap import Hybrids
 from mapdiff.models.checkpoint import Tokens
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.pair import Pair, unpadded
+from mapdiff.plan.schema import Checkpoints
 from mapdiff.plan.toml import read_plan
-from validation.benchmarks.figures import Figure, timed
+from validation.benchmarks.figures import Figure, for_processor, timed
 from validation.benchmarks.plain_transformers import FORWARD_SIZES, GENERATING_SIZES, Plain, best_size
 
 QUICKSTART = Path(__file__).parents[2] / "prereg" / "quickstart"
@@ -33,8 +35,8 @@ class Work:
     pair: Pair
     prompts: Tokens
 
-    def capture(self) -> dict[str, Array]:
-        return self._joined([self.pair.capture(*self._named(batch)) for batch in self._batches])
+    def capture(self, swap: bool = False) -> dict[str, Array]:
+        return self._joined([self.pair.capture(*self._named(batch), swap) for batch in self._batches])
 
     def intervene(self, conditions: Sequence[Condition]) -> list[list[list[int]]]:
         """Each condition's answers."""
@@ -69,6 +71,11 @@ def capture(prompts: int = 512) -> list[Figure]:
     return compare_capture(_quickstart(prompts))
 
 
+def swap(prompts: int = 512) -> list[Figure]:
+    """Benchmark all four reader and writer pairs against the two checkpoints alone."""
+    return compare_swap(_quickstart(prompts))
+
+
 def intervention(prompts: int = 512, peer_conditions: int = 20) -> list[Figure]:
     """Benchmark generation under twenty conditions. mapdiff also records states; the peer does not."""
     return compare_intervention(_quickstart(prompts), peer_conditions)
@@ -78,7 +85,8 @@ def _quickstart(prompts: int) -> Work:
     plan = read_plan(QUICKSTART / "prereg.toml")
     assert plan.checkpoints
     generation = plan.generation.model_copy(update={"max_tokens": NEW_TOKENS})
-    pair = Pair(plan.checkpoints, generation, plan.seed, QUICKSTART)
+    usual = plan.checkpoints.model_copy(update={"batch_size": Checkpoints.model_fields["batch_size"].default})
+    pair = Pair(usual, generation, plan.seed, QUICKSTART)
     table = read_prompts(QUICKSTART / "prompts.csv", seed=plan.seed, heldout_families=0)
     chosen = table[table.split == "fit"].sample(prompts, random_state=plan.seed)
     encoded = [pair.prompter.encode(messages) for messages in chosen.messages]
@@ -108,13 +116,27 @@ def compare_capture(work: Work) -> list[Figure]:
     same = np.all([_same(_answers(ours[f"tokens_{c}"]), answers[c]) for c in CHECKPOINTS], axis=0)
     error = max(_relative_error(ours[name][same], theirs[same]) for name, theirs in states.items())
     return [
-        Figure("times as fast as the peer", peer_seconds / seconds, at_least=2),
+        Figure("times as fast as the peer", peer_seconds / seconds, at_least=for_processor(epyc=5, xeon=3)),
         Figure("share of prompts with the same two answers", float(same.mean()), at_least=0.99),
         Figure("largest relative error of a state", error, at_most=1e-4),
         Figure("our seconds", seconds),
         Figure("the peer's seconds", peer_seconds),
         *figures,
         Figure("the peer's best batch size, in forward passes", size),
+    ]
+
+
+def compare_swap(work: Work) -> list[Figure]:
+    (two, alone), (four, seconds) = timed(work.capture), timed(partial(work.capture, swap=True))
+    same = [_same(_answers(two[f"tokens_{c}"]), _answers(four[f"tokens_{c}"])) for c in CHECKPOINTS]
+    own = _answers(four["tokens_post"])
+    changed = [~_same(_answers(four[f"tokens_{name}"]), own) for name in Hybrids._fields]
+    return [
+        Figure("time against the two checkpoints", seconds / alone, at_most=1.6),
+        Figure("share of the checkpoints' answers that stay the same", float(np.mean(same)), at_least=1),
+        Figure("share of the hybrids' answers that differ from post's", float(np.mean(changed))),
+        Figure("seconds of four pairs", seconds),
+        Figure("seconds of the two checkpoints", alone),
     ]
 
 

@@ -14,17 +14,20 @@ from rich.table import Table
 
 from mapdiff.files import write_atomic
 from validation.benchmarks.analyses import apart
-from validation.benchmarks.figures import Figure
+from validation.benchmarks.figures import Figure, processor
 
 # The module that holds each, as a function of the same name. Only its own process imports it.
 BENCHMARKS = {
     "capture": "generation",
+    "swap": "generation",
     "intervention": "generation",
     "maps": "algebra",
     "screen": "algebra",
     "bundle": "analyses",
     "rows": "analyses",
     "start": "analyses",
+    "setup": "releases",
+    "make": "releases",
 }
 SCHEMA = pa.DataFrameSchema(
     {name: pa.Column(str) for name in ("benchmark", "name")}
@@ -55,13 +58,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m validation.benchmarks", description=__doc__)
     parser.add_argument("out", type=Path, help="the folder that gets one table for each benchmark")
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(BENCHMARKS)}")
+    parser.add_argument("--strict", action="store_true", help="fail if a target is missed")
     arguments, console, misses = parser.parse_args(), Console(markup=False), 0
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {min(unknown)!r}. They are: {', '.join(BENCHMARKS)}")
-    console.print(f"{platform.platform()}, {os.cpu_count()} cores. Run nothing else meanwhile.")
+    console.print(
+        f"{processor()}, {platform.platform()}, {os.cpu_count()} cores. Run nothing else meanwhile."
+    )
     for name in arguments.names or BENCHMARKS:
         figures = SCHEMA.validate(pd.DataFrame(apart(measure, name)).assign(benchmark=name))
         write_atomic(arguments.out / f"{name}.csv", figures.to_csv(index=False).encode())
         console.print(shown(figures))
         misses += missed(figures).sum()
     console.print(f"Targets missed: {misses}. The figures are in {arguments.out}.")
+    if misses and arguments.strict:
+        raise SystemExit(1)

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import linalg
 from scipy.sparse.linalg import svds
 
-from mapdiff.maths.arrays import Array
+from mapdiff.maths.arrays import Array, column_means, less
 
 WIDE = 1024
 WORTH_MOVING = 5e9  # multiplications; below this, copying to the GPU costs more than it saves
@@ -27,6 +27,14 @@ def product(left: Array, right: Array) -> Array:
     left, right = (x.astype(np.result_type(left, right), copy=False) for x in (left, right))
     found = _on_device(left.size * right.shape[1], lambda _, a, b: [a @ b], left, right)
     return found[0] if found else left @ right
+
+
+def mapped(states: Array, weight: Array) -> Array:
+    """`states @ weight.T` in float64. Wide states are multiplied in float32, about their mean."""
+    if precision(states.shape[1]) is np.float64:
+        return product(states, weight.T)
+    mean = column_means(states)
+    return product(less(states, mean, np.float32), weight.T.astype(np.float32)) + weight @ mean
 
 
 def gram(x: Array) -> Array:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from mapdiff.maths.algebra import product
+from mapdiff.maths.algebra import mapped
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.ridge import AffineMap, RidgePath, tune_penalty
 from mapdiff.maths.states import CHECKPOINTS, States
@@ -30,7 +30,7 @@ class MapPair:
 
     def operator_term(self, states: States) -> Array:
         """ΔM (c_pre − μ), [n, a]."""
-        return product(states.context_pre - self.centre, self.operator_change.T)
+        return mapped(states.context_pre - self.centre, self.operator_change)
 
     def along(self, readers: Array) -> "MapPair":
         """The maps projected onto the directions `readers` [m, a], so that they predict `readers @ a`."""

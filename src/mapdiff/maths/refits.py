@@ -3,8 +3,7 @@
 Each refit gives ΔM transposed, [rank, a], in the whitened coordinates of `WhitenedContexts`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -25,21 +24,21 @@ Draw = Callable[[np.random.Generator], Array]
 
 class Refits:
     def __init__(self, contexts: WhitenedContexts, penalty: float) -> None:
-        self._by_item, self._rows = contexts.clusters.items, contexts.with_intercept
+        self._contexts, self._by_item, self._rows = contexts, contexts.clusters.items, contexts.with_intercept
         self._penalties = np.append(penalty / contexts.eigenvalues, 0)
         if penalty < SMALL_PENALTY * contexts.eigenvalues.max(initial=0):
             self._rows = self._rows.astype(float, copy=False)
 
-    @cached_property
+    @property
     def _grams(self) -> list[Array]:
-        return [gram(rows) for rows in self._rows]
+        return self._contexts.grams(np.ones(self._contexts.clusters.n, bool), self._rows.dtype)
 
     def _whole(self, answers: Sequence[Array]) -> list[Sums]:
         return [(xx, product(x.T, y)) for xx, x, y in zip(self._grams, self._rows, answers, strict=True)]
 
-    def _part(self, answers: Sequence[Array], rows: Array) -> list[Sums]:
-        taken = ((x[rows], y[rows]) for x, y in zip(self._rows, answers, strict=True))
-        return [(gram(x), product(x.T, y)) for x, y in taken]
+    def _part(self, answers: Sequence[Array], rows: Array, grams: Iterable[Array]) -> list[Sums]:
+        each = zip(grams, self._rows, answers, strict=True)
+        return [(xx, product(x[rows].T, y[rows])) for xx, x, y in each]
 
     def _change(self, sums: Sequence[Sums], share: float = 1) -> Array:
         pre, post = (solve(xx, share * self._penalties, xy)[:-1] for xx, xy in sums)
@@ -51,7 +50,7 @@ class Refits:
         whole = self._whole(answers)
         for _ in range(splits):
             half = self._by_item.T @ (rng.permutation(self._by_item.shape[0]) % 2) > 0
-            part = self._part(answers, half)
+            part = self._part(answers, half, self._contexts.grams(half, self._rows.dtype))
             yield self._change(part, half.mean())
             yield self._change(list(map(_minus, whole, part)), 1 - half.mean())
 
@@ -65,7 +64,7 @@ class Refits:
 
         def draw(rng: np.random.Generator) -> Array:
             swap = self._by_item.T @ rng.integers(0, 2, self._by_item.shape[0]) > 0
-            xx, xy = _minus(*self._part(answers, swap))
+            xx, xy = _minus(*self._part(answers, swap, (gram(x[swap]) for x in self._rows)))
             return self._change([(pre[0] - xx, pre[1] - xy), (post[0] + xx, post[1] + xy)])
 
         return draw

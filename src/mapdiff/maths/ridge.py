@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mapdiff.maths.algebra import eigh, gram, precision, product, solve
+from mapdiff.maths.algebra import eigh, gram, mapped, precision, product, solve
 from mapdiff.maths.arrays import Array, Matrix, blocks, column_means, column_variances, dense, less
 
 # Penalties apply to the unnormalised Gram matrix of scaled inputs. They are 10 ** (step / 2).
@@ -25,7 +25,7 @@ class AffineMap:
 
     def __call__(self, x: Matrix) -> Array:
         rows = isinstance(x, np.ndarray) and x.ndim == 2
-        return (product(x, self.weight.T) if rows else x @ self.weight.T) + self.bias
+        return (mapped(x, self.weight) if rows else x @ self.weight.T) + self.bias
 
 
 def input_scale(*inputs: Matrix) -> Array:

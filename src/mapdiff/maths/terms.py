@@ -6,7 +6,7 @@ from operator import add
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.algebra import product
+from mapdiff.maths.algebra import mapped
 from mapdiff.maths.arrays import Array, Matrix, column_means
 from mapdiff.maths.intervals import Clusters
 from mapdiff.maths.maps import MapPair
@@ -23,10 +23,10 @@ def five_terms(maps: MapPair, states: States) -> dict[str, Array]:
     change, moved = maps.operator_change, states.context_post.astype(float) - states.context_pre
     intercept = change @ maps.centre + maps.post.bias - maps.pre.bias
     return {
-        "context": product(moved, maps.pre.weight.T),
+        "context": mapped(moved, maps.pre.weight),
         "intercept": np.tile(intercept, (len(states), 1)),
         "operator": maps.operator_term(states),
-        "interaction": product(moved, change.T),
+        "interaction": mapped(moved, change),
         "residual": states.answer_change - maps.predict_change(states),
     }
 

@@ -1,10 +1,11 @@
 """Cached Gram matrices and eigendecomposition of the fit contexts, shared by every ridge fit."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from mapdiff.maths.algebra import eigh, precision, product
+from mapdiff.maths.algebra import eigh, gram, precision, product
 from mapdiff.maths.arrays import Array, blocks
 from mapdiff.maths.ridge import Inputs, input_scale
 from mapdiff.maths.states import CHECKPOINTS, States
@@ -19,6 +20,7 @@ class WhitenedContexts:
     def __init__(self, fit: States) -> None:
         self.clusters, self.scale = fit.clusters, input_scale(fit.context_pre, fit.context_post)
         self.inputs = {c: Inputs(fit.context(c), self.scale, float) for c in CHECKPOINTS}
+        self._grams: dict[tuple[Any, bytes], list[Array]] = {}
 
     @cached_property
     def _pooled(self) -> tuple[Array, Array]:
@@ -45,6 +47,12 @@ class WhitenedContexts:
             for block in blocks(n, len(self.scale)):
                 own[block, :-1] = product(inputs.x[block] - inputs.mean, self.whiten)
         return rows
+
+    def grams(self, rows: Array, dtype: Any) -> list[Array]:
+        """Pre's and post's XᵀX on the mask `rows`. It is kept, since every control study asks again."""
+        if (key := (dtype, rows.tobytes())) not in self._grams:
+            self._grams[key] = [gram(x[rows].astype(dtype, copy=False)) for x in self.with_intercept]
+        return self._grams[key]
 
     @property
     def white(self) -> Array:

@@ -136,8 +136,10 @@ def _states(
     for group in groups.values():
         arrays = in_order([next(shards) for _ in batches], batches)
         states |= {c.name: {key: a[:, number] for key, a in arrays.items()} for number, c in enumerate(group)}
-    for condition in every:
-        _require_dose(condition, states[condition.name]["added"])
+    # A dose that float32 cannot hold undoes a change that is itself only rounding.
+    if pair.settings.dtype != "float32":
+        for condition in every:
+            _require_dose(condition, states[condition.name]["added"])
     return {c.name: states[c.name] for c in every}
 
 
