@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff
 
 from mapdiff import shipped
+from mapdiff.codehash import RELEASE
 from mapdiff.files import json_bytes
 from mapdiff.plan.schema import Plan
 from mapdiff.report import derived, plots, text, words
@@ -282,6 +283,8 @@ def test_the_published_site_says_what_weakens_its_verdicts(published, words_of):
     ):
         assert said in pages["index"]
     assert "the adjusted slope is below δ" in pages["relationship-6"]
+    # The release that sealed it cannot verify a copy without the weights.
+    assert f"install mapdiff {RELEASE} or later" in " ".join(pages["provenance"].split())
     assert "“need to”" in figures["links"].alt and "exploratory" in figures["links"].caption
     assert (
         "0 of 600" in pages["validation"] and "1 in 710" in pages["maps"] and "below 0.050" in pages["maps"]

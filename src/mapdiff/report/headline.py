@@ -56,7 +56,8 @@ def _relationships(results: Results) -> str:
         return f"The test of {tested} is no evidence, as a check on its measurements failed."
     sign = rows.sensitivity.gt(0) * 2 - 1
     seen = rows.replicated | rows.passes_gate & (rows.raw_low * sign > 0) & (rows.raw_high * sign > 0)
-    said = f"Of {tested}, {seen.sum() or 'none'} showed up again on new prompts"
+    many = "all" if len(rows) > 1 and seen.all() else seen.sum() or "none"
+    said = f"Of {tested}, {many} showed up again on new prompts"
     if seen.any():
         count = f"and {rows.replicated.sum()}" if rows.replicated.any() else "but none"
         said += f", {count} could be traced to how the model answers and not just to how it reads"

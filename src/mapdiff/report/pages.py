@@ -12,6 +12,7 @@ from urllib.parse import quote
 import jinja2
 import pandas as pd
 
+from mapdiff.codehash import RELEASE
 from mapdiff.files import write_atomic
 from mapdiff.maths.power import POWER
 from mapdiff.report import browsers, derived, method_validation, origin, story, text, words
@@ -42,6 +43,7 @@ def write(results: Unfinished, figures: dict[str, Figure], sources: Path, projec
 def _every_page(results: Results, templates: jinja2.Environment, sources: Path) -> dict[str, str]:
     templates.globals |= {
         "finished": True,
+        "release": RELEASE,
         "choices": results.run.json("frozen/choices.json"),
         "instrument": results.run.json("frozen/instrument.json"),
         "answers": Answers(results),

@@ -1,4 +1,4 @@
-"""The schemas that method 2 adds or widens. docs/formats.md says what the columns mean."""
+"""The schemas that method 2 adds or widens. docs/formats.md says what each table holds."""
 
 from pathlib import PurePosixPath
 
