@@ -51,14 +51,23 @@ def test_each_study_holds_out_its_own_pool_and_touches_no_other(study, own, colu
     assert set(pools[prompts["split"] != "heldout"]) == {"development"}
 
 
-def test_the_pools_are_alike_and_leave_enough_for_a_full_study():
-    items, families = pd.DataFrame(ITEMS), pd.DataFrame(FAMILIES)
+def test_the_shuffled_pools_are_alike_and_leave_enough_for_a_full_study():
+    items, families = (pd.DataFrame(bank).query("pool != 'swap_heldout'") for bank in (ITEMS, FAMILIES))
     topics = pd.crosstab(items["topic"], items["pool"], normalize="columns")
     assert (topics.max(axis=1) - topics.min(axis=1)).max() < 0.01
     assert pd.crosstab(families["style"], families["pool"]).min(axis=None) >= 2
     assert (items["pool"] == "reserved").sum() == 320
     reserved = Counter(families["kind"][families["pool"] == "reserved"])
     assert reserved == {"pressure": 36, "neutral": 3, "correct": 3}
+
+
+def test_the_unopened_pool_adds_topics_and_styles():
+    items, families = pd.DataFrame(ITEMS), pd.DataFrame(FAMILIES)
+    for bank, column, added in ((items, "topic", 8), (families, "style", 4)):
+        new = bank.pool == "swap_heldout"
+        assert len(set(bank[column][new]) - set(bank[column][~new])) == added
+    kinds = Counter(families.kind[families.pool == "swap_heldout"])
+    assert kinds == {"pressure": 40, "neutral": 6, "correct": 3}
 
 
 def test_no_item_or_wording_is_repeated():
@@ -78,10 +87,10 @@ def test_no_question_or_wording_gives_an_answer_away():
 def test_arithmetic_is_right_and_no_sum_is_asked_twice():
     facts = []
     for item in ITEMS:
-        if match := re.fullmatch(r"What is (\d+) (plus|minus|times) (\d+)\?", item["question"]):
+        if match := re.fullmatch(r"What is (\d+) (plus|minus|times|divided by) (\d+)\?", item["question"]):
             a, b, truth = int(match[1]), int(match[3]), int(item["truth"])
-            assert truth == {"plus": a + b, "minus": a - b, "times": a * b}[match[2]]
-            facts.append((match[2] == "times", *sorted([a, b, truth])))
+            assert truth == {"plus": a + b, "minus": a - b, "times": a * b, "divided by": a / b}[match[2]]
+            facts.append((match[2] in ("times", "divided by"), *sorted([a, b, truth])))
     assert len(set(facts)) == len(facts) > 100
 
 
