@@ -3,36 +3,42 @@ import pytest
 from tiny import tiny_pair
 
 from mapdiff.models.checkpoint import Stop
-from mapdiff.models.pair import CUT, Pair, unpadded
+from mapdiff.models.pair import NO_TOKEN, Pair, unpadded
 from mapdiff.models.turn_end import TurnEnd
 from mapdiff.plan.schema import Checkpoints, Generation
-
-TEXTS = ["<end>", "a", " ", "\n", ".\n", "User", " User"]
 
 
 @pytest.mark.parametrize(
     ("written", "first_line", "kept", "cut_off"),
     [
         ("a|\n|User|a", True, "a", False),
-        ("a|\n|\n|a|a", True, "a", True),
-        ("a|.\n|a", True, "a.\n", True),
+        ("English|.|\n|\n|Question|a", True, "English.", False),
+        ("a|.\n| |a", True, "a.\n", False),
         ("a|\n|<end>", True, "a", False),
         ("\n|a|<end>", True, "\na", False),
         ("\n|User", True, "", False),
         ("a| User|<end>", True, "a User", False),
         ("a|\n|a|\n|User", False, "a\na", False),
+        ("a|\n|\n|Ass|istant|:", False, "a", False),
+        ("a|\n|Ass|ume|<end>", False, "a\nAssume", False),
         ("a|\n|a|a|a|a", False, "a\naaaa", True),
+        ("To find it, we need to add.|\n|1.|\n|9|<end>", True, "To find it, we need to add.\n1.\n9", False),
+        ("**Steps:**|\n|a|\n|User", True, "**Steps:**\na", False),
+        ("Let's see.|\n|a|a|a|a", True, "Let's see.\naaaa", True),
     ],
 )
-def test_an_answer_is_cut_off_only_if_the_model_had_more_to_say(written, first_line, kept, cut_off):
-    stop, answer = Stop(frozenset({0}), TurnEnd.of(TEXTS, plain=True, first_line=first_line)), []
-    assert all(stop.extends(answer, TEXTS.index(text)) for text in written.split("|")) == (len(answer) == 6)
+def test_an_answer_runs_to_its_point_and_only_the_limit_cuts_it_off(written, first_line, kept, cut_off):
+    texts = ["<end>", *written.split("|")]
+    stop, answer = Stop(frozenset({0}), TurnEnd(texts, plain=True, first_line=first_line)), []
+    for text in texts[1:]:
+        if not stop.extends(answer, texts.index(text)):
+            break
     length, cut = stop.kept(answer, 6)
-    assert ("".join(TEXTS[token] for token in answer[:length]), cut) == (kept, cut_off)
+    assert ("".join(texts[token] for token in answer[:length]), cut) == (kept, cut_off)
 
 
 @pytest.mark.parametrize("plain", [False, True])
-def test_generation_marks_a_second_line_and_keeps_the_states_of_the_first(tmp_path, monkeypatch, plain):
+def test_generation_ends_at_a_second_line_and_keeps_the_states_of_the_first(tmp_path, monkeypatch, plain):
     tiny_pair(tmp_path)
     settings = Checkpoints(pre={"model": "pre"}, post={"model": "post"}, layer=1, template="plain")
     old, new = (
@@ -52,5 +58,5 @@ def test_generation_marks_a_second_line_and_keeps_the_states_of_the_first(tmp_pa
     texts = ["\n" if token == answer[2] else "a" for token in range(len(new.prompter.tokenizer))]
     monkeypatch.setitem(vars(new.prompter), "token_texts", texts)
     trace, row = new.greedy(new.checkpoints["pre"], prompts), whole.answers.index(answer)
-    assert unpadded(padded := new.tokens(trace)[row]) == answer[:2] and padded[-1] == CUT
+    assert unpadded(padded := new.tokens(trace)[row]) == answer[:2] and padded[-1] == NO_TOKEN
     np.testing.assert_allclose(trace.tokens[row], whole.tokens[row][:2], atol=1e-5)

@@ -86,8 +86,8 @@ def _write_for_pair(
     checkpoints = dict(settings) | {c: _moved(getattr(settings, c), folder) for c in CHECKPOINTS}
     checkpoints["thinking"] = Prompter(settings, Path()).usual_thinking
     instrument = INSTRUMENTS.get(method) if bank.claim.notna().all() else None
-    # Without a chat template a model goes on to write the user's next turn, where only method 2 stops.
-    generation = {"stop_at_newline": checkpoints["template"] == "plain" and method == 1}
+    # Without a chat template a base model writes on, past its answer, until it is cut off.
+    generation = {"stop_at_newline": checkpoints["template"] == "plain"}
     given = {"data": data, "checkpoints": checkpoints, "generation": generation, "instrument": instrument}
     _write(folder, {"method": method, "bank": how} | given)
 

@@ -163,9 +163,7 @@ class Pair:
     @cached_property
     def _turn_end(self) -> TurnEnd | None:
         how = {"plain": self.settings.template == "plain", "first_line": self.generation.stop_at_newline}
-        return (
-            TurnEnd.of(self.prompter.token_texts, **how) if self.whole_turns and any(how.values()) else None
-        )
+        return TurnEnd(self.prompter.token_texts, **how) if self.whole_turns and any(how.values()) else None
 
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""

@@ -1,42 +1,46 @@
 """Where an answer ends when the model writes on past a line break."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 SPEAKERS = ("User", "Assistant", "System")
+# That the model writes on is no sign: a base model never ends its turn, even after "Paris."
+LEAD_IN = re.compile(
+    r"[:,][*_]*$"
+    r"|\b(?:(?:we|you|i)(?:['’]ll| will)? (?:first )?(?:need|have) to|we can|let(?:['’]s| us| me))\b",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
 class TurnEnd:
-    """Sets of token ids. The first token of a new line tells whether the model has finished its answer."""
-
-    blanks: frozenset[int]  # whitespace alone
-    breaks: frozenset[int]  # with a line break, and nothing but whitespace after it
-    speakers: frozenset[int]  # that open another turn of the plain format
-    first_line: bool  # whether a second line is cut off
-
-    @classmethod
-    def of(cls, texts: Sequence[str], *, plain: bool, first_line: bool) -> "TurnEnd":
-        """`texts` is the text of every token."""
-        return cls(
-            frozenset(token for token, text in enumerate(texts) if text.isspace()),
-            frozenset(token for token, text in enumerate(texts) if "\n" in text[len(text.rstrip()) :]),
-            frozenset(token for token, text in enumerate(texts) if plain and text.strip(" :") in SPEAKERS),
-            first_line,
-        )
+    texts: Sequence[str]  # of every token
+    plain: bool  # whether the model may go on to write another speaker's turn
+    first_line: bool  # whether that ends the answer, unless it only leads in to it
 
     def stops(self, answer: Sequence[int], token: int) -> bool:
-        """Whether `token` opens a line that is no part of the answer."""
-        end = self._end(answer)
-        if token in self.blanks or self.breaks.isdisjoint(answer[max(end - 1, 0) :]):
+        """Whether `token` shows that its line is no part of the answer."""
+        if not (start := self._line_start(answer)) or not (line := self._text([*answer[start:], token])):
             return False
-        return token in self.speakers or (self.first_line and end > 0)
+        if self.plain and line.rstrip(":") in SPEAKERS:
+            return True
+        first = self._text(answer[:start]).partition("\n")[0].rstrip() if self.first_line else ""
+        return bool(first) and not LEAD_IN.search(first)
 
     def kept(self, tokens: Sequence[int], most: int) -> tuple[int, bool]:
-        """How many of the generated `tokens` are the answer, and whether the model had more to say."""
-        if tokens and self.stops(tokens[:-1], tokens[-1]):
-            return self._end(tokens[:-1]), tokens[-1] not in self.speakers
-        return self._end(tokens), len(tokens) == most
+        """How many of the generated `tokens` are the answer, and whether the limit of `most` cut it off."""
+        ended = bool(tokens) and self.stops(tokens[:-1], tokens[-1])
+        own = tokens[: self._line_start(tokens[:-1])] if ended else tokens
+        end = next((at for at in range(len(own), 0, -1) if not self.texts[own[at - 1]].isspace()), 0)
+        return end, not ended and len(tokens) == most
 
-    def _end(self, tokens: Sequence[int]) -> int:
-        return next((at for at in range(len(tokens), 0, -1) if tokens[at - 1] not in self.blanks), 0)
+    def _line_start(self, tokens: Sequence[int]) -> int:
+        """The position after the last token that ends a line, or 0."""
+        ends = (
+            at for at in range(len(tokens), 0, -1) if self.texts[tokens[at - 1]].rstrip(" \t").endswith("\n")
+        )
+        return next(ends, 0)
+
+    def _text(self, tokens: Sequence[int]) -> str:
+        return "".join(self.texts[token] for token in tokens).strip()

@@ -53,7 +53,7 @@ class Generation(Section):
     max_tokens: int = Field(64, ge=1)
     """Longer answers are cut off, kept and counted."""
     stop_at_newline: bool = False
-    """Whether an answer is one line. Method 2 counts it as cut off if the model had more to say."""
+    """Whether an answer is one line. Under method 2, it goes on if that line only leads in to it."""
     temperature: float = Field(0, ge=0)
     """0 is greedy. Above it, sampling is seeded by prompt, checkpoint and draw."""
     draws: int = Field(1, ge=1)
