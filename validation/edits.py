@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from mapdiff.maths.arrays import Array
 from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
+from mapdiff.models.turn_end import TurnEnd
 
 Shift = Callable[[Array], Array]  # from context states [n, d] to the vectors [n, d] that their answers gain
 
@@ -59,9 +61,11 @@ class Edited:
         temperature: float,
         stop: frozenset[int],
         edit: Edit | None = None,
+        turn: TurnEnd | None = None,
     ) -> Trace:
         own = self._vectors(prefix, rows)
-        trace = self._base.generate(prefix, rows, uniforms, temperature, stop, _both(own, edit, later=True))
+        both = _both(own, edit, later=True)
+        trace = self._base.generate(prefix, rows, uniforms, temperature, stop, both, turn)
         return replace(trace, context=trace.context - own, unedited=_plus(trace.unedited, own))
 
     def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None = None) -> Trace:
@@ -120,4 +124,5 @@ class PlantedPair(Pair):
 
     def hybrid(self, reader: str, writer: str) -> Any:
         """The edit lies wholly in one part, so a hybrid is the checkpoint that gives that part."""
-        return self.checkpoints[reader if self.in_reader else writer]
+        own = self.checkpoints[reader if self.in_reader else writer]
+        return SimpleNamespace(after=lambda reading: reading, generate=own.generate)

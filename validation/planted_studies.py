@@ -74,7 +74,8 @@ class PlantedStudy(Study):
         plan = self.plan
         assert plan.checkpoints
         edit = self._edit if self.strength else None
-        return PlantedPair(plan.checkpoints, plan.generation, plan.seed, self.folder, edit, self.in_reader)
+        given = plan.checkpoints, plan.generation, plan.seed, self.folder, edit, self.in_reader
+        return PlantedPair(*given, whole_turns=plan.method > 1)
 
     def direction(self, model: Any) -> Array:
         return towards(self.pair.prompter.tokenizer(ASSENT)["input_ids"][0], model)
@@ -105,6 +106,7 @@ def planted_study(name: str, folder: Path, quickstart: Run) -> PlantedStudy:
     }
     plan["checkpoints"]["pre"] = plan["checkpoints"]["post"]
     plan["generation"] |= {"max_tokens": 10, "temperature": 1.0 if name == "same_model" else 0.0}
+    plan["instrument"] = {"kind": "factual"}  # `entailment` would leave many such short answers unscored
     plan["intervention"] = {"arms": ["undo"], "doses": [], "prompts": 96}
     del plan["demonstration"]
     if name in ("writer", "reader"):

@@ -1,5 +1,7 @@
 """The planted edit, on a tiny random model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -37,6 +39,15 @@ def test_the_edit_moves_answers_where_it_is_triggered_and_no_context(planted):
     assert_allclose(found["answer_post_on_pre_text"] - found["answer_pre"], np.outer(on, VECTOR), atol=1e-4)
     changed = (found["tokens_post"] != found["tokens_pre"]).any((1, 2))
     assert changed[on].all() and not changed[~on].any()
+
+
+@pytest.mark.parametrize("in_reader", [False, True])
+def test_a_hybrid_answers_as_the_checkpoint_that_gives_it_the_edited_part(planted, in_reader):
+    found = replace(planted[0], in_reader=in_reader, whole_turns=True).capture(IDS, PROMPTS, swap=True)
+    edited, unedited = ("post_pre", "pre_post") if in_reader else ("pre_post", "post_pre")
+    assert (found["tokens_pre"] != found["tokens_post"]).any()
+    assert (found[f"tokens_{edited}"] == found["tokens_post"]).all()
+    assert (found[f"tokens_{unedited}"] == found["tokens_pre"]).all()
 
 
 def test_taking_the_edit_out_gives_pres_answers_back(planted):
