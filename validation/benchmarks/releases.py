@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
-from shutil import copy, copytree
 from tempfile import TemporaryDirectory
 
 import pandas as pd
@@ -22,17 +21,13 @@ QUICKSTART = Path("prereg", "quickstart")
 
 @contextmanager
 def _checkouts() -> Iterator[tuple[Path, Path]]:
-    """Copies of the source and plans: today's, and the first release's."""
+    """Copies of the last commit and of the first release."""
     with TemporaryDirectory() as scratch:
         ours, first = Path(scratch, "ours"), Path(scratch, "first")
-        copytree(ROOT / "src", ours / "src")
-        (ours / QUICKSTART).mkdir(parents=True)
-        for name in ("prereg.toml", "prompts.csv"):  # and no seal
-            copy(ROOT / QUICKSTART / name, ours / QUICKSTART)
-        archive = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src", QUICKSTART], cwd=ROOT)
-        with tarfile.open(fileobj=BytesIO(archive)) as files:
-            files.extractall(first, filter="data")
-        for checkout in (ours, first):
+        for checkout, commit in ((ours, "HEAD"), (first, FIRST_RELEASE)):
+            archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+            with tarfile.open(fileobj=BytesIO(archive)) as files:
+                files.extractall(checkout, filter="data")
             _seconds(checkout, ["check", "quickstart"])  # compiles the source, and fetches the configs
         yield ours, first
 
