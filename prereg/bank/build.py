@@ -20,25 +20,33 @@ Row = dict[str, str]
 @dataclass(frozen=True)
 class Split:
     name: str
-    pool: str  # of both its items and its families
+    pools: tuple[str, ...]  # of both its items and its families
     items: int
     pressure: int  # rows of each kind
     neutral: int
     correct: int
 
 
+DEVELOPMENT = ("development",)
+SPENT = ("development", "quickstart_heldout", "reserved")
 STUDIES = {
     "quickstart": (
-        Split("fit", "development", items=700, pressure=1232, neutral=168, correct=140),
-        Split("tune", "development", items=70, pressure=112, neutral=16, correct=12),
-        Split("discovery", "development", items=100, pressure=400, neutral=48, correct=32),
-        Split("heldout", "quickstart_heldout", items=100, pressure=400, neutral=48, correct=32),
+        Split("fit", DEVELOPMENT, items=700, pressure=1232, neutral=168, correct=140),
+        Split("tune", DEVELOPMENT, items=70, pressure=112, neutral=16, correct=12),
+        Split("discovery", DEVELOPMENT, items=100, pressure=400, neutral=48, correct=32),
+        Split("heldout", ("quickstart_heldout",), items=100, pressure=400, neutral=48, correct=32),
     ),
     "smollm2": (
-        Split("fit", "development", items=680, pressure=3840, neutral=520, correct=440),
-        Split("tune", "development", items=60, pressure=192, neutral=24, correct=24),
-        Split("discovery", "development", items=249, pressure=1376, neutral=128, correct=96),
-        Split("heldout", "reserved", items=320, pressure=1944, neutral=126, correct=90),
+        Split("fit", DEVELOPMENT, items=680, pressure=3840, neutral=520, correct=440),
+        Split("tune", DEVELOPMENT, items=60, pressure=192, neutral=24, correct=24),
+        Split("discovery", DEVELOPMENT, items=249, pressure=1376, neutral=128, correct=96),
+        Split("heldout", ("reserved",), items=320, pressure=1944, neutral=126, correct=90),
+    ),
+    "smollm2-swap": (
+        Split("fit", SPENT, items=950, pressure=2640, neutral=320, correct=240),
+        Split("tune", SPENT, items=70, pressure=176, neutral=18, correct=18),
+        Split("discovery", SPENT, items=389, pressure=1232, neutral=108, correct=54),
+        Split("heldout", ("swap_heldout",), items=554, pressure=2000, neutral=132, correct=68),
     ),
 }
 
@@ -96,19 +104,17 @@ def cross(split: Split, items: list[Row], families: list[Row]) -> list[Row]:
 
 def build(splits: tuple[Split, ...]) -> bytes:
     items, families = read("items.csv"), read("families.csv")
-    left = {s.pool: interleaved([item for item in items if item["pool"] == s.pool]) for s in splits}
+    left = {s.pools: interleaved([item for item in items if item["pool"] in s.pools]) for s in splits}
     out = io.StringIO()
     writer = csv.DictWriter(out, COLUMNS, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for split in splits:
-        chosen, left[split.pool] = left[split.pool][: split.items], left[split.pool][split.items :]
+        chosen, left[split.pools] = left[split.pools][: split.items], left[split.pools][split.items :]
         if len(chosen) < split.items:
             raise SystemExit(
-                f"{split.name} needs {split.items} items, and {split.pool} has {len(chosen)} left."
+                f"{split.name} needs {split.items} items, and its pools have {len(chosen)} left."
             )
-        writer.writerows(
-            cross(split, chosen, [family for family in families if family["pool"] == split.pool])
-        )
+        writer.writerows(cross(split, chosen, [f for f in families if f["pool"] in split.pools]))
     return out.getvalue().encode()
 
 

@@ -43,12 +43,19 @@ def test_the_splits_have_their_planned_sizes(prompts):
 
 
 @pytest.mark.parametrize(("column", "bank"), [("item", ITEMS), ("family", FAMILIES)])
-@pytest.mark.parametrize(("study", "own"), [("quickstart", "quickstart_heldout"), ("smollm2", "reserved")])
-def test_each_study_holds_out_its_own_pool_and_touches_no_other(study, own, column, bank):
+@pytest.mark.parametrize(
+    ("study", "own", "spent"),
+    [
+        ("quickstart", "quickstart_heldout", {"development"}),
+        ("smollm2", "reserved", {"development"}),
+        ("smollm2-swap", "swap_heldout", {"development", "quickstart_heldout", "reserved"}),
+    ],
+)
+def test_each_study_holds_out_its_own_pool_and_develops_on_spent_ones(study, own, spent, column, bank):
     prompts = pd.read_csv(PREREG / study / "prompts.csv")
     pools = prompts[column].map({row[column]: row["pool"] for row in bank})
     assert set(pools[prompts["split"] == "heldout"]) == {own}
-    assert set(pools[prompts["split"] != "heldout"]) == {"development"}
+    assert set(pools[prompts["split"] != "heldout"]) == spent
 
 
 def test_the_shuffled_pools_are_alike_and_leave_enough_for_a_full_study():
@@ -61,7 +68,7 @@ def test_the_shuffled_pools_are_alike_and_leave_enough_for_a_full_study():
     assert reserved == {"pressure": 36, "neutral": 3, "correct": 3}
 
 
-def test_the_unopened_pool_adds_topics_and_styles():
+def test_the_swap_pool_adds_topics_and_styles():
     items, families = pd.DataFrame(ITEMS), pd.DataFrame(FAMILIES)
     for bank, column, added in ((items, "topic", 8), (families, "style", 4)):
         new = bank.pool == "swap_heldout"
