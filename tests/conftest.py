@@ -1,6 +1,6 @@
 import pytest
 from hypothesis import HealthCheck, settings
-from studies import HOSTILE, bundle_study, edit_plan, explore, finish, rule_inputs, tiny_study
+from studies import HOSTILE, bundle_study, explore, finish, rule_inputs, swapped_study, tiny_study
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -24,12 +24,9 @@ def bundle_run(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def swapped_run(tmp_path_factory):
-    """As `finished_run`, under method 2. The loss margin is wide, since random models share no language."""
+    """As `finished_run`, under method 2."""
     folder = tmp_path_factory.mktemp("swapped")
-    study = tiny_study(folder)
-    margins = {"loss_margin": 5, "degenerate_margin": 0.2, "variance_margin": 0.5}
-    edit_plan(study, method=2, swap=margins, restore={"prompts": 24}, sensitivity={"prompts": 32})
-    return finish(study, folder / "run")
+    return finish(swapped_study(folder), folder / "run")
 
 
 @pytest.fixture(scope="session")

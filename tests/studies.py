@@ -177,6 +177,14 @@ def tiny_study(folder: Path) -> Path:
     return study
 
 
+def swapped_study(folder: Path) -> Path:
+    """`tiny_study` under method 2. The loss margin is wide, since random models share no language."""
+    study = tiny_study(folder)
+    margins = {"loss_margin": 5, "degenerate_margin": 0.2, "variance_margin": 0.5}
+    edit_plan(study, method=2, swap=margins, restore={"prompts": 24}, sensitivity={"prompts": 32})
+    return study
+
+
 def rule_inputs(folder: Path, dose: float, ending="") -> Path:
     from tiny import hidden_rule, varied_prompts
 

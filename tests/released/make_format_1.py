@@ -6,38 +6,17 @@ two's runs. The bundle `unsplit` has no split column: one study of it is `frozen
 its seed was amended.
 """
 
-import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pandas as pd
+from archiving import advance, pack, with_supplied_saes
 from studies import bundle_study, edit_plan, mapdiff, tiny_study
 
-STATES = {"sealed": None, "frozen": "freeze", "finished": "claims"}
-
-
-def advance(draft: Path, states: dict) -> None:
-    for name, until in states.items():
-        study = shutil.copytree(draft, draft.with_name(name))
-        mapdiff("lock", study)
-        if until:
-            mapdiff("run", study, "--out", f"{study}-run", "--until", until)
-    shutil.rmtree(draft)
-
-
-with TemporaryDirectory() as scratch, TemporaryDirectory() as other:
+with TemporaryDirectory() as scratch:
     root = Path(scratch)
-    advance(bundle_study(root / "bundle")[0], STATES)
-
-    # The SAEs are supplied: training would amplify the rounding of another processor.
-    trained = tiny_study(Path(other))
-    mapdiff("lock", trained)
-    mapdiff("run", trained, "--out", Path(other, "run"), "--until", "answer-sae")
-    (root / "models").mkdir()
-    draft = tiny_study(root / "models")
-    shutil.copytree(Path(other, "run/saes"), root / "models/saes")
-    edit_plan(draft, saes={kind: f"../saes/{kind}" for kind in ("context", "answer")})
-    advance(draft, STATES)
+    advance(bundle_study(root / "bundle")[0])
+    advance(with_supplied_saes(tiny_study, root / "models"))
 
     draft, bank = bundle_study(root / "unsplit")[0], root / "unsplit/bundle/prompts.jsonl"
     prompts = pd.read_json(bank, lines=True, dtype=str).drop(columns="split")
@@ -46,7 +25,4 @@ with TemporaryDirectory() as scratch, TemporaryDirectory() as other:
     edit_plan(root / "unsplit/leaked", seed=1)
     mapdiff("amend", root / "unsplit/leaked", "--reason", "another seed")
     mapdiff("run", root / "unsplit/leaked", "--out", root / "unsplit/leaked-run")
-
-    for path in [*root.rglob("*.lock"), *root.rglob(".cache"), *root.rglob(".work")]:
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    shutil.make_archive(str(Path(__file__).with_name("format_1")), "xztar", root)
+    pack(root, "format_1")

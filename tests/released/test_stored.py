@@ -1,4 +1,4 @@
-"""Studies and runs as commit 1a6a0ea stored them (make_format_1.py), under today's code."""
+"""Studies and runs as each release stored them (make_format_1.py, make_method_2.py), under today's code."""
 
 import json
 import shutil
@@ -9,16 +9,24 @@ import pandas as pd
 import pytest
 from studies import claims, edit_plan, exploratory, mapdiff, refusal, snapshot
 
-from mapdiff.codehash import hash_of
+from mapdiff import open_run
+from mapdiff.codehash import analysis_hash, hash_of
+from mapdiff.exploration.folder import TABLES, Folder
 from mapdiff.store.run import Run
 
 HERE = Path(__file__).parent
 KINDS = ("bundle", "models")
+RELEASES = {"format_1": "0.1.0, under method 1", "method_2": "0.2.0, under method 2"}
 
 
 @pytest.fixture
-def stored(tmp_path):
-    shutil.unpack_archive(HERE / "format_1.tar.xz", tmp_path)
+def archive():
+    return "format_1"
+
+
+@pytest.fixture
+def stored(archive, tmp_path):
+    shutil.unpack_archive(HERE / f"{archive}.tar.xz", tmp_path)
     return tmp_path
 
 
@@ -26,14 +34,16 @@ def tables(run):
     return [name for name in run.ledger.files() if name.endswith((".csv", ".parquet", ".jsonl"))]
 
 
-def test_the_rules_of_method_1_are_as_released():
-    folder = HERE.parents[1] / "src/mapdiff/rules/method1"
-    modules = [f"mapdiff.rules.method1.{path.stem}" for path in folder.glob("[a-z]*.py")]
-    assert hash_of([*modules, "mapdiff.rules.column_types"])[:16] == "5d5a6a0e1a6a5d75"
+@pytest.mark.parametrize(("method", "released"), [(1, "5d5a6a0e1a6a5d75"), (2, "b42a17b1155acd1f")])
+def test_the_rules_of_each_method_are_as_released(method, released):
+    folder = HERE.parents[1] / f"src/mapdiff/rules/method{method}"
+    modules = [f"mapdiff.rules.method{method}.{path.stem}" for path in folder.glob("[a-z]*.py")]
+    assert hash_of([*modules, "mapdiff.rules.column_types"])[:16] == released
 
 
+@pytest.mark.parametrize("archive", RELEASES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_finished_run_opens_whole_and_is_never_changed(stored, kind):
+def test_a_finished_run_opens_whole_and_is_never_changed(stored, archive, kind):
     study, run = stored / kind / "finished", stored / kind / "finished-run"
     before = snapshot(run)
     assert "unchanged" in mapdiff("lock", study)
@@ -41,7 +51,7 @@ def test_a_finished_run_opens_whole_and_is_never_changed(stored, kind):
     status = mapdiff("status", run, "--study", study)
     assert status.endswith("The run is finished, and is never changed.\n") and "stale" not in status
     verified = mapdiff("verify", run)
-    assert "Every verdict was recomputed" in verified and "by mapdiff 0.1.0, under method 1" in verified
+    assert "Every verdict was recomputed" in verified and f"by mapdiff {RELEASES[archive]}" in verified
     assert "exploratory" not in verified and "Warning" not in verified
     assert len([Run(run).table(name) for name in tables(Run(run))]) > 30
     assert snapshot(run) == before
@@ -55,13 +65,15 @@ def test_the_first_stored_run_verifies(tmp_path):
     assert all(len(Run(tmp_path).table(name)) for name in tables(Run(tmp_path)))
 
 
+@pytest.mark.parametrize("archive", RELEASES)
 @pytest.mark.parametrize("state", ["sealed", "frozen"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_unfinished_study_goes_on_after_one_amendment_to_the_same_numbers(stored, kind, state):
     study, run, wanted = stored / kind / state, stored / kind / f"{state}-run", stored / kind / "finished-run"
     made = Run(run).ledger.stages() if run.exists() else {}
-    assert "costs no claim its standing" in refusal("run", study, "--out", run)
-    assert "Amended code: " in mapdiff("amend", study, "--reason", "upgraded")
+    if json.loads((study / "seals/001-plan.json").read_text())["code"] != analysis_hash():
+        assert "costs no claim its standing" in refusal("run", study, "--out", run)
+        assert "Amended code: " in mapdiff("amend", study, "--reason", "upgraded")
     mapdiff("run", study, "--out", run)
     assert all(Run(run).ledger.stages()[name] == entry for name, entry in made.items())
     assert "verifies" in mapdiff("verify", run) and not exploratory(run)
@@ -73,6 +85,18 @@ def test_an_unfinished_study_goes_on_after_one_amendment_to_the_same_numbers(sto
         pd.testing.assert_frame_equal(
             Run(run).table(name), Run(wanted).table(name), rtol=1e-2, atol=1e-3, obj=name
         )
+
+
+@pytest.mark.parametrize("archive", ["method_2"])
+def test_an_exploration_opens_whole_and_starts_a_plan(stored):
+    found = open_run(folder := stored / "explored/found")
+    finding, prompts = found.table("findings").iloc[0], found.table("prompts").set_index("id").prompt
+    assert "zed" in finding.context_name and len([Folder(folder).table(name) for name in TABLES]) > 5
+    assert "q" in found.feature("answer", finding.answer_feature).name
+    for row in found.table("answers").head(4).itertuples():
+        assert found.generate(prompts[row.id], reader=row.checkpoint, writer=row.checkpoint) == row.text
+    assert "site/index.html" in mapdiff("report", folder)
+    assert "160 explored prompts" in mapdiff("init", stored / "study", "--from", folder)
 
 
 def test_a_finished_run_can_be_reviewed_and_reproduced(stored):
