@@ -2,8 +2,9 @@
 
 from studies import copy_of, mapdiff
 
+from mapdiff.report.examples import Answers
 from mapdiff.report.results import Results
-from mapdiff.report.story import story
+from mapdiff.report.story import as_text, story
 from mapdiff.store.run import Run
 
 
@@ -55,3 +56,33 @@ def test_a_bundles_site_and_summary_say_that_it_has_no_hybrids(account_run, word
     assert "captured elsewhere" in pages["swap"] and "account" in figures and "reader-writer" not in figures
     study, run = copy_of(account_run, tmp_path / "copy")
     assert "as no hybrids were run" in " ".join(mapdiff("run", study, "--out", run).split())
+
+
+def test_each_told_relationship_comes_with_the_prompt_where_it_moved_most(swapped_run, words_of):
+    run = Run(swapped_run)
+    rows, prompts = run.table("rows/relationships.parquet"), run.asked().set_index("id").prompt
+    answers = run.table("answers/heldout.parquet").query("draw == 0").set_index(["id", "checkpoint"]).text
+    told, front = story(Results(run))["Relationships"], words_of(swapped_run)[0]["index"]
+    cases = 0
+    for pair in run.table("tables/relationships.csv").itertuples():
+        own = rows[(rows.relationship == pair.relationship) & (rows.activation > 0)].set_index("id").gated
+        for said in (said for said in told if f"(relationship {pair.relationship})" in said):
+            id_ = own.idxmax() if pair.sensitivity > 0 else own.idxmin()
+            texts = {"prompt": prompts[id_], "pre": answers[id_, "pre"], "post": answers[id_, "post"]}
+            lines = [f"{name}: {' '.join(text.split())}" for name, text in texts.items()]
+            assert said.splitlines()[1:] == lines and all(line in front for line in lines)
+            cases += 1
+    assert cases
+
+
+def test_a_relationship_has_no_example_where_the_bundle_has_no_text(account_run):
+    assert Run(account_run).table("answers/heldout.parquet").text.isna().all()
+    assert not any("\n" in said for said in story(Results(Run(account_run)))["Relationships"])
+
+
+def test_an_example_cannot_drive_the_terminal(swapped_run, monkeypatch):
+    answer = {"text": "\x1b[2J" + "long\n" * 200, "note": ""}
+    monkeypatch.setattr(Answers, "_of", lambda *_: answer)
+    lines = as_text(swapped_run).splitlines()
+    assert any(line.startswith("      pre: \ufffd[2Jlong long") for line in lines)
+    assert any(line.endswith("…") for line in lines) and "\x1b" not in "".join(lines)

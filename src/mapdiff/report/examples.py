@@ -85,6 +85,17 @@ class Answers:
             for row in rows.sort_values("rank").head(EXAMPLES).itertuples()
         ]
 
+    def largest_change(self, pair: Row) -> dict[str, str]:
+        """The held-out prompt and answers on which a relationship moved most, or nothing without text."""
+        rows = self._read("rows/relationships.parquet")
+        rows = rows[(rows.relationship == pair["relationship"]) & (rows.activation > 0)]
+        moved = rows.set_index("id").gated * pair["sensitivity"]
+        if not (moved > 0).any():
+            return {}
+        example = self.both(str(moved.idxmax()))
+        answers = {name: own["text"] for name, own in example["answers"].items()}
+        return {"prompt": example["prompt"]} | answers if all(answers.values()) else {}
+
     def side_by_side(self, relationship: int) -> list[Row]:
         """Prompts on which the answers changed: first those that an edit changed too, then by activation."""
         rows = self._read("rows/relationships.parquet")

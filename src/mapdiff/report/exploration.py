@@ -21,7 +21,6 @@ PLACES = {
 FORMATS = {"chat": "pre’s chat template", "plain": "plain “User:” and “Assistant:” lines"}
 FEW_PROMPTS = 300
 BARS = 20
-SHOWN_CHARACTERS = 100
 
 
 class Summary:
@@ -103,21 +102,17 @@ def as_text(folder: Folder) -> str:
     for row in it.findings.itertuples():
         lines += [f"{row.rank:>3}. {row.sentence}", f"     {PLACES[row.where]}"]
         for example in it.examples(row)[:1]:
-            lines.append(f"       prompt: {_line(example['prompt'])}")
+            lines.append(f"       prompt: {text.one_line(example['prompt'])}")
             for name, own in example["answers"].items():
                 lines.append(
-                    f"       {name + ':':<7} {_line(own['text'])}" + f" ({own['note']})" * bool(own["note"])
+                    f"       {name + ':':<7} {text.one_line(own['text'])}"
+                    + f" ({own['note']})" * bool(own["note"])
                 )
     lines += ["", "Layer (R² of the change in the answer state, from the context state)"]
     for row in it.layers.itertuples():
         bar = "unchanged" if pd.isna(row.r2) else f"{row.r2:5.2f} {'#' * round(BARS * max(row.r2, 0))}"
         lines.append(f"  block {row.layer:>2} {bar}" + "  <- used" * row.chosen)
     return text.printable("\n".join(lines))
-
-
-def _line(said: str) -> str:
-    line = " ".join(said.split()) or "(empty)"
-    return line if len(line) <= SHOWN_CHARACTERS else f"{line[: SHOWN_CHARACTERS - 1]}…"
 
 
 def page(folder: Folder) -> Path:

@@ -11,11 +11,13 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.maths.intervals import ALPHA
+from mapdiff.report.examples import Answers
 from mapdiff.report.results import Results
-from mapdiff.report.text import show
+from mapdiff.report.text import one_line, printable, show
 from mapdiff.report.words import label
 from mapdiff.store.run import Run
 
+EXAMPLE_CHARACTERS = 280
 SITES = {
     "writer": "The writer has a part in it: from the same context state, post answers differently.",
     "reader": "The reader has a part in it: post reads such prompts differently.",
@@ -36,7 +38,7 @@ AGAINST_CONTROLS = {
 
 
 def story(results: Results) -> dict[str, list[str]]:
-    """Sentences by heading."""
+    """Paragraphs by heading. Any lines after a paragraph's first are an example."""
     parts = {
         "Behavior": _behavior(results),
         "Reader or writer": _reader_or_writer(results),
@@ -48,9 +50,14 @@ def story(results: Results) -> dict[str, list[str]]:
 
 
 def as_text(run: Path) -> str:
-    wrapped = partial(textwrap.fill, width=100, initial_indent="  - ", subsequent_indent="    ")
-    parts = ("\n".join([heading, *map(wrapped, said)]) for heading, said in story(Results(Run(run))).items())
-    return "\nWhat changed, with 95% intervals in brackets\n" + "\n".join(parts)
+    lines = ["", "What changed, with 95% intervals in brackets"]
+    for heading, paragraphs in story(Results(Run(run))).items():
+        lines.append(heading)
+        for said, *example in (paragraph.split("\n") for paragraph in paragraphs):
+            lines += textwrap.wrap(said, 100, initial_indent="  - ", subsequent_indent=" " * 4)
+            for line in example:
+                lines += textwrap.wrap(line, 100, initial_indent=" " * 6, subsequent_indent=" " * 8)
+    return printable("\n".join(lines))
 
 
 def _figure(row: Any, column: str, form: str) -> str:
@@ -96,6 +103,7 @@ def _relationships(results: Results) -> Iterator[str]:
     count = f"{rows.replicated.sum()} of the {len(rows)}"
     yield f"{count} frozen relationships replicated on new {results.terms.units} as {what}.{void}"
     ranked = rows.sort_values(["replicated", "p"], ascending=[False, True]).to_dict("records")
+    answers = Answers(results)
     for row in ranked:
         sign = 1 if row["sensitivity"] > 0 else -1
         seen = min(row["raw_low"] * sign, row["raw_high"] * sign) > 0 and row["passes_gate"]
@@ -105,7 +113,9 @@ def _relationships(results: Results) -> Iterator[str]:
             )
             site = SITES.get(row.get("site"), "")
             said = (row["sentence"], site, f"{standing} (relationship {row['relationship']}).")
-            yield " ".join(filter(None, said))
+            example = answers.largest_change(row)
+            lines = (f"\n{name}: {one_line(own, EXAMPLE_CHARACTERS)}" for name, own in example.items())
+            yield " ".join(filter(None, said)) + " Its largest change:" * bool(example) + "".join(lines)
     aimed = (
         results.plan.method > 1 and not results.plan.behavior and (results.prompts.kind == "neutral").any()
     )

@@ -63,6 +63,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", text.replace("\r\n", "\n"))
 
 
+def one_line(said: str, most: int = 100) -> str:
+    line = " ".join(said.split()) or "(empty)"
+    return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
 def literal(value: Any) -> Markup:
     """Escape all punctuation as character references, so that HTML, Markdown and TeX show it as text."""
     if isinstance(value, Markup):
