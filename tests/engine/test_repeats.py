@@ -1,5 +1,9 @@
 """Finished runs are read-only, and a study is repeated in another folder."""
 
+import re
+import shlex
+import shutil
+
 import pytest
 from studies import (
     bundle_study,
@@ -61,6 +65,8 @@ def test_a_comment_needs_no_amendment_and_repeats_no_stage(bundle_run, tmp_path)
 
 def test_a_new_run_folder_is_a_reproduction(bundle_run, tmp_path):
     study, _ = copy_of(bundle_run, tmp_path)
+    frozen = " ".join(mapdiff("run", study, "--out", tmp_path / "again", "--until", "freeze").split())
+    assert re.search(r"Of the (\d+) files .* has made \1, and \1 of those are identical\.$", frozen)
     assert "(a reproduction)" in mapdiff("run", study, "--out", tmp_path / "again")
     assert claims(tmp_path / "again") == claims(bundle_run)
     assert "reproduction" in mapdiff("verify", tmp_path / "again")
@@ -72,8 +78,29 @@ def test_a_repeat_that_freezes_other_candidates_is_exploratory(bundle_run, tmp_p
     monkeypatch.setattr(
         "mapdiff.maths.discovery.choose", lambda pairs, **_: pairs[:1].assign(chosen_as="luck")
     )
+    for printed in (
+        mapdiff("run", study, "--out", tmp_path / "again", "--until", "candidates"),
+        mapdiff("status", tmp_path / "again"),
+    ):
+        assert "frozen/candidates.csv differs, so the claims" in " ".join(printed.split())
     mapdiff("run", study, "--out", tmp_path / "again")
     assert exploratory(tmp_path / "again") == claims(bundle_run).keys() - {"behavior_changed"}
+
+
+@pytest.mark.parametrize("method", [1, 2])
+def test_the_copy_advised_at_the_freeze_saves_a_run_that_is_lost_after_the_opening(
+    tmp_path, monkeypatch, method
+):
+    study, run, copy = bundle_study(tmp_path, method=method)[0], tmp_path / "run", tmp_path / "copy"
+    mapdiff("lock", study)
+    assert "Keep a copy" not in mapdiff("run", study, "--out", run, "--until", "maps")
+    advice = mapdiff("run", study, "--out", run, "--until", "freeze").splitlines()[-1]
+    mapdiff(*shlex.split(advice)[1:-1], copy)
+    assert mapdiff("run", study, "--out", run, "--until", "behavior").endswith("is done up to behavior.\n")
+    shutil.rmtree(run)
+    monkeypatch.delattr("mapdiff.maths.discovery.choose")
+    assert "(a reproduction)" in mapdiff("run", study, "--out", run, "--reuse", copy)
+    assert not exploratory(run) and "verifies" in mapdiff("verify", run)
 
 
 def test_a_reproduction_under_other_code_is_exploratory_and_amends_nothing(bundle_run, tmp_path, monkeypatch):
@@ -98,7 +125,8 @@ def test_other_hardware_reproduces_a_study_with_its_saes_and_candidates(
         return {name: a * (1 + 1e-5) if a.dtype.kind == "f" else a for name, a in capture(*given).items()}
 
     monkeypatch.setattr(Pair, "capture", rounded)
-    mapdiff("run", study, "--out", again, "--until", "judge", *["--reuse", first] * reuse)
+    early = mapdiff("run", study, "--out", again, "--until", "judge", *["--reuse", first] * reuse)
+    assert "The first to differ is states/development.safetensors. No frozen" in " ".join(early.split())
     printed = mapdiff("run", study, "--out", again, *["--reuse", first] * reuse)
     assert Run(again).sha256("states/heldout.safetensors") != Run(first).sha256("states/heldout.safetensors")
     assert len(exploratory(again)) == (0 if reuse else 4)

@@ -25,7 +25,7 @@ def status(run: Run, study: Study | None) -> str:
         lines = [*(f"{name:<24}done" for name in names), "The run is finished, and is never changed."]
     else:
         changes = own.changes(seal)
-        lines = [*_progress(run, seal, changes)]
+        lines = [*_progress(run, seal, changes), *against_first_opening(run)]
     if changes:
         lines.append(f"The study differs from this run's seal in: {', '.join(changes)}.")
     return "\n".join(lines)
@@ -50,6 +50,26 @@ def _progress(run: Run, seal: seals.PlanSeal, changes: list[str]) -> Iterator[st
         state = "done" if why is None else "to do" if why == "not run" else f"stale: {why}"
         yield f"{name:<24}{state}{'  <- next' if why and not waiting else ''}"
         waiting = waiting or why is not None
+
+
+def against_first_opening(run: Run) -> Iterator[str]:
+    """Whether a reproduction's files so far are the sealed ones, which it can learn before it goes on."""
+    first = seals.first_opened(run.ledger)
+    if not first or first.run == seals.run_id(run.ledger):
+        return
+    made = {name: own for name, own in candidate_files(run.ledger).items() if name in first.files}
+    other = [name for name, own in made.items() if own != first.files[name]]
+    yield (
+        f"Of the {len(first.files)} files sealed at the first opening, this run has made {len(made)}, "
+        f"and {len(made) - len(other)} of those are identical."
+    )
+    if frozen := [name for name in other if name in first.frozen()]:
+        yield (
+            f"{frozen[0]} differs, so the claims that rest on the candidates will be exploratory. "
+            "`mapdiff run --reuse` keeps the sealed candidates, given a copy of the first run."
+        )
+    elif other:
+        yield f"The first to differ is {other[0]}. No frozen file differs so far."
 
 
 def verdicts(run: Run) -> str:
