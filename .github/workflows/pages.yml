@@ -1,4 +1,4 @@
-# Publishes the site of a record in analyses/. No model runs. docs/report.md says how to turn it on.
+# Publishes the sites of the records in analyses/. No model runs. docs/report.md says how to turn it on.
 name: Pages
 
 on:
@@ -9,20 +9,17 @@ on:
       - quarto_report/**
       - src/mapdiff/report/**
       - validation/results/**
+      - .ci/pages
       - .github/workflows/pages.yml
   workflow_dispatch:
     inputs:
       study:
-        description: The record's folder in analyses/
-        default: smollm2
+        description: The record in analyses/ to put in front, if not the usual one
 
 permissions:
   contents: read
 
 concurrency: pages
-
-env:
-  STUDY: ${{ inputs.study || 'smollm2' }}
 
 jobs:
   build:
@@ -41,13 +38,13 @@ jobs:
           python -m venv .venv
           .venv/bin/pip install --no-deps --constraint requirements.txt --index-url https://download.pytorch.org/whl/cpu torch
           make setup
-      - name: Verify the record and render its site
-        run: .venv/bin/mapdiff report "analyses/$STUDY"
+      - name: Verify the records and render their sites
+        run: .ci/pages "$RUNNER_TEMP/pages" "$STUDY"
         env:
-          HF_HUB_OFFLINE: "1"
+          STUDY: ${{ inputs.study }}
       - uses: actions/upload-pages-artifact@v4
         with:
-          path: analyses/${{ env.STUDY }}/site
+          path: ${{ runner.temp }}/pages
 
   deploy:
     needs: build
