@@ -1,10 +1,15 @@
 """The pages and the sentences of a run of method 2."""
 
+from pathlib import Path
+
+import pytest
 from studies import copy_of, mapdiff
 
 from mapdiff.report.examples import Answers
+from mapdiff.report.headline import headline
 from mapdiff.report.results import Results
 from mapdiff.report.story import as_text, story
+from mapdiff.report.words import AWAY_FROM_PRE
 from mapdiff.store.run import Run
 
 
@@ -86,3 +91,26 @@ def test_an_example_cannot_drive_the_terminal(swapped_run, monkeypatch):
     lines = as_text(swapped_run).splitlines()
     assert any(line.startswith("      pre: \ufffd[2Jlong long") for line in lines)
     assert any(line.endswith("…") for line in lines) and "\x1b" not in "".join(lines)
+
+
+@pytest.fixture
+def published():
+    return Results(Run(Path(__file__).parents[2] / "analyses" / "smollm2-swap"))
+
+
+def test_an_edit_says_when_its_sealed_direction_leads_away_from_pre(published):
+    undo, restore = story(published)["Edits"]
+    assert "moves the score by +0.04 (" in restore and "A full reversal there is −0.04 (" in restore
+    assert AWAY_FROM_PRE in undo and AWAY_FROM_PRE in restore
+    rows = published.table("reversal")
+    rows.loc[rows.claim == "restore", "gap"] *= -1
+    assert [AWAY_FROM_PRE in said for said in story(published)["Edits"]] == [True, False]
+
+
+def test_a_supported_prediction_is_told_beside_what_predicts_better(published):
+    assert "less well than a simple baseline" in headline(published)[2]
+    assert "do better in 3 of 5 control sets" in story(published)["Prediction"][-1]
+    rows = published.table("baselines")
+    rows.loc[rows.predictor == "account", "r2"] = 0.5
+    assert "less well" not in headline(published)[2]
+    assert "do better in 0 of 5 control sets" in story(published)["Prediction"][-1]

@@ -8,8 +8,8 @@ PREDICTS = {
     "inconclusive": "was not shown to predict which prompts’ scores change",
 }
 BEATS = {
-    "supported": " and adds to the best simple baseline",
-    "no_effect": " and adds nothing to the best simple baseline",
+    "supported": "; it adds to the best simple baseline",
+    "no_effect": "; it adds nothing to the best simple baseline",
     "inconclusive": "; a gain over simple baselines was not shown",
 }
 EDITS = {
@@ -71,7 +71,10 @@ def _prediction(results: Results) -> str:
     predicts, beats = (results.claims[claim]["verdict"] for claim in ("predicts_behavior", "beats_baselines"))
     if predicts not in PREDICTS:
         return ""
-    return f"A small model made of such relationships {PREDICTS[predicts]}{BEATS.get(beats, '')}."
+    rows = results.table("baselines").set_index("predictor")
+    weaker = predicts == "supported" and (rows.r2[rows.best_baseline] > rows.r2[results.predictor]).any()
+    said = PREDICTS[predicts] + ", less well than a simple baseline does" * bool(weaker)
+    return f"A small model made of such relationships {said}{BEATS.get(beats, '')}."
 
 
 def _edits(results: Results) -> str:

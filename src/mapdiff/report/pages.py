@@ -102,6 +102,7 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
         "questions": words.questions(results.plan),
         "terms": results.terms,
         "gates": words.GATES,
+        "away_from_pre": words.AWAY_FROM_PRE,
         "answer": partial(words.answer, plan=results.plan),
         "power": f"{POWER:.0%}",
         "cell": text.cell,

@@ -10,6 +10,7 @@ from mapdiff.prereg.standing import standing
 from mapdiff.report.text import when
 from mapdiff.report.words import Terms
 from mapdiff.rules.method1.paths import HELDOUT_JUDGMENTS, ROBUSTNESS
+from mapdiff.rules.method2.edits import ARMS
 from mapdiff.rules.method2.swap import uses_swap
 from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run, is_for_site
 from mapdiff.store.table_io import validated
@@ -96,6 +97,18 @@ class Results(Unfinished):
             return False
         whole = self.table("score_checks").query("measure == 'change_when_neither_cut_off'")
         return not (whole.value_low > 0 if claim["estimate"] > 0 else whole.value_high < 0).any()
+
+    def away_from_pre(self, claim: str) -> bool:
+        """Whether an edit's sealed direction, set on discovery rows, leads away from pre where it is made."""
+        if self.plan.method == 1 or not (arm := next((arm for arm in ARMS if arm.claim == claim), None)):
+            return False
+        rows = self.table("reversal")
+        return bool((rows.gap[rows.edit == arm.name] * arm.direction(self.run) < 0).any())
+
+    @cached_property
+    def predictor(self) -> str:
+        """The row of the baselines' table that the claims on prediction are about."""
+        return "account" if self.plan.method > 1 else "relationships"
 
     @cached_property
     def robustness(self) -> pd.DataFrame:

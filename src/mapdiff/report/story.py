@@ -14,7 +14,7 @@ from mapdiff.maths.intervals import ALPHA
 from mapdiff.report.examples import Answers
 from mapdiff.report.results import Results
 from mapdiff.report.text import one_line, printable, show
-from mapdiff.report.words import label
+from mapdiff.report.words import AWAY_FROM_PRE, label
 from mapdiff.store.run import Run
 
 EXAMPLE_CHARACTERS = 280
@@ -149,11 +149,8 @@ def _margins(row: dict[str, Any], slope: str) -> float:
 
 def _prediction(results: Results) -> Iterator[str]:
     rows = results.table("baselines").set_index("predictor")
-    own, name = (
-        ("account", "The account avoids")
-        if results.plan.method > 1
-        else ("relationships", "The relationships avoid")
-    )
+    own = results.predictor
+    name = "The account avoids" if results.plan.method > 1 else "The relationships avoid"
     if own in rows.index and results.claims["predicts_behavior"]["verdict"] != "gate_failed":
         best = rows.index[rows.best_baseline][0]
         yield (
@@ -161,6 +158,8 @@ def _prediction(results: Results) -> Iterator[str]:
             f"at each prompt’s change in score. The best baseline, {label(best)}, avoids "
             f"{_figure(rows.loc[best], 'r2', 'z.1%')}."
         )
+        if len(better := rows.r2[rows.role == "control"] > rows.r2[own]):
+            yield f"Matched random features do better in {better.sum()} of {len(better)} control sets."
 
 
 def _account(results: Results) -> Iterator[str]:
@@ -185,13 +184,15 @@ def _edits(results: Results) -> Iterator[str]:
         return
     for claim, rows in results.table("reversal").groupby("claim", sort=False):
         (edit, *ceilings), (name, what) = rows.to_dict("records"), EDITS[str(claim)]
-        beside = "; ".join(f"{label(row['edit'])} {_figure(row, 'change', '+.2f')}" for row in ceilings)
+        beside = "; ".join(f"{label(row['edit'])} {_figure(row, 'change', '+z.2f')}" for row in ceilings)
         known = edit["gap_low"] * edit["gap_high"] > 0  # or a share of it would mean nothing
         share = f", so it reverses {_figure(edit, 'share', '.0%')}" * known
+        change, gap = (_figure(edit, column, "+z.2f") for column in ("change", "gap"))
         yield (
-            f"{name}, {what}, moves the score by {_figure(edit, 'change', '+.2f')} on {edit['n']} prompts. A "
-            f"full reversal there is {edit['gap']:+z.2f}{share}. Its ceilings: {beside}. "
-            + _against_controls(results, str(claim))
+            f"{name}, {what}, moves the score by {change} on {edit['n']} prompts. A full reversal there is "
+            f"{gap}{share}. Its ceilings: {beside}. {_against_controls(results, str(claim))}"
+            + f" {AWAY_FROM_PRE}"
+            * results.away_from_pre(str(claim))
         )
 
 

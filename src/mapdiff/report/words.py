@@ -91,6 +91,9 @@ QUESTIONS = {
         optimistic=True,
     ),
 }
+AWAY_FROM_PRE = (
+    "The claim’s direction was set on the discovery prompts, and on these prompts it leads away from pre."
+)
 # In method 2 the account takes the relationships' place in predicting behavior.
 QUESTIONS_2 = QUESTIONS | {
     "relationships_replicate": QUESTIONS["relationships_replicate"]._replace(
