@@ -1,55 +1,60 @@
-"""The published study: its record still opens, and the docs quote it rightly."""
+"""The published studies: their records still open, and the docs quote them rightly."""
 
 from pathlib import Path
 
 import pytest
 from studies import claims, mapdiff
 
-from mapdiff.engine.study import Study
-from mapdiff.files import file_sha256, sha256
-from mapdiff.prereg import seals
-from mapdiff.rules.interface import PROMPTS
+from mapdiff.files import file_sha256
+from mapdiff.prereg.standing import OTHER_CANDIDATES, standing
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
-from mapdiff.store.table_io import table_bytes
 
 ROOT = Path(__file__).parents[2]
-RECORD, STUDY = ROOT / "analyses" / "smollm2", ROOT / "prereg" / "smollm2"
+RECORDS = ROOT / "analyses"
+OPENING = ["candidates_sealed", "opened"]
+HISTORIES = {
+    "smollm2": ["plan_sealed", *OPENING],
+    "smollm2-swap": ["plan_sealed", "rows_used", *OPENING, *OPENING],
+}
 
 
-def test_the_record_verifies_and_every_table_opens():
-    assert "Every verdict was recomputed" in mapdiff("verify", RECORD)
-    run = Run(RECORD)
-    tables = [name for name in run.ledger.files() if name.endswith((".csv", ".parquet", ".jsonl"))]
-    assert all(len(run.table(name)) for name in tables) and len(tables) > 30
+@pytest.mark.parametrize("name", HISTORIES)
+def test_the_record_verifies_and_every_table_opens(name):
+    assert "Every verdict was recomputed" in mapdiff("verify", RECORDS / name)
+    run = Run(RECORDS / name)
+    tables = [file for file in run.ledger.files() if file.endswith((".csv", ".parquet", ".jsonl"))]
+    assert all(len(run.table(file)) for file in tables) and len(tables) > 30
 
 
-def test_the_record_is_the_first_opening_of_the_committed_seals():
-    history, ledger = Ledger(STUDY / "history.jsonl"), Run(RECORD).ledger
+@pytest.mark.parametrize(("name", "events"), HISTORIES.items())
+def test_the_record_follows_the_committed_seals(name, events):
+    study, ledger = ROOT / "prereg" / name, Run(RECORDS / name).ledger
+    history = Ledger(study / "history.jsonl").entries[: len(events)]
     copied = [entry for entry in ledger.entries if "history" in entry.data]
-    assert [entry.event for entry in copied] == ["plan_sealed", "candidates_sealed", "opened"]
-    assert [entry.data["history"] for entry in copied] == [entry.hash for entry in history.entries[:3]]
-    for name in ("seals/001-plan.json", "seals/002-candidates.json"):
-        assert file_sha256(STUDY / name) == ledger.files()[name]
+    assert [entry.event for entry in copied] == events
+    assert [entry.data["history"] for entry in copied] == [entry.hash for entry in history]
+    for file in (file for entry in history for file in entry.files):
+        assert file_sha256(study / file) == ledger.files()[file]
 
 
-def test_the_unfinished_study_is_as_it_was_sealed_and_opened():
-    study = Study(ROOT / "prereg" / "smollm2-swap")
-    history = Ledger(study.folder / "history.jsonl")
-    assert len(seals.plan_entries(history)) == 1
-    assert seals.first_opened(history).plan == history.entries[0].data["seal"]
-    sealed = seals.latest_plan(history)
-    assert sealed.plan_sha256 == file_sha256(study.folder / "prereg.toml")
-    assert sealed.prompts_sha256 == sha256(table_bytes(PROMPTS, study.prompts, 2))
+def test_only_the_change_in_behavior_is_confirmatory_in_the_repeated_study():
+    record = RECORDS / "smollm2-swap"
+    found = standing(Run(record))
+    assert found.reproduction
+    assert found.exploratory == dict.fromkeys(claims(record).keys() - {"behavior_changed"}, OTHER_CANDIDATES)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/smollm2.md"])
-def test_the_docs_quote_each_verdict_with_its_estimate(page):
+@pytest.mark.parametrize(
+    ("name", "page"),
+    [("smollm2", "docs/smollm2.md"), ("smollm2-swap", "docs/smollm2-swap.md"), ("smollm2-swap", "README.md")],
+)
+def test_the_docs_quote_each_verdict_with_its_estimate(name, page):
     lines = (ROOT / page).read_text(encoding="utf-8").replace("−", "-").splitlines()
-    for claim in claims(RECORD).values():
+    for claim in claims(RECORDS / name).values():
         figure = "{:z.3f} [{:z.3f}, {:z.3f}]".format(claim["estimate"], *claim["interval"])
         if claim["id"] == "relationships_replicate":
-            replicated = Run(RECORD).table(claim["artifact"]).replicated
+            replicated = Run(RECORDS / name).table(claim["artifact"]).replicated
             figure = f"{replicated.sum()} of {len(replicated)} replicate"
         (row,) = (line for line in lines if f"| {figure} |" in line)
         assert f"| {claim['verdict'].replace('_', ' ')}" in row
