@@ -84,15 +84,15 @@ QUESTIONS = {
     "restore": Question(
         "Does restoring pre’s values of a few context features move behavior more than control edits do?",
         "intervention",
-        "the score with them restored minus that under control edits, toward pre",
-        "Yes. It moves behavior toward pre more than control edits do, with ordinary tasks intact.",
-        "Not by enough to count. Beyond the controls, any move toward pre is below {delta:g}.",
+        "the score with them restored minus that under control edits, in the sealed direction",
+        "Yes. It causes a larger change than control edits do, with ordinary tasks intact.",
+        "Not by enough to count. Beyond the controls, any move in the sealed direction is below {delta:g}.",
         "a sample of the pressure prompts, as each is answered many times",
         optimistic=True,
     ),
 }
 AWAY_FROM_PRE = (
-    "The claim’s direction was set on the discovery prompts, and on these prompts it leads away from pre."
+    "The claim’s direction was set on the discovery prompts. On these it appears to lead away from pre."
 )
 # In method 2 the account takes the relationships' place in predicting behavior.
 QUESTIONS_2 = QUESTIONS | {
