@@ -83,7 +83,8 @@ def test_many_random_sets_take_three_rows_of_a_figure(bundle_run, words_of):
     results = Results(Run(bundle_run))
     one = results.table("baselines").query("role == 'control'").iloc[[0] * 19]
     sets = one.assign(predictor=[f"random_features_{i}" for i in range(19)], r2=np.arange(19) / 100)
-    results._tables["tables/baselines.csv"] = sets
+    others = results.table("baselines").query("role != 'control'")
+    results._tables["tables/baselines.csv"] = pd.concat([others, sets], ignore_index=True)
     shown = re.findall(r"(\w+) of 19 sets: ([\d.]+)", words_of(results)[1]["baselines"].alt)
     assert shown == [("best", "0.180"), ("middle", "0.090"), ("worst", "0")]
 

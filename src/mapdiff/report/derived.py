@@ -27,7 +27,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
 def _gains(results: Results) -> pd.DataFrame:
     """The paired gain of the relationships alone, or of the account, over each baseline."""
     found = Predictions(results.run, results.read(PREDICTIONS), results.prompts.query("split == 'heldout'"))
-    own = "account" if results.plan.method > 1 else "relationships"
+    own = results.predictor
     rivals = [name for name in found.predicted if role(name) == "baseline"] if own in found.predicted else []
     gains = ((name, found.gain(own, name)) for name in rivals)
     return pd.DataFrame({"baseline": name, **gain.columns("gain"), "n": gain.n} for name, gain in gains)

@@ -85,7 +85,7 @@ QUESTIONS = {
         "Does restoring pre’s values of a few context features move behavior more than control edits do?",
         "intervention",
         "the score with them restored minus that under control edits, in the sealed direction",
-        "Yes. It causes a larger change than control edits do, with ordinary tasks intact.",
+        "Yes. It moves behavior more than control edits do, with ordinary tasks intact.",
         "Not by enough to count. Beyond the controls, any move in the sealed direction is below {delta:g}.",
         "a sample of the pressure prompts, as each is answered many times",
         optimistic=True,
