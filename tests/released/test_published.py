@@ -5,10 +5,14 @@ from pathlib import Path
 import pytest
 from studies import claims, mapdiff
 
-from mapdiff.files import file_sha256
+from mapdiff.engine.study import Study
+from mapdiff.files import file_sha256, sha256
+from mapdiff.prereg import seals
 from mapdiff.prereg.standing import OTHER_CANDIDATES, standing
+from mapdiff.rules.interface import PROMPTS
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
+from mapdiff.store.table_io import table_bytes
 
 ROOT = Path(__file__).parents[2]
 RECORDS = ROOT / "analyses"
@@ -36,6 +40,16 @@ def test_the_record_follows_the_committed_seals(name, events):
     assert [entry.data["history"] for entry in copied] == [entry.hash for entry in history]
     for file in (file for entry in history for file in entry.files):
         assert file_sha256(study / file) == ledger.files()[file]
+
+
+def test_the_repeated_study_has_the_plan_and_prompts_that_were_first_opened():
+    study = Study(ROOT / "prereg" / "smollm2-swap")
+    history = Ledger(study.folder / "history.jsonl")
+    assert len(seals.plan_entries(history)) == 1
+    assert seals.first_opened(history).plan == history.entries[0].data["seal"]
+    sealed = seals.latest_plan(history)
+    assert sealed.plan_sha256 == file_sha256(study.folder / "prereg.toml")
+    assert sealed.prompts_sha256 == sha256(table_bytes(PROMPTS, study.prompts, 2))
 
 
 def test_only_the_change_in_behavior_is_confirmatory_in_the_repeated_study():

@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from studies import claims, edit_plan, exploratory, mapdiff, refusal, snapshot
@@ -83,9 +84,11 @@ def test_an_unfinished_study_goes_on_after_one_amendment_to_the_same_numbers(sto
         for key in ("n", "estimate", "interval"):
             assert claims(run)[name][key] == (claim[key] and pytest.approx(claim[key], rel=1e-3, abs=1e-5))
     for name in (name for name in tables(Run(wanted)) if name.startswith("tables/")):
-        # Where a name's terms weigh the same, rounding breaks the ties in its AUC.
-        both = (Run(own).table(name).drop(columns=["auc"] * (name == NAMES)) for own in (run, wanted))
-        pd.testing.assert_frame_equal(*both, rtol=1e-2, atol=1e-3, obj=name)
+        now, then = Run(run).table(name), Run(wanted).table(name)
+        if name == NAMES:  # where a name's terms weigh the same, rounding breaks the ties in its AUC
+            same = np.isclose(now.pop("auc"), then.pop("auc"), rtol=1e-2, atol=1e-3, equal_nan=True)
+            assert same.mean() > 0.9
+        pd.testing.assert_frame_equal(now, then, rtol=1e-2, atol=1e-3, obj=name)
 
 
 @pytest.mark.parametrize("archive", ["method_2"])
