@@ -6,6 +6,7 @@ import pytest
 
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.swap import Hybrids
+from mapdiff.report.method_validation import Method
 from mapdiff.store.table_io import load_table, parse_table, table_bytes
 from validation.__main__ import RESULTS
 from validation.method2 import summary
@@ -54,3 +55,14 @@ def test_the_world_with_a_gain_gives_its_recorded_outcomes(recorded):
     trial, _ = summary.trials(RESULTS)["swap gain"]
     found = [trial(seed)["gain"] for seed in range(2)]
     assert found == pytest.approx(recorded["swap gain"].gain[:2].tolist(), abs=1e-3)
+
+
+def test_the_readme_and_the_manual_quote_the_recorded_rates(recorded):
+    readme, manual = (
+        " ".join((RESULTS.parents[1] / name).read_text("utf-8").split())
+        for name in ("README.md", "docs/validation.md")
+    )
+    false, studies = Method().false_findings(2)
+    small, large = (recorded[f"swap writer {size}"].recovered.mean() for size in (0.25, 0.5))
+    assert f"in {false} of {studies:,} null studies, and recovered {large:.0%} of" in readme
+    assert f"| **{small:.0%}** (target 60%) | **{large:.0%}** (target 90%) |" in manual
