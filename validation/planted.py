@@ -12,6 +12,9 @@ from mapdiff.commands.verify import verify
 from mapdiff.engine.runner import run_study
 from mapdiff.maths.arrays import correlation
 from mapdiff.pipeline import PIPELINES
+from mapdiff.prereg import seals
+from mapdiff.rules.interface import PROMPTS
+from mapdiff.rules.method1.claims import ungated
 from mapdiff.rules.method1.paths import RELATIONSHIPS
 from mapdiff.store.run import CLAIMS, Run
 from validation.memory import Memory
@@ -57,8 +60,15 @@ def _claims(name: str, run: Run) -> Iterator[Row]:
         figures = {"value": claim["estimate"], "value_low": low, "value_high": high}
         met = supported == (target == "supported")
         yield row_of(claim["id"], claim["verdict"], target, met, detectable=claim["detectable"], **figures)
-    if name == "same_model":  # a failed gate must not hide a false relationship
+    if name == "same_model":  # a failed gate must not hide a false finding
         yield _none_replicated("relationships that replicate", run)
+        yield none_supported(run)
+
+
+def none_supported(run: Run) -> Row:
+    plan, prompts = seals.latest_plan(run.ledger).settings(), run.table(PROMPTS).query("split == 'heldout'")
+    found = [claim for claim, own in ungated(run, plan, prompts).items() if own.verdict == "supported"]
+    return row_of("claims supported if gates are ignored", ", ".join(found) or "none", "none", not found)
 
 
 def _identified(study: PlantedStudy, run: Run) -> Iterator[Row]:

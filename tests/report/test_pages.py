@@ -288,7 +288,7 @@ def test_the_published_site_says_what_weakens_its_verdicts(published, words_of):
     assert f"install mapdiff {RELEASE} or later" in " ".join(pages["provenance"].split())
     assert "“need to”" in figures["links"].alt and "exploratory" in figures["links"].caption
     assert (
-        "0 of 600" in pages["validation"] and "1 in 710" in pages["maps"] and "below 0.050" in pages["maps"]
+        "1 of 600" in pages["validation"] and "1 in 710" in pages["maps"] and "below 0.050" in pages["maps"]
     )
 
 
