@@ -17,7 +17,7 @@ from mapdiff.store.table_io import table_bytes
 from validation import summary
 from validation.jobs import OUTCOMES, PLANTED, jobs, run_all
 from validation.method2 import summary as summary2
-from validation.method2.controls import of_quickstart
+from validation.method2.quickstart import of_quickstart
 from validation.real_contexts import real_contexts
 
 RESULTS = Path(__file__).parent / "results"

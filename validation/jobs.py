@@ -27,7 +27,7 @@ SOURCES = {
     "real": ("worlds", "memory", "trials", "real_contexts"),
     "planted": ("edits", "planted", "planted_studies"),
     "swap": ("worlds", "memory", "trials", "real_contexts", "method2/worlds", "method2/summary"),
-    "controls": ("edits", "planted_studies", "method2/controls"),
+    "controls": ("edits", "planted", "planted_studies", "method2/controls"),
     "re_encoded": ("method2/re_encoded",),
     "smollm2": ("method2/smollm2",),
 }
@@ -67,7 +67,7 @@ def jobs(quickstart: Path, cache: Path, method: int) -> list[Job]:
         for part, trials in {"real": real_trials(quickstart), "simulated": SIMULATED}.items():
             work += [(part, name, trial, trial.seeds) for name, trial in trials.items()]
     else:
-        long = [planted("controls", name, controls.run_control) for name in ("writer", "reader")]
+        long = [planted("controls", name, controls.run_control) for name in controls.CONTROLS]
         for part, control in {"smollm2": smollm2.precision, "re_encoded": re_encoded.control}.items():
             long += [Job(PLANTED, folder(part) / "planted.csv", partial(control, folder(part)))]
         work = [("swap", name, *own) for name, own in summary.trials(quickstart).items()]

@@ -30,12 +30,12 @@ Row = dict[str, Any]
 
 
 def run_control(name: str, folder: Path, quickstart: Path) -> pd.DataFrame:
-    study = planted_study(name, folder / "study", Run(quickstart))
+    study = planted_study(name, folder / "study", Run(quickstart), method=1)
     lock(study)
     run_study(PIPELINES[study.plan.method], study, folder / "run")
     verify(folder / "run")
     run = Run(folder / "run")
-    rows = [*_claims(name, run)]
+    rows = [*claim_rows(name, run)]
     if name == "relationship":
         rows += _identified(study, run)
     if name == "constant_shift":
@@ -49,7 +49,7 @@ def row_of(measure: str, result: str, target: str | None, met: bool, **figures: 
     return {"measure": measure, "result": result, "target": target, "status": status, **figures}
 
 
-def _claims(name: str, run: Run) -> Iterator[Row]:
+def claim_rows(name: str, run: Run) -> Iterator[Row]:
     for claim in run.json(CLAIMS)["claims"]:
         target, supported = None, claim["verdict"] == "supported"
         if name == "same_model":

@@ -1,4 +1,4 @@
-"""Planted controls: three full studies of a real model against itself or an edited copy."""
+"""Planted controls: full studies of a real model against itself or an edited copy."""
 
 import shutil
 from collections.abc import Callable
@@ -95,7 +95,7 @@ class PlantedStudy(Study):
         return inputs
 
 
-def planted_study(name: str, folder: Path, quickstart: Run) -> PlantedStudy:
+def planted_study(name: str, folder: Path, quickstart: Run, method: int) -> PlantedStudy:
     """The quickstart's prompts and layer, with the instruct model as both checkpoints."""
     source = shipped.folder("prereg") / "quickstart"
     plan = tomlkit.parse((source / PLAN_FILE).read_text(encoding="utf-8")).unwrap()
@@ -109,7 +109,7 @@ def planted_study(name: str, folder: Path, quickstart: Run) -> PlantedStudy:
     plan["instrument"] = {"kind": "factual"}  # `entailment` would leave many such short answers unscored
     plan["intervention"] = {"arms": ["undo"], "doses": [], "prompts": 96}
     del plan["demonstration"]
-    if name in ("writer", "reader"):
+    if method == 2:
         # No context moves under an edit of the writer.
         plan["restore"] = {"enabled": name == "reader", "prompts": 128}
     else:

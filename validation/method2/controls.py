@@ -1,4 +1,4 @@
-"""Whole studies with an edit planted in a real model's writer or reader, and the quickstart's figures."""
+"""Whole studies with an edit planted in a real model's writer or reader."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,34 +12,52 @@ from mapdiff.engine.runner import run_study
 from mapdiff.maths.arrays import correlation
 from mapdiff.pipeline import PIPELINES
 from mapdiff.rules.method1.paths import RELATIONSHIPS
-from mapdiff.rules.method2.paths import NAMES, REVERSAL, SWAP_BEHAVIOR
+from mapdiff.rules.method2.paths import REVERSAL, SWAP_BEHAVIOR
 from mapdiff.store.run import CLAIMS, Run
-from validation.planted import LEAST_CORRELATION, Row, row_of
-from validation.planted_studies import planted_study
+from validation.planted import LEAST_CORRELATION, Row, claim_rows, row_of
+from validation.planted_studies import PlantedStudy, planted_study
 from validation.real_contexts import real_contexts
 
 COLUMNS = ["measure", "result", "target", "value", "value_low", "value_high", "detectable", "status"]
-REVERSED, ACCOUNTED, NAMED = 0.6, 0.5, 0.75
+CONTROLS = {
+    "writer": "An edit in the writer",
+    "reader": "An edit in the reader",
+    "constant_shift": "The same shift on every answer",
+}
+REVERSED = 0.6
 
 
 def run_control(name: str, folder: Path, quickstart: Path) -> pd.DataFrame:
-    """`name` is the part that holds the edit: `writer` or `reader`."""
-    study = planted_study(name, folder / "study", Run(quickstart))
+    study = planted_study(name, folder / "study", Run(quickstart), method=2)
     lock(study)
     run_study(PIPELINES[2], study, folder / "run")
     verify(folder / "run")
     run = Run(folder / "run")
+    rows = _constant_shift(run) if name == "constant_shift" else _control(name, run, _planted(study, run))
+    return pd.DataFrame(rows, columns=COLUMNS).assign(control=CONTROLS[name])
+
+
+def _planted(study: PlantedStudy, run: Run) -> pd.DataFrame:
+    """The frozen pairs whose context feature follows the trigger."""
     real, pairs = real_contexts(run), run.table(RELATIONSHIPS)
     contexts = real.splits["heldout"]
     assert study.strength
     codes = real.saes.context.codes(contexts.context_post, pairs.context_feature.to_numpy())
-    planted = pairs[correlation(codes, study.strength(contexts.context_pre)) >= LEAST_CORRELATION]
-    return pd.DataFrame(_control(name, run, planted), columns=COLUMNS).assign(
-        control=f"An edit in the {name}"
+    return pairs[correlation(codes, study.strength(contexts.context_pre)) >= LEAST_CORRELATION]
+
+
+def _constant_shift(run: Run) -> Iterator[Row]:
+    """It has no target: the shift changes some prompts' words more than others', so it is no null."""
+    yield from claim_rows("constant_shift", run)
+    replicated = run.table(RELATIONSHIPS).replicated
+    yield row_of("relationships that replicate", f"{replicated.sum()} of {len(replicated)}", None, True)
+    yield share_row(
+        "share of the change that Undo reverses", run.table(REVERSAL).query("edit == 'undo'"), None
     )
 
 
 def _control(name: str, run: Run, planted: pd.DataFrame) -> Iterator[Row]:
+    """`name` is the part that holds the edit: `writer` or `reader`."""
     claims, sites = {c["id"]: c for c in run.json(CLAIMS)["claims"]}, planted.site.value_counts()
     yield row_of(
         "class of the pairs whose context feature follows the trigger",
@@ -51,13 +69,13 @@ def _control(name: str, run: Run, planted: pd.DataFrame) -> Iterator[Row]:
     wanted = "some" if name == "writer" else "none"
     met = replicated.any() == (name == "writer")
     yield row_of("relationships that replicate", f"{replicated.sum()} of {len(replicated)}", wanted, met)
-    yield _share(
+    yield share_row(
         f"the {name}’s share of the change in behavior",
         run.table(SWAP_BEHAVIOR).query("effect == @name"),
         None,
     )
     claim, edit = ("intervention", "undo") if name == "writer" else ("restore", "restore")
-    yield _share(
+    yield share_row(
         f"share of the change that {edit.title()} reverses",
         run.table(REVERSAL).query("edit == @edit"),
         REVERSED,
@@ -75,7 +93,7 @@ def _control(name: str, run: Run, planted: pd.DataFrame) -> Iterator[Row]:
         )
 
 
-def _share(measure: str, rows: pd.DataFrame, least: float | None, column: str = "share") -> Row:
+def share_row(measure: str, rows: pd.DataFrame, least: float | None, column: str = "share") -> Row:
     value, low, high = (
         rows[[column, f"{column}_low", f"{column}_high"]].iloc[-1] if len(rows) else [np.nan] * 3
     )
@@ -83,34 +101,3 @@ def _share(measure: str, rows: pd.DataFrame, least: float | None, column: str = 
     return row_of(
         measure, f"{value:.0%}", target, value >= (least or 0), value=value, value_low=low, value_high=high
     )
-
-
-def of_quickstart(run: Run) -> pd.DataFrame:
-    curve, pairs = (
-        run.table("tables/account_curve.csv").query("predictor == 'account'"),
-        run.table(RELATIONSHIPS),
-    )
-    frozen = pd.concat([pairs, run.table("tables/account.csv")])
-    rows = [
-        _share(
-            "the account’s R² for Δa, as a share of the direct predictor’s",
-            curve,
-            ACCOUNTED,
-            "share_of_direct",
-        )
-    ]
-    for what, own in {"relationships": pairs, "relationships and account": frozen}.items():
-        features = pd.concat(
-            pd.DataFrame({"sae": kind, "feature": own[f"{kind}_feature"].unique()})
-            for kind in ("context", "answer")
-        )
-        named = features.merge(run.table(NAMES))["name"].notna()
-        result, share = f"{named.sum()} of {len(named)}", named.mean()
-        rows.append(
-            row_of(
-                f"named features of the {what}", result, f"at least {NAMED:.0%}", share >= NAMED, value=share
-            )
-        )
-    width = ((pairs.writer_high - pairs.writer_low) / 2).median()
-    rows.append(row_of("median half-width of the writer slope", f"{width:.2f} sd", None, True, value=width))
-    return pd.DataFrame(rows, columns=COLUMNS).assign(control="The quickstart")
