@@ -248,6 +248,14 @@ def test_each_verdict_has_its_detectable_effect_and_the_validation_page_the_meth
     assert "Share recovered" in figures["recovery"].alt and "Rows needed" in pages["plan"]
 
 
+@pytest.mark.parametrize(("fixture", "method"), [("bundle_run", 1), ("account_run", 2)])
+def test_the_site_says_which_claims_a_constant_shift_gets_supported(request, words_of, fixture, method):
+    pages, supported = words_of(request.getfixturevalue(fixture))[0], Method().supported_by_a_shift(method)
+    assert "relationships_replicate" in supported and "one fixed vector to every answer" in pages["index"]
+    assert ("intervention" in supported) == (method == 1)
+    assert f"**{', '.join(supported)}** were supported" in pages["validation"].replace("\\", "")
+
+
 def test_a_planted_control_is_never_called_a_finetune(bundle_run, words_of):
     results = Results(Run(bundle_run))
     assert "finetune" in words_of(results)[0]["index"]

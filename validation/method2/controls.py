@@ -99,5 +99,5 @@ def share_row(measure: str, rows: pd.DataFrame, least: float | None, column: str
     )
     target = None if least is None else f"at least {least:.0%}"
     return row_of(
-        measure, f"{value:.0%}", target, value >= (least or 0), value=value, value_low=low, value_high=high
+        measure, f"{value:z.0%}", target, value >= (least or 0), value=value, value_low=low, value_high=high
     )

@@ -14,6 +14,7 @@ from mapdiff.report.words import label
 from mapdiff.store.table_io import load_table
 
 TABLES = tuple(f"validation/{stem}.csv" for stem in ("targets", "recovery", "power", "planted", "method2"))
+SHIFTS = {1: ("planted", "constant_shift"), 2: ("method2", "The same shift on every answer")}
 
 
 class Method:
@@ -40,6 +41,12 @@ class Method:
         rows = self.table("method2").query("measure == 'studies with a false relationship'")
         studies = rows.result.str.extract(r"in (\d+) studies")[0].astype(int)
         return round((rows.value * studies).sum()), studies.sum()
+
+    def supported_by_a_shift(self, method: int) -> list[str]:
+        """The claims that are supported when post only adds one vector to every answer."""
+        stem, control = SHIFTS[method]
+        rows = self.table(stem)
+        return rows.measure[(rows.control == control) & (rows.result == "supported")].tolist()
 
     def figures(self) -> dict[str, Figure]:
         recovery, power = self.table("recovery"), self.table("power")
