@@ -253,7 +253,7 @@ def test_the_site_says_which_claims_a_constant_shift_gets_supported(request, wor
     pages, supported = words_of(request.getfixturevalue(fixture))[0], Method().supported_by_a_shift(method)
     assert "relationships_replicate" in supported and "one fixed vector to every answer" in pages["index"]
     assert ("intervention" in supported) == (method == 1)
-    assert f"**{', '.join(supported)}** were supported" in pages["validation"].replace("\\", "")
+    assert f"**{', '.join(supported).replace('_', ' ')}**" in pages["validation"]
 
 
 def test_a_planted_control_is_never_called_a_finetune(bundle_run, words_of):
