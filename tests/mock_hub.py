@@ -1,18 +1,29 @@
-"""A small Hugging Face hub on loopback, which the real `huggingface_hub` client talks to."""
+"""A small Hugging Face hub on loopback, which the real client talks to with its default settings.
+
+As on the real hub, weights are stored in Xet, so the real `hf_xet` fetches them, chunk by chunk.
+"""
 
 import base64
 import hashlib
 import json
+import os
 import re
+import tempfile
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import hf_xet
 import pytest
 
 API = re.compile(r"/api/(model|dataset)s/([^/]+/[^/]+)(?:/(tree|revision|preupload|commit)/([^/]+)/?(.*))?")
 FILE = re.compile(r"/(?:(dataset)s/)?([^/]+/[^/]+)/(resolve)/([^/]+)/(.*)")
+XET = re.compile(r"/(xet-token|v1/reconstructions|xorbs)/(.*)")
+LARGE = (".safetensors", ".bin", ".pt", ".npz")
+CHUNK = 1 << 16
 
 
 class Repo:
@@ -32,7 +43,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.repos, self.listed, self.sent, self.tags = {}, [], [], {}
+        self.repos, self.listed, self.sent = {}, [], []
+        self.in_xet = {}  # a Xet hash to its file's path and content
         self.limited = 0  # so many further requests get a 429
         self.writable, self.mangle = True, lambda files: files
 
@@ -53,6 +65,8 @@ class Handler(BaseHTTPRequestHandler):
         if hub.limited:
             hub.limited -= 1
             return self.send(429, {}, {"Retry-After": "0"})
+        if xet := XET.fullmatch(url.path):
+            return self.xet(*xet.groups())
         if url.path == "/api/repos/create":
             return self.create(json.loads(body))
         if not (found := API.fullmatch(unquote(url.path)) or FILE.fullmatch(unquote(url.path))):
@@ -81,8 +95,44 @@ class Handler(BaseHTTPRequestHandler):
         if path not in files:
             return self.send(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": revision})
         self.server.sent += [path] * (self.command == "GET")
-        tag = self.server.tags.get(path) or hashlib.sha1(files[path]).hexdigest()
-        return self.send(200, files[path], {"X-Repo-Commit": revision, "ETag": f'"{tag}"'})
+        headers = {"X-Repo-Commit": revision, "ETag": f'"{hashlib.sha1(files[path]).hexdigest()}"'}
+        if path.endswith(LARGE):
+            with tempfile.NamedTemporaryFile() as file:
+                Path(file.name).write_bytes(files[path])
+                xet_hash = hf_xet.hash_files([file.name])[0].hash
+            self.server.in_xet[xet_hash] = path, files[path]
+            headers |= {
+                "X-Linked-Etag": f'"{hashlib.sha256(files[path]).hexdigest()}"',
+                "X-Xet-Hash": xet_hash,
+                "X-Xet-Refresh-Route": f"{self.server.url}/xet-token/{revision}",
+            }
+        return self.send(200, files[path], headers)
+
+    def xet(self, action, xet_hash):
+        """Each file is one block ("xorb") of uncompressed chunks, each after an 8-byte header."""
+        hub = self.server
+        if action == "xet-token":
+            expiry = int(time.time()) + 3600
+            headers = {"X-Xet-Cas-Url": hub.url, "X-Xet-Access-Token": "t", "X-Xet-Token-Expiration": expiry}
+            return self.send(200, {"casUrl": hub.url, "accessToken": "t", "exp": expiry}, headers)
+        path, content = hub.in_xet[xet_hash]
+        chunks = [content[start : start + CHUNK] for start in range(0, len(content), CHUNK)]
+        xorb = b"".join(2 * (b"\0" + len(chunk).to_bytes(3, "little")) + chunk for chunk in chunks)
+        if action == "xorbs":
+            hub.sent.append(path)
+            return self.send(200, xorb)
+        if int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0]) >= len(
+            content
+        ):
+            return self.send(416, {})
+        whole = {"start": 0, "end": len(chunks)}
+        source = {"url": f"{hub.url}/xorbs/{xet_hash}", "url_range": {"start": 0, "end": len(xorb) - 1}}
+        reconstruction = {
+            "offset_into_first_range": 0,
+            "terms": [{"hash": xet_hash, "unpacked_length": len(content), "range": whole}],
+            "fetch_info": {xet_hash: [source | {"range": whole}]},
+        }
+        return self.send(200, reconstruction)
 
     def tree(self, files, folder, recursive):
         self.server.listed.append(folder + "/**" * recursive)
@@ -131,14 +181,22 @@ def serving(home):
 
     with Hub() as hub, pytest.MonkeyPatch.context() as patch:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
-        caches = {"HF_HUB_CACHE": str(home / "hub"), "HF_ASSETS_CACHE": str(home / "assets")}
-        switches = {"HF_HUB_DISABLE_XET": True, "HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_OFFLINE": False}
-        for name, value in (caches | switches | {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_mock"}).items():
-            patch.setenv(name, str(value))
+        # Whatever this machine sets, the client gets its defaults.
+        for name in [name for name in os.environ if name.startswith("HF_")]:
+            patch.delenv(name)
+        caches = {f"HF_{name.upper()}_CACHE": str(home / name) for name in ("hub", "assets", "xet")}
+        for name, value in (caches | {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_mock"}).items():
+            patch.setenv(name, value)
+        defaults = {
+            "HF_HUB_DISABLE_XET": False,
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_ETAG_TIMEOUT": constants.DEFAULT_ETAG_TIMEOUT,
+            "HF_HUB_DOWNLOAD_TIMEOUT": constants.DEFAULT_DOWNLOAD_TIMEOUT,
+        }
         # The library reads those variables once, when it is imported.
         address = f"{hub.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
         for name, value in (
-            caches | switches | {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": address}
+            caches | defaults | {"ENDPOINT": hub.url, "HUGGINGFACE_CO_URL_TEMPLATE": address}
         ).items():
             patch.setattr(constants, name, value)
         patch.setattr(hf_api.api, "endpoint", hub.url)

@@ -11,13 +11,16 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 from mock_hub import serving
 from studies import edit_plan, mapdiff, refusal, tiny_study
 
 from mapdiff.errors import Refusal
+from mapdiff.files import sha256
 from mapdiff.inputs.public import public_file
 from mapdiff.plan.section import Stored
 from mapdiff.runtime import remote
+from mapdiff.runtime.hub import fetch, named_source
 from mapdiff.store.run import Run
 
 
@@ -49,13 +52,40 @@ def test_a_failed_xet_transfer_is_a_refusal(served, monkeypatch):
         remote.download(served[1], ["a.bin"])
 
 
-def test_a_file_that_arrives_damaged_is_not_kept(served):
-    hub, stored = served
-    hub.tags["a.bin"] = hashlib.sha256(b"abd").hexdigest()
-    with pytest.raises(Refusal, match="arrived damaged"):
-        remote.download(stored, ["a.bin"])
-    hub.tags["a.bin"] = hashlib.sha256(b"abc").hexdigest()
-    assert (remote.download(stored, ["a.bin"]) / "a.bin").read_bytes() == b"abc"
+def test_a_file_in_xet_is_fetched_once_and_stays_for_every_repository_that_shares_it(served):
+    hub, weights = served[0], bytes(range(256)) * 1000
+    first, second = (
+        Stored(repo=repo, revision=hub.add("dataset", repo, {"w.safetensors": weights}))
+        for repo in ("org/first", "org/second")
+    )
+    paths = [
+        remote.download(stored, ["w.safetensors"]) / "w.safetensors" for stored in (first, second, first)
+    ]
+    assert [path.read_bytes() for path in paths] == [weights] * 3
+    assert hub.sent == ["w.safetensors"]
+    assert paths[0].resolve().name in hub.in_xet and paths[0].resolve().name != sha256(weights)
+
+
+@pytest.mark.parametrize("filled_by", ["mapdiff", "another program"])
+@pytest.mark.parametrize("cut_off_by", ["offline mode", "a dead network"])
+def test_a_cached_model_needs_no_network(served, monkeypatch, filled_by, cut_off_by):
+    hub, files = served[0], {"config.json": b"{}", "model.safetensors": b"weights"}
+    revision = hub.add("model", "org/model", files)
+    if filled_by == "mapdiff":
+        fetch(named_source("org/model"), Path())
+    else:
+        snapshot_download("org/model")
+    if cut_off_by == "offline mode":
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    else:
+        hub.shutdown()
+        hub.server_close()
+    for name in ("org/model", f"org/model@{revision}"):
+        source = named_source(name)
+        assert source.revision == revision
+        assert (fetch(source, Path()) / "model.safetensors").read_bytes() == b"weights"
+    with pytest.raises(Refusal, match="org/other.*network"):
+        named_source("org/other")
 
 
 def test_a_run_fetches_its_judge_first_and_does_not_start_without_disk(served, tmp_path, monkeypatch):

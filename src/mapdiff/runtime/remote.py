@@ -1,30 +1,26 @@
 """Files in a hub repository at a pinned commit.
 
-A repository may hold millions of files, and `snapshot_download` lists them all. Here a folder is listed only
-when a glob needs it, and once: a commit never changes.
+`huggingface_hub` downloads, checks, retries and caches them, and nothing here writes to its cache. Its
+`snapshot_download` lists a whole repository, which may hold millions of files, so a folder is listed here
+only when a glob needs it, and once: a commit never changes.
 """
 
 import json
 import re
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any
 
 from mapdiff.errors import Refusal
-from mapdiff.files import digest, file_sha256, json_bytes, write_atomic
+from mapdiff.files import digest, json_bytes, write_atomic
 from mapdiff.plan.section import Stored
-from mapdiff.progress import console
 
 GLOB = re.compile(r"[*?\[]")
 AT_ONCE = 8
-TIMEOUT_SECONDS = 30
-PAUSES = (10, 30, 60, 120, 300)  # seconds; the hub counts requests over five minutes
-T = TypeVar("T")
 
 
 def name_of(stored: Stored) -> str:
@@ -32,14 +28,11 @@ def name_of(stored: Stored) -> str:
 
 
 def latest_revision(repo: str, branch: str | None = None, repo_type: str = "model") -> str:
-    return _ask(repo, partial(_commit, repo_id=repo, repo_type=repo_type, revision=branch))
+    """The commit that a branch, tag or commit names. Without a network, the one last seen."""
+    from huggingface_hub import resolve_revision
 
-
-def _commit(**repository: Any) -> str:
-    from huggingface_hub import repo_info
-
-    fields: Any = ["sha"]  # by default the reply also names every file
-    return str(repo_info(**repository, expand=fields, timeout=TIMEOUT_SECONDS).sha)
+    with _asking(repo):
+        return resolve_revision(repo, repo_type=repo_type, revision=branch).resolved
 
 
 def cached(stored: Stored) -> Path:
@@ -82,43 +75,34 @@ def download(stored: Stored, names: Sequence[str]) -> Path:
             super().__init__(*arguments, **options | {"delay": 3})
 
     def get(name: str) -> None:
-        fetch = partial(hf_hub_download, filename=_path(stored, name), tqdm_class=Late, **_repository(stored))
         try:
-            blob = Path(_ask(_place(stored, name), fetch)).resolve()
+            with _asking(_place(stored, name)):
+                hf_hub_download(filename=_path(stored, name), tqdm_class=Late, **_repository(stored))
         except RuntimeError as error:  # how the Xet client reports a failed transfer
             cause = str(error).strip().partition("\n")[0]
             raise Refusal(
                 f"The download of {_place(stored, name)} failed ({cause}). Repeat the command, which keeps "
                 "finished files. If it fails again, set HF_HUB_DISABLE_XET=1."
             ) from error
-        # The cache names a large file by the SHA-256 that the hub states for it.
-        if re.fullmatch("[0-9a-f]{64}", blob.name) and file_sha256(blob) != blob.name:
-            for damaged in (blob, folder / name):
-                damaged.unlink(missing_ok=True)
-            raise Refusal(f"{_place(stored, name)} arrived damaged, and was deleted. Repeat the command.")
 
     folder = cached(stored)
     files = {file for name in names for file in (_matching(stored, name) if GLOB.search(name) else [name])}
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        list(pool.map(get, sorted(name for name in files if not (folder / name).is_file())))
+        list(pool.map(get, sorted(files)))
     return folder
 
 
 def _size(stored: Stored, name: str) -> int | None:
     """A file's size in bytes, or None if the repository has no such file."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     if (path := cached(stored) / name).is_file():
         return path.stat().st_size
-
-    def asked() -> int | None:
-        with suppress(EntryNotFoundError):
-            url = hf_hub_url(filename=_path(stored, name), **_repository(stored))
-            return get_hf_file_metadata(url).size or 0
-        return None
-
-    return _ask(_place(stored, name), asked)
+    with _asking(_place(stored, name)), suppress(RemoteEntryNotFoundError):
+        url = hf_hub_url(filename=_path(stored, name), **_repository(stored))
+        return get_hf_file_metadata(url, retry_on_errors=True).size or 0
+    return None
 
 
 def _matching(stored: Stored, pattern: str) -> dict[str, int]:
@@ -150,15 +134,32 @@ def _listing(stored: Stored, folder: str) -> dict[str, int | None]:
     kept = Path(constants.HF_ASSETS_CACHE) / "mapdiff" / f"{digest([_repository(stored), path])}.json"
     if kept.is_file():
         return json.loads(kept.read_bytes())
-    if constants.HF_HUB_OFFLINE and local.is_dir():  # filled by `hf download`, or copied from elsewhere
-        return {entry.name: entry.stat().st_size if entry.is_file() else None for entry in local.iterdir()}
-    # This fails at once without a network, where a listing keeps trying.
-    _ask(_place(stored, folder), partial(_commit, **_repository(stored)))
-    tree = partial(list_repo_tree, path_in_repo=None if path == "." else path, **_repository(stored))
-    entries = _ask(_place(stored, folder), lambda: list(tree()))
+    with _asking(_place(stored, folder)):
+        if (failure := _connection_failure(stored)) and local.is_dir():  # another program filled the cache
+            return {
+                entry.name: entry.stat().st_size if entry.is_file() else None for entry in local.iterdir()
+            }
+        if failure:
+            raise failure
+        entries = list(list_repo_tree(path_in_repo=None if path == "." else path, **_repository(stored)))
     listing = {PurePosixPath(entry.path).name: getattr(entry, "size", None) for entry in entries}
     write_atomic(kept, json_bytes(listing))
     return listing
+
+
+def _connection_failure(stored: Stored) -> Exception | None:
+    """Why the hub cannot be reached, if it cannot. This fails at once, where a listing keeps trying."""
+    from huggingface_hub import constants, repo_info
+    from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+    from huggingface_hub.utils import httpx
+
+    fields: Any = ["sha"]  # by default the reply also names every file
+    try:
+        with suppress(HfHubHTTPError):
+            repo_info(**_repository(stored), expand=fields, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except (httpx.TransportError, OfflineModeIsEnabled) as error:
+        return error
+    return None
 
 
 def _repository(stored: Stored) -> dict[str, Any]:
@@ -171,24 +172,6 @@ def _path(stored: Stored, name: str) -> str:
 
 def _place(stored: Stored, name: str) -> str:
     return f"{PurePosixPath(name_of(stored), name)} at revision {stored.revision}"
-
-
-def _ask(what: str, request: Callable[[], T]) -> T:
-    """Make a request to the hub, and wait out its rate limit."""
-    for usual in PAUSES:
-        try:
-            with _asking(what):
-                return request()
-        except Refusal as refusal:
-            reply = getattr(_root(refusal.__cause__), "response", None)
-            if reply is None or reply.status_code != 429:
-                raise
-            asked = reply.headers.get("Retry-After", "")
-            pause = min(int(asked), PAUSES[-1]) if asked.isdecimal() else usual
-            console.print(f"  The hub is limiting requests. Trying again in {pause} seconds.")
-            time.sleep(pause)
-    with _asking(what):
-        return request()
 
 
 def _root(error: BaseException | None) -> BaseException | None:
@@ -208,12 +191,12 @@ def _asking(what: str) -> AbstractContextManager[None]:
 @contextmanager
 def refusing(failure: str, remedy: str) -> Iterator[None]:
     """Turn hub and network errors into refusals. Local disk errors pass through."""
-    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, RevisionResolutionError
     from huggingface_hub.utils import httpx
 
     try:
         yield
-    except (OSError, ValueError, httpx.HTTPError, EntryNotFoundError) as error:
+    except (OSError, ValueError, httpx.HTTPError, EntryNotFoundError, RevisionResolutionError) as error:
         disks_fault = getattr(error, "errno", None) and not isinstance(error, ConnectionError)
         if disks_fault or isinstance(error, Refusal):
             raise
