@@ -13,7 +13,7 @@ from typing import Any
 
 from mapdiff.files import digest
 
-RELEASE = "0.2.0"
+RELEASE = "0.3.0.dev0"
 LIBRARIES = ("numpy", "pandas", "sae-lens", "scipy", "torch", "transformers")
 # They cannot change a study's results.
 FRONT_ENDS = {"__main__", "api", "cli", "commands", "exploration", "notebook", "report"}

@@ -43,7 +43,7 @@ class StageRun(Run):
         self, study: Study, ledger: Ledger, stage: str, *, heldout: bool, workers: Workers | None = None
     ) -> None:
         super().__init__(ledger.folder, ledger)
-        self._study, self._heldout = study, heldout
+        self._study, self.heldout = study, heldout
         self._work = self.folder / ".work" / stage
         self.workers = workers or Workers(study.models)
         self.base = study.folder
@@ -99,14 +99,14 @@ class StageRun(Run):
         return self.inputs[name]
 
     def _guard(self, heldout: bool) -> None:
-        if heldout and not (self._heldout and seals.is_open(self.ledger)):
+        if heldout and not (self.heldout and seals.is_open(self.ledger)):
             raise Refusal("Held-out rows stay closed until the plan and the candidates are both sealed.")
 
     def write(self, name: str, content: bytes) -> None:
         self.outputs[name] = self.ledger.hold(name, content)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
-        self.write(name, table_bytes(name, table, self.method))
+        self.write(name, table_bytes(name, table, self.schema_of(name)))
 
     def write_arrays(self, name: str, arrays: dict[str, Array]) -> None:
         self.write(name, _array_bytes(arrays))

@@ -11,13 +11,21 @@ from mapdiff.plan.schema import Plan
 from mapdiff.rules.interface import Hypothesis
 from mapdiff.store.ledger import Entry, Ledger
 
+FORMAT = 3
+
 
 class _Seal(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = FORMAT
     release: str = "0.1.0"  # the only release that wrote format 1, which lacks this key
+    commit: str | None = None  # of mapdiff's source, with "-dirty" if that had other changes
     code: str
+
+    @property
+    def is_old(self) -> bool:
+        """Whether an earlier release made it, under a method that no longer runs."""
+        return self.format < FORMAT
 
 
 class PlanSeal(_Seal):

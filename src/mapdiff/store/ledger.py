@@ -21,13 +21,14 @@ Event = Literal[
     "plan_copied",
     "stage",
     "labels",
+    "rebuilt",
 ]
 
 
 class Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     event: Event
     time: str
     data: dict[str, Any]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
+import pandera.pandas as pa
 from filelock import FileLock, Timeout
 from safetensors.numpy import load_file
 
@@ -17,7 +18,7 @@ from mapdiff.maths.arrays import Array
 from mapdiff.rules.interface import PROMPTS, Rules
 from mapdiff.rules.methods import rules_of
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.table_io import load_table
+from mapdiff.store.table_io import load_table, schema_of
 
 LEDGER_FILE = "ledger.jsonl"
 PLAN_COPY = "plan/prereg.toml"
@@ -94,7 +95,10 @@ class Run:
         return self.ledger.files().get(name, "")
 
     def table(self, name: str) -> pd.DataFrame:
-        return load_table(name, self.path(name), self.method)
+        return load_table(name, self.path(name), self.schema_of(name))
+
+    def schema_of(self, name: str) -> pa.DataFrameSchema:
+        return schema_of(name, self.method)
 
     def asked(self) -> pd.DataFrame:
         """The prompts, with the first answers that have been generated so far in their places."""

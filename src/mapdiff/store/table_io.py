@@ -10,12 +10,21 @@ import pandera.pandas as pa
 from mapdiff.errors import Refusal
 from mapdiff.rules import declared, exploration_schemas, site_schemas, validation_schemas
 from mapdiff.rules.methods import rules_of
+from mapdiff.store import schemas
 
 # A spreadsheet runs a cell that starts with one of these. A leading quote keeps it text.
 FORMULA = r"^(?=['=+\-@\t\r])"
 
 
-def schema_of(name: str, method: int = 1) -> pa.DataFrameSchema:
+Schema = pa.DataFrameSchema | int
+
+
+def schema_of(name: str, method: Schema = 1) -> pa.DataFrameSchema:
+    if not isinstance(method, int):
+        return method
+    if registered := schemas.matching(name):
+        [schema] = registered
+        return schema
     if name.startswith("validation/"):
         return validation_schemas.SCHEMAS[Path(name).stem]
     if name.startswith("exploration/"):
@@ -25,7 +34,7 @@ def schema_of(name: str, method: int = 1) -> pa.DataFrameSchema:
     return declared.SCHEMA if name == declared.FROZEN_LABELS else rules_of(method).schema_of(name)
 
 
-def validated(name: str, table: pd.DataFrame, method: int = 1) -> pd.DataFrame:
+def validated(name: str, table: pd.DataFrame, method: Schema = 1) -> pd.DataFrame:
     schema = schema_of(name, method)
     if table.empty:
         table = pd.DataFrame(columns=list(schema.columns))
@@ -37,7 +46,7 @@ def validated(name: str, table: pd.DataFrame, method: int = 1) -> pd.DataFrame:
     return schema.validate(table.reset_index(drop=True))[list(schema.columns)]
 
 
-def table_bytes(name: str, table: pd.DataFrame, method: int = 1) -> bytes:
+def table_bytes(name: str, table: pd.DataFrame, method: Schema = 1) -> bytes:
     table = validated(name, table, method)
     if name.endswith(".parquet"):
         return table.to_parquet(index=False)
@@ -51,7 +60,7 @@ def table_bytes(name: str, table: pd.DataFrame, method: int = 1) -> bytes:
     return table.to_csv(index=False, lineterminator="\r\n").encode()
 
 
-def parse_table(name: str, content: bytes, method: int = 1) -> pd.DataFrame:
+def parse_table(name: str, content: bytes, method: Schema = 1) -> pd.DataFrame:
     if name.endswith(".parquet"):
         table = pd.read_parquet(io.BytesIO(content))
     elif name.endswith(".jsonl"):
@@ -63,7 +72,7 @@ def parse_table(name: str, content: bytes, method: int = 1) -> pd.DataFrame:
     return validated(name, table, method)
 
 
-def load_table(name: str, path: Path, method: int = 1) -> pd.DataFrame:
+def load_table(name: str, path: Path, method: Schema = 1) -> pd.DataFrame:
     try:
         return parse_table(name, path.read_bytes(), method)
     except (ValueError, KeyError, pa.errors.SchemaError, pa.errors.SchemaErrors) as error:
