@@ -7,6 +7,7 @@ on:
     paths:
       - analyses/**
       - quarto_report/**
+      - src/mapdiff/legacy/**
       - src/mapdiff/report/**
       - validation/results/**
       - .ci/pages
@@ -29,7 +30,6 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-          fetch-depth: 0 # the site names the commit of its record
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"

@@ -160,3 +160,22 @@ def test_nothing_that_exposes_a_private_prompt_is_fit_for_the_public(tmp_path, l
         Refusal, match={"answers": "^answers/", "states": "--no-states"}.get(leak, f"^{PROMPTS}")
     ):
         _require_fit_for_public(Run(tmp_path), files)
+
+
+def test_corrections_travel_from_copy_to_copy_and_none_is_withdrawn(bundle_run, tmp_path, server):
+    run = shutil.copytree(bundle_run, tmp_path / "run")
+    beside = tmp_path / "run.corrections.txt"
+    beside.write_text("First,\nwrapped.")
+    mapdiff("publish", run, "--to", tmp_path / "copy")
+    mapdiff("publish", tmp_path / "copy", *TO_HUB)
+    assert server.repos[REPO].files["corrections.txt"] == b"First, wrapped.\n"
+    assert beside.read_text() == "First,\nwrapped." and not (run / "corrections.txt").exists()
+
+    (tmp_path / "copy/corrections.txt").write_text("First, wrapped.\n\nAdded\nto the copy.")
+    server.add(*REPO, {"corrections.txt": b"First, wrapped.\n\nAdded\nto the copy."})
+    beside.write_text("First, wrapped.\n\nSecond.")
+    for place in (("--to", tmp_path / "copy"), TO_HUB):
+        mapdiff("publish", run, *place)
+    wanted = b"First, wrapped.\n\nAdded\nto the copy.\n\nSecond.\n"
+    assert (tmp_path / "copy/corrections.txt").read_bytes() == wanted
+    assert server.repos[REPO].files["corrections.txt"] == wanted

@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+import tempfile
+import zipfile
 from pathlib import Path
 
 import pandas as pd
@@ -13,6 +15,7 @@ from studies import mapdiff, refusal, unfinished_copy_of
 from mapdiff.files import file_sha256
 from mapdiff.instruments import dispatch
 from mapdiff.instruments.interface import Judgment
+from mapdiff.report import record_copy
 from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
 from mapdiff.store.table_io import table_bytes
@@ -197,3 +200,48 @@ def test_help_and_status_import_no_model_library(finished_run, command):
     done = subprocess.run(arguments, cwd=finished_run.parent, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and not imported & {"torch", "transformers", "ray"}
+
+
+def test_corrections_inside_and_beside_are_printed_once_and_cannot_drive_the_terminal(run):
+    assert "Correction" not in mapdiff("verify", run)
+    (run / "corrections.txt").write_text("Came with it.\n\nIn both.")
+    run.with_name("moved.corrections.txt").write_text("In\nboth.\n\n\x1b[2JMine.")
+    printed = mapdiff("verify", run).splitlines()
+    assert printed[-3:] == [f"Correction: {text}" for text in ("Came with it.", "In both.", "\ufffd[2JMine.")]
+
+
+def zipped(run):
+    return Path(shutil.make_archive(str(run), "zip", run.parent, run.name))
+
+
+def test_a_zip_is_verified_as_it_is_under_its_own_name(run):
+    assert mapdiff("verify", zipped(run)).startswith(f"{run}.zip verifies")
+    (run / "claims.json").write_text("{}")
+    assert refusal("verify", zipped(run)).startswith(f"{run}.zip does not verify:\n  claims.json was altered")
+
+
+@pytest.mark.parametrize(
+    ("name", "compression", "fault"),
+    [
+        ("../../escaped", zipfile.ZIP_STORED, "leads out of its folder"),
+        ("{scratch}/escaped", zipfile.ZIP_STORED, "leads out of its folder"),
+        ("large", zipfile.ZIP_DEFLATED, "unzips to 2,000 bytes"),
+        ("large", zipfile.ZIP_BZIP2, "not compressed with deflate"),
+        ("notes", zipfile.ZIP_STORED, "holds 0 records"),
+    ],
+)
+def test_a_zip_that_is_no_safe_record_leaves_nothing_behind(tmp_path, monkeypatch, name, compression, fault):
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setattr(record_copy, "MOST_BYTES", 1000)
+    with zipfile.ZipFile(tmp_path / "record.zip", "w", compression) as archive:
+        archive.writestr(name.format(scratch=scratch), b"0" * (2000 if name == "large" else 1))
+    assert fault in refusal("verify", tmp_path / "record.zip")
+    assert not list(scratch.iterdir())
+
+
+def test_a_zip_that_was_cut_short_is_refused(run):
+    archive = zipped(run)
+    archive.write_bytes(archive.read_bytes()[:-100])
+    assert "download its zip again" in refusal("verify", archive)

@@ -11,7 +11,6 @@ from http.client import HTTPConnection
 import pytest
 from studies import copy_of, edit_plan, mapdiff
 
-from mapdiff import shipped
 from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes
 from mapdiff.prereg.history import mirror, open_history
@@ -53,32 +52,41 @@ def record_claims(run, change):
     record(run, "claims", "claims.json", json_bytes(decided))
 
 
-def test_a_current_site_is_kept_without_loading_anything_heavy(run):
-    script = (
-        "import sys, pathlib; from mapdiff.report.build import build; build(pathlib.Path(sys.argv[1]));"
-        "print({'matplotlib', 'torch', 'mapdiff.stages'} & set(sys.modules))"
-    )
-    before = (run / "site" / "index.html").stat().st_ino
-    assert subprocess.check_output([sys.executable, "-c", script, run], text=True).strip() == "set()"
-    assert (run / "site" / "index.html").stat().st_ino == before
-
-
 def test_a_changed_result_changes_the_page(run, renders):
     record_claims(run, lambda claims: claims[0].update(n=777))
     assert "<dd>777 <small>" in build(run).read_text("utf-8")
     assert not list(run.glob(".site*"))
 
 
-def test_a_damaged_site_or_a_changed_source_is_rebuilt(run, renders, tmp_path, monkeypatch):
-    (run / "site" / "artifacts" / "claims.json").unlink()
-    build(run)
-    build(run)
-    assert len(renders) == 1 and (run / "site" / "artifacts" / "claims.json").is_file()
-    sources = shutil.copytree(shipped.folder("quarto_report"), tmp_path / "sources")
-    (sources / "assets" / "report.css").write_text("p {}")
-    real = shipped.folder
-    monkeypatch.setattr(shipped, "folder", lambda name: sources if name == "quarto_report" else real(name))
-    assert build(run).with_name("assets").joinpath("report.css").read_text() == "p {}"
+def test_a_new_site_replaces_only_what_mapdiff_wrote(run, renders):
+    users_files = ["site/CNAME", "site/figures/mine.svg", ".site-old/notes", ".site-new/notes"]
+    for name in users_files:
+        (run / name).parent.mkdir(exist_ok=True)
+        (run / name).write_text("mine")
+    (run / "site/artifacts/claims.json").unlink()
+    for _ in range(2):
+        build(run)
+    assert all((run / name).read_text() == "mine" for name in users_files)
+    assert (run / "site/artifacts/claims.json").is_file() and not (run / "site/plan.html").exists()
+
+
+def test_someone_elses_site_is_never_overwritten(run, renders):
+    shutil.rmtree(run / "site")
+    (run / "site").mkdir()
+    (run / "site/index.html").write_text("mine")
+    with pytest.raises(Refusal, match="did not write .*index.html"):
+        build(run)
+    assert (run / "site/index.html").read_text() == "mine"
+
+
+def test_corrections_are_on_the_front_page_and_travel_in_the_zip(run, renders, tmp_path):
+    run.with_name("run.corrections.txt").write_text("One family\nwas misjudged.")
+    assert "One family was misjudged" in build(run).read_text("utf-8")
+    download = shutil.copy(run / "site/record.zip", tmp_path / "download.zip")
+    for copy in (download, run / "site/artifacts"):
+        assert "Correction: One family was misjudged." in mapdiff("verify", copy)
+    mapdiff("publish", run / "site/artifacts", "--to", tmp_path / "again")
+    assert "Correction: One family was misjudged." in mapdiff("verify", tmp_path / "again")
 
 
 @pytest.mark.parametrize(
@@ -111,7 +119,6 @@ def test_claims_from_before_an_amendment_are_refused(bundle_run, tmp_path):
 
 
 def test_a_missing_or_failing_quarto_is_refused_and_the_old_site_stays(run, tmp_path, monkeypatch):
-    (run / "site" / "plan.html").unlink()
     monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     with pytest.raises(Refusal, match="needs Quarto.*make setup"):

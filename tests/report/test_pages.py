@@ -3,7 +3,6 @@
 import html
 import json
 import re
-import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -21,7 +20,6 @@ from mapdiff.plan.schema import Plan
 from mapdiff.report import derived, plots, text, words
 from mapdiff.report.examples import Answers, marked
 from mapdiff.report.method_validation import Method
-from mapdiff.report.origin import origin
 from mapdiff.report.results import Results
 from mapdiff.rules.method1.behavior import leave_one_family_out
 from mapdiff.store.run import Run
@@ -328,27 +326,3 @@ def test_an_interval_stops_at_the_possible_values():
         text.cell({"change": -0.9, "change_low": -1.3, "change_high": -0.5}, "change")[1]
         == "−1.000 to −0.500"
     )
-
-
-@pytest.mark.parametrize(
-    ("remote", "shown"),
-    [
-        ("https://user:secret@example.org/lab/study.git", "https://example.org/lab/study"),
-        ("git@example.org:lab/study.git", "https://example.org/lab/study"),
-        ("/home/someone/study", None),
-    ],
-)
-def test_a_committed_record_is_named_without_a_login_or_a_folder(tmp_path, remote, shown):
-    def git(*words):
-        who = ["-c", "user.name=a", "-c", "user.email=a@example.org"]
-        return subprocess.run(
-            ["git", "-C", tmp_path, *who, *words], check=True, capture_output=True, text=True
-        ).stdout
-
-    (run := tmp_path / "analyses/one").mkdir(parents=True)
-    (run / "ledger.jsonl").write_text("1\n")
-    for arguments in (["init"], ["remote", "add", "origin", remote], ["add", "."], ["commit", "-m", "a"]):
-        git(*arguments)
-    assert origin(run) == (shown, git("rev-parse", "HEAD").strip(), "analyses/one/")
-    (run / "ledger.jsonl").write_text("1\n2\n")
-    assert origin(run) == (None, None, None)

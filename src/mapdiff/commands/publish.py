@@ -10,12 +10,13 @@ from tempfile import TemporaryDirectory
 
 from mapdiff.commands.verify import verify
 from mapdiff.errors import Refusal
-from mapdiff.files import file_sha256, keep_line_endings
+from mapdiff.files import file_sha256, keep_line_endings, write_atomic
 from mapdiff.prereg.seals import latest_plan
+from mapdiff.report.corrections import CORRECTIONS_FILE, carried_file
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.runtime.remote import refusing
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import LEDGER_FILE, Run, can_be_rebuilt
+from mapdiff.store.run import LEDGER_FILE, SITE_COPY, Run, can_be_rebuilt
 
 CARD_FILE = "README.md"
 STAND_IN = re.compile("withheld, SHA-256 [0-9a-f]{64}")
@@ -48,6 +49,7 @@ viewer: false
 | `frozen/`, `saes/` | The fitted maps, the candidates and the SAEs |
 | `tables/`, `rows/` | The results, and the rows behind them |
 | `states/` | Captured states, unless left out: the plan's inputs give them again |
+| `corrections.txt` | Corrections made after the seals, if there are any |
 
 `mapdiff verify FOLDER` checks a copy offline and recomputes every verdict.
 `mapdiff report FOLDER` renders it. Prompts taken from public data keep the terms of their sources.
@@ -64,19 +66,21 @@ def to_folder(source: Path, target: Path, *, states: bool, public: bool) -> str:
     outdated = _outdated(run, str(target), others, target / LEDGER_FILE)
     if public:
         _require_fit_for_public(run, set(present) - set(outdated))
+    notes = carried_file(source, target / CORRECTIONS_FILE) | _card(run, present)
     target.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".publishing-", dir=target) as temporary:
         copy = Path(temporary)
         for name in names:
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, copy / name)
-        (copy / CARD_FILE).write_bytes(_card(run))
         for name in outdated:
             (target / name).unlink()
         # A first ledger marks the folder as this run's. An earlier one stays until its files are replaced.
-        for name in [*(names[::-1] if LEDGER_FILE in present else names), *{CARD_FILE} - set(present)]:
+        for name in names[::-1] if LEDGER_FILE in present else names:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (copy / name).replace(target / name)
+    for name, content in notes.items():
+        write_atomic(target / name, content)
     keep_line_endings(target)
     verify(target)
     return f"Published {len(names)} files to {target}. The copy verifies."
@@ -87,7 +91,8 @@ def to_hub(source: Path, repo: str, *, states: bool, public: bool) -> str:
 
     if repo.count("/") != 1:
         raise Refusal(f"{repo} is not a repository's name. Give it as owner/name.")
-    (run, names), api = _record(source, states, public), HfApi()
+    run, names = _record(source, states, public)
+    api = HfApi()
     remedy = "Check the name and the network, and run `hf auth login` with a token that may write there."
     with (
         TemporaryDirectory(prefix=".publishing-", dir=source) as temporary,
@@ -102,15 +107,17 @@ def to_hub(source: Path, repo: str, *, states: bool, public: bool) -> str:
                 f"{repo} exists and is private, and its history would become public too. Name a new "
                 "repository, or leave out --public."
             )
-        present, copy = [file.rfilename for file in before.siblings or []], Path(temporary)
-        if LEDGER_FILE in present:
+        present = [file.rfilename for file in before.siblings or []]
+        copy = Path(temporary)
+        for name in {LEDGER_FILE, CORRECTIONS_FILE}.intersection(present):
             api.hf_hub_download(
-                repo, LEDGER_FILE, repo_type="dataset", revision=before.sha, local_dir=copy / "before"
+                repo, name, repo_type="dataset", revision=before.sha, local_dir=copy / "before"
             )
         outdated = _outdated(run, repo, present, copy / "before" / LEDGER_FILE)
+        notes = carried_file(source, copy / "before" / CORRECTIONS_FILE) | _card(run, present)
         changes: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, source / name) for name in names),
-            *(CommitOperationAdd(name, _card(run)) for name in {CARD_FILE} - set(present)),
+            *(CommitOperationAdd(name, content) for name, content in notes.items()),
             *(CommitOperationDelete(name) for name in outdated if name not in names),
         ]
         commit = api.create_commit(
@@ -122,7 +129,7 @@ def to_hub(source: Path, repo: str, *, states: bool, public: bool) -> str:
         ).oid
         api.snapshot_download(repo, repo_type="dataset", revision=commit, local_dir=copy / "after")
         # `verify` lets states be absent, and any earlier ledger be whole.
-        lost = [name for name in names if not (copy / "after" / name).is_file()]
+        lost = [name for name in (*names, *notes) if not (copy / "after" / name).is_file()]
         try:
             if lost or Ledger(copy / "after" / LEDGER_FILE).head != run.ledger.head:
                 raise Refusal(f"it lacks this run's {(lost or [LEDGER_FILE])[0]}")
@@ -139,8 +146,9 @@ def _record(source: Path, states: bool, public: bool) -> tuple[Run, list[str]]:
     """The run, and the files to copy, its ledger first. The site and the caches are in no ledger."""
     verify(source)
     run = Run(source)
-    kept = (n for n in run.ledger.files() if not can_be_rebuilt(n) or (states and (source / n).is_file()))
-    names = [LEDGER_FILE, *kept]
+    # A source that is itself a copy may lack the states, and a site's copy the weights too.
+    present = (name for name in (LEDGER_FILE, *run.ledger.files(), SITE_COPY) if (source / name).is_file())
+    names = [name for name in present if states or not can_be_rebuilt(name)]
     if public:
         _require_fit_for_public(run, names)
     return run, names
@@ -149,12 +157,14 @@ def _record(source: Path, states: bool, public: bool) -> tuple[Run, list[str]]:
 def _outdated(run: Run, target: str, present: Collection[str], ledger: Path) -> list[str]:
     """The files to delete from an earlier copy of this run. Anything else that is there is refused."""
     earlier = Ledger(ledger)
-    theirs, ours = ([entry.hash for entry in own.entries] for own in (earlier, run.ledger))
+    theirs = [entry.hash for entry in earlier.entries]
+    ours = [entry.hash for entry in run.ledger.entries]
     if theirs != ours[: len(theirs)] or (not theirs and any(not name.startswith(".") for name in present)):
         raise Refusal(
             f"{target} holds other work: it is not empty, nor an earlier copy of this run. Name another."
         )
-    now, then = run.ledger.files(), earlier.files()
+    now = run.ledger.files()
+    then = earlier.files()
     if taken := sorted((now.keys() - then.keys()) & set(present)):
         raise Refusal(f"{target} holds other work as {taken[0]}, which would be overwritten. Move it away.")
     return [name for name, hash_ in then.items() if name in present and now.get(name) != hash_]
@@ -190,11 +200,14 @@ def _exposing(run: Run, names: set[str], private: set[str]) -> Iterator[str]:
                     yield name
 
 
-def _card(run: Run) -> bytes:
-    plan = latest_plan(run.ledger).settings()
+def _card(run: Run, present: Collection[str]) -> dict[str, bytes]:
+    """The dataset card by its name, or nothing if the copy has one, which its owner may have edited."""
+    if CARD_FILE in present:
+        return {}
+    plan = latest_plan(run.ledger).plan
     # In an indented block, the plan's words stay text.
     paragraphs = (
         textwrap.fill(" ".join(text.split()), 110, initial_indent="    ", subsequent_indent="    ")
-        for text in (plan.title, *plan.caveats)
+        for text in (plan["title"], *plan["caveats"])
     )
-    return CARD.format(plan="\n\n".join(paragraphs)).encode()
+    return {CARD_FILE: CARD.format(plan="\n\n".join(paragraphs)).encode()}

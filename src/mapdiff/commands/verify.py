@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from mapdiff.codehash import analysis_hash
@@ -15,6 +16,9 @@ from mapdiff.prereg import seals
 from mapdiff.prereg.history import SEALS
 from mapdiff.prereg.standing import standing
 from mapdiff.prereg.timestamp import check_timestamp
+from mapdiff.report.corrections import corrections
+from mapdiff.report.record_copy import unzip_record
+from mapdiff.report.text import printable
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.rules.method1.paths import ROBUSTNESS
 from mapdiff.rules.method2.paths import SWAPPED
@@ -41,8 +45,19 @@ ARTIFACT_FOLDERS = (
 WORDING = {"reason", "exploratory_because", "what", "needs"}
 
 
-def verify(folder: Path, roots: Path | None = None) -> list[str]:
-    """A summary of the checks passed. A failed check is a refusal that names its file."""
+def verify(record: Path, roots: Path | None = None) -> list[str]:
+    """A summary of the checks that a folder or a zip passed. A failed check is a refusal naming its file."""
+    if not record.is_file():
+        return _verify_folder(record, roots)
+    with TemporaryDirectory(prefix="mapdiff-") as scratch:
+        folder = unzip_record(record, Path(scratch, "record"))
+        try:
+            return [line.replace(str(folder), str(record)) for line in _verify_folder(folder, roots)]
+        except Refusal as fault:
+            raise Refusal(str(fault).replace(str(folder), str(record))) from None
+
+
+def _verify_folder(folder: Path, roots: Path | None) -> list[str]:
     run = Run(folder)
     # Each check relies on those before it, so the first that fails ends the list.
     for check in (_files, _seals, _order, _inputs, _rows, _claims):
@@ -52,7 +67,8 @@ def verify(folder: Path, roots: Path | None = None) -> list[str]:
             faults = [f"{LEDGER_FILE} and the files that it lists are not a run's records ({error!r})"]
         if faults:
             raise Refusal(f"{folder} does not verify:" + "".join(f"\n  {fault}" for fault in faults))
-    return [*_findings(run), *_timestamps(run, roots)]
+    corrected = (f"Correction: {paragraph}" for paragraph in corrections(folder))
+    return [printable(line) for line in (*_findings(run), *_timestamps(run, roots), *corrected)]
 
 
 def _files(run: Run) -> Iterator[str]:

@@ -1,88 +1,97 @@
-"""Building a run's site, when it is not already there."""
+"""Rendering a site, and putting it in place."""
 
-import json
+import os
 import shutil
-import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from filelock import FileLock
 
 from mapdiff import shipped
 from mapdiff.errors import Refusal
-from mapdiff.files import digest, file_sha256, json_bytes
+from mapdiff.files import json_bytes, read_json_object
 from mapdiff.report import quarto
-from mapdiff.report.origin import corrections, origin
 from mapdiff.report.results import Results, Unfinished
 from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, Run
 
 SITE = "site"
-STAMP = "build.json"
+MANIFEST = "build.json"  # lists the files that mapdiff wrote, which it may replace
+
+Render = Callable[[Path, Path], Path]  # from the templates' folder and a Quarto project, to the site
 
 
-def build(run: Path) -> Path:
-    """Render `run/site/index.html`."""
-    record = Run(run)
-    results = (Unfinished if record.has(IMPORT_CHECKS) and not record.has(CLAIMS) else Results)(record)
-    beside = [origin(run), corrections(run), (run / "states").is_dir()]
-    inputs = [record.ledger.head, beside, _hashes(shipped.folder("validation/results"))]
-    return publish(run, inputs, partial(_render, results))
+def build(folder: Path) -> Path:
+    """Render a run's site, and return its front page."""
+    run = Run(folder)
+    only_imported = run.has(IMPORT_CHECKS) and not run.has(CLAIMS)
+    results = Unfinished(run) if only_imported else Results(run)
+    return write_site(folder, partial(_render, results))
 
 
-def publish(run: Path, inputs: object, render: Callable[[Path, Path], Path]) -> Path:
-    """Make the site with `render(sources, project)`, unless it is current. A failure leaves the old one."""
-    site, sources = run / SITE, shipped.folder("quarto_report")
-    made_from = digest([inputs, _hashes(sources), _hashes(Path(__file__).parent, "*.py")])
+def publish(folder: Path, _: object, render: Render) -> Path:
+    return write_site(folder, render)
+
+
+def write_site(folder: Path, render: Render) -> Path:
+    """Make `folder/site`, and return its front page. A failure leaves the old site."""
+    site = folder / SITE
+    sources = shipped.folder("quarto_report")
     try:
-        if not _is_current(site, made_from):
-            # Rendered outside the run, where no other Quarto project or ignore file can reach it.
-            with FileLock(run / ".report.lock"), tempfile.TemporaryDirectory(prefix="mapdiff-") as scratch:
-                shutil.copyfile(sources / "_quarto.yml", Path(scratch, "_quarto.yml"))
-                made = render(sources, Path(scratch))
-                shutil.copytree(
-                    sources / "assets", made / "assets", copy_function=shutil.copyfile, dirs_exist_ok=True
-                )
-                stamp = {"made_from": made_from, "files": _hashes(made)}
-                (made / STAMP).write_bytes(json_bytes(stamp))
-                _swap_in(made, site)
+        # Rendered outside the run, where no other Quarto project or ignore file can reach it.
+        with FileLock(folder / ".report.lock"), TemporaryDirectory(prefix="mapdiff-") as project:
+            shutil.copyfile(sources / "_quarto.yml", Path(project, "_quarto.yml"))
+            rendered = render(sources, Path(project))
+            shutil.copytree(
+                sources / "assets", rendered / "assets", copy_function=shutil.copyfile, dirs_exist_ok=True
+            )
+            (rendered / MANIFEST).write_bytes(json_bytes({"files": _files_in(rendered)}))
+            _swap_in(rendered, site)
     except OSError as error:
         raise Refusal(f"{site} cannot be written ({error}). Check the folder's rights and space.") from None
     return site / "index.html"
 
 
-def _hashes(folder: Path, pattern: str = "*") -> dict[str, str]:
-    files = (path for path in sorted(folder.rglob(pattern)) if path.is_file() and path.name != STAMP)
-    return {path.relative_to(folder).as_posix(): file_sha256(path) for path in files}
-
-
-def _is_current(site: Path, made_from: str) -> bool:
-    try:
-        stamp = json.loads((site / STAMP).read_bytes())
-    except (OSError, ValueError):
-        return False
-    return stamp == {"made_from": made_from, "files": _hashes(site)}
-
-
 def _render(results: Unfinished, sources: Path, project: Path) -> Path:
     from mapdiff.report import figures, pages  # matplotlib is slow to import
 
-    program, made = quarto.find(), project / "_site"
+    program = quarto.find()
+    rendered = project / "_site"
     drawn = figures.of(results) if isinstance(results, Results) else {}
     pages.write(results, drawn, sources, project)
     quarto.render(program, project)
     # Added after Quarto has run, so that it never takes a study's file for a source.
-    figures.save(drawn, made / "figures")
-    pages.write_data(results, made)
-    return made
+    figures.save(drawn, rendered / "figures")
+    pages.write_data(results, rendered)
+    return rendered
 
 
-def _swap_in(made: Path, site: Path) -> None:
-    new, old = site.with_name(".site-new"), site.with_name(".site-old")
-    for leftover in (new, old):
-        shutil.rmtree(leftover, ignore_errors=True)
-    shutil.copytree(made, new)
-    if site.exists():
-        site.rename(old)
-    new.rename(site)
-    shutil.rmtree(old, ignore_errors=True)
+def _files_in(folder: Path) -> list[str]:
+    files = (path for path in folder.rglob("*") if path.is_file() or path.is_symlink())
+    return sorted(path.relative_to(folder).as_posix() for path in files)
+
+
+def _written_before(site: Path) -> set[str]:
+    if not (site / MANIFEST).is_file():
+        return set()
+    listed = read_json_object(site / MANIFEST).get("files")
+    return {MANIFEST, *listed} if isinstance(listed, list | dict) and "index.html" in listed else set()
+
+
+def _swap_in(rendered: Path, site: Path) -> None:
+    """Replace the files that mapdiff wrote, and keep the user's, such as a CNAME."""
+    written = _written_before(site)
+    users_files = set(_files_in(site)) - written
+    if in_the_way := sorted(name for name in users_files if os.path.lexists(rendered / name)):
+        raise Refusal(f"mapdiff did not write {site / in_the_way[0]}, and would overwrite it. Move it away.")
+
+    def written_in(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(folder, name).relative_to(site).as_posix() in written]
+
+    with TemporaryDirectory(prefix=".site-", dir=site.parent) as staging:
+        new_site = shutil.copytree(rendered, Path(staging, "new"))
+        if site.exists():
+            shutil.copytree(site, new_site, symlinks=True, ignore=written_in, dirs_exist_ok=True)
+            site.rename(Path(staging, "old"))
+        new_site.rename(site)

@@ -1,9 +1,6 @@
 """The Quarto project of one run: its templates filled in, and the data that the pages link to."""
 
 import json
-import shutil
-import zipfile
-from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,19 +12,17 @@ import pandas as pd
 from mapdiff.codehash import RELEASE
 from mapdiff.files import write_atomic
 from mapdiff.maths.power import POWER
-from mapdiff.report import browsers, derived, method_validation, origin, story, text, words
+from mapdiff.report import browsers, derived, method_validation, story, text, words
+from mapdiff.report.corrections import corrections
 from mapdiff.report.examples import EXAMPLES, Answers
 from mapdiff.report.headline import headline
 from mapdiff.report.plots import Figure
+from mapdiff.report.record_copy import copy_artifacts, write_record
 from mapdiff.report.results import Results, Unfinished
-from mapdiff.store.run import SITE_COPY
 from mapdiff.store.table_io import table_bytes
 
 PER_RELATIONSHIP = "relationship.qmd"
 STORED = "stored.qmd"
-SITE_NOTE = (
-    "This is the copy of a run that its site holds. `mapdiff verify` says which files it leaves out.\n"
-)
 
 
 def write(results: Unfinished, figures: dict[str, Figure], sources: Path, project: Path) -> None:
@@ -53,8 +48,7 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
         "derived": derived.tables(results),
         "pooled_passes": derived.pooled_passes(results),
         "context_responses": derived.context_responses(results),
-        "origin": origin.origin(results.run.folder),
-        "corrections": origin.corrections(results.run.folder),
+        "corrections": corrections(results.run.folder),
         "shortfall": partial(story.shortfall, results),
         "feature_link": browsers.feature_link,
         "sites": story.SITES,
@@ -119,25 +113,15 @@ def _records(rows: Any) -> list[dict[str, Any]]:
     return rows.to_dict("records") if isinstance(rows, pd.DataFrame) else list(rows)
 
 
-def copy_artifacts(folder: Path, names: Iterable[str], site: Path) -> None:
-    for name in names:
-        copy = site / "artifacts" / name
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(folder / name, copy)
-
-
 def write_data(results: Unfinished, site: Path) -> None:
-    copy_artifacts(results.run.folder, results.copied, site)
     if not isinstance(results, Results):
+        copy_artifacts(results.run.folder, results.copied, site)
         return
+    write_record(results.run.folder, results.copied, site)
     for name in method_validation.TABLES:
         write_atomic(site / "artifacts" / name, method_validation.Method().path(name).read_bytes())
     for name, table in derived.tables(results).items():
         write_atomic(site / name, table_bytes(name, table))
-    write_atomic(site / "artifacts" / SITE_COPY, SITE_NOTE.encode())
-    with zipfile.ZipFile(site / "record.zip", "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for name in (*results.copied, SITE_COPY):
-            archive.write(site / "artifacts" / name, f"record/{name}")
     # Scripts, since a page opened from a folder may not fetch JSON.
     for name, data in browsers.of(results).items():
         write_atomic(
