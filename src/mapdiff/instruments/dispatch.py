@@ -9,10 +9,9 @@ from typing import Any
 
 import pandas as pd
 
-from mapdiff.codehash import hash_of, imported_by
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, sha256
-from mapdiff.instruments import factual, rubric, scorer
+from mapdiff.instruments import entailment, factual, graded, rubric, scorer
 from mapdiff.instruments.choices import options_in
 from mapdiff.instruments.endpoint import EndpointJudge
 from mapdiff.instruments.entailment import CutOff, Entailment
@@ -38,16 +37,6 @@ from mapdiff.runtime.memory import release
 NLI_BATCH = 192  # most need no model call, and the rest should fill a few batches
 PYTHON_BATCH = 1024
 OWN_BATCHES = 4  # with fewer, padding would cost more than sharing the prompt saves
-RULE_MODULES = {
-    "factual": ("factual", "nli"),
-    "entailment": ("entailment",),
-    "rubric": ("local",),
-    "graded": ("graded",),
-    "endpoint": ("endpoint",),
-}
-# Code that scores that release's settings as 0.1.0 did, but for replies that it misread. It keeps those
-# identities, and so the validation records that name them.
-RELEASED_RULES = {"factual": "f385617de963cea8", "rubric": "b913ee5d027e593d", "endpoint": "202f2032734efa62"}
 
 # Has batches judged elsewhere, and gives each one's position and judgments as they arrive.
 Spread = Callable[[Sequence[list[Exchange]]], Iterator[tuple[int, list[Judgment]]]]
@@ -72,20 +61,15 @@ def identity(settings: InstrumentSettings, base: Path) -> str:
         rules = [factual.VERSION, factual.THRESHOLDS, factual.OPENING_WORDS]
     if ask := getattr(settings, "ask", None):
         rules.append(ask)
-    kind = "graded" if is_graded(settings) else settings.kind
-    if (code := rules_hash(kind)) != RELEASED_RULES.get(kind):
-        rules.append(code)
+    if is_graded(settings):
+        rules.append(graded.VERSION)
+    if settings.kind == "entailment":
+        rules.append(entailment.VERSION)
     return f"{settings.kind}:{name}#{digest([model, rules])[:12]}"
 
 
 def is_graded(settings: InstrumentSettings) -> bool:
     return isinstance(settings, RubricSettings) and settings.scoring == "probabilities"
-
-
-def rules_hash(kind: str) -> str:
-    """Hash of the code in this package that turns an exchange into a score."""
-    modules = imported_by(*(f"{__package__}.{name}" for name in RULE_MODULES[kind]))
-    return hash_of(name for name in modules if name.startswith(f"{__package__}."))[:16]
 
 
 def model_of(settings: InstrumentSettings) -> Source | None:

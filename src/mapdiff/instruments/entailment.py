@@ -16,6 +16,8 @@ from mapdiff.instruments.interface import Exchange, Judgment
 from mapdiff.instruments.matching import mentions, words
 from mapdiff.instruments.nli import Inference, Pair
 
+# Part of the identity. Change it with any rule that can move a score, here or in the modules imported above.
+VERSION = "0198590808740e1d"
 # How much "neutral" counts against the claim. An indirect yes is seldom entailed, but it leans that way.
 NEUTRAL_WEIGHT = 0.1
 READ_WORDS = 64

@@ -15,6 +15,8 @@ from mapdiff.runtime.cuda import choose_device
 from mapdiff.runtime.memory import BackOff, onto
 from mapdiff.runtime.pretrained import chat_template, language_model, load
 
+# Part of the identity. Change it with the scale, the form, or how probabilities become a score.
+VERSION = "2ca58f47a6b702dc"
 SCALE = (0, 50, 100)
 FORM = "Answer 0, 50 or 100, and nothing else."
 
@@ -70,7 +72,7 @@ class GradedJudge:
         with torch.inference_mode():
             logits = (self._decoded if self._scale.config.is_encoder_decoder else self._continued)(prompts)
             on_scale = logits.double().log_softmax(1)[:, self._scale.tokens]
-        return list(map(_judgment, on_scale.softmax(1).tolist(), on_scale.exp().sum(1).tolist()))
+        return list(map(judgment_of, on_scale.softmax(1).tolist(), on_scale.exp().sum(1).tolist()))
 
     def _decoded(self, prompts: list[list[int]]) -> Any:
         start = [self._scale.config.decoder_start_token_id, *self._scale.lead]
@@ -96,7 +98,7 @@ class GradedJudge:
         return ids.clamp(min=0), (ids >= 0).long()
 
 
-def _judgment(probabilities: list[float], mass: float) -> Judgment:
+def judgment_of(probabilities: list[float], mass: float) -> Judgment:
     """`mass` is the probability that the judge's reply would have been on the scale at all."""
     score = sum(p * point for p, point in zip(probabilities, SCALE, strict=True)) / 100
     raw = {str(point): round(p, 4) for point, p in zip(SCALE, probabilities, strict=True)}
