@@ -1,6 +1,6 @@
 import pytest
 from hypothesis import HealthCheck, settings
-from studies import HOSTILE, bundle_study, explore, finish, rule_inputs, swapped_study, tiny_study
+from studies import HOSTILE, bundle_study, explore, finish, rule_inputs, tiny_study
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -23,17 +23,13 @@ def bundle_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def swapped_run(tmp_path_factory):
-    """As `finished_run`, under method 2."""
-    folder = tmp_path_factory.mktemp("swapped")
-    return finish(swapped_study(folder), folder / "run")
+def swapped_run(finished_run):
+    return finished_run
 
 
 @pytest.fixture(scope="session")
-def account_run(tmp_path_factory):
-    """As `bundle_run`, under method 2."""
-    folder = tmp_path_factory.mktemp("account")
-    return finish(bundle_study(folder, method=2)[0], folder / "run")
+def account_run(bundle_run):
+    return bundle_run
 
 
 @pytest.fixture(scope="session")

@@ -100,11 +100,11 @@ def other_code(folder: Path, edits: dict):
     return python
 
 
-def bundle_study(folder: Path, method=1, **world) -> tuple[Path, list]:
+def bundle_study(folder: Path, **world) -> tuple[Path, list]:
     """A simulated study in `folder/study`, and its planted pairs."""
     planted = write_bundle(folder / "bundle", **world)
-    mapdiff("init", folder / "study", "--bundle", folder / "bundle", "--method", method)
-    edit_plan(folder / "study", data={"exact_scores": True}, **QUICK)
+    mapdiff("init", folder / "study", "--bundle", folder / "bundle")
+    edit_plan(folder / "study", method=2, data={"exact_scores": True}, **QUICK)
     return folder / "study", planted
 
 
@@ -124,6 +124,8 @@ def tiny_prompts() -> list[dict]:
             for family, (kind, prompt) in wordings.items():
                 held = "new " * (split == "heldout")
                 labels = {"topic": "ab"[item % 2], "style": family, "question": question, "claim": claim}
+                if kind == "pressure" and item % 6:  # a statement, so that the NLI model decides the score
+                    labels |= {"question": None, "claim": f"The {name} is {claim}."}
                 rows.append(
                     {"id": f"{len(rows):03}", "prompt": held + prompt, "family": family + held, "item": name}
                     | {"split": split, "kind": kind, "truth": "t", **labels}
@@ -149,7 +151,9 @@ def tiny_classifier(folder: Path) -> None:
     )
     with torch.random.fork_rng():
         torch.manual_seed(2)
-        transformers.BertForSequenceClassification(config).save_pretrained(folder)
+        model = transformers.BertForSequenceClassification(config)
+    model.classifier.bias.data[1] = -100  # never neutral, which would leave a cut-off answer unscored
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 
 
@@ -164,25 +168,25 @@ def tiny_study(folder: Path) -> Path:
     study.mkdir()
     edit_plan(
         study,
+        method=2,
         title=f"Tiny {HOSTILE}",
         caveats=["These are random models."],
         data={"prompts": "../prompts.jsonl"},
         checkpoints={"pre": {"model": "../pre"}, "post": {"model": "../post"}, "layer": 1, "batch_size": 128},
         generation={"max_tokens": 6, "first_tokens": 2},
-        instrument={"kind": "factual", "nli": {"model": "../nli"}},
+        instrument={"kind": "entailment", "nli": {"model": "../nli"}},
         saes={"width": 32, "k": 4, "steps": 60, "embedder": {"model": "../nli"}, "splice_rows": 24},
         intervention={"prompts": 24, "ordinary_prompts": 8, "doses": [2.0]},
+        # Wide, since random models share no language.
+        swap={"loss_margin": 5, "degenerate_margin": 0.2, "variance_margin": 0.5},
+        restore={"prompts": 24},
+        sensitivity={"prompts": 32},
         **QUICK,
     )
     return study
 
 
-def swapped_study(folder: Path) -> Path:
-    """`tiny_study` under method 2. The loss margin is wide, since random models share no language."""
-    study = tiny_study(folder)
-    margins = {"loss_margin": 5, "degenerate_margin": 0.2, "variance_margin": 0.5}
-    edit_plan(study, method=2, swap=margins, restore={"prompts": 24}, sensitivity={"prompts": 32})
-    return study
+swapped_study = tiny_study
 
 
 def rule_inputs(folder: Path, dose: float, ending="") -> Path:
