@@ -85,8 +85,8 @@ publish: setup ## Copy the record to analyses/ without its states, or whole to t
 status: setup ## Show which stages are done, stale or next
 	@$(MAPDIFF) status "$(RUN)" --study "$(STUDY)"
 
-review: setup ## Write a referee's packet, and send it to Codex if `codex` is installed
-	@$(MAPDIFF) review "$(STUDY)" --run "$(RUN)" $(if $(shell command -v codex),--codex)
+review: setup ## Write a referee's packet, which CODEX=1 sends to Codex
+	@$(MAPDIFF) review "$(STUDY)" --run "$(RUN)" $(if $(filter 1,$(CODEX)),--codex)
 
 validate: setup ## Run the quickstart, then the simulations and planted controls of every method or of METHOD, into validation/results
 	@$(MAPDIFF) lock quickstart

@@ -13,7 +13,7 @@ class Mock(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests, self.keys, self.files = [], [], {}
+        self.requests, self.keys, self.headers, self.files = [], [], [], {}
         self.respond = lambda shown: "80"
 
     def settings(self, **changes):
@@ -32,6 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         self.server.keys.append(self.headers["Authorization"])
+        self.server.headers.append({name.lower(): value for name, value in self.headers.items()})
         [shown] = [line for line in request["messages"][0]["content"].split("\n") if line.startswith("{")]
         reply = self.server.respond(json.loads(shown))
         if isinstance(reply, str):

@@ -1,3 +1,4 @@
+import os
 import socket
 import subprocess
 import sys
@@ -154,10 +155,19 @@ def test_the_key_reaches_the_server_and_nothing_else(mock, monkeypatch, tmp_path
     assert KEY not in "".join([*written, *capfd.readouterr()])
 
 
-def test_a_key_that_the_plan_does_not_name_is_not_sent(mock, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    preflight(mock.settings(), HERE)
-    assert mock.keys == ["Bearer none"]
+@pytest.mark.parametrize(
+    ("variable", "sent"), [(None, "none"), ("JUDGE_KEY", KEY), ("OPENAI_API_KEY", "stray")]
+)
+def test_nothing_that_the_plan_does_not_name_is_sent(mock, monkeypatch, variable, sent):
+    monkeypatch.setenv("JUDGE_KEY", KEY)
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID", "WEBHOOK_SECRET"):
+        monkeypatch.setenv(f"OPENAI_{name}", "stray")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway-Key: stray\nAuthorization: Bearer stray header")
+    preflight(mock.settings(key_variable=variable), HERE)
+    [headers] = mock.headers
+    assert headers.pop("authorization") == f"Bearer {sent}"
+    assert "stray" not in str(headers)
+    assert os.environ["OPENAI_ORG_ID"] == "stray"
 
 
 def test_a_damaged_cache_file_is_named(mock, tmp_path):

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from mapdiff.errors import Refusal
@@ -26,13 +27,13 @@ class EndpointJudge:
 
         self._settings = settings
         self._key = _key(settings)
-        self._client = openai.OpenAI(
-            base_url=settings.url,
-            # Never None: the client would send OPENAI_API_KEY to a server that it is not meant for.
-            api_key=self._key or "none",
-            timeout=settings.timeout_seconds,
-            max_retries=settings.retries,
-        )
+        with _without_openai_variables():
+            self._client = openai.OpenAI(
+                base_url=settings.url,
+                api_key=self._key or "none",  # the client needs one
+                timeout=settings.timeout_seconds,
+                max_retries=settings.retries,
+            )
 
     def probe(self) -> None:
         """Judge one trial exchange. Listing models would not do: servers allow that without a valid key."""
@@ -108,6 +109,16 @@ class EndpointJudge:
                 "server and the quota, then run the same command again: the judgments made so far are kept."
             )
         return f"{url} refused the request ({detail[:300]}). Check the instrument's url, model and decoding."
+
+
+@contextmanager
+def _without_openai_variables() -> Iterator[None]:
+    """A new client reads keys, ids and headers from these, and would send them to any server."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def _key(settings: EndpointSettings) -> str:
