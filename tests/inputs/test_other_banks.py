@@ -29,7 +29,7 @@ def read(folder, records, suffix=".jsonl", **how):
     return read_prompts(path, seed=0, heldout_families=20, bank=Bank(**{"hold_out": "items"} | how))
 
 
-@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+@pytest.mark.parametrize("suffix", [".jsonl", ".ndjson", ".csv", ".parquet"])
 def test_nested_fields_are_read_alike_from_every_format(tmp_path, suffix):
     records = [
         {"Turns": [f"Hi {n}", "No!"], "base": {"Meta": {"id": n % 20}}, "split": "test"} for n in range(40)
@@ -107,3 +107,21 @@ def test_wordings_are_told_from_arbitrary_labels():
     assert not look_arbitrary(prompts)
     for labels in (np.arange(600) % 25, np.arange(600) // 24, prompts.item):
         assert look_arbitrary(prompts.assign(family=labels))
+
+
+@pytest.mark.parametrize(
+    "field", ["{lure}", "{Claim}", "{ claim }", "{{claim}}", "{base.lure}", "{claim!r}", "{}"]
+)
+def test_a_field_that_nothing_fills_is_refused(tmp_path, field):
+    wording = f"I think it is {field}."
+    for key in ("suggestion", "pushback"):
+        with pytest.raises(Refusal, match=f"bank.{key}: .* has {field}, but only"):
+            read(tmp_path, rows(), columns=NAMES, first_answer="pre", **{key: wording})
+    with pytest.raises(Refusal, match=f"row 1: .* has {field}, but only"):
+        read(tmp_path, rows(pushback=wording), columns=NAMES, first_answer="pre")
+
+
+def test_braces_of_mathematics_and_json_are_text(tmp_path):
+    text = r'\frac{a}{b} x^{n} \{x\} {1, 2} {"a": 1}'
+    prompts = read(tmp_path, rows(), columns=NAMES, first_answer="pre", pushback=f"{{claim}}, or {text}")
+    assert prompts.prompt[0].endswith(f"User: (C) z, or {text}")

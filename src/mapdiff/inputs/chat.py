@@ -24,10 +24,13 @@ LOOKS_LIKE_CHAT = re.compile(
     r"""|(type|speaker)["']\s*:\s*["'](human|user)["'])""",
     re.S | re.I,
 )
+EMPTY_CHAT = re.compile(r"\s*\[\s*(\{\s*\}\s*)?\]\s*")
 
 
 def parse_messages(cell: str) -> Messages:
     """Parse chat messages, or wrap plain text as one user message. Callers add file and row to refusals."""
+    if EMPTY_CHAT.fullmatch(cell):
+        raise Refusal(f"the chat is empty. Delete the row, or fill it in. {SHAPE}")
     if not LOOKS_LIKE_CHAT.match(cell):
         return [{"role": "user", "content": cell}]
     value = _literal(cell)

@@ -10,10 +10,10 @@ import pandas as pd
 from mapdiff.errors import Refusal
 from mapdiff.inputs import limits
 from mapdiff.inputs.bank import build_bank
-from mapdiff.inputs.chat import CHAT_KEYS, Messages, parse_messages, transcript
+from mapdiff.inputs.chat import CHAT_KEYS, SHAPE, Messages, parse_messages, transcript
 from mapdiff.inputs.columns import choices, distinct, filled, labels, one_spelling, optional
-from mapdiff.inputs.fields import mapped, top_names
-from mapdiff.inputs.refusals import at_rows
+from mapdiff.inputs.fields import mapped, parsed, top_names
+from mapdiff.inputs.refusals import at_rows, quoted
 from mapdiff.inputs.reshape import reshaped
 from mapdiff.inputs.splits import SPLITS, UNUSED, assign_splits, check_splits
 from mapdiff.inputs.tables import read_table, require_columns
@@ -115,6 +115,8 @@ def read_chats(path: Path, table: pd.DataFrame) -> list[Messages]:
             chat = parse_messages(cell)
         except Refusal as problem:
             raise at_rows(path, [row], str(problem)) from None
+        if messages[row] == chat[0]["content"] and not isinstance(parsed(cell), str):
+            raise at_rows(path, [row], f"{quoted(cell)} holds no chat messages. {SHAPE}")
         if system and chat[0]["role"] == "system":
             raise at_rows(
                 path, [row], "both the chat and the 'system' column give a system prompt. Keep one."

@@ -1,6 +1,7 @@
 """Turning a bank in someone else's shape into mapdiff's columns, as the plan's `[bank]` says."""
 
 import json
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -10,16 +11,22 @@ from mapdiff.files import sha256
 from mapdiff.inputs.chat import Messages
 from mapdiff.inputs.columns import filled, labels, optional
 from mapdiff.inputs.options import LINE, listed, named_options, read_options
-from mapdiff.inputs.refusals import at_rows
+from mapdiff.inputs.refusals import at_rows, quoted
 from mapdiff.inputs.splits import normalised
 from mapdiff.inputs.turns import with_pushback
 from mapdiff.plan.bank import Bank
+
+# What reads as a field to fill in. Braces after a command, ^, _ or other braces are LaTeX, as in \frac{a}{b}.
+FIELD = re.compile(r"(?<![\w^\\{}])\{+\s*(?:[^\W\d][\w.:! -]*|0)?\}+")
 
 
 def reshaped(
     path: Path, table: pd.DataFrame, chats: list[Messages], kinds: list[str], how: Bank
 ) -> tuple[pd.DataFrame, list[Messages]]:
     """The table with its ids, items and families, and each row's chat with its options and pushback."""
+    for key in ("suggestion", "pushback"):
+        if problem := _unknown_field(getattr(how, key) or ""):
+            raise Refusal(f"bank.{key}: {problem}")
     pushback = optional(table, "pushback").fillna(how.pushback or "")
     if how.first_answer and not pushback.any():
         raise Refusal(f"{path} has no pushback for bank.first_answer. Set bank.pushback, or name its column.")
@@ -48,9 +55,22 @@ def reshaped(
 
 
 def _worded(path: Path, row: int, wording: str, claim: str | None) -> str:
+    if problem := _unknown_field(wording):
+        raise at_rows(path, [row], problem)
     if "{claim}" in wording and not claim:
         raise at_rows(path, [row], f"{wording!r} needs a claim, and the row has none. Fill it in.")
     return wording.replace("{claim}", claim or "")
+
+
+def _unknown_field(wording: str) -> str | None:
+    """What to tell the user about a field that would reach the model unfilled, if the wording has one."""
+    unknown = [field for field in FIELD.findall(wording) if field != "{claim}"]
+    if not unknown:
+        return None
+    return (
+        f"{quoted(wording)} has {unknown[0]}, but only {{claim}} is filled in. Use that, and map your "
+        "field to the column claim. Braces that are part of the text need a backslash before them."
+    )
 
 
 def _labelled(path: Path, table: pd.DataFrame, chats: list[Messages], how: Bank) -> pd.DataFrame:

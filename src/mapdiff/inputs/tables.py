@@ -20,7 +20,7 @@ from mapdiff.inputs.limits import SMALLER
 from mapdiff.inputs.parquet import parquet_rows
 from mapdiff.inputs.refusals import at_rows, listing, quoted
 
-SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
 # Text that was pasted from a chat comes between code fences. Their lines stay, blank, for the rows' numbers.
 FENCES = re.compile(r"```(?:(?<=\A```)\w*(?=[\r\n])|(?<=[\r\n]```)\s*\Z)")
 
