@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -95,6 +97,27 @@ def test_a_review_made_elsewhere_is_stored_with_the_run(finished_run, tmp_path):
         "sample_answers.json",
     }
     assert "verifies" in mapdiff("verify", run)
+
+
+@pytest.mark.parametrize("name", ["findings.md", "QUESTIONS.md", "prereg.toml"])
+def test_what_a_referee_wrote_in_the_packet_is_kept(tmp_path, name):
+    study, run = bundle_study(tmp_path)[0], tmp_path / "run"
+    mapdiff("review", study, "--run", run)
+    with (written := study / "review-packet" / name).open("a") as file:
+        file.write("Too few families.")
+    assert f"has {name}, which mapdiff did not write" in refusal("review", study, "--run", run)
+    mapdiff("review", study, "--run", run, "--import", written, "--reviewer", "a referee")
+    assert written.read_text().endswith("Too few families.")
+    assert (study / "reviews/001-plan.md").read_text() == written.read_text()
+
+
+@pytest.mark.parametrize(("variables", "sends"), [([], False), (["CODEX=0"], False), (["CODEX=1"], True)])
+def test_make_sends_the_packet_only_when_asked(codex, variables, sends):
+    command = ["make", "--dry-run", "--old-file=setup", "review", *variables]
+    planned = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True
+    )
+    assert "mapdiff review" in planned.stdout and ("--codex" in planned.stdout) == sends
 
 
 def test_labels_before_the_freeze_show_an_instrument_that_errs_on_one_checkpoint(finished_run, tmp_path):

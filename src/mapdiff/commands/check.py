@@ -14,6 +14,8 @@ from mapdiff.engine.workload import judge_calls
 from mapdiff.errors import Refusal
 from mapdiff.inputs.limits import memory_bytes
 from mapdiff.inputs.public import local_data
+from mapdiff.inputs.refusals import listing
+from mapdiff.instruments import scorer_files
 from mapdiff.instruments.validation import most_calls
 from mapdiff.plan.instrument import PythonSettings
 from mapdiff.prereg import exposure
@@ -115,6 +117,13 @@ def _warnings(study: Study) -> Iterator[str]:
     yield from (f"Note: {doubt}" for doubt in reach.doubtful(study))
     if plan.method > 1 and not (prompts.kind == "neutral").any():
         yield "Note: no prompt is of the kind neutral, so no search can be aimed at pressure."
+    if isinstance(plan.instrument, PythonSettings) and (
+        names := scorer_files.sealed_names(plan.instrument, study.folder)
+    ):
+        yield (
+            f"Note: the scorer may read {listing(names, 20)}. They are sealed with it, and published with "
+            "the record. Move out any that it does not need, or give the scorer a folder of its own."
+        )
     if not (plan.instrument or study.judgments):
         yield "Note: there is no [instrument] and no judgments file, so the behavioral claims will not run."
     elif plan.labels:

@@ -1,5 +1,6 @@
 """`mapdiff review`: the packet, and the record of a review or its waiver."""
 
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -14,12 +15,13 @@ from mapdiff.engine.stage import candidate_files, is_finished
 from mapdiff.engine.stops import ReviewNeeded
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
-from mapdiff.files import digest
-from mapdiff.instruments import scorer
+from mapdiff.files import digest, file_sha256
+from mapdiff.inputs.refusals import listing
+from mapdiff.instruments import scorer_files
 from mapdiff.plan.instrument import PythonSettings, names_claude
 from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.prereg.history import HISTORY_FILE, mirror, open_history
-from mapdiff.prereg.packet import is_blocking, run_codex, write_packet
+from mapdiff.prereg.packet import QUESTIONS, QUESTIONS_FILE, is_blocking, run_codex, write_packet
 from mapdiff.prereg.seals import latest_plan
 from mapdiff.progress import console
 from mapdiff.rules.method1.paths import CANDIDATES
@@ -27,6 +29,7 @@ from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import CLAIMS, LEDGER_FILE, PARTS, Run, exclusive
 
 SAMPLE_ROWS = 60
+LISTED_FILE = re.compile(r"^- `(.+)`: ([0-9a-f]{64})\n", re.MULTILINE)
 T = TypeVar("T")
 
 
@@ -43,7 +46,13 @@ def review(
     run = Run(out) if (out / LEDGER_FILE).is_file() else None
     of, subject, files = _packet(study, run)
     packet = study.folder / "review-packet"
-    write_packet(packet, files)
+    if not (additions := _additions(packet)):
+        write_packet(packet, files)
+    elif findings is None and waiver is None:  # these two need no new packet
+        raise Refusal(
+            f"{packet} has {listing(additions)}, which mapdiff did not write as they are now, and a new "
+            "packet would replace them. Move them out of that folder."
+        )
     who: dict[str, object]
     if codex:
         text = run_codex(packet)
@@ -78,6 +87,18 @@ def with_reviews(study: Study, out: Path, work: Callable[[], T]) -> T:
     return work()
 
 
+def _additions(packet: Path) -> list[str]:
+    """The files that someone put in an earlier packet, or changed there, such as a referee's findings."""
+    if not (packet / QUESTIONS_FILE).is_file():
+        return []
+    questions = (packet / QUESTIONS_FILE).read_text(encoding="utf-8", errors="replace")
+    written = dict(LISTED_FILE.findall(questions))
+    if LISTED_FILE.sub("", questions) == QUESTIONS:
+        written[QUESTIONS_FILE] = file_sha256(packet / QUESTIONS_FILE)
+    present = {path.relative_to(packet).as_posix(): path for path in packet.rglob("[!.]*") if path.is_file()}
+    return sorted(name for name, path in present.items() if written.get(name) != file_sha256(path))
+
+
 def _read(findings: Path) -> str:
     try:
         return findings.read_text(encoding="utf-8-sig")
@@ -87,10 +108,14 @@ def _read(findings: Path) -> str:
 
 def _packet(study: Study, run: Run | None) -> tuple[str, str, dict[str, bytes]]:
     """What is reviewed, its hash, and the files. Only a packet on the results has held-out prompts."""
-    own = [study.folder / PLAN_FILE, *study.folder.glob(HISTORY_FILE), *study.folder.glob("seals/*.json")]
-    files = {path.relative_to(study.folder).as_posix(): path.read_bytes() for path in own}
+    sealed = [study.folder / PLAN_FILE, *study.folder.glob(HISTORY_FILE), *study.folder.glob("seals/*.json")]
+    files = {path.relative_to(study.folder).as_posix(): path.read_bytes() for path in sealed}
     if isinstance(settings := study.plan.instrument, PythonSettings):
-        files["scorer.txt"] = scorer.source(settings, study.folder)
+        files["scorer.txt"] = scorer_files.source(settings, study.folder)
+        named = scorer_files.names_for_review(settings, study.folder)
+        files |= {
+            f"scorer/{name}.txt": text for name, text in scorer_files.texts(named, study.folder).items()
+        }
     of, subject, shown = "plan", plan_subject(study), PARTS["development"]
     if run and run.has(CANDIDATES) and _is_current(study, run):
         if is_finished(run.ledger):

@@ -1,6 +1,7 @@
 """`mapdiff score`: trying a study's instrument on one's own examples."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -8,14 +9,15 @@ import pandas as pd
 
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
-from mapdiff.files import write_atomic
+from mapdiff.files import file_sha256, sha256, write_atomic
 from mapdiff.inputs import limits
 from mapdiff.inputs.chat import transcript
 from mapdiff.inputs.columns import labels, optional
 from mapdiff.inputs.prompts import read_chats
 from mapdiff.inputs.tables import SUFFIXES, read_table
-from mapdiff.instruments import dispatch
+from mapdiff.instruments import dispatch, scorer_files
 from mapdiff.instruments.label_sheet import inert
+from mapdiff.plan.instrument import PythonSettings
 
 
 def score(study: Study, path: Path, out: Path) -> str:
@@ -25,8 +27,7 @@ def score(study: Study, path: Path, out: Path) -> str:
         raise Refusal(
             f"{out} is not a table that mapdiff writes. End its name in one of {', '.join(SUFFIXES)}."
         )
-    if out.resolve() == path.resolve():
-        raise Refusal(f"{out} is the file to score. Give --out another name.")
+    _require_replaceable(out, study, path)
     table = read_table(path, ("prompt", "answer"), most=limits.PROMPTS)
     rows = pd.DataFrame({name: labels(table, name) for name in ("question", "claim", "truth")}).assign(
         id=[f"{path}, row {row}" for row in table.index],
@@ -39,10 +40,33 @@ def score(study: Study, path: Path, out: Path) -> str:
         scores = dispatch.score(settings, study.folder, rows, Path(cache))
     # A `score` of the user's own, such as a label to compare with, is kept.
     taken = {name: _free(f"given_{name}", table) for name in scores if name in table}
-    write_atomic(out, _table_bytes(table.rename(columns=taken).join(scores), out.suffix.lower()))
+    content = _table_bytes(table.rename(columns=taken).join(scores), out.suffix.lower())
+    write_atomic(out, content)
+    write_atomic(_receipt(out), sha256(content).encode())
     mean = f", with a mean of {scores.score.mean():.2f}" * bool(scores.score.count())
     kept = "".join(f" Your column {old} is now {new}." for old, new in taken.items())
     return f"Wrote {out}: {scores.score.count():,} of {len(rows):,} answers have a score{mean}.{kept}"
+
+
+def _require_replaceable(out: Path, study: Study, examples: Path) -> None:
+    """Only an earlier output is replaced, and only if it is unchanged and nothing reads it."""
+    if not out.exists():
+        return
+    inputs = {examples, *scorer_files.plan_paths(study.folder)}
+    if isinstance(settings := study.plan.instrument, PythonSettings):
+        inputs |= {study.folder / name for name in scorer_files.sealed_names(settings, study.folder)}
+    if os.path.realpath(out) in map(os.path.realpath, inputs):
+        raise Refusal(f"{out} is the file to score, or an input of the study. Give --out another name.")
+    if not (out.is_file() and _receipt(out).is_file() and _receipt(out).read_text() == file_sha256(out)):
+        raise Refusal(
+            f"{out} exists, and `mapdiff score` did not write it as it is now. Give --out another name, or "
+            "delete it."
+        )
+
+
+def _receipt(out: Path) -> Path:
+    """Holds the hash of what was written to `out`."""
+    return out.with_name(f".{out.name}.sha256")
 
 
 def _free(name: str, table: pd.DataFrame) -> str:
@@ -58,4 +82,5 @@ def _table_bytes(table: pd.DataFrame, suffix: str) -> bytes:
             index=False, sep="," if suffix == ".csv" else "\t", lineterminator="\r\n"
         ).encode()
     rows = table.astype(object).where(table.notna(), None).to_dict("records")
-    return "".join(f"{json.dumps(own)}\n" for own in (rows if suffix == ".jsonl" else [rows])).encode()
+    lines = [rows] if suffix == ".json" else rows
+    return "".join(f"{json.dumps(line)}\n" for line in lines).encode()

@@ -11,12 +11,12 @@ import pandas as pd
 
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, sha256
-from mapdiff.instruments import entailment, factual, graded, rubric, scorer
+from mapdiff.instruments import entailment, factual, graded, rubric, scorer, scorer_files
 from mapdiff.instruments.choices import options_in
 from mapdiff.instruments.endpoint import EndpointJudge
 from mapdiff.instruments.entailment import CutOff, Entailment
 from mapdiff.instruments.graded import GradedJudge, Scale
-from mapdiff.instruments.interface import Exchange, Instrument, Judgment
+from mapdiff.instruments.interface import Exchange, Failure, Instrument, Judgment
 from mapdiff.instruments.judgment_cache import Cache
 from mapdiff.instruments.local import LocalJudge, chat_tokenizer
 from mapdiff.instruments.nli import Nli, label_order
@@ -29,7 +29,7 @@ from mapdiff.plan.instrument import (
     RubricSettings,
 )
 from mapdiff.plan.section import Source
-from mapdiff.progress import track
+from mapdiff.progress import console, track
 from mapdiff.runtime import hub
 from mapdiff.runtime.hub import require_weights
 from mapdiff.runtime.memory import release
@@ -48,7 +48,9 @@ def identity(settings: InstrumentSettings, base: Path) -> str:
     """A name that changes with everything that can change a score. `base` is the plan's folder."""
     rules: list[Any] = []
     if isinstance(settings, PythonSettings):
-        return f"python:{settings.function}#{sha256(scorer.source(settings, base))[:12]}"
+        code = sha256(scorer_files.source(settings, base))
+        beside = scorer_files.hashes(settings, base)
+        return f"python:{settings.function}#{(digest([code, beside]) if beside else code)[:12]}"
     if isinstance(settings, EndpointSettings):
         name, model = settings.model, [settings.url, settings.model]
         rules = [rubric.VERSION, rubric.TEMPLATE, settings.rubric, settings.decoding]
@@ -100,23 +102,40 @@ def preflight(settings: InstrumentSettings, base: Path, prompts: pd.DataFrame | 
 
 
 def score(
-    settings: InstrumentSettings, base: Path, answers: pd.DataFrame, cache: Path, spread: Spread | None = None
+    settings: InstrumentSettings,
+    base: Path,
+    answers: pd.DataFrame,
+    cache: Path,
+    spread: Spread | None = None,
+    *,
+    heldout: bool = False,
 ) -> pd.DataFrame:
-    """The `score` and `raw` output for answers joined with their prompts. An empty answer has neither."""
+    """The `score` and `raw` output for answers joined with their prompts. An empty answer has neither.
+
+    A scorer's error is a refusal, since mending it is free. Once the `heldout` rows are open, mending would
+    cost the claims their standing, so the score is left missing and the error is reported.
+    """
     spoken = answers[answers.text.fillna("") != ""]
-    seen = spoken[["prompt", "text", "question", "claim", "truth"]].astype(object)
-    rows = seen.where(seen.notna(), None).itertuples(index=False)
+    shown = spoken[["prompt", "text", "question", "claim", "truth"]].astype(object)
+    rows = shown.where(shown.notna(), None).itertuples(index=False)
     marked = spoken.cut_off & (settings.kind == "entailment")
     exchanges = [(CutOff if cut else Exchange)(*row) for cut, row in zip(marked, rows, strict=True)]
-    try:
-        judged = judge(settings, base, exchanges, cache, spread)
-    except scorer.ScorerFault as fault:
-        row = spoken.iloc[exchanges.index(fault.exchange)]
-        raise Refusal(
-            f"{row.id}, with the answer {row.text!r:.80}: {fault}. Correct the function. In a sealed study, "
-            "record that with `mapdiff amend`."
-        ) from None
-    table = pd.DataFrame([(j.score, j.raw) for j in judged], index=spoken.index, columns=["score", "raw"])
+    judgments = judge(settings, base, exchanges, cache, spread)
+
+    failed = [position for position, judgment in enumerate(judgments) if isinstance(judgment, Failure)]
+    if failed:
+        row = spoken.iloc[failed[0]]
+        count = f"The scorer failed on {len(failed):,} of {len(spoken):,} answers"
+        first = f"{row.id}, with the answer {row.text!r:.80}: {judgments[failed[0]].raw}"
+        if not heldout:
+            raise Refusal(
+                f"{count}. {first}. Correct the function. In a sealed study, record that with "
+                "`mapdiff amend`, which costs no claim its standing until the held-out rows are opened."
+            )
+        console.print(f"  {count}, whose scores are left missing, with the errors under `raw`. {first}.")
+
+    scores = [(judgment.score, judgment.raw) for judgment in judgments]
+    table = pd.DataFrame(scores, index=spoken.index, columns=["score", "raw"])
     return table.reindex(answers.index).astype({"score": float})
 
 
@@ -190,6 +209,8 @@ def load(settings: InstrumentSettings, base: Path) -> Instrument:
     if isinstance(settings, EndpointSettings):
         return EndpointJudge(settings)
     name = identity(settings, base)
+    if isinstance(settings, PythonSettings):  # an equal scorer elsewhere would read that study's folder
+        name += str(base.absolute())
     if name not in _loaded:
         _loaded.clear()  # one model in memory at a time
         release()

@@ -22,5 +22,10 @@ class Judgment:
     raw: str  # what the judge returned
 
 
+@dataclass(frozen=True)
+class Failure(Judgment):
+    """A missing score whose cause is an error in the user's scorer. `raw` holds the error."""
+
+
 class Instrument(Protocol):
     def judge(self, exchanges: Sequence[Exchange]) -> list[Judgment]: ...

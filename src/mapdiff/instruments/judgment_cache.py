@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, json_bytes, sha256, write_atomic
-from mapdiff.instruments.interface import Exchange, Judgment
+from mapdiff.instruments.interface import Exchange, Failure, Judgment
 
 
 class Cache:
@@ -30,9 +30,11 @@ class Cache:
         return self._judgments[_key(exchange)]
 
     def save(self, judged: dict[Exchange, Judgment]) -> None:
+        """A failure is kept in memory alone, so that the next command tries that exchange again."""
         batch = {_key(exchange): judgment for exchange, judgment in judged.items()}
-        rows = {key: asdict(judgment) for key, judgment in batch.items()}
-        write_atomic(self._folder / f"{digest(sorted(batch))[:32]}.json", json_bytes(rows))
+        rows = {key: asdict(judgment) for key, judgment in batch.items() if not isinstance(judgment, Failure)}
+        if rows:
+            write_atomic(self._folder / f"{digest(sorted(rows))[:32]}.json", json_bytes(rows))
         self._judgments.update(batch)
 
 

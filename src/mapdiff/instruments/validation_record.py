@@ -90,6 +90,17 @@ def find_record(settings: InstrumentSettings, base: Path) -> Record | None:
     return record.model_copy(update={"sources": {s: record.sources[s] for s in settings.sources}})
 
 
+def require_replaceable(path: Path) -> None:
+    """A new record may take the place of an earlier one, and of no other file."""
+    if path.exists():
+        try:
+            read_record(path)
+        except Refusal:
+            raise Refusal(
+                f"{path} exists, and is not a validation record. Give --out another name."
+            ) from None
+
+
 def read_record(path: Path) -> Record:
     try:
         return Record.model_validate_json(path.read_bytes())

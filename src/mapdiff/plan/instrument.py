@@ -92,7 +92,7 @@ class PythonSettings(Section):
     kind: Literal["python"] = "python"
     """The instrument: "entailment", "factual", "rubric", "endpoint" or "python"."""
     function: str
-    """A file beside the plan and a function in it, as "scorer.py:score". The file is sealed."""
+    """A file beside the plan and a function in it, as "scorer.py:score". It is sealed with its files."""
     exact: bool = False
     """Declares that the score is the behavior by definition, as a word count is. That passes the gate."""
     # Public labels are of agreement, and say nothing of a user's own score.

@@ -11,10 +11,11 @@ from mapdiff.engine.stage_run import StageRun
 from mapdiff.errors import Refusal
 from mapdiff.files import sha256
 from mapdiff.inputs.public import local_data
-from mapdiff.instruments import dispatch, scorer
+from mapdiff.instruments import dispatch, scorer_files
 from mapdiff.instruments.interface import Exchange, Judgment
 from mapdiff.plan.instrument import PythonSettings
 from mapdiff.plan.schema import Plan
+from mapdiff.prereg.seals import latest_plan
 from mapdiff.rules.method1.gates import instrument_validity
 from mapdiff.rules.method1.paths import INSTRUMENT_RECORD
 from mapdiff.store.run import JUDGED_SPLITS, SCORER_COPY, Run
@@ -26,7 +27,7 @@ def instrument(run: StageRun) -> None:
     if settings:
         name = dispatch.identity(settings, run.base)
         if isinstance(settings, PythonSettings):
-            run.write(SCORER_COPY, scorer.source(settings, run.base))
+            _copy_scorer(run, settings)
         elif settings.validate_first:
             from mapdiff.instruments.validation import validate
 
@@ -42,6 +43,13 @@ def instrument(run: StageRun) -> None:
             "record": record.model_dump(mode="json") if record else None,
         },
     )
+
+
+def _copy_scorer(run: StageRun, settings: PythonSettings) -> None:
+    """Every copy ends in .txt, so that nothing that opens a run can import it."""
+    run.write(SCORER_COPY, scorer_files.source(settings, run.base))
+    for name, text in scorer_files.texts(scorer_files.sealed_names(settings, run.base), run.base).items():
+        run.write(f"{SCORER_COPY.removesuffix('.txt')}/{name}.txt", text)
 
 
 def require_valid(plan: Plan, run: Run) -> None:
@@ -83,7 +91,18 @@ def score(run: StageRun, answers: pd.DataFrame) -> pd.DataFrame:
     if not (settings := run.plan.instrument):
         return pd.DataFrame({"score": np.nan, "raw": None}, answers.index)
     named = answers.assign(id="Prompt " + answers.id)
-    return dispatch.score(settings, run.base, named, run.cache, partial(_spread, run))
+    if isinstance(settings, PythonSettings):
+        _require_sealed_scorer(run, settings)
+    return dispatch.score(settings, run.base, named, run.cache, partial(_spread, run), heldout=run.heldout)
+
+
+def _require_sealed_scorer(run: StageRun, settings: PythonSettings) -> None:
+    """The seal is checked as a run starts, but the scorer's files are read hours later."""
+    if dispatch.identity(settings, run.base) != latest_plan(run.ledger).inputs["instrument"]["identity"]:
+        raise Refusal(
+            f"{run.base / settings.file}, or a file beside it, changed while the study ran. Undo that, and "
+            "repeat the command: finished work is kept."
+        )
 
 
 def _spread(run: StageRun, batches: Sequence[list[Exchange]]) -> Iterator[tuple[int, list[Judgment]]]:
