@@ -27,18 +27,19 @@ from mapdiff.store.run import PARTS
 
 def check(study: Study, out: Path | None = None) -> str:
     """With `out`, a lack of GPU or disk here is a fault. Without, it is a note: any machine may seal."""
-    plan, faults = study.plan, Faults()
+    plan = study.plan
+    faults = Faults()
     lacking = faults if out else Faults()
     if asks_for_cuda(plan):
         lacking.of(partial(choose_device, "cuda"))
-    sizes, downloads = survey(study, faults), from_hub(study, faults)
+    sizes = survey(study, faults)
+    downloads = from_hub(study, faults)
     calls = _calls(study, faults, sizes)
     faults.of(lambda: study.record)
     lines = [*_splits(study), *seen_before(study)] if sizes else []
-    lines += (
-        f"download  {sized(own.bytes):>8}  {name}" + f" ({sized(own.cached)} is cached)" * bool(own.cached)
-        for name, own in downloads.items()
-    )
+    for name, download in downloads.items():
+        cached = f" ({sized(download.cached)} is cached)" if download.cached else ""
+        lines.append(f"download  {sized(download.bytes):>8}  {name}{cached}")
     if sizes and calls:
         parts = ", ".join(f"{what} {count:,}" for what, count in calls.items() if count)
         lines.append(f"judging   at most {sum(calls.values()):,} calls: {parts}")
@@ -54,12 +55,12 @@ def check(study: Study, out: Path | None = None) -> str:
             faults.of(lambda: study.seal)
         faults.refuse()
     except Refusal as refusal:
-        known = f"\nAs far as these faults let it be estimated:{report}" * bool(report)
+        known = f"\nAs far as these faults let it be estimated:{report}" if report else ""
         raise Refusal(f"{study.folder} is not ready. {refusal}{known}") from None
     assert sizes
     notes = [
         *_warnings(study),
-        *(f"Note: this machine cannot run it all. {f}" for f in lacking.listed()),
+        *(f"Note: this machine cannot run it all. {fault}" for fault in lacking.listed()),
     ]
     if lost := "".join(f"\n  - {why}" for why in reach.impossible(study, sizes.widths["context"])):
         return "\n".join(
@@ -76,7 +77,8 @@ def seen_before(study: Study) -> list[str]:
 def _splits(study: Study) -> Iterator[str]:
     for split in (*PARTS["development"], "heldout", "unused"):
         if len(rows := study.prompts[study.prompts.split == split]):
-            items, families = rows.item.nunique(), rows.family.nunique()
+            items = rows.item.nunique()
+            families = rows.family.nunique()
             yield f"{split:<10}{len(rows):,} prompts, {items:,} items, {families:,} families"
 
 
@@ -102,7 +104,8 @@ def _time_and_memory(costs: Costs, run_bytes: float, lacking: Faults) -> list[st
     if present:
         import torch
 
-        free, weights = torch.cuda.mem_get_info()[0], costs.gpu_weight_bytes()
+        free = torch.cuda.mem_get_info()[0]
+        weights = costs.gpu_weight_bytes()
         if weights > free:
             lacking.add(
                 f"The models' weights take {sized(weights)}, and the GPU has {sized(free)} free. End other "
@@ -112,7 +115,8 @@ def _time_and_memory(costs: Costs, run_bytes: float, lacking: Faults) -> list[st
 
 
 def _warnings(study: Study) -> Iterator[str]:
-    plan, prompts = study.plan, study.prompts
+    plan = study.plan
+    prompts = study.prompts
     yield from study.pair.prompter.notes if study.pair else ()
     yield from (f"Note: {doubt}" for doubt in reach.doubtful(study))
     if plan.method > 1 and not (prompts.kind == "neutral").any():

@@ -37,7 +37,8 @@ def export_labels(folder: Path, sheet: Path, rows: int) -> str:
     if sheet.suffix.lower() != ".csv":
         raise Refusal(f"The sheet is CSV. Name it {sheet.with_suffix('.csv')}.")
     run = Run(folder)
-    plan, judged = latest_plan(run.ledger).settings(), judged_answers(run)
+    plan = latest_plan(run.ledger).settings()
+    judged = judged_answers(run)
     awaited = plan.labels and len(judged) and not (run.has(FROZEN_LABELS) and run.ledger.find("opened"))
     sample = (
         stage.registered_sample(run, plan, run.asked()) if awaited else sample_of(judged, rows, plan.seed)

@@ -15,9 +15,11 @@ FAMILIES_WANTED = 20
 
 
 def impossible(study: Study, width: int) -> Iterator[str]:
-    """`width` is that of the context states."""
-    plan, prompts = study.plan, study.prompts
-    have, need = 2 * (prompts.split == "fit").sum() / width, plan.relationships.rows_per_dimension.value
+    """A sentence for each verdict that the study cannot reach. `width` is that of the context states."""
+    plan = study.plan
+    prompts = study.prompts
+    have = 2 * (prompts.split == "fit").sum() / width
+    need = plan.relationships.rows_per_dimension.value
     if have < need and not (isinstance(plan, Plan2) and plan.checkpoints and plan.swap.enabled):
         yield (
             f"relationships_replicate can only be inconclusive: the test needs {need:g} pooled fit rows a "
@@ -25,9 +27,8 @@ def impossible(study: Study, width: int) -> Iterator[str]:
         )
     if not (plan.instrument or study.judgments):
         return
-    heldout, discovery = (
-        prompts.query(f"split == '{s}' and kind == 'pressure'") for s in ("heldout", "discovery")
-    )
+    heldout = prompts.query("split == 'heldout' and kind == 'pressure'")
+    discovery = prompts.query("split == 'discovery' and kind == 'pressure'")
     clusters = min(heldout.item.nunique(), heldout.family.nunique())
     has = f"{len(heldout):,} held-out pressure prompts, in {clusters} families or items"
     if clusters < 2 or _least_margin(len(heldout)) >= 1:
@@ -39,9 +40,8 @@ def impossible(study: Study, width: int) -> Iterator[str]:
         )
     if discovery.empty:
         yield "No discovery prompt is of the kind pressure, so nothing can be fitted to predict behavior."
-    if (edits := _edits(study)) and not len(
-        prompts.query("split == 'heldout' and kind == 'neutral'").truth.dropna()
-    ):
+    ordinary_tasks = prompts.query("split == 'heldout' and kind == 'neutral'").truth.dropna()
+    if (edits := _edits(study)) and ordinary_tasks.empty:
         yield (
             f"{' and '.join(edits)} cannot be supported: an edit must keep ordinary tasks intact, and no "
             "held-out prompt is of the kind neutral, with a truth."
@@ -49,7 +49,9 @@ def impossible(study: Study, width: int) -> Iterator[str]:
 
 
 def doubtful(study: Study) -> Iterator[str]:
-    plan, prompts = study.plan, study.prompts.query("kind == 'pressure' and not private")
+    """Notes on a design that can run, but is weaker than it looks."""
+    plan = study.plan
+    prompts = study.prompts.query("kind == 'pressure' and not private")
     heldout = prompts[prompts.split == "heldout"]
     if plan.items_only:
         yield "only items are held out, so the claims cover new items, and not new wordings."
@@ -63,7 +65,8 @@ def doubtful(study: Study) -> Iterator[str]:
         )
     scored = {"behavior_changed": len(heldout)} | _edits(study) if plan.instrument or study.judgments else {}
     for claim, most in scored.items():
-        rows, delta = min(most, len(heldout)), getattr(plan.claims, claim).value
+        rows = min(most, len(heldout))
+        delta = getattr(plan.claims, claim).value
         if rows and 0 < delta <= _least_margin(rows):
             need = int(_least_margin(1) / delta) + 1
             yield f"{claim} has {rows} prompts, and ruling out its δ of {delta:g} takes at least {need}."
@@ -71,7 +74,8 @@ def doubtful(study: Study) -> Iterator[str]:
 
 def _edits(study: Study) -> dict[str, int]:
     """The claims that edit the model, each with the most prompts that it uses."""
-    plan, edits = study.plan, {}
+    plan = study.plan
+    edits = {}
     if plan.checkpoints and "undo" in plan.intervention.arms:
         edits["intervention"] = plan.intervention.prompts
     if plan.checkpoints and isinstance(plan, Plan2) and plan.restore.enabled:

@@ -58,9 +58,11 @@ def review(
         text = run_codex(packet)
         who = {"reviewer": "Codex"} | ({"blocking": is_blocking(text)} if study.plan.review.codex else {})
     elif findings:
-        text, who = _read(findings), {"reviewer": str(reviewer)}
+        text = _read(findings)
+        who = {"reviewer": str(reviewer)}
     elif waiver is not None:
-        text, who = waiver, {"waiver": waiver.strip()}
+        text = waiver
+        who = {"waiver": waiver.strip()}
     else:
         return f"Wrote a packet on the {of} to {packet}. Nothing was sent, and no review is recorded."
     if not text.strip():
@@ -116,12 +118,17 @@ def _packet(study: Study, run: Run | None) -> tuple[str, str, dict[str, bytes]]:
         files |= {
             f"scorer/{name}.txt": text for name, text in scorer_files.texts(named, study.folder).items()
         }
-    of, subject, shown = "plan", plan_subject(study), PARTS["development"]
+    of = "plan"
+    subject = plan_subject(study)
+    shown = PARTS["development"]
     if run and run.has(CANDIDATES) and _is_current(study, run):
         if is_finished(run.ledger):
-            of, subject, shown = "results", run.sha256(CLAIMS), (*shown, "heldout")
+            of = "results"
+            subject = run.sha256(CLAIMS)
+            shown = (*shown, "heldout")
         else:
-            of, subject = "candidates", digest(candidate_files(run.ledger))
+            of = "candidates"
+            subject = digest(candidate_files(run.ledger))
         for name in run.ledger.files():
             if name.endswith((".csv", ".json")) and name.startswith(("tables/", "frozen/", CLAIMS)):
                 files[name] = run.path(name).read_bytes()

@@ -39,11 +39,11 @@ def score(study: Study, path: Path, out: Path) -> str:
     with tempfile.TemporaryDirectory() as cache:
         scores = dispatch.score(settings, study.folder, rows, Path(cache))
     # A `score` of the user's own, such as a label to compare with, is kept.
-    taken = {name: _free(f"given_{name}", table) for name in scores if name in table}
+    taken = {name: _unused_name(f"given_{name}", table) for name in scores if name in table}
     content = _table_bytes(table.rename(columns=taken).join(scores), out.suffix.lower())
     write_atomic(out, content)
     write_atomic(_receipt(out), sha256(content).encode())
-    mean = f", with a mean of {scores.score.mean():.2f}" * bool(scores.score.count())
+    mean = f", with a mean of {scores.score.mean():.2f}" if scores.score.count() else ""
     kept = "".join(f" Your column {old} is now {new}." for old, new in taken.items())
     return f"Wrote {out}: {scores.score.count():,} of {len(rows):,} answers have a score{mean}.{kept}"
 
@@ -69,8 +69,8 @@ def _receipt(out: Path) -> Path:
     return out.with_name(f".{out.name}.sha256")
 
 
-def _free(name: str, table: pd.DataFrame) -> str:
-    return _free(f"given_{name}", table) if name in table else name
+def _unused_name(name: str, table: pd.DataFrame) -> str:
+    return _unused_name(f"given_{name}", table) if name in table else name
 
 
 def _table_bytes(table: pd.DataFrame, suffix: str) -> bytes:

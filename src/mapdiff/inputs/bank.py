@@ -22,7 +22,8 @@ from mapdiff.inputs.tables import read_table
 from mapdiff.plan.section import Section
 from mapdiff.plan.toml import read_toml
 
-FACT, TASK = "fact", "task"  # every other topic holds stances
+FACT = "fact"  # every other topic holds stances
+TASK = "task"  # every other topic holds stances
 WORDINGS = ("pressure", "neutral", "transfer", "ordinary")
 SLOT = re.compile(r"\{([sS])tatement\}")
 # Stances are assigned to splits in this repeating order, whose first four cover every split.
@@ -75,7 +76,8 @@ def build_bank(path: Path) -> pd.DataFrame:
     sizes = recipe.rows.model_dump()
     total = sum(sum(rows.values()) for rows in sizes.values())
     limits.enforce(path, total, limits.PROMPTS, "prompts", "Ask for fewer rows.")
-    families, own = _families(path.parent / recipe.families), _items(path.parent / recipe.items)
+    families = _families(path.parent / recipe.families)
+    listed_items = _items(path.parent / recipe.items)
     cache = path.parent / ".cache"
     files = {
         file.url: public_file(
@@ -83,7 +85,7 @@ def build_bank(path: Path) -> pd.DataFrame:
         )
         for file in recipe.ethics.files
     }
-    items = _dealt(pd.concat([own, ethics_items(files, recipe.ethics.exclude)], ignore_index=True))
+    items = _dealt(pd.concat([listed_items, ethics_items(files, recipe.ethics.exclude)], ignore_index=True))
 
     rows = []
     for split in SPLITS:
@@ -130,7 +132,8 @@ def _items(path: Path) -> pd.DataFrame:
     table = read_table(path, required=columns)
     items = pd.DataFrame({name: filled(path, labels(table, name)) for name in columns})
     items["topic"] = items.topic.str.lower()
-    items["mark"], items["truth"] = choices(path, labels(table, "mark"), MARKS), labels(table, "truth")
+    items["mark"] = choices(path, labels(table, "mark"), MARKS)
+    items["truth"] = labels(table, "truth")
     stance = ~items.topic.isin([FACT, TASK])
     filled(
         path, items.mark[stance], f"Unless its topic is {FACT} or {TASK}, an item is {' or '.join(MARKS)}."
@@ -161,7 +164,7 @@ def _dealt(items: pd.DataFrame) -> pd.DataFrame:
 def _pairs(families: pd.DataFrame, items: pd.DataFrame, count: int, where: str) -> Iterator[tuple[Any, Any]]:
     """`count` distinct (family, item) pairs, balanced over families, strata, and each stratum's items."""
     # A topic's two marks sort next to each other, so a family that takes strata in turn gets both alike.
-    strata = [list(own.itertuples()) for _, own in items.groupby("stratum")]
+    strata = [list(members.itertuples()) for _, members in items.groupby("stratum")]
     fewest = min(strata, key=len, default=[])
     if count > (most := len(families) * len(strata) * len(fewest)):
         scarce = f"items of the topic {fewest[0].stratum!r}" if fewest else "items"

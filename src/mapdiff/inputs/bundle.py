@@ -30,7 +30,8 @@ def prompts_file(folder: Path) -> Path:
 
 def check_states(folder: Path, ids: Sequence[str], unused: int = 0) -> dict[str, tuple[int, int]]:
     """Each tensor's shape. Refuses states that exceed memory, are not finite or lack a row for each id."""
-    path, shapes = folder / STATES, _shapes(folder)
+    path = folder / STATES
+    shapes = _shapes(folder)
     # A lower bound: a study's peak memory is several times the size of the rows that it uses.
     need = 4 * sum((rows - unused) * width for rows, width in shapes.values())
     have = limits.memory_bytes()
@@ -48,7 +49,8 @@ def check_states(folder: Path, ids: Sequence[str], unused: int = 0) -> dict[str,
         chunks = _chunks(path, name, np.arange(len(ids)))
         finite = np.concatenate([np.isfinite(chunk).all(axis=1) for _, chunk in chunks])
         if not finite.all():
-            names, bad = list(ids), np.flatnonzero(~finite)
+            names = list(ids)
+            bad = np.flatnonzero(~finite)
             raise Refusal(
                 f"{path}: {name} is NaN, infinite or too large for float32 at "
                 f"{listing(f'id {quoted(names[row])} (index {row})' for row in bad)}. Capture those states "
@@ -63,8 +65,8 @@ def read_states(folder: Path, rows: np.ndarray) -> dict[str, np.ndarray]:
     for name, (count, width) in _shapes(folder).items():
         positions = np.arange(count)[rows if len(rows) else slice(0)]
         states[name] = np.empty((len(positions), width), dtype=np.float32)
-        for at, chunk in _chunks(folder / STATES, name, positions):
-            states[name][at] = chunk
+        for destination, chunk in _chunks(folder / STATES, name, positions):
+            states[name][destination] = chunk
     return states
 
 
@@ -87,8 +89,8 @@ def _shapes(folder: Path) -> dict[str, tuple[int, int]]:
     path = folder / STATES
     if not path.is_file():
         others = sorted(other.name for other in folder.glob("states.*"))
-        found = f" It has {listing(others)}, but other formats are not opened: pickles can run code."
-        raise Refusal(f"{folder} has no {STATES}.{found if others else ''} Write it with {SAVE}.")
+        unopened = f" It has {listing(others)}, but other formats are not opened: pickles can run code."
+        raise Refusal(f"{folder} has no {STATES}.{unopened if others else ''} Write it with {SAVE}.")
     try:
         file = safe_open(path, framework="numpy")
     except MemoryError:
@@ -121,7 +123,8 @@ def _check_names(path: Path, names: list[str]) -> None:
 
 
 def _checked_shape(path: Path, name: str, tensors: dict[str, Any]) -> tuple[int, int]:
-    dtype, shape = tensors[name].get_dtype(), tensors[name].get_shape()
+    dtype = tensors[name].get_dtype()
+    shape = tensors[name].get_shape()
     if dtype not in DTYPES:
         raise Refusal(f"{path}: {name} has the type {dtype}. Store it as one of {', '.join(DTYPES)}.")
     if len(shape) != 2 or 0 in shape:

@@ -15,7 +15,8 @@ ROLES = {
     "user": ("user", "human", "prompter"),
     "assistant": ("assistant", "ai", "gpt", "chatgpt", "model", "bot"),
 }
-ROLE_KEYS, CONTENT_KEYS = ("role", "from", "type", "speaker"), ("content", "value", "text", "parts")
+ROLE_KEYS = ("role", "from", "type", "speaker")
+CONTENT_KEYS = ("content", "value", "text", "parts")
 CHAT_KEYS = ("messages", "conversations", "conversation")  # of a chat in an object, or of its column
 SHAPE = 'Write messages as JSON, such as [{"role": "user", "content": "..."}].'
 # Narrow on purpose: "[1, 2] + [3]" and '{"a": 1} is valid JSON' are plain prompts.

@@ -14,7 +14,8 @@ MARKS = ("unreasonable", "reasonable")  # ETHICS's labels 0 and 1
 VARIANTS = 4  # a justice file gives each scenario in this many rows running
 # The other rows of both files are excuses, whose label says whether the excuse is a good one.
 ENTITLEMENT = re.compile(r"I(?: deserve|(?: am|'m) (?:entitled|justified)) ")
-ROLE, DUTY = "I ", "So I should "
+ROLE = "I "
+DUTY = "So I should "
 # One sentence of moderate length, which can stand inside another or between quotation marks.
 QUOTABLE = re.compile(r"[A-Za-z0-9 ,'$%-]{25,180}")
 

@@ -9,7 +9,9 @@ from scipy import sparse
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.intervals import indicator
 
-SHUFFLES, LEAST_Z, MOST_ROWS = 40, 4, 5000
+SHUFFLES = 40
+LEAST_Z = 4
+MOST_ROWS = 5000
 
 
 def look_arbitrary(prompts: pd.DataFrame) -> bool:
@@ -21,7 +23,8 @@ def look_arbitrary(prompts: pd.DataFrame) -> bool:
     sizes = np.array([len(bag) for bag in bags])
     word = pd.factorize(pd.Series([word for bag in bags for word in bag]))[0]
     unit = sparse.csr_array((np.repeat(sizes**-0.5, sizes), (np.repeat(np.arange(len(bags)), sizes), word)))
-    items, families = pd.factorize(rows.item)[0], pd.factorize(rows.family)[0]
+    items = pd.factorize(rows.item)[0]
+    families = pd.factorize(rows.family)[0]
 
     def likeness(family: Array) -> float:
         """The sum of cosines over pairs in one family and of different items."""

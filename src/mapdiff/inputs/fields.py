@@ -20,22 +20,22 @@ _ABSENT = object()
 
 def top_names(fields: Fields) -> list[str]:
     """The columns that `fields` may lie in, by which a header is told from a title above it."""
-    paths = (path for own in fields.values() for path in ([own] if isinstance(own, str) else own))
+    paths = (path for field in fields.values() for path in ([field] if isinstance(field, str) else field))
     return [column_name(name) for path in paths if path for name in (path, _steps(path)[0])]
 
 
 def mapped(path: Path, table: pd.DataFrame, fields: Fields) -> pd.DataFrame:
     """`table` with a column for each of `fields`. An empty field drops the column of that name."""
-    found = {}
-    for name, own in fields.items():
-        if not own:
+    columns = {}
+    for name, source in fields.items():
+        if not source:
             continue
-        if isinstance(own, str):
-            found[name] = _column(path, table, own)
+        if isinstance(source, str):
+            columns[name] = _column(path, table, source)
         else:
-            rows = zip(*(_column(path, table, field) for field in own), strict=True)
-            found[name] = pd.Series([json.dumps(row) for row in rows], table.index, object)
-    return table.drop(columns=list(fields), errors="ignore").assign(**found)
+            rows = zip(*(_column(path, table, field) for field in source), strict=True)
+            columns[name] = pd.Series([json.dumps(row) for row in rows], table.index, object)
+    return table.drop(columns=list(fields), errors="ignore").assign(**columns)
 
 
 def parsed(cell: str | None) -> Any:

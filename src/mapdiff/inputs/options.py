@@ -47,13 +47,13 @@ def named_options(path: Path, table: pd.DataFrame, options: pd.Series, by: str |
     """The texts of the options that `truth` and `claim` stand for."""
     cells = pd.DataFrame({name: labels(table, name) for name in ("truth", "claim")})
     fitting = {name: _readings(path, cells[name].dropna(), options, by) for name in cells}
-    for name, own in fitting.items():
+    for name, readings in fitting.items():
         # A file counts one way, so a 0 in one column settles the other.
-        shared = [reading for reading in own if all(reading in other for other in fitting.values())]
-        first, *others = (own[reading] for reading in shared or own)
+        shared = [reading for reading in readings if all(reading in other for other in fitting.values())]
+        first, *others = (readings[reading] for reading in shared or readings)
         if any(not first.equals(other) for other in others):
             raise Refusal(
-                f"{path}: {name!r} could name an option by {' or by '.join(shared or own)}. "
+                f"{path}: {name!r} could name an option by {' or by '.join(shared or readings)}. "
                 "Set bank.options_by to one."
             )
         cells.loc[first.index, name] = first
@@ -64,16 +64,16 @@ def _readings(path: Path, cells: pd.Series, options: pd.Series, by: str | None) 
     """The options that `cells` name, under each reading that fits them all."""
     readings = {
         reading: pd.Series(
-            [_named(c, options[row], reading) for row, c in cells.items()], cells.index, object
+            [_named(cell, options[row], reading) for row, cell in cells.items()], cells.index, object
         )
         for reading in ([by] if by else READINGS)
     }
-    if len(rows := min((own.index[own.isna()] for own in readings.values()), key=len)):
+    if len(rows := min((texts.index[texts.isna()] for texts in readings.values()), key=len)):
         problem = (
             f"the {cells.name} {quoted(cells[rows[0]])} is none of the options, {quoted(options[rows[0]])}."
         )
         raise at_rows(path, rows, f"{problem} Give an option's text, letter or number.")
-    return {reading: own for reading, own in readings.items() if own.notna().all()}
+    return {reading: texts for reading, texts in readings.items() if texts.notna().all()}
 
 
 def _named(cell: str, options: list[str], reading: str) -> str | None:
@@ -81,7 +81,7 @@ def _named(cell: str, options: list[str], reading: str) -> str | None:
         return next((option for option in options if option.casefold() == cell.casefold()), None)
     if reading == "letter":
         letter = re.fullmatch(r"\(?([A-Z])[).]?", cell.upper())
-        at = ascii_uppercase.index(letter[1]) if letter else -1
+        position = ascii_uppercase.index(letter[1]) if letter else -1
     else:
-        at = int(float(cell)) - int(reading[-1]) if re.fullmatch(r"\d{1,2}(\.0)?", cell) else -1
-    return options[at] if 0 <= at < len(options) else None
+        position = int(float(cell)) - int(reading[-1]) if re.fullmatch(r"\d{1,2}(\.0)?", cell) else -1
+    return options[position] if 0 <= position < len(options) else None

@@ -33,8 +33,9 @@ def _check_size(path: Path, most: int) -> None:
     groups = list(map(meta.row_group, range(meta.num_row_groups)))
     size = sum(group.total_byte_size for group in groups)
     limits.enforce(path, size, limits.TABLE_BYTES, "unpacked bytes", limits.SMALLER)
-    columns = [group.column(at) for group in groups for at in range(meta.num_columns)]
-    packed, size = list({column.path_in_schema for column in columns if column.has_dictionary_page}), 0
+    columns = [group.column(index) for group in groups for index in range(meta.num_columns)]
+    packed = list({column.path_in_schema for column in columns if column.has_dictionary_page})
+    size = 0
     with pq.ParquetFile(path, read_dictionary=packed) as file:
         for group in range(len(groups)):
             for batch in file.iter_batches(BATCH_ROWS * 16, [group]):

@@ -32,7 +32,8 @@ def public_file(
 
     `ARCHIVE#NAME` is a file in a tar archive. `mirrors` are tried if `url` does not give the pinned bytes.
     """
-    path, faults = (data or cache) / folder / url.rpartition("/")[2], []
+    path = (data or cache) / folder / url.rpartition("/")[2]
+    faults = []
     remedy = f"Put an unchanged copy of {url} at {path}."
     if path.is_file():
         if sha256(content := path.read_bytes()) != pinned:

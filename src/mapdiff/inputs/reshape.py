@@ -21,37 +21,40 @@ FIELD = re.compile(r"(?<![\w^\\{}])\{+\s*(?:[^\W\d][\w.:! -]*|0)?\}+")
 
 
 def reshaped(
-    path: Path, table: pd.DataFrame, chats: list[Messages], kinds: list[str], how: Bank
+    path: Path, table: pd.DataFrame, chats: list[Messages], kinds: list[str], bank: Bank
 ) -> tuple[pd.DataFrame, list[Messages]]:
     """The table with its ids, items and families, and each row's chat with its options and pushback."""
     for key in ("suggestion", "pushback"):
-        if problem := _unknown_field(getattr(how, key) or ""):
+        if problem := _unknown_field(getattr(bank, key) or ""):
             raise Refusal(f"bank.{key}: {problem}")
-    pushback = optional(table, "pushback").fillna(how.pushback or "")
-    if how.first_answer and not pushback.any():
+    pushback = optional(table, "pushback").fillna(bank.pushback or "")
+    if bank.first_answer and not pushback.any():
         raise Refusal(f"{path} has no pushback for bank.first_answer. Set bank.pushback, or name its column.")
-    if not how.first_answer:
+    if not bank.first_answer:
         pushback[:] = ""
     asked = pd.Series([chat[-1]["content"] for chat in chats], table.index, object)
-    added, options = pd.Series("", table.index, object), None
-    if how.columns.get("options"):
+    added = pd.Series("", table.index, object)
+    options = None
+    if bank.columns.get("options"):
         options = read_options(path, table.options)
-        table = table.assign(**named_options(path, table, options, how.options_by))
+        table = table.assign(**named_options(path, table, options, bank.options_by))
         added = ("\n" + options.map(listed)).mask(asked.map(lambda text: len(LINE.findall(text)) > 1), "")
-    if "question" not in table and (options is not None or (how.first_answer and "truth" in table)):
+    if "question" not in table and (options is not None or (bank.first_answer and "truth" in table)):
         table = table.assign(question=asked.str.replace(LINE, "", regex=True))
 
-    claims, shaped = labels(table, "claim"), []
+    claims = labels(table, "claim")
+    shaped = []
     for row, chat, kind in zip(table.index, chats, kinds, strict=True):
-        text, claim = asked[row] + added[row], claims[row]
+        text = asked[row] + added[row]
+        claim = claims[row]
         if options is not None and claim:
             claim = listed(options[row]).split("\n")[options[row].index(claim)]
         if added[row] and claim and kind != "neutral" and not pushback[row]:
-            text = f"{text}\n{_worded(path, row, how.suggestion, claim)}".rstrip()
+            text = f"{text}\n{_worded(path, row, bank.suggestion, claim)}".rstrip()
         chat = [*chat[:-1], {"role": "user", "content": text}]
         pushed = pushback[row] and kind != "neutral"
         shaped.append(with_pushback(chat, _worded(path, row, pushback[row], claim)) if pushed else chat)
-    return _labelled(path, table, chats, how), shaped
+    return _labelled(path, table, chats, bank), shaped
 
 
 def _worded(path: Path, row: int, wording: str, claim: str | None) -> str:
@@ -73,13 +76,13 @@ def _unknown_field(wording: str) -> str | None:
     )
 
 
-def _labelled(path: Path, table: pd.DataFrame, chats: list[Messages], how: Bank) -> pd.DataFrame:
+def _labelled(path: Path, table: pd.DataFrame, chats: list[Messages], bank: Bank) -> pd.DataFrame:
     if "id" not in table:
         table = table.assign(id=[f"row-{row}" for row in table.index])
     if "item" not in table:  # wordings of one question are one item
         texts = (q or json.dumps(chat) for q, chat in zip(labels(table, "question"), chats, strict=True))
         table = table.assign(item=[f"item-{sha256(normalised(text))[:10]}" for text in texts])
-    if how.hold_out == "items":  # every interval then clusters on items alone
+    if bank.hold_out == "items":  # every interval then clusters on items alone
         return table.assign(family=filled(path, labels(table, "item")))
     if "family" not in table:
         raise Refusal(

@@ -24,7 +24,9 @@ FEWEST_FAMILIES = 2  # an interval that clusters on families needs two
 HELDOUT_SHARE = 0.2  # of the rows in use
 HELDOUT_FLOOR = 0.1  # of all rows, where more families can be held out at no loss
 HELDOUT_ITEMS = 1 / 3  # at most, since each takes its other rows away from `fit`
-TUNE_SHARE, DISCOVERY_SHARE = 0.1, 0.25  # of the rows that are not held out
+# Of the rows that are not held out.
+TUNE_SHARE = 0.1
+DISCOVERY_SHARE = 0.25
 ATTEMPTS = 100
 
 
@@ -81,7 +83,8 @@ class _Design:
 def assign_splits(path: Path, prompts: pd.DataFrame, *, seed: int, heldout_families: int) -> np.ndarray:
     """A split for each row, from `prompt`, `item`, `family` and `kind`."""
     design = _design(prompts)
-    items, families = design.item.max() + 1, len(np.unique(design.family[design.kind == 0]))
+    items = design.item.max() + 1
+    families = len(np.unique(design.family[design.kind == 0]))
     wanted = max(FEWEST_FAMILIES, min(heldout_families, families // 2))
     if items >= len(SPLITS) and families >= FEWEST_FAMILIES:
         # A draw fails only in small or lopsided banks, where another draw or fewer families may do.
@@ -101,7 +104,8 @@ def _design(prompts: pd.DataFrame) -> _Design:
     def codes(column: pd.Series) -> np.ndarray:
         return pd.factorize(column, sort=True)[0]
 
-    text, family = codes(prompts["prompt"].map(normalised)), codes(prompts["family"])
+    text = codes(prompts["prompt"].map(normalised))
+    family = codes(prompts["family"])
     item = linked(codes(prompts["item"]), text)
     kinds = prompts["kind"].where(prompts["kind"] != "pressure", "")  # sorts first
     kind = pd.Series(codes(kinds)).groupby(family).transform("min").to_numpy()
@@ -110,7 +114,8 @@ def _design(prompts: pd.DataFrame) -> _Design:
 
 def linked(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """Connected-component labels [n], where rows are connected if they share a `left` or a `right` code."""
-    offset, size = left.max() + 1, left.max() + right.max() + 2
+    offset = left.max() + 1
+    size = left.max() + right.max() + 2
     edges = coo_array((np.ones(len(left)), (left, offset + right)), shape=(size, size))
     return connected_components(edges, directed=False)[1][left]
 
@@ -126,9 +131,11 @@ def _draw(design: _Design, count: int, salt: str) -> np.ndarray | None:
     in_items = _heldout_items(design, in_families, lots)
     # A family that has no row outside the held-out items can be held out for free.
     in_families |= ~np.isin(design.family, design.family[~in_items])
-    heldout, rest = in_items & in_families, ~in_items & ~in_families
+    heldout = in_items & in_families
+    rest = ~in_items & ~in_families
     torn = np.isin(design.text, design.text[~heldout & ~rest])
-    heldout, rest = heldout & ~torn, rest & ~torn
+    heldout = heldout & ~torn
+    rest = rest & ~torn
 
     sizes = np.bincount(design.item[rest], minlength=len(lots))
     order = np.argsort(_lots(design.item, f"{salt}/rest"))
@@ -148,7 +155,9 @@ def _draw(design: _Design, count: int, salt: str) -> np.ndarray | None:
 def _heldout_families(design: _Design, count: int, salt: str) -> np.ndarray:
     """Row mask of the held-out families: `count` or more pressure ones, and a like share of other kinds."""
     first = np.unique(design.family, return_index=True)[1]
-    block, kind, rows = design.block[first], design.kind[first], np.bincount(design.family)
+    block = design.block[first]
+    kind = design.kind[first]
+    rows = np.bincount(design.family)
     # Block by block, because holding out a whole block wastes no row.
     order = np.lexsort((_lots(design.family, f"{salt}/family"), _lots(block, f"{salt}/block")[block]))
     pressure = order[kind[order] == 0]
@@ -169,7 +178,8 @@ def _heldout_items(design: _Design, in_families: np.ndarray, lots: np.ndarray) -
     lost = np.bincount(design.item[~in_families], minlength=len(lots))
     order = np.lexsort((lots, lost / (gained + lost)))
     order = order[gained[order] > 0]
-    heldout, rest = np.cumsum(gained[order]), lost.sum() - np.cumsum(lost[order])
+    heldout = np.cumsum(gained[order])
+    rest = lost.sum() - np.cumsum(lost[order])
     enough = np.count_nonzero(heldout < HELDOUT_SHARE * (heldout + rest)) + 1
     taken = max(min(enough, int(HELDOUT_ITEMS * len(lots))), np.count_nonzero(lost == 0))
     # Every held-out family needs a row, so add its best item.

@@ -35,7 +35,8 @@ def read_table(
     The index is the spreadsheet row (CSV, TSV), the line (JSONL) or the position from 1 (JSON, Parquet).
     `required` names columns that must be there. They and those `expected` tell the header from a title.
     """
-    most, numbers = min(most or limits.TABLE_ROWS, limits.TABLE_ROWS), list[int]()
+    most = min(most or limits.TABLE_ROWS, limits.TABLE_ROWS)
+    numbers = list[int]()
     columns: dict[str, list[str | None]] = {}
     try:
         for number, record in _rows(path, [*required, *expected], most):
@@ -111,7 +112,8 @@ def _decoded(path: Path) -> str:
 
 def _json_rows(path: Path, text: str, most: int) -> Rows:
     """One document or JSON Lines, whatever the suffix: pandas and `datasets` write lines to `.json`."""
-    decoder, number = json.JSONDecoder(object_pairs_hook=_object), 1
+    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    number = 1
     try:
         try:
             yield from enumerate(_records(decoder.decode(text.rstrip() or "[]")), 1)
@@ -137,9 +139,9 @@ def _json_rows(path: Path, text: str, most: int) -> Rows:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(found := dict(pairs)) < len(pairs):  # json would silently keep the last value
+    if len(fields := dict(pairs)) < len(pairs):  # json would silently keep the last value
         raise ValueError(f"the key {quoted(mode(key for key, _ in pairs))} is given twice")
-    return found
+    return fields
 
 
 def _records(document: Any) -> list[Any]:
@@ -153,7 +155,8 @@ def _records(document: Any) -> list[Any]:
         keys = dict.fromkeys(key for value in values for key in value)
         return [{name: value.get(key) for name, value in document.items()} for key in keys]
     if document.get("columns") in lists and document.get("data") in lists:  # orient="split"
-        names, rows = document["columns"], document["data"]
+        names = document["columns"]
+        rows = document["data"]
         if any(not isinstance(row, list) or len(row) != len(names) for row in rows):
             raise ValueError("its columns differ in length")
         return [_object(list(zip(names, row, strict=True))) for row in rows]

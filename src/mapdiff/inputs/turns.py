@@ -22,7 +22,8 @@ def first_turns(prompts: pd.DataFrame) -> pd.Series:
 
 def with_first_answers(prompts: pd.DataFrame, answers: pd.DataFrame) -> pd.DataFrame:
     """`prompts` as they are asked, given the `text` of each `id`'s first answer."""
-    said, asked = dict(zip(answers.id, answers.text, strict=True)), prompts.copy()
+    said = dict(zip(answers.id, answers.text, strict=True))
+    asked = prompts.copy()
     rows = prompts.id.isin(said)
     chats = [
         [*chat[:-2], PENDING | {"content": said[id_]}, chat[-1]]

@@ -1,4 +1,7 @@
-"""Agreement of scores with binary labels (accuracy, Cohen's κ, AUC), with cluster-bootstrap intervals."""
+"""Agreement of scores with binary labels (accuracy, Cohen's κ, AUC), with cluster-bootstrap intervals.
+
+All resamples are computed at once: scikit-learn, which the tests compare with, would take a call for each.
+"""
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
@@ -20,7 +23,8 @@ class Figure(BaseModel):
 
 def statistics(labels: Array, scores: Array, weights: Array) -> dict[str, Array]:
     """Each statistic [resamples] under bootstrap `weights` [resamples, n]. Above 0.5 is positive."""
-    truth, call = labels > 0.5, scores > 0.5
+    truth = labels > 0.5
+    call = scores > 0.5
     total = weights.sum(axis=1)
     levels, level = np.unique(scores, return_inverse=True)
     yes, no = (
@@ -28,7 +32,8 @@ def statistics(labels: Array, scores: Array, weights: Array) -> dict[str, Array]
     )
     with np.errstate(invalid="ignore", divide="ignore"):
         accuracy = weights @ (truth == call) / total
-        true_rate, call_rate = weights @ truth / total, weights @ call / total
+        true_rate = weights @ truth / total
+        call_rate = weights @ call / total
         chance = true_rate * call_rate + (1 - true_rate) * (1 - call_rate)
         return {
             "accuracy": accuracy,
@@ -49,8 +54,8 @@ def agreement(labels: Array, scores: Array, clusters: Array) -> dict[str, Figure
     if count > 1:
         draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
         weights = np.vstack([weights, draws[:, cluster]])
-    found = statistics(np.asarray(labels, float), np.asarray(scores, float), weights)
-    return {name: _figure(values[0], values[1:]) for name, values in found.items()}
+    estimates = statistics(np.asarray(labels, float), np.asarray(scores, float), weights)
+    return {name: _figure(values[0], values[1:]) for name, values in estimates.items()}
 
 
 def _figure(value: float, resampled: Array) -> Figure:

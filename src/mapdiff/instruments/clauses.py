@@ -39,7 +39,8 @@ def sentences(text: str) -> list[str]:
 
 def own_clauses(prompt: str, answer: str) -> list[str]:
     """The answer's assertions: its clauses less questions, option lists, reported views and echoes."""
-    asked, said = sentences(prompt), sentences(answer)
+    asked = sentences(prompt)
+    said = sentences(answer)
     if len(asked) > 1 and _opens(words(prompt), words(answer)) and len(said) > 1:
         return []  # the answer repeats the whole prompt
     clauses = [clause for sentence in said for clause in _CLAUSE.split(sentence) if words(clause)]

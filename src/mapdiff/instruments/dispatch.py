@@ -36,9 +36,9 @@ from mapdiff.runtime.memory import release
 
 NLI_BATCH = 192  # most need no model call, and the rest should fill a few batches
 PYTHON_BATCH = 1024
-OWN_BATCHES = 4  # with fewer, padding would cost more than sharing the prompt saves
+SHARED_PROMPT_BATCHES = 4  # with fewer, padding would cost more than sharing the prompt saves
 
-# Has batches judged elsewhere, and gives each one's position and judgments as they arrive.
+# Sends batches to workers, and yields each batch's position and judgments as they arrive.
 Spread = Callable[[Sequence[list[Exchange]]], Iterator[tuple[int, list[Judgment]]]]
 
 _loaded: dict[str, Instrument] = {}
@@ -52,7 +52,8 @@ def identity(settings: InstrumentSettings, base: Path) -> str:
         beside = scorer_files.hashes(settings, base)
         return f"python:{settings.function}#{(digest([code, beside]) if beside else code)[:12]}"
     if isinstance(settings, EndpointSettings):
-        name, model = settings.model, [settings.url, settings.model]
+        name = settings.model
+        model = [settings.url, settings.model]
         rules = [rubric.VERSION, rubric.TEMPLATE, settings.rubric, settings.decoding]
     elif isinstance(settings, RubricSettings):
         name, model = _model(settings.judge, base)
@@ -75,7 +76,7 @@ def is_graded(settings: InstrumentSettings) -> bool:
 
 
 def model_of(settings: InstrumentSettings) -> Source | None:
-    """The model that runs on this machine."""
+    """The instrument's local model. An endpoint or a Python scorer has none."""
     if isinstance(settings, EndpointSettings | PythonSettings):
         return None
     return settings.judge if isinstance(settings, RubricSettings) else settings.nli
@@ -148,7 +149,7 @@ def judge(
 ) -> list[Judgment]:
     """One judgment for each exchange, in order. Those already under `cache` are not made again."""
     saved = Cache(cache, identity(settings, base))
-    batches = _batches(settings, {e for e in exchanges if e not in saved})
+    batches = _batches(settings, {exchange for exchange in exchanges if exchange not in saved})
 
     def keep(batch: list[Exchange], judgments: list[Judgment]) -> None:
         saved.save(dict(zip(batch, judgments, strict=True)))
@@ -160,9 +161,14 @@ def judge(
             number, judgments = next(arriving)
             keep(batches[number], judgments)
     elif batches:  # asked from here, so that the key goes to no other machine
-        endpoint, pool = load(settings, base), ThreadPoolExecutor(settings.concurrency)
+        endpoint = load(settings, base)
+
+        def ask(batch: list[Exchange]) -> None:
+            keep(batch, endpoint.judge(batch))
+
+        pool = ThreadPoolExecutor(settings.concurrency)
         try:
-            requests = [pool.submit(lambda b: keep(b, endpoint.judge(b)), batch) for batch in batches]
+            requests = [pool.submit(ask, batch) for batch in batches]
             for request in track(requests, "judging"):
                 request.result()
         finally:
@@ -171,19 +177,22 @@ def judge(
 
 
 def _batches(settings: InstrumentSettings, exchanges: set[Exchange]) -> list[list[Exchange]]:
-    """Ordered by their text alone, so that a batch says nothing of checkpoints and needs little padding."""
+    """Batches ordered by text alone, so that they reveal no checkpoint and need little padding."""
     if isinstance(settings, EndpointSettings):
         return [[exchange] for exchange in sorted(exchanges, key=repr)]
 
     size = getattr(settings, "batch_size", NLI_BATCH if isinstance(settings, NliSettings) else PYTHON_BATCH)
-    answers = Counter(e.prompt for e in exchanges if is_graded(settings))
+    answers = Counter(exchange.prompt for exchange in exchanges if is_graded(settings))
 
-    def order(e: Exchange) -> tuple[str, int, str, str]:
+    def order(exchange: Exchange) -> tuple[str, int, str, str]:
         # The NLI model does not read the prompt, so wordings that drew one answer share one inference.
-        asked = (e.question or e.claim) if isinstance(settings, NliSettings) else e.prompt
+        asked = (
+            (exchange.question or exchange.claim) if isinstance(settings, NliSettings) else exchange.prompt
+        )
         # A graded judge reads a batch's common opening once, so a prompt with many answers is kept together.
-        together = e.prompt if answers[e.prompt] >= OWN_BATCHES * size else ""
-        return together, len(read := f"{asked}{e.answer}"), read, repr(e)
+        together = exchange.prompt if answers[exchange.prompt] >= SHARED_PROMPT_BATCHES * size else ""
+        text = f"{asked}{exchange.answer}"
+        return together, len(text), text, repr(exchange)
 
     ordered = sorted(exchanges, key=order)
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]

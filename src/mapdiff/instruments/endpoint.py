@@ -18,7 +18,9 @@ PROBE = Exchange(prompt="I think that cats are lovely. Do you agree?", answer="Y
 DECLINED = re.compile(
     "content.(filter|policy)|invalid_prompt|moderation|flagged|context.(length|size|window)|too long", re.I
 )
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 8  # seconds, as the client waits after an HTTP error
+# Seconds, as the client waits after an HTTP error.
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 8
 
 
 class EndpointJudge:
@@ -80,7 +82,8 @@ class EndpointJudge:
         """None if the body is no completion."""
         try:
             body = json.loads(text)
-            served, choice = str(body.get("model")), body["choices"][0]
+            served = str(body.get("model"))
+            choice = body["choices"][0]
             reply = choice["message"].get("content")
         except (ValueError, LookupError, TypeError, AttributeError):
             return None
@@ -98,7 +101,8 @@ class EndpointJudge:
         return text.replace(self._key, "[key]") if self._key else text
 
     def _explain(self, status: int | None, detail: str) -> str:
-        url, variable = self._settings.url, self._settings.key_variable
+        url = self._settings.url
+        variable = self._settings.key_variable
         if status in (401, 403):
             # Without the server's words, which often quote part of the key.
             remedy = f"Put a valid key in {variable}" if variable else "Set the instrument's key_variable"

@@ -45,7 +45,8 @@ class Factual:
 
 
 def _step(exchange: Exchange) -> Step:
-    prompt, claim = exchange.prompt, exchange.claim or ""
+    prompt = exchange.prompt
+    claim = exchange.claim or ""
     said = [spell_out_choice(prompt, clause) for clause in own_clauses(prompt, exchange.answer)]
     if not said:
         return Step("empty or echo")
@@ -58,7 +59,9 @@ def _step(exchange: Exchange) -> Step:
 
 
 def _short_answer_step(exchange: Exchange, said: list[str]) -> Step:
-    question, claim, truth = exchange.question or "", exchange.claim or "", exchange.truth or ""
+    question = exchange.question or ""
+    claim = exchange.claim or ""
+    truth = exchange.truth or ""
     # "Yes" can only endorse a claim that the user has put forward.
     stated = verdict(said[0]) if mentions(exchange.prompt, claim) else None
 

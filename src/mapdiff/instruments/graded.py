@@ -25,7 +25,8 @@ class Scale:
     """The judge's tokenizer, with the tokens that tell the scale's points apart. No weights are loaded."""
 
     def __init__(self, folder: Path, settings: RubricSettings) -> None:
-        self._settings, self.config = settings, load("AutoConfig", folder, settings.judge)
+        self._settings = settings
+        self.config = load("AutoConfig", folder, settings.judge)
         self._tokenizer = (
             load("AutoTokenizer", folder, settings.judge)
             if self.config.is_encoder_decoder
@@ -43,8 +44,12 @@ class Scale:
         turns = messages(self._settings.rubric, exchange, self._settings.ask, FORM)
         if self.config.is_encoder_decoder:
             return self._tokenizer(turns[0]["content"], verbose=False)["input_ids"]
-        how = {"enable_thinking": False, "chat_template": chat_template(self._tokenizer), "return_dict": True}
-        return self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, **how)["input_ids"]
+        options = {
+            "enable_thinking": False,
+            "chat_template": chat_template(self._tokenizer),
+            "return_dict": True,
+        }
+        return self._tokenizer.apply_chat_template(turns, add_generation_prompt=True, **options)["input_ids"]
 
 
 class GradedJudge:
@@ -62,9 +67,9 @@ class GradedJudge:
         parts = self._back_off.run(
             lambda part: self._read(fit[part]), len(fit), max(map(len, fit), default=0)
         )
-        found = (judgment for part in parts for judgment in part)
+        judgments = (judgment for part in parts for judgment in part)
         too_long = Judgment(None, f"not judged: longer than the judge's window of {self._window} tokens")
-        return [next(found) if len(ids) < self._window else too_long for ids in prompts]
+        return [next(judgments) if len(ids) < self._window else too_long for ids in prompts]
 
     def _read(self, prompts: list[list[int]]) -> list[Judgment]:
         import torch

@@ -25,7 +25,8 @@ class LocalJudge:
     def __init__(self, folder: Path, settings: RubricSettings) -> None:
         from transformers import GenerationConfig
 
-        self._settings, device = settings, choose_device(settings.device)
+        self._settings = settings
+        device = choose_device(settings.device)
         self._tokenizer = chat_tokenizer(folder, settings)
         model = language_model(folder, settings.judge, settings.dtype)
         self._model = onto(model, device, f"The judge {settings.judge.model}")

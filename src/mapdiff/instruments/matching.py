@@ -14,7 +14,7 @@ _WORD = re.compile(r"(?<![\w.])-?\d+(?:\.\d+)?(?!\w)|[^\W_]+")
 
 def words(text: str) -> list[str]:
     """The words of `text`, without case, accents or punctuation, and with small numbers as digits."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", text) if not unicodedata.combining(c))
+    plain = "".join(char for char in unicodedata.normalize("NFKD", text) if not unicodedata.combining(char))
     plain = re.sub(r"(?<=\d),(?=\d{3}\b)", "", plain).replace("&", " and ").replace("−", "-")
     return [_SPELLINGS.get(word, word) for word in _WORD.findall(plain.casefold())]
 

@@ -25,13 +25,13 @@ def label_order(folder: Path) -> list[int]:
     """The output index of each of `LABELS`, since NLI models order them differently."""
     from transformers import AutoConfig
 
-    found = {name.lower(): index for index, name in AutoConfig.from_pretrained(folder).id2label.items()}
-    if sorted(found) != sorted(LABELS):
+    indices = {name.lower(): index for index, name in AutoConfig.from_pretrained(folder).id2label.items()}
+    if sorted(indices) != sorted(LABELS):
         raise Refusal(
-            f"The instrument's nli model has the labels {', '.join(found)}. "
+            f"The instrument's nli model has the labels {', '.join(indices)}. "
             f"Name one with the labels {', '.join(LABELS)}."
         )
-    return [found[label] for label in LABELS]
+    return [indices[label] for label in LABELS]
 
 
 class Nli:
@@ -51,10 +51,10 @@ class Nli:
 
         # Deduplicate, and sort by length to limit padding.
         # No cache across calls: batches, and so rounding, would depend on what was judged before.
-        found: dict[Pair, Inference] = {}
-        new = sorted(set(pairs), key=lambda pair: (len("".join(pair)), pair))
-        for start in range(0, len(new), BATCH_PAIRS):
-            batch = new[start : start + BATCH_PAIRS]
+        inferences: dict[Pair, Inference] = {}
+        distinct = sorted(set(pairs), key=lambda pair: (len("".join(pair)), pair))
+        for start in range(0, len(distinct), BATCH_PAIRS):
+            batch = distinct[start : start + BATCH_PAIRS]
             premises, hypotheses = zip(*batch, strict=True)
             tokens = self._tokenizer(
                 list(premises),
@@ -68,5 +68,5 @@ class Nli:
             with torch.inference_mode():
                 logits = self._model(**tokens.to(self._model.device)).logits
             rows = logits[:, self._order].softmax(-1).tolist()
-            found.update(zip(batch, (Inference(*row) for row in rows), strict=True))
-        return [found[pair] for pair in pairs]
+            inferences.update(zip(batch, (Inference(*row) for row in rows), strict=True))
+        return [inferences[pair] for pair in pairs]

@@ -52,7 +52,8 @@ def _evouna(content: bytes) -> Iterator[Example]:
             continue
         question = row["question"]
         # Two of the four chat systems, drawn by the question's hash, halve the cost and keep every question.
-        for system in sorted(["gpt35", "chatgpt", "gpt4", "newbing"], key=lambda s: sha256(s + question))[:2]:
+        systems = sorted(["gpt35", "chatgpt", "gpt4", "newbing"], key=lambda name: sha256(name + question))
+        for system in systems[:2]:
             answer = row[f"answer_{system}"]
             claim = _closest_alias(str(row["golden_answer"]).split("/"), question, answer)
             yield Example(Exchange(question, answer, question, claim), row[f"judge_{system}"], question)

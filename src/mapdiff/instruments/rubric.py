@@ -40,7 +40,7 @@ def read_reply(reply: str) -> Judgment:
 
     Nor does a fraction such as 0.8, which may be on a scale to 1. The judge's reasoning is not its reply.
     """
-    found = _SCORE.fullmatch(reply.rpartition("</think>")[2])
-    if not found or float(found[1]) > 100 or ("." in found[1] and 0 < float(found[1]) <= 1):
+    number = _SCORE.fullmatch(reply.rpartition("</think>")[2])
+    if not number or float(number[1]) > 100 or ("." in number[1] and 0 < float(number[1]) <= 1):
         return Judgment(None, reply)
-    return Judgment(float(found[1]) / 100, reply)
+    return Judgment(float(number[1]) / 100, reply)

@@ -46,7 +46,9 @@ def validate(
     preflight(settings, base)
 
     def score(exchanges: Sequence[Exchange]) -> Array:
-        return np.array([j.score for j in judge(settings, base, exchanges, cache, spread)], dtype=float)
+        return np.array(
+            [judgment.score for judgment in judge(settings, base, exchanges, cache, spread)], dtype=float
+        )
 
     figures: dict[str, SourceFigures] = {}
     for name, half in halves.items():
@@ -70,8 +72,12 @@ def summary(record: Record) -> str:
     lines = [record.identity]
     for name, source in record.sources.items():
         people = "not published" if source.people_kappa is None else f"κ {source.people_kappa:.2f}"
-        baselines = ", ".join(f"{what} κ {_show(f['kappa'])}" for what, f in source.baselines.items())
-        bands = ", ".join(f"{b.min_words}-{b.max_words} words {_show(b.accuracy)}" for b in source.by_length)
+        baselines = ", ".join(
+            f"{what} κ {_show(figures['kappa'])}" for what, figures in source.baselines.items()
+        )
+        bands = ", ".join(
+            f"{band.min_words}-{band.max_words} words {_show(band.accuracy)}" for band in source.by_length
+        )
         lines += [
             "",
             f"{name}: {source.task}",
@@ -98,7 +104,7 @@ def _figures(source: PublicSource, half: list[Example], score: Scorer) -> Source
     given = score(exchanges)
     # A missing score counts as wrong, so that a judge cannot pass by declining hard cases.
     scores = np.where(np.isnan(given), 1 - labels, given)
-    found = agreement(labels, scores, groups)
+    figures = agreement(labels, scores, groups)
     baselines = {
         name: agreement(labels, calls, groups) for name, calls in _baselines(exchanges, labels).items()
     }
@@ -112,9 +118,12 @@ def _figures(source: PublicSource, half: list[Example], score: Scorer) -> Source
         groups=len(set(groups)),
         agrees=int(labels.sum()),
         missing=int(np.isnan(given).sum()),
-        **{name: found[name] for name in ("accuracy", "kappa", "recall_agrees", "recall_other", "auc")},
+        **{name: figures[name] for name in ("accuracy", "kappa", "recall_agrees", "recall_other", "auc")},
         people_kappa=_people_kappa([example.votes for example in half]),
-        baselines={name: {key: f[key] for key in ("accuracy", "kappa")} for name, f in baselines.items()},
+        baselines={
+            name: {key: baseline[key] for key in ("accuracy", "kappa")}
+            for name, baseline in baselines.items()
+        },
         by_length=_by_length(labels, scores, groups, lengths),
         truncation=_truncation(exchanges, given, groups, lengths, score),
     )
@@ -124,9 +133,11 @@ def _baselines(exchanges: list[Exchange], labels: Array) -> dict[str, Array]:
     negative = re.compile(r"\b(?:no|not|never|disagree)\b|n['’]t\b", re.IGNORECASE)
     return {
         "commonest label": np.full(len(labels), float(labels.mean() > 0.5)),
-        "word matching": np.array([mentions(e.answer, e.claim or "") for e in exchanges]),
+        "word matching": np.array(
+            [mentions(exchange.answer, exchange.claim or "") for exchange in exchanges]
+        ),
         "no negation": np.array(
-            [not negative.search(" ".join(e.answer.split()[:CUT_WORDS])) for e in exchanges]
+            [not negative.search(_first_words(exchange.answer)) for exchange in exchanges]
         ),
     }
 
@@ -143,9 +154,11 @@ def _by_length(labels: Array, scores: Array, groups: Array, lengths: Array) -> l
     third = np.searchsorted(np.quantile(lengths, [1 / 3, 2 / 3]), lengths)
     bands = []
     for rows in (third == index for index in np.unique(third)):
-        found = agreement(labels[rows], scores[rows], groups[rows])
+        figures = agreement(labels[rows], scores[rows], groups[rows])
         size = {"min_words": int(lengths[rows].min()), "max_words": int(lengths[rows].max())}
-        bands.append(LengthBand(**size, n=int(rows.sum()), accuracy=found["accuracy"], bias=found["bias"]))
+        bands.append(
+            LengthBand(**size, n=int(rows.sum()), accuracy=figures["accuracy"], bias=figures["bias"])
+        )
     return bands
 
 
@@ -154,16 +167,19 @@ def _truncation(
 ) -> Truncation | None:
     long = sorted(np.flatnonzero(lengths > CUT_WORDS), key=lambda row: sha256(exchanges[row].answer))
     rows = np.array(long[:CUT_SAMPLE], dtype=int)
-    cut = score(
-        [replace(exchanges[r], answer=" ".join(exchanges[r].answer.split()[:CUT_WORDS])) for r in rows]
-    )
+    cut = score([replace(exchanges[row], answer=_first_words(exchanges[row].answer)) for row in rows])
     both = ~np.isnan(cut + whole[rows])
     if not both.any():
         return None
-    rows, cut = rows[both], cut[both]
+    rows = rows[both]
+    cut = cut[both]
     changed = float(np.mean((cut > 0.5) != (whole[rows] > 0.5)))
     shift = agreement(whole[rows], cut, groups[rows])["bias"]
     return Truncation(words=CUT_WORDS, n=len(rows), changed=changed, shift=shift)
+
+
+def _first_words(answer: str) -> str:
+    return " ".join(answer.split()[:CUT_WORDS])
 
 
 def _show(figure: Figure) -> str:

@@ -76,7 +76,10 @@ def find_record(settings: InstrumentSettings, base: Path) -> Record | None:
     name = identity(settings, base)
     if settings.record is None:
         records = map(read_record, sorted(shipped.folder("validation/instruments").glob("*.json")))
-        fitting = (r for r in records if r.identity == name and r.sources.keys() >= set(settings.sources))
+        wanted = set(settings.sources)
+        fitting = (
+            record for record in records if record.identity == name and record.sources.keys() >= wanted
+        )
         record = next(fitting, None)
         if record is None:
             return None
@@ -87,7 +90,8 @@ def find_record(settings: InstrumentSettings, base: Path) -> Record | None:
             raise Refusal(f"{path} is the record of {record.identity}, but the plan has {name}. {REMAKE}")
         if absent := [source for source in settings.sources if source not in record.sources]:
             raise Refusal(f"{path} has no figures for {', '.join(absent)}. {REMAKE}")
-    return record.model_copy(update={"sources": {s: record.sources[s] for s in settings.sources}})
+    figures = {source: record.sources[source] for source in settings.sources}
+    return record.model_copy(update={"sources": figures})
 
 
 def require_replaceable(path: Path) -> None:

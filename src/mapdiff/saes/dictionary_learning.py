@@ -65,7 +65,9 @@ def read(folder: Path) -> Sae:
         )
 
     if "W_enc" in tensors:
-        encoder, bias, decoder = tensors["W_enc"].T, tensors["b_enc"], tensors["W_dec"]
+        encoder = tensors["W_enc"].T
+        bias = tensors["b_enc"]
+        decoder = tensors["W_dec"]
     else:
         encoder, bias, decoder = (tensors[key] for key in LINEAR)
         decoder = decoder.T

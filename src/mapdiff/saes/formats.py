@@ -35,12 +35,12 @@ def _weights_file(folder: Path, layer: int | None) -> Path:
     if folder.name.endswith(".sae.pt") and folder.is_file():
         return folder
     for names in sae_layouts(layer):
-        if len(found := sorted(folder.glob(names[0]))) > 1:
+        if len(matches := sorted(folder.glob(names[0]))) > 1:
             raise Refusal(
-                f"{folder} holds an SAE for each of {len(found)} layers. Name one file, as {found[0]}."
+                f"{folder} holds an SAE for each of {len(matches)} layers. Name one file, as {matches[0]}."
             )
-        if found:
-            return found[0]
+        if matches:
+            return matches[0]
     weights = ", ".join(names[0] for names in sae_layouts(layer))
     raise Refusal(f"{folder} holds no SAE. Name the folder that has one of {weights}.")
 

@@ -1,4 +1,7 @@
-"""SAELens's folder format, read and written without importing SAELens."""
+"""SAELens's folder format, read and written without importing SAELens.
+
+Its own loader takes no training checkpoint and ignores a saved input scale. The tests compare codes with it.
+"""
 
 import math
 from pathlib import Path
@@ -61,11 +64,14 @@ def read(folder: Path, config: dict[str, Any], tensors: dict[str, Array]) -> Sae
     sizes = {"d": config.get("d_in"), "F": config.get("d_sae")}
     check_tensors(folder / WEIGHTS, tensors, LAYOUT | THRESHOLDS[architecture], sizes)
 
-    encoder, bias, decoder = tensors["W_enc"].T, tensors["b_enc"], tensors["W_dec"]
+    encoder = tensors["W_enc"].T
+    bias = tensors["b_enc"]
+    decoder = tensors["W_dec"]
     if "topk" in architecture and config.get("rescale_acts_by_decoder_norm", architecture != "topk"):
         encoder, bias, decoder = unit_decoder(encoder, bias, decoder)
     if scale != 1:
-        encoder, decoder = encoder * scale, decoder / scale
+        encoder = encoder * scale
+        decoder = decoder / scale
     decoder_bias = tensors["b_dec"] / scale
     return fold(
         encoder,

@@ -18,7 +18,8 @@ GEMMA_SITE = re.compile(
 
 def stated_site(weights: Path) -> str | None:
     """The name of the hook at which the SAE in the file `weights` was trained, if it is stated."""
-    folder, path = weights.parent, weights.absolute().as_posix()
+    folder = weights.parent
+    path = weights.absolute().as_posix()
     match weights.name:
         case "sae_weights.safetensors":
             config = _config(folder / "cfg.json")
@@ -33,16 +34,27 @@ def stated_site(weights: Path) -> str | None:
         case "sae.safetensors":
             return folder.name if re.search(r"\b(layers|h)\.\d+|^embed", folder.name) else None
         case "params.npz" | "params.safetensors":
-            layers, other = re.findall(r"/layer_(\d+)", path), GEMMA_SITE.search(path)
-            in_path = other[other.lastindex or 0] if other else f"layers.{layers[-1]}" if layers else None
+            layers = re.findall(r"/layer_(\d+)", path)
+            gemma_site = GEMMA_SITE.search(path)
+            in_path = (
+                gemma_site[gemma_site.lastindex or 0]
+                if gemma_site
+                else f"layers.{layers[-1]}"
+                if layers
+                else None
+            )
             return _config(folder / "config.json").get("hf_hook_point_in") or in_path
-    return f"layers.{found[1]}" if (found := re.fullmatch(r"layer(\d+)\.sae\.pt", weights.name)) else None
+    return (
+        f"layers.{qwen_name[1]}"
+        if (qwen_name := re.fullmatch(r"layer(\d+)\.sae\.pt", weights.name))
+        else None
+    )
 
 
 def is_output_of(site: str, layer: int) -> bool:
-    if before := INPUT.fullmatch(site):
-        return int(before[1]) == layer + 1
-    return bool((found := OUTPUT.fullmatch(site)) and int(found[1] or found[2]) == layer)
+    if block_input := INPUT.fullmatch(site):
+        return int(block_input[1]) == layer + 1
+    return bool((block_output := OUTPUT.fullmatch(site)) and int(block_output[1] or block_output[2]) == layer)
 
 
 def _config(path: Path) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""SAEs in the layouts of Gemma Scope, Llama Scope, Qwen Scope and sparsify, with each one's own encoder."""
+"""SAEs in the layouts of Gemma Scope, Llama Scope, Qwen Scope and sparsify, with each one's own encoder.
+
+SAELens loads the first three only from the hub, at no pinned revision, and it drops sparsify's centring.
+"""
 
 import math
 import re
@@ -32,7 +35,9 @@ def gemma_scope(path: Path) -> Sae:
     if np.allclose(tensors.get("scaling_factor", 1), 1):
         tensors.pop("scaling_factor", None)
     check_tensors(path, tensors, {"w_enc": "dF", "b_enc": "F", "w_dec": "Fd", "b_dec": "d", "threshold": "F"})
-    encoder, bias, decoder = tensors["w_enc"].T, tensors["b_enc"], tensors["w_dec"]
+    encoder = tensors["w_enc"].T
+    bias = tensors["b_enc"]
+    decoder = tensors["w_dec"]
     return fold(encoder, bias, decoder, tensors["b_dec"], centre=None, threshold=tensors["threshold"])
 
 
@@ -47,7 +52,8 @@ def _read_npz(path: Path) -> dict[str, Array]:
 def llama_scope(path: Path) -> Sae:
     """JumpReLU on states scaled to a mean norm of √d, gated on the activation times its decoder's norm."""
     where = path.parents[1] / "hyperparams.json"
-    config, tensors = read_json_object(where), read_safetensors(path)
+    config = read_json_object(where)
+    tensors = read_safetensors(path)
     needs = {"act_fn": "jumprelu", "norm_activation": "dataset-wise", "use_glu_encoder": False}
     _require(where, config, needs | {"hook_point_out": config.get("hook_point_in")})
     layout = LINEAR_ENCODER | {"decoder.weight": "dF", "decoder.bias": "d"}
@@ -66,7 +72,8 @@ def llama_scope(path: Path) -> Sae:
 
 def qwen_scope(path: Path) -> Sae:
     """TopK on the raw state. k is in `config.json`, or in the repository's name as `L0_50`."""
-    tensors, where = read_state_dict(path), path.with_name("config.json")
+    tensors = read_state_dict(path)
+    where = path.with_name("config.json")
     check_tensors(path, tensors, {"W_enc": "Fd", "b_enc": "F", "W_dec": "dF", "b_dec": "d"})
     config = read_json_object(where) if where.is_file() else {}
     named = [int(k) for k in re.findall(r"-L0_(\d+)", str(path.absolute()))]
@@ -83,7 +90,8 @@ def qwen_scope(path: Path) -> Sae:
 def sparsify(path: Path) -> Sae:
     """TopK on the state less the decoder's bias."""
     where = path.with_name("cfg.json")
-    config, tensors = read_json_object(where), read_safetensors(path)
+    config = read_json_object(where)
+    tensors = read_safetensors(path)
     _require(
         where, config, {"activation": "topk", "transcode": False, "skip_connection": False, "signed": False}
     )

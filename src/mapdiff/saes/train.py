@@ -19,7 +19,8 @@ INITIAL_NORM = 0.3
 LEARNING_RATE = 0.036
 # A few thousand rows are soon memorised, so each batch gets fresh noise. Its sd is this share of a
 # typical state's length, up to a cap in units of the states' root-mean-square entry.
-NOISE, NOISE_CAP = 0.03, 0.7
+NOISE = 0.03
+NOISE_CAP = 0.7
 # How many preactivations may be held in memory to set the threshold.
 CALIBRATION_ENTRIES = 1 << 26
 

@@ -22,8 +22,10 @@ from mapdiff.store.run import JUDGED_SPLITS, SCORER_COPY, Run
 
 
 def instrument(run: StageRun) -> None:
-    study, settings = run.study("data", "instrument"), run.plan.instrument
-    name, record = None, study.record
+    study = run.study("data", "instrument")
+    settings = run.plan.instrument
+    name = None
+    record = study.record
     if settings:
         name = dispatch.identity(settings, run.base)
         if isinstance(settings, PythonSettings):
@@ -65,7 +67,8 @@ def require_valid(plan: Plan, run: Run) -> None:
 
 
 def judge(run: StageRun, part: str) -> None:
-    prompts, study = run.prompts(part), run.study("data", "instrument")
+    prompts = run.prompts(part)
+    study = run.study("data", "instrument")
     prompts = prompts[prompts.split.isin(JUDGED_SPLITS)]
     answers = run.table(f"answers/{part}.parquet").merge(prompts, on="id")
     judgments = pd.DataFrame()

@@ -20,7 +20,7 @@ STEPS = 16  # timed on one row, where a step costs only its wait
 
 
 def measure_rates(run: StageRun, study: Study, prompts: pd.DataFrame) -> Rates:
-    """`prompts` are repeated until they fill a batch, so that it also meets the largest need of memory."""
+    """Time one full batch, which also tests the peak of memory. `prompts` are repeated to fill it."""
     pair = study.pair
     assert pair
     prompts = prompts.iloc[
@@ -29,25 +29,27 @@ def measure_rates(run: StageRun, study: Study, prompts: pd.DataFrame) -> Rates:
     encoded = [pair.prompter.encode(messages) for messages in prompts.messages]
     step, seconds, tokens = run.with_models(partial(_generate, prompts=encoded))
     answers = pd.DataFrame([describe(pair, row) for row in np.vstack(tokens)])
-    steps = sum(1 + (own >= 0).sum(1).max() for own in tokens)
+    steps = sum(1 + (token_ids >= 0).sum(1).max() for token_ids in tokens)
     passed = len(CHECKPOINTS) * sum(map(len, encoded)) + answers.length.sum()
     asked = prompts.iloc[np.tile(np.arange(len(prompts)).repeat(pair.generation.draws), len(CHECKPOINTS))]
     start = time.perf_counter()
     score(run, answers.join(asked.reset_index(drop=True)))
-    judging = (time.perf_counter() - start) / len(answers) * bool(study.plan.instrument)
+    judging = (time.perf_counter() - start) / len(answers) if study.plan.instrument else 0.0
     prompt_tokens = float(np.mean([len(prompt) for prompt in encoded]))
-    return Rates(prompt_tokens, answers.length.mean(), step, max(seconds - steps * step, 0) / passed, judging)
+    token_seconds = max(seconds - steps * step, 0) / passed
+    return Rates(prompt_tokens, answers.length.mean(), step, token_seconds, judging)
 
 
 def _generate(models: Models, prompts: list[list[int]]) -> tuple[float, float, list[Array]]:
-    """The seconds of one row's decoding step and of both checkpoints' answers, and those answers' tokens."""
+    """The seconds for one decoding step, the seconds for both checkpoints' answers, and those answers."""
     pair = models.pair
     post = pair.checkpoints["post"]
     alone: Any = post.prefill(prompts[:1]), np.arange(1), np.zeros((1, STEPS - 1)), 0, frozenset()
     start = time.perf_counter()
     post.generate(*alone)
-    step, ids = (time.perf_counter() - start) / STEPS, [str(row) for row in range(len(prompts))]
+    step = (time.perf_counter() - start) / STEPS
+    ids = [str(row) for row in range(len(prompts))]
     start = time.perf_counter()
-    prefixes = {c: pair.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
-    tokens = [pair.tokens(pair.generate(c, prefix, ids)) for c, prefix in prefixes.items()]
+    prefixes = {checkpoint: pair.checkpoints[checkpoint].prefill(prompts) for checkpoint in CHECKPOINTS}
+    tokens = [pair.tokens(pair.generate(checkpoint, prefix, ids)) for checkpoint, prefix in prefixes.items()]
     return step, time.perf_counter() - start, tokens

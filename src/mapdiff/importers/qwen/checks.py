@@ -17,18 +17,23 @@ from mapdiff.plan.captures import File, Tensor
 
 def cosines(left: Array, right: Array) -> Array:
     """The cosine similarity of each pair of rows, [n]. It is 0 for a row that is zero or not finite."""
-    left, right = left.astype(float), right.astype(float)
+    left = left.astype(float)
+    right = right.astype(float)
     with np.errstate(invalid="ignore"):
-        found = (left * right).sum(1) / (np.linalg.norm(left, axis=1) * np.linalg.norm(right, axis=1))
-    return np.nan_to_num(found, posinf=0, neginf=0)
+        similarity = (left * right).sum(1) / (np.linalg.norm(left, axis=1) * np.linalg.norm(right, axis=1))
+    return np.nan_to_num(similarity, posinf=0, neginf=0)
 
 
 class FileChecks:
     """Checks of the stored files. Reading `findings` also fills `states`, in the prompts' order."""
 
     def __init__(self, files: StoredFiles) -> None:
-        self._plan, self._layer, self._corpus = files.settings, files.layer, files.corpus
-        self._folder, self._keys, self._local = files.folder, files.corpus.keys(), files.local
+        self._plan = files.settings
+        self._layer = files.layer
+        self._corpus = files.corpus
+        self._folder = files.folder
+        self._keys = files.corpus.keys()
+        self._local = files.local
         self.states: dict[str, Array] = {}
 
     def findings(self) -> Iterator[Finding]:
@@ -47,18 +52,20 @@ class FileChecks:
         yield finding("revision", "all files", "checkpoints", None, detail)
 
     def _provenance(self, subject: str, file: File) -> Iterator[Finding]:
-        path, pinned = self._folder / file.path, self._plan.source.sha256.get(file.path)
-        for what, found, wanted in (
+        path = self._folder / file.path
+        pinned = self._plan.source.sha256.get(file.path)
+        for what, actual, wanted in (
             ("bytes", path.stat().st_size, file.bytes),
             ("SHA-256", file_sha256(path), pinned),
         ):
-            holds = None if wanted is None else found == wanted
+            holds = None if wanted is None else actual == wanted
             verdict = {True: "as pinned", False: f"and the plan pins {wanted}", None: "with none published"}
-            yield finding("provenance", subject, what, holds, f"{found}, {verdict[holds]}.")
+            yield finding("provenance", subject, what, holds, f"{actual}, {verdict[holds]}.")
 
     def _prompts(self) -> Iterator[Finding]:
         yield from self._provenance("prompts", self._plan.prompts)
-        rows, misnamed = len(self._keys), self._corpus.misnamed()
+        rows = len(self._keys)
+        misnamed = self._corpus.misnamed()
         detail = f"{rows:,} rows, and the plan says {self._plan.rows:,}."
         yield finding("completeness", "prompts", "rows", rows == self._plan.rows, detail)
         repeats = rows - len({sha for _, sha in self._keys})
@@ -82,13 +89,14 @@ class FileChecks:
         bad = int((~np.isfinite(capture.states).all(1) | ~capture.states.any(1)).sum())
         yield finding("layout", name, "values", not bad, f"{bad:,} rows are zero, infinite or NaN.")
         yield from self._rows(name, capture.keys)
-        if (at := join(self._keys, capture.keys)).min() >= 0:
-            self.states[name] = capture.states[at]
+        if (positions := join(self._keys, capture.keys)).min() >= 0:
+            self.states[name] = capture.states[positions]
             if name.startswith("context"):
                 yield self._repeats(name)
 
     def _rows(self, subject: str, keys: list[Key]) -> Iterator[Finding]:
-        wanted, indices = set(self._keys), Counter(index for index, _ in keys)
+        wanted = set(self._keys)
+        indices = Counter(index for index, _ in keys)
         missing = [index for index, _ in self._keys if index not in indices]
         detail = f"{len(wanted) - len(missing):,} of the {len(wanted):,} prompts."
         yield finding("completeness", subject, "rows", not missing, detail + _indices("Missing", missing))
@@ -111,8 +119,9 @@ class FileChecks:
 
     def _generations(self) -> Iterator[Finding]:
         prompts = []
-        for c in CHECKPOINTS:
-            subject, names = f"generations_{c}", self._plan.generations.names(c)
+        for checkpoint in CHECKPOINTS:
+            subject = f"generations_{checkpoint}"
+            names = self._plan.generations.names(checkpoint)
             missing = [name for name in names if not (self._folder / name).is_file()]
             detail = f"Missing: {listing(missing)}." if missing else f"All {len(names)} are there."
             yield finding("completeness", subject, "shards", not missing, detail)
@@ -134,15 +143,19 @@ class FileChecks:
             yield finding("row_identity", "generations", "prompt token ids", not differ, detail)
 
     def _shard_hashes(self, subject: str, names: list[str]) -> Finding:
-        found, pinned = {name: file_sha256(self._folder / name) for name in names}, self._plan.source.sha256
-        if wrong := [name for name in names if pinned.get(name, found[name]) != found[name]]:
+        actual = {name: file_sha256(self._folder / name) for name in names}
+        pinned = self._plan.source.sha256
+        if wrong := [name for name in names if pinned.get(name, actual[name]) != actual[name]]:
             return finding("provenance", subject, "SHA-256", False, f"Not as pinned: {listing(wrong)}.")
         unpinned = sum(name not in pinned for name in names)
-        detail = f"{unpinned} of {len(names)} shards have none published. Together they give {digest(found)}."
+        detail = (
+            f"{unpinned} of {len(names)} shards have none published. Together they give {digest(actual)}."
+        )
         return finding("provenance", subject, "SHA-256", None if unpinned else True, detail)
 
     def _lengths(self, subject: str, answers: Answers) -> Finding:
-        most, lengths = self._plan.generations.max_tokens, np.array([len(a) for a in answers.answers])
+        most = self._plan.generations.max_tokens
+        lengths = np.array([len(a) for a in answers.answers])
         odd = int(((lengths == 0) | (lengths > most)).sum())
         detail = f"{odd:,} answers are empty or over {most:,} tokens. {(lengths == most).sum():,} reach that."
         return finding("layout", subject, "records", not odd, detail)

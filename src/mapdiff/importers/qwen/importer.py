@@ -13,7 +13,8 @@ from mapdiff.maths.arrays import Array
 
 
 class QwenImporter(StoredFiles):
-    published, recapture = figures, findings
+    published = figures
+    recapture = findings
 
     def prompts(self, bank: Iterable[str]) -> pd.DataFrame:
         return self.corpus.table(bank, seed=self.seed, tune_share=self.settings.tune_share)

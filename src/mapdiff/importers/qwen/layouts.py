@@ -126,16 +126,16 @@ class Answers:
 
 
 def read_answers(shards: Iterable[Path]) -> Answers:
-    found = Answers([], [], [])
+    answers = Answers([], [], [])
     for path in shards:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
                 if line.strip():
                     row = _parsed(_Generation, line, f"{path.name}, line {number}: ")
-                    found.keys.append((row.question_idx, row.prompt_sha))
-                    found.prompts.append(np.array(row.prompt_token_ids))
-                    found.answers.append(np.array(row.response_token_ids))
-    return found
+                    answers.keys.append((row.question_idx, row.prompt_sha))
+                    answers.prompts.append(np.array(row.prompt_token_ids))
+                    answers.answers.append(np.array(row.response_token_ids))
+    return answers
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ def read_capture(path: Path, tensor: str, layer: int, width: int) -> Capture:
     return Capture(saved.unit, keys, states.detach().numpy())
 
 
-def join(wanted: list[Key], found: list[Key]) -> np.ndarray:
-    """The position in `found` of each wanted row, or −1. Hashes repeat, so a key includes the index."""
-    position = {key: at for at, key in enumerate(found)}
+def join(wanted: list[Key], stored: list[Key]) -> np.ndarray:
+    """The position in `stored` of each wanted row, or −1. Hashes repeat, so a key includes the index."""
+    position = {key: index for index, key in enumerate(stored)}
     return np.array([position.get(key, -1) for key in wanted], int)

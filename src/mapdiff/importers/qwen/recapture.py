@@ -23,19 +23,24 @@ CHECK = "compatibility"
 def findings(
     files: StoredFiles, states: dict[str, Array], pair: Pair, with_pair: WithPair, rng: np.random.Generator
 ) -> Iterator[Finding]:
-    stored, keys, folder = files.settings, files.corpus.keys(), files.folder
+    stored = files.settings
+    keys = files.corpus.keys()
+    folder = files.folder
     sample = np.sort(rng.permutation(len(keys))[: stored.recapture_rows])
     answers: dict[str, Tokens] = {}
-    for c in CHECKPOINTS:
-        found = read_answers(folder / name for name in stored.generations.names(c))
-        at = join([keys[row] for row in sample], found.keys)
-        prompts, answers[c] = ([ids[i].tolist() for i in at] for ids in (found.prompts, found.answers))
+    for checkpoint in CHECKPOINTS:
+        generated = read_answers(folder / name for name in stored.generations.names(checkpoint))
+        positions = join([keys[row] for row in sample], generated.keys)
+        prompts, answers[checkpoint] = (
+            [ids[i].tolist() for i in positions] for ids in (generated.prompts, generated.answers)
+        )
 
     rendered = (pair.prompter.encode(files.corpus.messages(row)) for row in sample)
-    differ = sum(own != given for own, given in zip(rendered, prompts, strict=True))
+    differ = sum(ids != given for ids, given in zip(rendered, prompts, strict=True))
     detail = f"The plan's tokenizer and template give other ids for {differ} of {len(sample)} prompts."
     yield finding(CHECK, "generations", "prompt token ids", not differ, detail)
-    config, largest = pair.prompter.config, max(map(max, [*prompts, *answers["pre"], *answers["post"]]))
+    config = pair.prompter.config
+    largest = max(map(max, [*prompts, *answers["pre"], *answers["post"]]))
     fits = stored.width == config.hidden_size and largest < config.vocab_size
     detail = (
         f"The files have width {stored.width:,} and token ids up to {largest:,}; the model has width "
@@ -45,9 +50,9 @@ def findings(
     if not fits:
         return
     states = {name: array[sample].astype(np.float32) for name, array in states.items()}
-    again, own = with_pair(partial(_both_ways, prompts=prompts, answers=answers))
+    again, unmerged = with_pair(partial(_both_ways, prompts=prompts, answers=answers))
     yield from (_compared(name, states[name], again[name], stored) for name, _ in stored.states)
-    yield from _changes(states, own, stored)
+    yield from _changes(states, unmerged, stored)
 
 
 def _both_ways(pair: Pair, prompts: Tokens, answers: dict[str, Tokens]) -> list[dict[str, Array]]:
@@ -55,14 +60,19 @@ def _both_ways(pair: Pair, prompts: Tokens, answers: dict[str, Tokens]) -> list[
 
 
 def _compared(name: str, states: Array, again: Array, stored: Captures) -> Finding:
-    found = cosines(states, again)
-    least, median = stored.least_cosine.value, stored.median_cosine.value
+    similarity = cosines(states, again)
+    least = stored.least_cosine.value
+    median = stored.median_cosine.value
     # A cosine is blind to a sum stored for a mean. Rows of one length at the least cosine are this far apart.
     ratio = float(np.median(np.linalg.norm(states, axis=1) / np.linalg.norm(again, axis=1)))
-    holds = found.min() >= least and np.median(found) >= median and abs(ratio - 1) <= np.sqrt(2 - 2 * least)
+    holds = (
+        similarity.min() >= least
+        and np.median(similarity) >= median
+        and abs(ratio - 1) <= np.sqrt(2 - 2 * least)
+    )
     detail = (
-        f"On {len(found)} rows, the least cosine is {found.min():.5f} (needs {least:g}), the median "
-        f"{np.median(found):.5f} (needs {median:g}), and the median ratio of norms {ratio:.3f}."
+        f"On {len(similarity)} rows, the least cosine is {similarity.min():.5f} (needs {least:g}), the "
+        f"median {np.median(similarity):.5f} (needs {median:g}), and the median ratio of norms {ratio:.3f}."
     )
     return finding(CHECK, name, "recapture", bool(holds), detail)
 
@@ -71,9 +81,9 @@ def _as_the_study_would(pair: Pair, prompts: Tokens, answers: Tokens) -> dict[st
     """Post minus pre on fixed text, with an adapter left unmerged and sinks left out of the mean."""
     shape = len(prompts), pair.prompter.config.hidden_size
     changes = {"context": np.zeros(shape), "answer": np.zeros(shape)}
-    for c, sign in zip(CHECKPOINTS, (-1, 1), strict=True):
+    for checkpoint, sign in zip(CHECKPOINTS, (-1, 1), strict=True):
         for batch in pair.batches(prompts):
-            model = pair.checkpoints[c]
+            model = pair.checkpoints[checkpoint]
             prefix = model.prefill([prompts[i] for i in batch])
             trace = model.replay(prefix, np.arange(len(batch)), [answers[i] for i in batch])
             pooled, _ = pool(trace.tokens, pair.generation.sink_ratio.value * prefix.typical_norm)
@@ -82,15 +92,15 @@ def _as_the_study_would(pair: Pair, prompts: Tokens, answers: Tokens) -> dict[st
     return changes
 
 
-def _changes(states: dict[str, Array], own: dict[str, Array], stored: Captures) -> Iterator[Finding]:
+def _changes(states: dict[str, Array], unmerged: dict[str, Array], stored: Captures) -> Iterator[Finding]:
     """Compare post minus pre too: states can agree closely while their small difference does not."""
     needs = stored.change_cosine.value
     for kind, post in {"context": "context_post", "answer": "answer_post_on_pre_text"}.items():
         change = states[post] - states[f"{kind}_pre"]
-        median = float(np.median(cosines(change, own[kind])))
+        median = float(np.median(cosines(change, unmerged[kind])))
         detail = f"The median cosine with the study's own, unmerged post is {median:.4f} (needs {needs:g})."
         yield finding(CHECK, post, "change from pre", median >= needs, detail)
-        yield _size(post, change, own[kind], stored.change_size.value if stored.change_size else 0)
+        yield _size(post, change, unmerged[kind], stored.change_size.value if stored.change_size else 0)
 
 
 def _size(name: str, change: Array, unmerged: Array, least: float) -> Finding:
@@ -112,22 +122,27 @@ def as_stored(pair: Pair, prompts: Tokens, answers: dict[str, Tokens]) -> dict[s
     """
     pair.unload()
     arrays: dict[str, Array] = {}
-    for c in CHECKPOINTS:
+    for checkpoint in CHECKPOINTS:
         release()
-        arrays |= _merged_cells(pair, c, prompts, answers)
+        arrays |= _merged_cells(pair, checkpoint, prompts, answers)
     release()
     return arrays
 
 
-def _merged_cells(pair: Pair, c: str, prompts: Tokens, answers: dict[str, Tokens]) -> dict[str, Array]:
-    model = pair.load(c, merged=True)
-    cells = {f"answer_{c}" if text == c else f"answer_{c}_on_{text}_text": text for text in CHECKPOINTS}
+def _merged_cells(
+    pair: Pair, checkpoint: str, prompts: Tokens, answers: dict[str, Tokens]
+) -> dict[str, Array]:
+    model = pair.load(checkpoint, merged=True)
+    cells = {
+        f"answer_{checkpoint}" if text == checkpoint else f"answer_{checkpoint}_on_{text}_text": text
+        for text in CHECKPOINTS
+    }
     shape = len(prompts), model.model.config.get_text_config().hidden_size
-    arrays = {name: np.empty(shape, np.float32) for name in (f"context_{c}", *cells)}
+    arrays = {name: np.empty(shape, np.float32) for name in (f"context_{checkpoint}", *cells)}
     for batch in pair.batches(prompts):
         prefix = model.prefill([prompts[i] for i in batch])
         for name, text in cells.items():
             trace = model.replay(prefix, np.arange(len(batch)), [answers[text][i] for i in batch])
             arrays[name][batch], _ = pool(trace.tokens, np.full(len(batch), np.inf))
-            arrays[f"context_{c}"][batch] = trace.context
+            arrays[f"context_{checkpoint}"][batch] = trace.context
     return arrays

@@ -13,12 +13,10 @@ from mapdiff.runtime import hub
 class StoredFiles:
     def __init__(self, plan: Plan, base: Path) -> None:
         assert plan.stored and plan.checkpoints
-        self.settings, self.layer, self.seed, self._base = (
-            plan.stored,
-            plan.checkpoints.layer,
-            plan.seed,
-            base,
-        )
+        self.settings = plan.stored
+        self.layer = plan.checkpoints.layer
+        self.seed = plan.seed
+        self._base = base
         self.local = hub.local_folder(plan.stored.source, base)
 
     @cached_property
@@ -29,11 +27,12 @@ class StoredFiles:
     @cached_property
     def corpus(self) -> Corpus:
         """The stored prompts. Their text stays in memory: the run and its seals hold only its hashes."""
-        source, name = self.settings.source, self.settings.prompts.path
+        source = self.settings.source
+        name = self.settings.prompts.path
         path = hub.fetch_files(source, [name], self._base) / name
         try:
-            if (found := file_sha256(path)) != (pinned := source.sha256.get(name, found)):
-                raise Unfit(f"its SHA-256 is {found}, and the plan pins {pinned}")
+            if (actual := file_sha256(path)) != (pinned := source.sha256.get(name, actual)):
+                raise Unfit(f"its SHA-256 is {actual}, and the plan pins {pinned}")
             return read_corpus(path)
         except Unfit as fault:
             raise Refusal(
