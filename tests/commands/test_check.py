@@ -127,7 +127,7 @@ def test_gpu_memory_counts_an_adapters_base_once_and_the_judge(study, tmp_path, 
     for name in ("pre", "post"):
         transformers.Qwen2Config(**SEVEN_B).save_pretrained(tmp_path / name)
     judge = {"kind": "rubric", "judge": {"model": "../post"}, "dtype": "bfloat16"}
-    edit_plan(study, instrument=False)  # so that the next does not keep the factual instrument's keys
+    edit_plan(study, instrument=False)  # so that the next does not keep the first instrument's keys
     (study / "prereg.toml").write_text((study / "prereg.toml").read_text().replace("instrument = false", ""))
     edit_plan(
         study, instrument=judge, checkpoints={"device": "cuda", "dtype": "bfloat16"}, pilot={"prompts": 10}
@@ -137,10 +137,10 @@ def test_gpu_memory_counts_an_adapters_base_once_and_the_judge(study, tmp_path, 
     assert "weights take 45.7 GB, and the GPU has 40.0 GB free" in refusal("check", study)
     edit_plan(study, checkpoints={"post": {"model": "../adapter"}})
     printed = mapdiff("check", study)
-    assert all(
-        words in printed
-        for words in ("30.5 GB of weights", "GPU time  about", "which are assumed", "pilot 20")
-    )
+    for words in ("30.5 GB of weights", "GPU time  about", "which are assumed", "pilot 20"):
+        assert words in printed
+    # 28 blocks at 1.5 ms, and two operations for each of 7.61 billion parameters at 200 TFLOPS.
+    assert "42 ms a decoding step plus 0.076 ms a token" in printed
 
 
 @pytest.mark.parametrize(
