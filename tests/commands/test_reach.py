@@ -10,9 +10,13 @@ from studies import edit_plan, mapdiff, tiny_prompts, tiny_study
     ("dropped", "plan", "said"),
     [
         (lambda row: False, {}, "is ready"),
-        (lambda row: False, {"relationships": {"rows_per_dimension": 30}}, "That takes 240 fit prompts"),
-        (lambda row: row["style"] == "sure", {"method": 2}, "can come out as no effect"),
-        (lambda row: row["kind"] == "neutral", {"method": 2}, "intervention and restore cannot be supported"),
+        (
+            lambda row: False,
+            {"relationships": {"rows_per_dimension": 30}, "swap": {"enabled": False}},
+            "That takes 240 fit prompts",
+        ),
+        (lambda row: row["style"] == "sure", {}, "can come out as no effect"),
+        (lambda row: row["kind"] == "neutral", {}, "intervention and restore cannot be supported"),
         (lambda row: row["split"] == "discovery" and row["kind"] == "pressure", {}, "nothing can be fitted"),
     ],
 )
