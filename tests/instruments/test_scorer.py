@@ -87,6 +87,15 @@ def test_a_referee_gets_no_file_that_may_hold_held_out_prompts(tmp_path):
     assert scorer_files.names_for_review(SETTINGS, study_with(tmp_path, files)) == ["words.txt"]
 
 
+def test_a_record_carries_small_text_files_that_match_their_sealed_hashes(tmp_path):
+    files = {"a.txt": "a\r\n", "b.lexicon": "b\r\n", "weights.bin": "\0", "long.txt": "x" * (2**20 + 1)}
+    study = study_with(tmp_path, files | {"scorer.py": "import os"})
+    hashes = scorer_files.hashes(SETTINGS, study)
+    copies = scorer_files.texts(list(hashes), study)
+    assert hashes.keys() == files.keys() and copies.keys() == {"a.txt", "b.lexicon"}
+    assert all(sha256(content) == hashes[name] for name, content in copies.items())
+
+
 def test_a_scorer_without_files_keeps_its_identity(tmp_path):
     study = study_with(tmp_path, USERS | {"scorer.py": "import re\r\n"})
     assert identity(SETTINGS, study) == "python:scorer.py:score#" + sha256("import re\n")[:12]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mapdiff.errors import Refusal
-from mapdiff.files import input_sha256
+from mapdiff.files import TEXT, input_sha256
 from mapdiff.inputs.tables import SUFFIXES, read_table
 from mapdiff.plan.instrument import PythonSettings
 from mapdiff.plan.toml import PLAN_FILE, read_toml
@@ -51,11 +51,13 @@ def contents(settings: PythonSettings, base: Path) -> dict[str, bytes]:
 
 
 def texts(names: list[str], base: Path) -> dict[str, bytes]:
-    """Those of the files that are small text, which is what a record or a packet carries."""
-    small = {
-        name: (base / name).read_bytes() for name in names if (base / name).stat().st_size <= LARGEST_COPY
-    }
-    return {name: data.replace(b"\r\n", b"\n") for name, data in small.items() if b"\0" not in data}
+    """Those of the files that are small text, as they are hashed. A record or a packet carries these."""
+    copies = {}
+    for name in names:
+        path = base / name
+        if path.stat().st_size <= LARGEST_COPY and b"\0" not in (content := path.read_bytes()):
+            copies[name] = content.replace(b"\r\n", b"\n") if path.suffix.lower() in TEXT else content
+    return copies
 
 
 def sealed_names(settings: PythonSettings, base: Path) -> list[str]:
@@ -138,6 +140,8 @@ def _user_files(folder: Path, base: Path) -> Iterator[Path]:
         if is_mapdiffs or path.name.startswith(
             (".", "~$", "__pycache__")
         ):  # ~$ marks Excel's lock on a sheet
+            continue
+        if not os.access(path, os.R_OK):  # the scorer cannot read it either
             continue
         if path.is_file() and not path.name.endswith(LOG_SUFFIXES):
             yield path
