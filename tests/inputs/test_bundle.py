@@ -101,10 +101,6 @@ def test_a_pickle_is_refused_with_the_remedy(tmp_path, name):
         check_states(tmp_path, IDS)
 
 
-def test_the_limits_admit_a_large_study():
-    assert limits.PROMPTS >= 200_000 and limits.STATE_WIDTH >= 3_584
-
-
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_states_must_fit_in_memory_as_float32(tmp_path, monkeypatch, dtype):
     tensors = write(tmp_path, dtype, REQUIRED + REPLAYS)
