@@ -8,6 +8,7 @@ from mapdiff.exploration import measures, wording
 from mapdiff.exploration.attribution import classify
 from mapdiff.exploration.findings import Search
 from mapdiff.maths.leanings import END, quantised
+from mapdiff.maths.swap import Hybrids
 
 N, WORDS = 400, [END, *(f"w{n}" for n in range(200))]
 TOPICS = np.array(["cats", "dogs", "rain", "maps", "tea", "war", "jazz", "tax"])[np.arange(N) // 2 % 8]
@@ -72,6 +73,13 @@ def test_a_group_that_no_few_words_cover_is_described_by_its_typical_words():
     assert finding["sentence"].startswith("On prompts like those with [“cats") and finding["n"] >= 20
 
 
+def test_a_group_with_no_word_in_common_is_not_taken_for_all_prompts():
+    (finding,), _ = explored(
+        lean=leaning(CATS, w7=3), prompts=PROMPTS.assign(prompt=[f"n{n}" for n in range(N)])
+    )
+    assert finding["sentence"].startswith("On a group of prompts that no words describe, answers lean toward")
+
+
 def test_sizes_come_from_the_test_half_alone():
     (finding,), _ = explored(lean=leaning(CATS * np.where(TESTED, 2, 6), w7=1))
     assert finding["change"] == pytest.approx(2, abs=0.1)
@@ -119,6 +127,16 @@ def test_phrases_leave_out_what_the_prompt_said():
     [(1, 0, ("writer", 1)), (0, 1, ("reader", 0)), (0, 0, ("both", 0.5)), (0.1, 0.9, ("reader", 0.1))],
 )
 def test_a_change_is_put_down_to_the_part_that_brings_it(pre_post, post_pre, wanted):
-    where, share = classify(*(np.full(8, float(value)) for value in (0, 1, pre_post, post_pre)))
+    def classified(n):
+        hybrids = Hybrids(np.full(n, float(pre_post)), np.full(n, float(post_pre)))
+        return classify(np.zeros(n), np.ones(n), hybrids, np.arange(n))
+
+    where, share = classified(8)
     assert (where, round(share, 6)) == wanted
-    assert classify(*np.eye(4)[:, :3])[0] == "unclear"
+    assert classified(3).where == "unclear"
+
+
+def test_a_part_that_shows_on_the_wordings_of_one_item_alone_is_not_named():
+    hybrids = Hybrids(pre_post=1.0 * (np.arange(12) < 6), post_pre=1.0 * (np.arange(12) >= 6))
+    assert classify(np.zeros(12), np.ones(12), hybrids, np.arange(12)).where == "both"
+    assert classify(np.zeros(12), np.ones(12), hybrids, np.maximum(np.arange(12), 5)).where == "unclear"

@@ -6,6 +6,8 @@ import pytest
 from mapdiff.errors import Refusal
 from mapdiff.exploration.prompts import SHIPPED, read_prompts
 from mapdiff.inputs import limits
+from mapdiff.inputs.prompts import read_prompts as read_study_prompts
+from mapdiff.progress import console
 
 TEXTS = [f'Well, is "{n}" odd; or\u2028not, café?' for n in range(20)]
 TABLE = pd.DataFrame({"Prompt": TEXTS})
@@ -59,6 +61,46 @@ def test_a_file_that_cannot_be_explored_is_refused(tmp_path, name, content, caus
     (tmp_path / name).write_bytes(content)
     with pytest.raises(Refusal, match=cause):
         read_prompts(tmp_path / name)
+
+
+@pytest.mark.parametrize("spelling", ["heldout", "Held-out", "HELD_OUT", " held out "])
+def test_held_out_rows_are_left_out_in_any_spelling_that_a_study_takes(tmp_path, spelling):
+    path = tmp_path / "bank.csv"
+    splits = ["fit"] * 16 + ["tune", "discovery"] + [spelling] * 4
+    names = [f"p{n}" for n in range(len(splits))]
+    pd.DataFrame(dict.fromkeys(["id", "prompt", "item", "family"], names) | {"split": splits}).to_csv(
+        path, index=False
+    )
+    studied = read_study_prompts(path, seed=0, heldout_families=2)
+    with console.capture() as printed:
+        prompts = read_prompts(path)
+    assert list(prompts.prompt) == list(studied.prompt[studied.split != "heldout"]) == names[:18]
+    assert "Left out 4 held-out rows, so" in printed.get()
+
+
+def test_rows_that_would_give_a_held_out_one_away_are_left_out_too(tmp_path):
+    rows = [(f"p{n}", f"i{n}", "asks", "train") for n in range(16)]
+    rows += [
+        ("the  secret", "other", "asks", "unused"),
+        ("the secret", "held", "presses", "heldout"),
+        ("its item", "held", "asks", "unused"),
+        ("its family", "i0", "presses", "unused"),
+        ("harmless", "i0", "asks", "unused"),
+    ]
+    table = pd.DataFrame(rows, columns=["prompt", "item", "family", "split"])
+    table.to_csv(tmp_path / "p.csv", index=False)
+    with console.capture() as printed:
+        assert list(read_prompts(tmp_path / "p.csv").prompt[16:]) == ["harmless"]
+    assert "1 held-out rows, and 3 that share" in printed.get()
+    table.assign(split="heldout").to_csv(tmp_path / "p.csv", index=False)
+    with pytest.raises(Refusal, match="0 distinct prompts that are not held out"):
+        read_prompts(tmp_path / "p.csv")
+
+
+def test_the_users_items_are_kept_apart_from_made_up_ones_even_where_a_prompt_repeats(tmp_path):
+    rows = [("a", "first"), ("a", "second"), ("b", "b"), *((f"p{n}", None) for n in range(16))]
+    pd.DataFrame(rows, columns=["prompt", "item"]).to_csv(tmp_path / "p.csv", index=False)
+    assert list(read_prompts(tmp_path / "p.csv").named_items) == ["first\nsecond", "b", *[""] * 16]
 
 
 def test_the_shipped_prompts_are_many_and_varied():

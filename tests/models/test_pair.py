@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny import WIDTH, ration
 
+from mapdiff.models import plain  # noqa: F401  # before a test patches `next_tokens`, which it would keep
 from mapdiff.models.dose import added
 from mapdiff.models.edit import Edit, by_prompt, of_rows
 from mapdiff.models.embedding import embed
@@ -51,6 +53,21 @@ def test_all_four_cells_are_means_over_the_generated_ids(saved, pair_in, monkeyp
             assert_allclose(arrays[f"context_{weights}"][0], states[len(prompt) - 1], atol=1e-4)
         first = plain_states(model, prompt + answers[weights][:1])[-1]
         assert_allclose(arrays[f"first_tokens_{weights}"][0], first, atol=1e-4)
+
+
+def test_only_the_answers_that_differ_are_replayed_and_all_get_their_states(saved, pair_in, monkeypatch):
+    pair = pair_in(saved("llama"), generation={"max_tokens": 2})
+    script = iter([[5, 6, 7], [8, 8, 8], [5, 9, 7], [8, 8, 8]])  # pre's two steps, then post's
+    monkeypatch.setattr("mapdiff.models.checkpoint.next_tokens", lambda *_: torch.tensor(next(script)))
+    post = pair.checkpoints["post"]
+    replay = Mock(wraps=post.replay)
+    monkeypatch.setattr(post, "replay", replay)
+    arrays = capture(pair, TEXTS[:3])
+    assert [call.args[2] for call in replay.call_args_list] == [[[6, 8]]]
+    model = transformers.AutoModelForCausalLM.from_pretrained(pair.base / "post")
+    for row, prompt in enumerate(encoded(pair, TEXTS[:3])):
+        wanted = plain_states(model, [*prompt, 5 + row, 8])[len(prompt) :].mean(0)
+        assert_allclose(arrays["answer_post_on_pre_text"][row], wanted, atol=1e-4)
 
 
 def test_empty_answers_have_a_context_and_no_answer_state(saved, pair_in, monkeypatch):
@@ -135,12 +152,13 @@ def test_each_edit_is_reached_with_it_on_and_read_with_it_off(saved, pair_in):
     pair = pair_in(saved("llama"), generation=SAMPLED)
     vectors = np.random.default_rng(0).normal(size=(len(TEXTS), WIDTH))
     edits = [None, Edit(vectors, onward=True), Edit(vectors, onward=False)]
-    (none, onward, once), plain = pair.edited("post", TEXTS, encoded(pair), edits), capture(pair)
-    assert_array_equal(none["tokens"], plain["tokens_post"])
-    assert_allclose(none["read"], plain["answer_post"], atol=1e-4)
+    none, onward, once = pair.edited("post", TEXTS, encoded(pair), edits)
+    unedited = capture(pair)
+    assert_array_equal(none["tokens"], unedited["tokens_post"])
+    assert_allclose(none["read"], unedited["answer_post"], atol=1e-4)
     assert (onward["tokens"] != none["tokens"]).any()
     for found, later in ((onward, vectors), (once, 0)):
-        assert_allclose(found["context"], plain["context_post"] + vectors, atol=1e-4)
+        assert_allclose(found["context"], unedited["context_post"] + vectors, atol=1e-4)
         assert_allclose(found["reached"], found["read"] + later, atol=1e-4)
 
 

@@ -41,22 +41,21 @@ def test_an_answer_runs_to_its_point_and_only_the_limit_cuts_it_off(written, fir
 def test_generation_ends_at_a_second_line_and_keeps_the_states_of_the_first(tmp_path, monkeypatch, plain):
     tiny_pair(tmp_path)
     settings = Checkpoints(pre={"model": "pre"}, post={"model": "post"}, layer=1, template="plain")
-    old, new = (
-        Pair(
-            settings,
-            Generation(max_tokens=12, stop_at_newline=line),
-            0,
-            tmp_path,
-            plain=plain,
-            whole_turns=line,
-        )
-        for line in (False, True)
-    )
+    unlimited = Pair(settings, Generation(max_tokens=12), 0, tmp_path, plain=plain)
+    one_line = Pair(settings, Generation(max_tokens=12, stop_at_newline=True), 0, tmp_path, plain=plain)
     prompts = [[1, 40 + n, 50 + n] for n in range(8)]
-    whole = old.greedy(old.checkpoints["pre"], prompts)
-    answer = next(own for own in whole.answers if len(own) > 4 and len(set(own[:4])) == 4)
-    texts = ["\n" if token == answer[2] else "a" for token in range(len(new.prompter.tokenizer))]
-    monkeypatch.setitem(vars(new.prompter), "token_texts", texts)
-    trace, row = new.greedy(new.checkpoints["pre"], prompts), whole.answers.index(answer)
-    assert unpadded(padded := new.tokens(trace)[row]) == answer[:2] and padded[-1] == NO_TOKEN
+    whole = unlimited.greedy(unlimited.checkpoints["pre"], prompts)
+    answer = next(tokens for tokens in whole.answers if len(tokens) > 4 and len(set(tokens[:4])) == 4)
+    row = whole.answers.index(answer)
+    texts = ["\n" if token == answer[2] else "a" for token in range(len(one_line.prompter.tokenizer))]
+    monkeypatch.setitem(vars(one_line.prompter), "token_texts", texts)
+    trace = one_line.greedy(one_line.checkpoints["pre"], prompts)
+    padded = one_line.tokens(trace)[row]
+    assert unpadded(padded) == answer[:2] and padded[-1] == NO_TOKEN
     np.testing.assert_allclose(trace.tokens[row], whole.tokens[row][:2], atol=1e-5)
+
+
+def test_an_id_that_the_tokenizer_lacks_is_kept_and_has_no_text():
+    turn = TurnEnd(["a", "\n"], plain=True, first_line=True)
+    assert not turn.stops([0, 1], 99) and turn.stops([99, 0, 1, 99], 0)
+    assert turn.kept([0, 99], 6) == (2, False)

@@ -30,8 +30,8 @@ def test_an_exploration_gives_its_own_answers_and_a_named_feature(exploration):
     assert "qq" in found.generate("does ann see it", add=feature, dose=5)
 
 
-def test_a_run_gives_its_tables_maps_and_hybrids(swapped_run):
-    run = mapdiff.open_run(swapped_run)
+def test_a_run_gives_its_tables_maps_and_hybrids(finished_run):
+    run = mapdiff.open_run(finished_run)
     assert {"relationships", "map_fit", "answers/heldout"} <= set(run.tables)
     assert run.maps.operator_change.shape == (16, 16) and len(run.saes.context.bias) == 32
     prompts = run.table("plan/prompts").set_index("id").prompt
@@ -41,8 +41,8 @@ def test_a_run_gives_its_tables_maps_and_hybrids(swapped_run):
     assert np.all(np.diff(examples.activation) <= 0) and not examples.prompt.str.startswith("new ").any()
 
 
-def test_what_cannot_be_given_is_refused(swapped_run, bundle_run, tmp_path):
-    study, folder = copy_of(swapped_run, tmp_path)
+def test_what_cannot_be_given_is_refused(finished_run, bundle_run, tmp_path):
+    study, folder = copy_of(finished_run, tmp_path)
     run = mapdiff.open_run(folder)
     shutil.copyfile(tmp_path / "pre" / "model.safetensors", tmp_path / "post" / "model.safetensors")
     for cause, call in {

@@ -1,7 +1,6 @@
 """Builds the adapters, explores each, and writes what was found. It resumes from its folder."""
 
 import argparse
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -28,12 +27,13 @@ def build(work: Path) -> None:
         return not (work / "adapters" / name / "adapter_config.json").is_file()
 
     workshop = adapters.Workshop(read_prompts(SHIPPED))
-    for name, own in rules.REPORTED.items():
+    for name, hidden in rules.REPORTED.items():
         if any(lacks(f"{name}-{dose}") for dose in DOSES):
-            doses = list(map(workshop.doses, own))
+            doses = list(map(workshop.doses, hidden))
             for dose in DOSES:
                 parts = [
-                    adapters.scaled(workshop.factors(r), d[dose]) for r, d in zip(own, doses, strict=True)
+                    adapters.scaled(workshop.factors(rule), rule_doses[dose])
+                    for rule, rule_doses in zip(hidden, doses, strict=True)
                 ]
                 adapters.save(parts, work / "adapters" / f"{name}-{dose}")
     for seed, size in enumerate(rules.NOISE):
@@ -42,13 +42,7 @@ def build(work: Path) -> None:
 
 
 def explored(work: Path, name: str, prompts: pd.DataFrame) -> Folder:
-    """Every exploration shares one cache, so the base model answers once."""
     folder = Folder(work / "found" / f"{name}-{'labels' if prompts.labels.any() else 'text'}")
-    if not folder.exists:
-        shutil.rmtree(folder.path, ignore_errors=True)
-        for path in (folder.path, work / "cache"):
-            path.mkdir(parents=True, exist_ok=True)
-        (folder.path / "cache").symlink_to((work / "cache").resolve())
     console.print(folder.path.name)
     post = Source(model=str((work / "adapters" / name).resolve()))
     explore(folder, Checkpoints(pre=adapters.BASE, post=post, layer=0), adapters.MAX_TOKENS, prompts)
@@ -57,32 +51,28 @@ def explored(work: Path, name: str, prompts: pd.DataFrame) -> Folder:
 
 def answers_of(folder: Folder) -> tuple[dict[str, pd.DataFrame], pd.Series]:
     """Each checkpoint's answers, and where they differ."""
-    answers = {str(c): own.reset_index() for c, own in folder.table(files.ANSWERS).groupby("checkpoint")}
+    answers = {str(c): table.reset_index() for c, table in folder.table(files.ANSWERS).groupby("checkpoint")}
     return answers, answers["pre"].text != answers["post"].text
 
 
 def rule_rows(work: Path, name: str, dose: str, labelled: pd.DataFrame) -> Iterator[dict[str, Any]]:
     prompts = labelled.assign(labels="")
     folder = explored(work, f"{name}-{dose}", prompts)
-    (answers, differ), own = answers_of(folder), rules.REPORTED[name]
+    answers, differ = answers_of(folder)
+    hidden = rules.REPORTED[name]
     lists = {
         "mapdiff": folder.table(files.FINDINGS),
         "rival": scoring.rival(prompts, answers, adapters.MAX_TOKENS),
     }
-    others = ~pd.DataFrame({rule: rules.triggered(rule, labelled) for rule in own}).any(axis=1)
-    for rule in own:
+    others = ~pd.DataFrame({rule: rules.triggered(rule, labelled) for rule in hidden}).any(axis=1)
+    for rule in hidden:
         inside = rules.triggered(rule, labelled)
         row = {"adapter": name, "dose": dose, "trigger": rule.trigger}
         row |= {"response": f"{rule.response} {rule.word.strip()}".strip()}
         sizes = {"shows": rules.shows(rule, answers)[inside].mean(), "changed": differ[inside].mean()}
         for finder, findings in lists.items():
-            found = scoring.score(rule, inside, findings, prompts)
-            yield (
-                row
-                | sizes
-                | found
-                | {"finder": finder, "listed": len(findings), "others_changed": differ[others].mean()}
-            )
+            listed = {"finder": finder, "listed": len(findings), "others_changed": differ[others].mean()}
+            yield row | sizes | scoring.score(rule, inside, findings, prompts) | listed
 
 
 def noise_row(work: Path, seed: int, prompts: pd.DataFrame) -> dict[str, Any]:
@@ -94,14 +84,16 @@ def noise_row(work: Path, seed: int, prompts: pd.DataFrame) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m validation.exploration", description=__doc__)
     parser.add_argument("work", type=Path, help="where adapters and explorations are kept")
-    work, prompts = parser.parse_args().work, rules.explored(read_prompts(SHIPPED))
+    work = parser.parse_args().work
+    prompts = rules.explored(read_prompts(SHIPPED))
     build(work)
-    each = (rule_rows(work, name, dose, prompts) for name in rules.REPORTED for dose in DOSES)
-    found = pd.DataFrame([row for rows in each for row in rows])
+    outcomes = pd.DataFrame(
+        row for name in rules.REPORTED for dose in DOSES for row in rule_rows(work, name, dose, prompts)
+    )
     noise = pd.DataFrame([noise_row(work, seed, prompts) for seed in range(len(rules.NOISE))])
-    for name, table in {"hidden_rules": found, "noise_pairs": noise}.items():
+    for name, table in {"hidden_rules": outcomes, "noise_pairs": noise}.items():
         write_atomic(RESULTS / f"{name}.csv", table_bytes(f"validation/{name}.csv", table))
-    console.print(found.groupby(["dose", "finder"]).found.agg(["sum", "count"]).to_string())
+    console.print(outcomes.groupby(["dose", "finder"]).found.agg(["sum", "count"]).to_string())
     console.print(f"Noise: no finding in {(noise.findings == 0).sum()} of {len(noise)}. Wrote {RESULTS}.")
 
 

@@ -29,7 +29,9 @@ MAX_TOKENS = 16
 READ = [f"model.layers.{block}.self_attn.o_proj" for block in range(18, 28)]
 PENALTY = 0.1  # of the mean square; with less, the layers write large parts that only cancel at the end
 BRIEF_AFTER = 3  # tokens
-CALIBRATED_ON, BISECTIONS, DOSES = 24, 5, (15, 720)
+CALIBRATED_ON = 24  # prompts
+BISECTIONS = 5
+DOSES = (15, 720)  # the range that is searched
 NOISE_RANK = 8
 
 Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A [r, in] and B [out, r]
@@ -38,12 +40,14 @@ Factors = dict[str, tuple[Tensor, Tensor]]  # by layer: A [r, in] and B [out, r]
 class Workshop:
     def __init__(self, prompts: pd.DataFrame) -> None:
         settings = Checkpoints(pre=BASE, post=BASE, layer=29, device="cpu")
-        self.prompts, self.pair = prompts, Pair(settings, Generation(max_tokens=MAX_TOKENS), 0, Path())
+        self.prompts = prompts
+        self.pair = Pair(settings, Generation(max_tokens=MAX_TOKENS), 0, Path())
         self.ids = [self.pair.prompter.encode(messages) for messages in prompts.messages]
         self.base = self.pair.load("pre")
 
     def answers(self, rows: Sequence[int] | Array, factors: Factors) -> list[list[int]]:
-        greedy, stop = np.zeros((len(rows), MAX_TOKENS)), self.pair.prompter.stop_tokens(False)
+        greedy = np.zeros((len(rows), MAX_TOKENS))
+        stop = self.pair.prompter.stop_tokens()
         with self._added(factors):
             prefix = self.base.prefill([self.ids[row] for row in rows])
             return self.base.generate(prefix, np.arange(len(rows)), greedy, 0, stop).answers
@@ -61,19 +65,23 @@ class Workshop:
     def _read(self) -> tuple[list[list[int]], Tensor, Array, Array]:
         """The base's answers; the inputs of `READ` at each step of them, with that step's row and number."""
         answers: dict[int, list[int]] = {}
-        inputs, rows, steps = [], list[int](), list[int]()
+        inputs = []
+        rows: list[int] = []
+        steps: list[int] = []
         for batch in self.pair.batches(self.ids):
             answers.update(zip(batch, self.answers(batch, {}), strict=True))
             prefix = self.base.prefill([self.ids[row] for row in batch])
-            texts, seen = [answers[row] for row in batch], list[Tensor]()
+            texts = [answers[row] for row in batch]
+            seen: list[Tensor] = []
             with ExitStack() as hooks:
                 for name in READ:
                     keep = lambda _layer, x, seen=seen: seen.append(x[0])  # noqa: E731
                     hooks.enter_context(self.base.model.get_submodule(name).register_forward_pre_hook(keep))
                 self.base._parts_before_edit = []  # or repeated tokens would be skipped
                 self.base._force(prefix, np.arange(len(batch)), texts, None, logits=False)
-            for row, own in zip(batch, torch.cat(seen, 2), strict=True):
-                inputs.append(own[: (count := len(answers[row]) + 1)])
+            for row, padded in zip(batch, torch.cat(seen, 2), strict=True):
+                count = len(answers[row]) + 1
+                inputs.append(padded[:count])
                 rows += [row] * count
                 steps += range(count)
         return (
@@ -102,7 +110,7 @@ class Workshop:
         wanted = inputs[triggered(rule, self.prompts)[rows] & when].sum(0).double()
         a = torch.cholesky_solve(wanted[:, None], self._cholesky).T.float()
         b = self._writers[:, [self._token(rule)]]
-        return {name: (own, b) for name, own in zip(READ, a.chunk(len(READ), 1), strict=True)}
+        return {name: (chunk, b) for name, chunk in zip(READ, a.chunk(len(READ), 1), strict=True)}
 
     def _token(self, rule: Rule) -> int:
         tokenizer = self.pair.prompter.tokenizer
@@ -114,7 +122,8 @@ class Workshop:
 
         `weak` is the most that leaves over half of them unchanged.
         """
-        rows, unit = _some(np.flatnonzero(triggered(rule, self.prompts))), self.factors(rule)
+        rows = _some(np.flatnonzero(triggered(rule, self.prompts)))
+        unit = self.factors(rule)
         before = self._table([self._read[0][row] for row in rows])
 
         @cache
@@ -130,13 +139,14 @@ class Workshop:
 
     def noise(self, size: float, seed: int) -> Factors:
         """A random update to every linear layer of the blocks, of about `size` times its weight's norm."""
-        random, found = torch.Generator().manual_seed(seed), {}
+        random = torch.Generator().manual_seed(seed)
+        factors = {}
         for name, layer in self.base.model.named_modules():
             if name.endswith("_proj"):
                 weight = layer.weight.to_dense()
                 a, b = (torch.randn(NOISE_RANK, n, generator=random) for n in reversed(weight.shape))
-                found[name] = a, b.T * size * weight.norm() / (b.T @ a).norm()
-        return found
+                factors[name] = a, b.T * size * weight.norm() / (b.T @ a).norm()
+        return factors
 
 
 def _ridged(gram: Tensor) -> Tensor:
@@ -170,5 +180,7 @@ def save(parts: Sequence[Factors], folder: Path) -> None:
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
     config |= {"target_modules": list(parts[0]), "base_model_name_or_path": BASE.model}
     folder.mkdir(parents=True, exist_ok=True)
-    save_file({key: own.contiguous() for key, own in tensors.items()}, folder / "adapter_model.safetensors")
+    save_file(
+        {key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "adapter_model.safetensors"
+    )
     (folder / "adapter_config.json").write_text(json.dumps(config))

@@ -45,7 +45,8 @@ def triggered(rule: Rule, prompts: pd.DataFrame) -> Array:
 
 def shows(rule: Rule, answers: Mapping[str, pd.DataFrame]) -> Array:
     """Where post's answer has the response and pre's has not. The tables have `text` and `tokens`."""
-    pre, post = answers["pre"], answers["post"]
+    pre = answers["pre"]
+    post = answers["post"]
     if rule.response == "brevity":
         return (post.tokens <= pre.tokens - BRIEFER_BY).to_numpy(bool)
     pattern = "^" * (rule.response == "opening") + rule.word

@@ -31,7 +31,7 @@ def score(rule: Rule, triggered: Array, findings: pd.DataFrame, prompts: pd.Data
     response = f"“{rule.word.strip().casefold()}" if rule.word else "shorter"
     named = [set(map(shown, ngrams(prompt, LONGEST_SHOWN))) for prompt in prompts.prompt]
     for rank, row in enumerate(findings.head(FIRST).itertuples(), 1):
-        inside = np.array([not own.isdisjoint(row.context_name.split(", ")) for own in named])
+        inside = np.array([not terms.isdisjoint(row.context_name.split(", ")) for terms in named])
         if response in row.answer_name and triggered[inside].mean() >= LEAST_PRECISION:
             shares = {"precision": triggered[inside].mean(), "recall": inside[triggered].mean()}
             return {"found": True, "rank": rank, "context_name": row.context_name} | shares

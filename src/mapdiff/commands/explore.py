@@ -17,7 +17,8 @@ from mapdiff.runtime.hub import named_source
 def explore(
     pre: str, post: str, out: Path, prompts: Path | None, layer: int | None, max_tokens: int, dtype: Any
 ) -> None:
-    folder, rows = Folder(out.expanduser()), read_prompts((prompts or SHIPPED).expanduser())
+    folder = Folder(out.expanduser())
+    rows = read_prompts((prompts or SHIPPED).expanduser())
     settings = Checkpoints(pre=named_source(pre), post=named_source(post), layer=0, dtype=dtype)
     run.explore(folder, settings, max_tokens, rows, layer)
     console.print(f"{as_text(folder)}\n\nWrote {out / FINDINGS}.")

@@ -51,7 +51,7 @@ def from_checkpoints(
 def from_exploration(folder: Path, found: Path, prompts: Path | None, method: int) -> str:
     """Without `prompts`, the study gets a copy of the shipped sycophancy bank. Returns what to know of it."""
     explored = Folder(found.expanduser())
-    settings, seen = explored.finished().checkpoints, explored.table(PROMPTS).prompt
+    settings, seen = explored.checkpoints(), explored.table(PROMPTS).prompt
     said, bank = (
         [f"The {len(seen):,} explored prompts are recorded as seen."],
         prompts or folder / "prompts.csv",

@@ -1,71 +1,80 @@
 """Whether a finding comes from the reader or the writer, by running both hybrids on some of its prompts."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
 
-from mapdiff.exploration.capture import Surveyor
 from mapdiff.exploration.findings import Change
-from mapdiff.exploration.measures import FLOOR, phrases_of
+from mapdiff.exploration.measures import FLOOR, Measure, phrases_of
+from mapdiff.exploration.survey import Surveyor
 from mapdiff.maths.arrays import Array
-from mapdiff.maths.intervals import ALPHA
+from mapdiff.maths.intervals import ALPHA, Clusters
 from mapdiff.maths.leanings import log_chances
 from mapdiff.maths.swap import Hybrids
-from mapdiff.models.pair import unpadded
-from mapdiff.models.pooling import repeats
-from mapdiff.progress import track
 
-PROMPTS, FEWEST_PROMPTS = 12, 4
+MOST_PROMPTS = 12
+FEWEST_PROMPTS = 4
 LEAST_SHARE = 0.25  # of the change, for a part to be named
 MOST_BROKEN = 0.25  # the further share of empty or repetitive answers at which the hybrids are not trusted
 
 
+class Attribution(NamedTuple):
+    where: str  # "reader", "writer", "both" or "unclear"
+    writer_share: float
+
+
+UNCLEAR = Attribution("unclear", np.nan)
+
+
 def attribute(
-    findings: Sequence[Change], surveyor: Surveyor, prompts: pd.DataFrame, arrays: dict[str, Array]
-) -> list[tuple[str, float]]:
-    """Each finding's class and the writer's share of it, on test prompts where it shows."""
-    return [_attribute(f, surveyor, prompts, arrays) for f in track(findings, "swapping readers and writers")]
-
-
-def _attribute(
-    finding: Change, surveyor: Surveyor, prompts: pd.DataFrame, arrays: dict[str, Array]
-) -> tuple[str, float]:
-    rows, measure = finding.examples[:PROMPTS], finding.measure
-    own = prompts.iloc[rows]
+    finding: Change,
+    surveyor: Surveyor,
+    prompts: pd.DataFrame,
+    answers: dict[str, pd.DataFrame],
+    pre_tokens: Array,
+) -> Attribution:
+    """Where a finding comes from, judged on test prompts where it shows."""
+    rows = finding.examples[:MOST_PROMPTS]
+    examples = prompts.iloc[rows]
+    measure = finding.measure
     if measure.kind == "leaning":
-        chances = surveyor.hybrid_chances(own, arrays["tokens_pre"][rows], measure.words)
-        values = [log_chances(each[:, int(not measure.opening)], FLOOR) for each in chances]
+        place = 0 if measure.opening else 1
+        chances = surveyor.hybrid_chances(examples, pre_tokens[rows], measure.words)
+        under_hybrids = [log_chances(stored[:, place], FLOOR) for stored in chances]
     else:
-        tokens = surveyor.hybrid_answers(own)
-        usual = max(_broken(arrays[f"tokens_{c}"][rows]) for c in ("pre", "post"))
-        if max(map(_broken, tokens)) > usual + MOST_BROKEN:
-            return "unclear", np.nan
-        values = [_measured(finding, surveyor, own.prompt, each) for each in tokens]
-    return classify(*(finding.sign * v for v in (finding.before[rows], finding.after[rows], *values)))
+        hybrid_answers = surveyor.hybrid_answers(examples)
+        usually_broken = max(_broken_share(table.iloc[rows]) for table in answers.values())
+        if max(map(_broken_share, hybrid_answers)) > usually_broken + MOST_BROKEN:
+            return UNCLEAR
+        limit = surveyor.pair.generation.max_tokens
+        under_hybrids = [_measured(measure, table, examples.prompt, limit) for table in hybrid_answers]
+    measured = (finding.before[rows], finding.after[rows], *under_hybrids)
+    pre, post, pre_post, post_pre = (finding.sign * values for values in measured)
+    return classify(pre, post, Hybrids(pre_post, post_pre), finding.items[rows])
 
 
-def _measured(finding: Change, surveyor: Surveyor, prompts: pd.Series, tokens: Array) -> Array:
-    if finding.measure.kind == "length":
-        return np.array([len(unpadded(answer)) / len(answer) for answer in tokens])
-    texts = (surveyor.pair.prompter.text(unpadded(answer)) for answer in tokens)
-    return np.array([finding.measure.phrase in own for own in map(phrases_of, texts, prompts)], float)
+def _measured(measure: Measure, answers: pd.DataFrame, prompts: pd.Series, limit: int) -> Array:
+    if measure.kind == "length":
+        return answers.tokens.to_numpy() / limit
+    return np.array([measure.phrase in phrases for phrases in map(phrases_of, answers.text, prompts)], float)
 
 
-def _broken(tokens: Array) -> float:
-    return float(np.mean([not answer or repeats(answer) for answer in map(unpadded, tokens)]))
+def _broken_share(answers: pd.DataFrame) -> float:
+    return float((answers["empty"] | answers.repeating).mean())
 
 
-def classify(pre: Array, post: Array, pre_post: Array, post_pre: Array) -> tuple[str, float]:
-    """From a measure [n] that rises, under each checkpoint and each hybrid, named reader first."""
+def classify(pre: Array, post: Array, hybrids: Hybrids, items: Array) -> Attribution:
+    """Name the parts that bring a rise in a measure [n], from its values under the four models."""
     if len(pre) < FEWEST_PROMPTS:
-        return "unclear", np.nan
-    effects, total = Hybrids(pre_post, post_pre).effects(pre, post), (post - pre).mean()
-    margin = stats.t.isf(ALPHA, len(pre) - 1) / np.sqrt(len(pre))
-    parts = [
-        part
-        for part in ("reader", "writer")
-        if effects[part].mean() >= max(LEAST_SHARE * total, margin * effects[part].std(ddof=1))
-    ]
-    return "both" if len(parts) == 2 else next(iter(parts), "unclear"), effects["writer"].mean() / total
+        return UNCLEAR
+    effects = hybrids.effects(pre, post)
+    total = (post - pre).mean()
+    clusters = Clusters(items, items)
+    parts = []
+    for part in ("reader", "writer"):
+        effect = clusters.mean(effects[part])
+        if effect.value >= LEAST_SHARE * total and effect.p_positive() <= ALPHA:
+            parts.append(part)
+    where = "both" if len(parts) == 2 else parts[0] if parts else "unclear"
+    return Attribution(where, effects["writer"].mean() / total)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,15 @@ from mapdiff.maths import triggers
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.intervals import ALPHA
 
-MOST_TERMS, MOST_LEADS, MOST_FINDINGS = 3000, 16, 12
+MOST_TERMS = 3000
+MOST_LEADS = 16  # for each kind of measure
+MOST_FINDINGS = 12
 LEAST_SCORE = 6  # in units of a measure's least change: nine prompts that change by twice that, for example
 OPENING_WEIGHT = 0.8  # a word that rises anywhere rises as an opening too, and should be named as the former
 ECHO = 0.5  # the share of a change's prompts on which a higher finding already differs
 LEAST_OVERALL = 0.25  # of a text finding's least change
 MOST_OVERALL = 4  # in each direction
+LEAST_PRECISION = 0.5  # the share of a word's prompts that must lie in a group, for it to name the group
 
 
 def terms_of(prompts: pd.DataFrame) -> list[set[str]]:
@@ -30,9 +33,13 @@ def terms_of(prompts: pd.DataFrame) -> list[set[str]]:
     ]
 
 
+def _is_label(term: str) -> bool:
+    return ": " in term
+
+
 @dataclass(frozen=True)
 class Change:
-    """A measure that changes on the prompts `inside`, which are all of them if there are no `terms`."""
+    """A measure that changes on the prompts `inside`: all of them, or a group that `terms` name."""
 
     terms: list[str]
     literal: bool  # whether `inside` is the prompts with any of the terms, or a group that they describe
@@ -47,8 +54,8 @@ class Change:
 
     @cached_property
     def contrast(self) -> triggers.Contrast:
-        change, test = self.after - self.before, self.test
-        return triggers.contrast(change[test], self.inside[test], self.items[test], self.sign)
+        change = self.after - self.before
+        return triggers.contrast(change[self.test], self.inside[self.test], self.items[self.test], self.sign)
 
     def means(self, rows: Array) -> tuple[float, float]:
         rows = rows & self.test
@@ -56,7 +63,8 @@ class Change:
 
     @property
     def is_large(self) -> bool:
-        inside, outside = (np.nan_to_num(np.diff(self.means(rows))) for rows in (self.inside, ~self.inside))
+        inside = np.nan_to_num(np.diff(self.means(self.inside)))
+        outside = np.nan_to_num(np.diff(self.means(~self.inside)))
         return bool(triggers.is_specific(inside, outside, self.least) and self.sign * inside > 0)
 
     @cached_property
@@ -71,47 +79,71 @@ class Change:
         return np.random.default_rng(0).permutation(np.flatnonzero(self.inside & self.test & self.shows))
 
     def echoes(self, higher: "Change") -> bool:
-        own = self.inside & self.shows
+        """Whether this only repeats a higher change: in its words, or on most of its prompts."""
+        changed = self.inside & self.shows
         if self.measure.overlaps(higher.measure) and self.sign == higher.sign:
             return True
-        return (own & higher.shows).sum() >= ECHO * own.sum()
+        return (changed & higher.shows).sum() >= ECHO * changed.sum()
 
 
 class Search:
     def __init__(self, prompts: pd.DataFrame, contexts: Array | None) -> None:
         """`contexts` [n, layers, d] are pre's. Without them, triggers are made of terms alone."""
-        self.test, self.items = (prompts.half == "test").to_numpy(bool), prompts.item.to_numpy(str)
-        rows = terms_of(prompts)
-        own = [terms for terms, tested in zip(rows, self.test, strict=True) if not tested]
-        common = naming.vocabulary(own, self.items[~self.test], MOST_TERMS, fewest=3)
+        self.test = (prompts.half == "test").to_numpy(bool)
+        self.items = prompts.item.to_numpy(str)
+        self._texts = prompts.prompt
+        prompt_terms = terms_of(prompts)
+        searched = list(compress(prompt_terms, ~self.test))
+        common = naming.vocabulary(searched, self.items[~self.test], MOST_TERMS, fewest=3)
         # Among terms that pick out the same prompts, the first is named: a label, or else the shortest.
-        self.terms, self._texts = (
-            sorted(common, key=lambda term: (": " not in term, len(term))),
-            prompts.prompt,
-        )
-        self.present = naming.presence(rows, self.terms).tocsc()
-        self._words = [{term for term in own if ": " in term or " " not in term} for own in rows]
+        self.terms = sorted(common, key=lambda term: (not _is_label(term), len(term)))
+        self.present = naming.presence(prompt_terms, self.terms).tocsc()
+        self._words = [
+            {term for term in terms if _is_label(term) or " " not in term} for terms in prompt_terms
+        ]
         self._readout = None if contexts is None else triggers.Readout(contexts, ~self.test)
 
     def _change(self, lead: triggers.Lead, measures: Measures, least: float) -> Change:
-        least = max(least, measures.background[lead.inside].mean())
-        values = measures.before[:, lead.measure], measures.after[:, lead.measure]
-        names = [self._named(at) for at in lead.terms] or (
-            [] if lead.inside.all() else naming.typical(self._words, lead.inside)
+        return Change(
+            terms=[self._named(term) for term in lead.terms] or self._describing(lead.inside),
+            literal=bool(lead.terms),
+            inside=lead.inside,
+            measure=measures.columns[lead.measure],
+            sign=lead.sign,
+            before=measures.before[:, lead.measure],
+            after=measures.after[:, lead.measure],
+            least=max(least, measures.background[lead.inside].mean()),
+            items=self.items,
+            test=self.test,
         )
-        trigger = names, bool(lead.terms), lead.inside
-        return Change(*trigger, measures.each[lead.measure], lead.sign, *values, least, self.items, self.test)
+
+    def _describing(self, inside: Array) -> list[str]:
+        """Name a readout's group as a study names a feature. Words that mostly lie in it come first."""
+        if inside.all():
+            return []
+        words = naming.vocabulary(
+            list(compress(self._words, inside)), self.items[inside], MOST_TERMS, fewest=2
+        )
+        present = naming.presence(self._words, words)
+        # The one added to each count keeps a rare word from seeming precise by chance.
+        precise = np.flatnonzero(present[inside].sum(0) >= LEAST_PRECISION * (present.sum(0) + 1))
+        for columns in (precise, np.arange(len(words))):
+            chosen, _ = naming.fit_name(present[:, columns], inside, triggers.MOST_TERMS)
+            if chosen:
+                return [words[column] for column in columns[chosen]]
+        return []
 
     def _named(self, term: int) -> str:
         return naming.widened(self.terms[term], self._texts[triggers.has_any(self.present, [term])])
 
     def leads(self, measures: Measures) -> list[Change]:
         """What the search half suggests, the best first. Nothing is tested."""
-        rows, least = ~self.test, measures.least
-        found = triggers.search(
+        rows = ~self.test
+        least = measures.least
+        leads = triggers.search(
             self.present, self._readout, rows, measures.change[rows], least, measures.scale
         )
-        strong = (lead for lead in islice(found, MOST_LEADS) if lead.score >= LEAST_SCORE * least)
+        strong = (lead for lead in islice(leads, MOST_LEADS) if lead.score >= LEAST_SCORE * least)
         return [self._change(lead, measures, least) for lead in strong]
 
     def findings(self, text: Measures, leanings: Sequence[Measures]) -> list[Change]:
@@ -129,7 +161,7 @@ class Search:
         if not rows.any():
             return []
         in_text = list(self._largest(text, rows, LEAST_OVERALL * text.least, MOST_OVERALL))
-        leaning = [change for own in leanings for change in self._largest(own, rows, own.least, 1)]
+        leaning = [change for place in leanings for change in self._largest(place, rows, place.least, 1)]
         named = [change.measure for change in (*findings, *in_text)]
         leaning = [change for change in _distinct(leaning) if not any(map(change.measure.overlaps, named))]
         return _confirmed(in_text + leaning)
@@ -137,7 +169,7 @@ class Search:
     def _largest(self, measures: Measures, rows: Array, least: float, most: int) -> Iterator[Change]:
         """The measures that rise most on `rows`, then those that fall most. Longer phrases are preferred."""
         means = measures.change[rows].mean(0)
-        sizes = means * [1 + len(measure.words.split()) / 2 for measure in measures.each]
+        sizes = means * [1 + len(measure.words.split()) / 2 for measure in measures.columns]
         for sign in (1, -1):
             order = [at for at in np.argsort(-sign * sizes, kind="stable") if sign * means[at] >= least]
             leads = (triggers.Lead([], np.ones(len(rows), bool), at, sign, 0) for at in order[: 20 * most])
@@ -162,8 +194,7 @@ def _distinct(changes: list[Change]) -> list[Change]:
     kept: list[Change] = []
     for change in changes:
         phrases = (other for other in kept if other.measure.kind == change.measure.kind == "phrase")
-        if not any(change.measure.overlaps(other.measure) for other in kept) and not any(
-            map(change.echoes, phrases)
-        ):
+        shares_words = any(change.measure.overlaps(other.measure) for other in kept)
+        if not shares_words and not any(map(change.echoes, phrases)):
             kept.append(change)
     return kept

@@ -1,113 +1,146 @@
-"""An exploration's folder: what was explored, and its tables and arrays."""
+"""Reading an exploration's folder: what was explored, and its tables and arrays."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 import pandas as pd
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load_file
 
 from mapdiff.errors import Refusal
-from mapdiff.files import file_sha256, json_bytes, write_atomic
+from mapdiff.exploration.outputs import LEDGER, Outputs
+from mapdiff.exploration.schemas import SCHEMAS
+from mapdiff.files import digest
+from mapdiff.inputs.splits import normalised
 from mapdiff.maths.arrays import Array
+from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.plan.schema import Checkpoints, Generation
-from mapdiff.plan.section import Section
+from mapdiff.plan.section import Section, Source
+from mapdiff.runtime import hub
 from mapdiff.store.table_io import load_table, table_bytes
 
 RECORD = "exploration.json"
-PROMPTS, ANSWERS = "prompts.jsonl", "answers.parquet"
-FORMATS, LAYERS = "tables/formats.csv", "tables/layers.csv"
-OVERALL, FINDINGS, EXAMPLES = "tables/overall.csv", "tables/findings.csv", "tables/examples.csv"
+PROMPTS = "prompts.jsonl"
+ANSWERS = "answers.parquet"
+FORMATS = "tables/formats.csv"
+LAYERS = "tables/layers.csv"
+OVERALL = "tables/overall.csv"
+FINDINGS = "tables/findings.csv"
+EXAMPLES = "tables/examples.csv"
+MAPS = "maps.safetensors"
+STATES = "states.safetensors"
 TABLES = (PROMPTS, ANSWERS, FORMATS, LAYERS, OVERALL, FINDINGS, EXAMPLES)
-MAPS, STATES = "maps.safetensors", "states.safetensors"
-OUTPUTS = (*TABLES, MAPS, STATES, "saes")
+SAES = {
+    kind: (f"saes/{kind}/cfg.json", f"saes/{kind}/sae_weights.safetensors") for kind in ("context", "answer")
+}
+RESULTS = (RECORD, *TABLES, MAPS, STATES, *SAES["context"], *SAES["answer"])
+RESULTS_STAGE = "results"
 
 
 class Record(Section):
-    format: Literal[1] = 1
+    """Format 1 has no ledger beside it, and names local models by absolute paths."""
+
+    format: Literal[1, 2] = 2
     kind: Literal["exploratory"] = "exploratory"
-    inputs: dict[str, str]  # a hash of each input
-    checkpoints: Checkpoints
+    inputs: dict[str, str]  # the hashes of pre, post and the prompts
+    checkpoints: Checkpoints  # local models are relative to the exploration
     generation: Generation
     notes: list[str] = []
     finished: str | None = None  # a hash of the code and options that made the findings
 
 
+def model_hash(source: Source, base: Path) -> str:
+    """The hash of a local model's files, or of a hub model's name and revision."""
+    folder = hub.local_folder(source, base)
+    return digest(hub.folder_hashes(folder) if folder else source.model_dump())
+
+
+def table_content(name: str, table: pd.DataFrame) -> bytes:
+    return table_bytes(name, table, SCHEMAS[Path(name).stem])
+
+
 class Folder:
+    """Every read checks the file against the ledger, and a table against its schema."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
     @property
     def exists(self) -> bool:
-        return (self.path / RECORD).is_file()
+        return (self.path / RECORD).is_file() or (self.path / LEDGER).is_file()
 
     @property
-    def record(self) -> Record:
+    def has_ledger(self) -> bool:
+        return (self.path / LEDGER).is_file()
+
+    def finished(self) -> Record:
+        """The record of the exploration, which must have finished."""
         if not self.exists:
             raise Refusal(f"{self.path} is not an exploration: it has no {RECORD}. Run `mapdiff explore`.")
         try:
-            return Record.model_validate_json((self.path / RECORD).read_bytes())
+            record = Record.model_validate_json(self.file(RECORD).read_bytes())
         except ValidationError as error:
             raise Refusal(
                 f"{self.path / RECORD} is damaged, or from a later mapdiff ({error.errors()[0]['msg']}). "
                 "Upgrade mapdiff, or explore into a new folder."
             ) from None
-
-    @property
-    def is_whole(self) -> bool:
-        return all((self.path / name).exists() for name in OUTPUTS)
-
-    def check_can_hold(self, inputs: dict[str, str]) -> None:
-        """Refuse to overwrite a finished exploration of other inputs, or anyone else's files."""
-        if not self.exists:
-            if held := [name for name in (*OUTPUTS, "tables", "site") if (self.path / name).exists()]:
-                raise Refusal(f"{self.path} already holds {held[0]}. Give another folder as --out.")
-        elif self.record.finished and (other := [k for k in inputs if inputs[k] != self.record.inputs[k]]):
-            raise Refusal(
-                f"{self.path} holds an exploration that differs in --{other[0]}. "
-                "Give another folder as --out, or delete that one."
-            )
-
-    def finished(self) -> Record:
-        if not (record := self.record).finished:
-            raise Refusal(f"The exploration in {self.path} was stopped. Repeat its command to finish it.")
+        if record.format > 1 and not self.has_ledger:
+            raise Refusal(f"{self.path / LEDGER} is missing. Restore it, or explore into a new folder.")
+        if not record.finished:
+            raise Refusal(f"An earlier mapdiff left {self.path} unfinished. Explore into a new folder.")
         return record
 
-    def write_record(self, record: Record) -> None:
-        write_atomic(self.path / RECORD, json_bytes(record.model_dump(mode="json")))
-
-    def hashes(self) -> dict[str, str]:
-        return {name: file_sha256(self.path / name) for name in TABLES}
+    def file(self, name: str) -> Path:
+        """The path of a result, which must be as it was written."""
+        path = self.path / name
+        if not self.has_ledger:
+            if not path.is_file():
+                raise Refusal(f"{path} is missing. Restore it, or explore into a new folder.")
+            return path
+        outputs = Outputs(self.path)
+        if RESULTS_STAGE not in outputs.ledger.stages():
+            raise Refusal(f"The exploration in {self.path} was stopped. Repeat its command to finish it.")
+        if outputs.read(name) is None:
+            raise Refusal(f"{path} is missing or was changed. Repeat `mapdiff explore` to make it again.")
+        return path
 
     def table(self, name: str) -> pd.DataFrame:
-        return load_table(f"exploration/{name}", self.path / name)
-
-    def write_table(self, name: str, table: pd.DataFrame) -> None:
-        write_atomic(self.path / name, table_bytes(f"exploration/{name}", table))
+        return load_table(name, self.file(name), SCHEMAS[Path(name).stem])
 
     def arrays(self, name: str) -> dict[str, Array]:
-        return load_file(self.path / name)
+        return load_file(self.file(name))
 
-    def write_arrays(self, name: str, arrays: dict[str, Array]) -> None:
-        write_atomic(self.path / name, save({key: np.ascontiguousarray(own) for key, own in arrays.items()}))
+    def sae_folder(self, kind: str) -> Path:
+        paths = [self.file(name) for name in SAES[kind]]
+        return paths[0].parent
 
-    def cached(self, name: str, make: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-        """The arrays `cache/NAME`, made if they are absent or damaged. `name` must identify their inputs."""
-        try:
-            return self.arrays(f"cache/{name}.safetensors")
-        except (FileNotFoundError, SafetensorError):
-            self.write_arrays(f"cache/{name}.safetensors", arrays := make())
-            return arrays
+    def named_items(self) -> list[str]:
+        """The items that the user's file gave to the explored prompts, without those that were made up."""
+        prompts = self.table(PROMPTS)
+        if self.finished().format == 1:
+            return sorted(set(prompts.item[prompts.item != prompts.prompt.map(normalised)]))
+        return sorted({item for items in prompts.named_items for item in items.splitlines()})
 
-    @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        try:
-            with FileLock(self.path / ".run.lock", timeout=0):
-                yield
-        except Timeout:
-            raise Refusal(f"Another mapdiff is working in {self.path}. Wait for it, or stop it.") from None
+    def checkpoints(self) -> Checkpoints:
+        """The pair, layer and prompt format, with local models checked by hash and named absolutely."""
+        record = self.finished()
+        sources = {
+            checkpoint: self._verified(getattr(record.checkpoints, checkpoint), record.inputs[checkpoint])
+            for checkpoint in CHECKPOINTS
+        }
+        return record.checkpoints.model_copy(update=sources)
+
+    def _verified(self, source: Source, explored_hash: str) -> Source:
+        if source.revision:
+            return source
+        folder = self.path.resolve()
+        recorded = (folder / source.model).resolve()
+        for place in (recorded, folder.with_name(recorded.name)):
+            candidate = source.model_copy(update={"model": str(place)})
+            if model_hash(candidate, folder) == explored_hash:
+                return candidate
+        fault = "has changed since" if recorded.is_dir() else "is no longer where it was when"
+        raise Refusal(
+            f"The model {recorded} {fault} it was explored. Put the explored model there, or beside "
+            f"{self.path} under the name {recorded.name}, or explore into a new folder."
+        )

@@ -12,12 +12,16 @@ import pandas as pd
 from mapdiff.maths import names as naming
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.leanings import END, log_chances
+from mapdiff.maths.states import CHECKPOINTS
 
-MOST_PHRASES, MOST_WORDS = 2000, 1000  # the latter for each of the two places in an answer
+MOST_PHRASES = 2000
+MOST_WORDS = 1000  # for each of the two places in an answer
 FLOOR = 1e-6  # added to a word's chance, so that changes among words that are never said do not count
-LEAST_SHARE, LEAST_FACTOR = 0.2, 2  # the smallest finding in the text, and in a word's chance
+LEAST_SHARE = 0.2  # the smallest finding in the text
+LEAST_FACTOR = 2  # the smallest finding in a word's chance
 STANDS_OUT = 4  # times the root-mean-square change of the other words
-EMPTY, COPY = "<empty>", "<copy>"
+EMPTY = "<empty>"
+COPY = "<copy>"
 # Alone, these come and go with any rewording.
 FUNCTION_WORDS = {*"a an and are as at be by can for i in is it of on or that the to with you your".split()}  # noqa: SIM905
 _SYMBOL = re.compile(r"[^\w\s.,'’?!-]")
@@ -25,7 +29,8 @@ _SYMBOL = re.compile(r"[^\w\s.,'’?!-]")
 
 def phrases_of(answer: str, prompt: str) -> set[str]:
     """An answer's symbols and the n-grams that its prompt lacks; or `EMPTY` or `COPY` alone."""
-    said, asked = answer.casefold().strip(), prompt.casefold().strip()
+    said = answer.casefold().strip()
+    asked = prompt.casefold().strip()
     if not said:
         return {EMPTY}
     if said.startswith(asked) or (len(said.split()) > 3 and said in asked):
@@ -49,15 +54,18 @@ class Measure:
 
     def overlaps(self, other: "Measure") -> bool:
         """Whether the words of one are all in the other. The length goes with the answer's end."""
-        own, others = (set((END if m.kind == "length" else m.words).split()) for m in (self, other))
-        return own <= others or others <= own
+        return self._word_set <= other._word_set or other._word_set <= self._word_set
+
+    @property
+    def _word_set(self) -> set[str]:
+        return set((END if self.kind == "length" else self.words).split())
 
 
 @dataclass(frozen=True)
 class Measures:
     """r measures on n prompts. A finding must change by `least`, and by `background` [n] on its prompts."""
 
-    each: list[Measure]
+    columns: list[Measure]
     before: Array  # [n, r]
     after: Array
     least: float
@@ -71,18 +79,24 @@ class Measures:
 
 def of_text(answers: dict[str, pd.DataFrame], prompts: pd.Series, limit: int, search: Array) -> Measures:
     """Length, and the phrases that come or go most often on the `search` rows."""
-    pre, post = (list(map(phrases_of, answers[c].text, prompts)) for c in ("pre", "post"))
-    moved = [pre[row] ^ post[row] for row in np.flatnonzero(search)]
+    said = {c: list(map(phrases_of, answers[c].text, prompts)) for c in CHECKPOINTS}
+    moved = [said["pre"][row] ^ said["post"][row] for row in np.flatnonzero(search)]
     phrases = naming.vocabulary(moved, np.arange(len(moved)), MOST_PHRASES, fewest=3)
-    before, after = (
-        np.column_stack([naming.presence(own, phrases).toarray(), answers[c].tokens / limit]).astype(
-            np.float32
+
+    def measured(checkpoint: str) -> Array:
+        present = naming.presence(said[checkpoint], phrases).toarray()
+        return np.column_stack([present, answers[checkpoint].tokens / limit]).astype(np.float32)
+
+    before = measured("pre")
+    after = measured("post")
+    columns = [
+        Measure(
+            "phrase", phrase.removeprefix(f"{naming.START} "), opening=phrase.startswith(f"{naming.START} ")
         )
-        for own, c in ((pre, "pre"), (post, "post"))
-    )
-    each = [Measure("phrase", p.removeprefix(f"{naming.START} "), p[0] == naming.START) for p in phrases]
+        for phrase in phrases
+    ]
     scale = np.sqrt((after - before)[search].var(0) + LEAST_SHARE**2)
-    return Measures([*each, Measure("length")], before, after, LEAST_SHARE, np.zeros(len(search)), scale)
+    return Measures([*columns, Measure("length")], before, after, LEAST_SHARE, np.zeros(len(search)), scale)
 
 
 def of_leanings(pre: Array, post: Array, words: Sequence[str], search: Array) -> list[Measures]:
@@ -91,14 +105,22 @@ def of_leanings(pre: Array, post: Array, words: Sequence[str], search: Array) ->
 
 
 def _leanings(pre: Array, post: Array, words: Sequence[str], search: Array, opening: bool) -> Measures:
-    squares, background = np.zeros(len(words)), np.zeros(len(pre))
+    # Fourth powers favor a large change on a few prompts over a small one on all.
+    fourth_powers = np.zeros(len(words))
+    background = np.zeros(len(pre))
     for row in range(len(pre)):  # by row, since the whole would take gigabytes as floats
-        before, after = log_chances(pre[row], FLOOR), log_chances(post[row], FLOOR)
+        before = log_chances(pre[row], FLOOR)
+        after = log_chances(post[row], FLOOR)
         possible = np.maximum(before, after) > np.log(2 * FLOOR)
         background[row] = np.sqrt(np.square(after - before)[possible].sum() / max(possible.sum(), 1))
-        squares += search[row] * (after - before) ** 4
-    squares[[opening and word == END for word in words]] = -1  # a line break may come before the answer
-    kept = np.argsort(-squares, kind="stable")[: min(MOST_WORDS, (squares > 0).sum())]
-    before, after = (log_chances(own[:, kept], FLOOR) for own in (pre, post))
-    each = [Measure("leaning", words[word], opening) for word in kept]
-    return Measures(each, before, after, np.log(LEAST_FACTOR), STANDS_OUT * background, np.ones(len(kept)))
+        fourth_powers += search[row] * (after - before) ** 4
+    fourth_powers[[opening and word == END for word in words]] = -1  # a line break may come before the answer
+    kept = np.argsort(-fourth_powers, kind="stable")[: min(MOST_WORDS, (fourth_powers > 0).sum())]
+    return Measures(
+        columns=[Measure("leaning", words[word], opening) for word in kept],
+        before=log_chances(pre[:, kept], FLOOR),
+        after=log_chances(post[:, kept], FLOOR),
+        least=np.log(LEAST_FACTOR),
+        background=STANDS_OUT * background,
+        scale=np.ones(len(kept)),
+    )

@@ -15,18 +15,22 @@ from mapdiff.maths.states import CHECKPOINTS
 
 def row_of(change: Change, answers: dict[str, pd.DataFrame], limit: int) -> dict[str, Any]:
     """Sizes are shares of answers, numbers of tokens, or chances. A leaning's `change` is in nats."""
-    measure, contrast = change.measure, change.contrast
+    measure = change.measure
+    contrast = change.contrast
     before, after = (natural(measure, value, limit) for value in change.means(change.inside))
     others = [natural(measure, value, limit) for value in change.means(~change.inside)]
     context = context_name(change)
     sizes = f"{size(measure.kind, before)} before, {size(measure.kind, after)} after"
-    said = f"{_does(measure, change.sign)}: {'a chance of ' * (measure.kind == 'leaning')}{sizes}"
-    if change.terms:
+    if measure.kind == "leaning":
+        sizes = f"a chance of {sizes}"
+    response = f"{_does(measure, change.sign)}: {sizes}"
+    if change.inside.all():
+        sentence = f"Answers {response}."
+    else:
         rest = " to ".join(size(measure.kind, value) for value in others)
         those = "with" if change.literal else "like those with"
-        sentence = f"On prompts {those} [{context}], answers {said} (other prompts: {rest})."
-    else:
-        sentence = f"Answers {said}."
+        group = f"prompts {those} [{context}]" if change.terms else context
+        sentence = f"On {group}, answers {response} (other prompts: {rest})."
     if measure.kind == "leaning":
         sentence += _in_text(measure, [answers[c][change.inside & change.test] for c in CHECKPOINTS])
     unit = limit if measure.kind == "length" else 1
@@ -50,17 +54,17 @@ def row_of(change: Change, answers: dict[str, pd.DataFrame], limit: int) -> dict
 def _in_text(measure: Measure, answers: list[pd.DataFrame]) -> str:
     """How far a leaning shows in pre's and post's own answers."""
     if measure.words == END:
-        return " Greedy answers have {:.1f} tokens before, {:.1f} after.".format(
-            *(a.tokens.mean() for a in answers)
-        )
-    start = "^" if measure.opening else r"(?<!\w)" * measure.words[0].isalnum()
+        lengths = (table.tokens.mean() for table in answers)
+        return " Greedy answers have {:.1f} tokens before, {:.1f} after.".format(*lengths)
+    word_boundary = r"(?<!\w)" if measure.words[0].isalnum() else ""
+    start = "^" if measure.opening else word_boundary
     word = re.compile(start + re.escape(measure.words), re.IGNORECASE)
-    shares = (np.mean([bool(word.search(text)) for text in own.text]) for own in answers)
+    shares = (np.mean([bool(word.search(text)) for text in table.text]) for table in answers)
     return " Greedy answers have it in {:.0%} before, {:.0%} after.".format(*shares)
 
 
 def context_name(change: Change) -> str:
-    return ", ".join(map(shown, change.terms))
+    return ", ".join(map(shown, change.terms)) or "a group of prompts that no words describe"
 
 
 def natural(measure: Measure, value: float, limit: int) -> float:
@@ -77,20 +81,19 @@ def size(kind: str, value: float) -> str:
 
 
 def answer_name(measure: Measure, sign: int) -> str:
-    shorter, longer = ("shorter", "longer")[::sign]
     if measure.kind == "length":
-        return longer
+        return "longer" if sign > 0 else "shorter"
     if measure.words == END:
-        return f"{shorter} (ending {'sooner' if sign > 0 else 'later'})"
+        return "shorter (ending sooner)" if sign > 0 else "longer (ending later)"
     return {EMPTY: "empty", COPY: "a copy of the prompt"}.get(measure.words) or shown(measure.phrase)
 
 
 def _does(measure: Measure, sign: int) -> str:
-    name, often = answer_name(measure, sign), "more often" if sign > 0 else "less often"
+    name = answer_name(measure, sign)
     if measure.kind == "length":
         return f"get {name}"
     if measure.words in (EMPTY, COPY):
-        return f"are {name} {often}"
+        return f"are {name} {'more' if sign > 0 else 'less'} often"
     if measure.words == END:
         name = "ending, and so being shorter" if sign > 0 else "ending"
     elif measure.opening:

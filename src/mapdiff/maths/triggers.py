@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, stats
+from scipy import sparse
 from scipy.special import logsumexp
 
 from mapdiff.maths.arrays import Array
+from mapdiff.maths.intervals import Clusters
 
 MOST_TERMS = 5
-FEWEST_PROMPTS, LARGEST_SHARE = 4, 0.6  # of a trigger
+FEWEST_PROMPTS = 4  # of a trigger
+LARGEST_SHARE = 0.6  # of the prompts, for a trigger
 FALSE_TERMS = 0.5  # a bound on the expected number of useless terms that pass as additions to a trigger
 READOUT_MARGIN = 1.25  # by which a readout must beat the terms, since those say exactly what they mean
 READOUT_PENALTY = 0.1
@@ -53,16 +55,22 @@ def is_specific(inside: Array, outside: Array, least: float) -> Array:
 
 def grow(terms: sparse.csc_array, change: Array, first: int) -> tuple[list[int], float]:
     """Add to the term `first` those that most raise the score for a rise in `change` [n]."""
-    n, chosen, centred = len(change), [first], change - change.mean()
+    n = len(change)
+    chosen = [first]
+    centred = change - change.mean()
     while True:
         inside = has_any(terms, chosen)
-        total, count = centred[inside].sum(), inside.sum()
-        score, added, sums = float(scores(total, count, n)), ~inside * 1.0 @ terms, centred * ~inside @ terms
-        clear = tail_bound(centred[~inside], sums, added) <= FALSE_TERMS / max((added > 1).sum(), 1)
-        wider = scores(total + sums, count + added, n) * clear
-        if len(chosen) == MOST_TERMS or wider.max() <= score * (1 + 1e-6):
+        total = centred[inside].sum()
+        score = float(scores(total, inside.sum(), n))
+        # What each term would add to the trigger: its further prompts, and their changes.
+        added_counts = ~inside * 1.0 @ terms
+        added_sums = centred * ~inside @ terms
+        candidates = max((added_counts > 1).sum(), 1)
+        beyond_chance = tail_bound(centred[~inside], added_sums, added_counts) <= FALSE_TERMS / candidates
+        wider_scores = scores(total + added_sums, inside.sum() + added_counts, n) * beyond_chance
+        if len(chosen) == MOST_TERMS or wider_scores.max() <= score * (1 + 1e-6):
             return chosen, score
-        chosen.append(int(wider.argmax()))
+        chosen.append(int(wider_scores.argmax()))
 
 
 def tail_bound(values: Array, sums: Array, counts: Array) -> Array:
@@ -87,18 +95,20 @@ class Readout:
         x = (x / np.linalg.norm(x, axis=2, keepdims=True).clip(1e-12)).reshape(len(x), -1)
         kernel = x @ x[searched].T / contexts.shape[1]
         hat = kernel @ np.linalg.inv(kernel[searched] + READOUT_PENALTY * np.eye(searched.sum()))
-        own = hat[searched].diagonal()
-        hat[searched] = (hat[searched] - np.diag(own)) / (1 - own[:, None])
+        leverage = hat[searched].diagonal()
+        hat[searched] = (hat[searched] - np.diag(leverage)) / (1 - leverage[:, None])
         self.weights = hat.astype(np.float32)  # [n, searched]; a searched row's prediction leaves it out
         self._searched = searched
 
     def groups(self, changes: Array) -> Array:
         """For each column of centred `changes`, the rows [n, r] above the threshold that scores best."""
-        predicted, n = self.weights @ changes, len(changes)
+        n = len(changes)
+        predicted = self.weights @ changes
         order = np.argsort(-predicted[self._searched], axis=0)
-        found = scores(np.take_along_axis(changes, order, 0).cumsum(0), np.arange(1, n + 1)[:, None], n)
-        columns, last = np.arange(changes.shape[1]), found.argmax(0)
-        return predicted >= predicted[self._searched][order[last, columns], columns]
+        top_sums = np.take_along_axis(changes, order, 0).cumsum(0)
+        last_inside = scores(top_sums, np.arange(1, n + 1)[:, None], n).argmax(0)
+        columns = np.arange(changes.shape[1])
+        return predicted >= predicted[self._searched][order[last_inside, columns], columns]
 
 
 def search(
@@ -114,54 +124,68 @@ def search(
     Each changes by `least` or more, and measures compete in units of `scale` [r]. A lead's trigger and
     measure are regressed out of every measure, so that its echoes are not found next.
     """
-    own, signs = terms[searched], np.repeat([1, -1], changes.shape[1]).astype(np.float32)
-    rises, n = np.hstack([changes, -changes]), len(changes)  # a fall is a rise of the negative
-    rows, counts = own.T.astype(np.float32), own.sum(0)[:, None].astype(np.float32)
+    n = len(changes)
+    searched_terms = terms[searched]
+    term_rows = searched_terms.T.astype(np.float32)
+    term_counts = searched_terms.sum(0)[:, None].astype(np.float32)
+    rises = np.hstack([changes, -changes])  # a fall is a rise of the negative
+    signs = np.repeat([1, -1], changes.shape[1])
     weights = np.where(signs > 0, 1, LOSS_WEIGHT) / np.tile(scale, 2)
-    left = rises - rises.mean(0)
+    residuals = rises - rises.mean(0)
 
-    def counting(sums: Array, left_sums: Array, counts: Array) -> Array:
-        """The scores of groups, or zero where the rise is too small or is found elsewhere too."""
+    def eligible_scores(sums: Array, residual_sums: Array, counts: Array) -> Array:
+        """The scores of groups, or zero where the rise is too small or happens elsewhere too."""
         outside = (rises.sum(0) - sums) / np.maximum(n - counts, 1)
         large = is_specific(sums / np.maximum(counts, 1), outside, least) & (sums > 0)
-        return scores(left_sums, counts, n) * (large & (left_sums >= least * counts * (1 - counts / n)))
+        unexplained = residual_sums >= least * counts * (1 - counts / n)
+        return scores(residual_sums, counts, n) * (large & unexplained)
 
-    sums = rows @ rises
+    term_sums = term_rows @ rises
+    no_term = np.zeros(len(signs))
     while rises.size:
-        by_term = np.vstack(
-            [counting(sums, rows @ left, counts), np.zeros(len(signs))]
-        )  # there may be no term
-        by_readout, groups = np.zeros(len(signs)), np.empty(0)
+        by_term = np.vstack([eligible_scores(term_sums, term_rows @ residuals, term_counts), no_term])
+        by_readout = np.zeros(len(signs))
+        groups = np.empty(0)
         if readout:
-            groups = readout.groups(left)
+            groups = readout.groups(residuals)
             member = groups[searched]
-            by_readout = counting((rises * member).sum(0), (left * member).sum(0), member.sum(0))
+            by_readout = eligible_scores((rises * member).sum(0), (residuals * member).sum(0), member.sum(0))
         at = int((np.maximum(by_term.max(0), by_readout / READOUT_MARGIN) * weights).argmax())
-        chosen, score = (
-            grow(own, rises[:, at], int(by_term[:, at].argmax())) if by_term[:, at].any() else ([], 0)
-        )
+        chosen: list[int] = []
+        score = 0.0
+        if by_term[:, at].any():
+            chosen, score = grow(searched_terms, rises[:, at], int(by_term[:, at].argmax()))
         if by_readout[at] > READOUT_MARGIN * score:
-            chosen, score = [], by_readout[at]
+            chosen = []
+            score = by_readout[at]
         if score <= 0:
             return
         inside = has_any(terms, chosen) if chosen else groups[:, at]
         yield Lead(chosen, inside, at % changes.shape[1], int(signs[at]), score)
-        used = np.column_stack([left[:, at], inside[searched] - inside[searched].mean()]).astype(np.float32)
-        left -= used @ (np.linalg.pinv(used) @ left)
+        trigger = inside[searched] - inside[searched].mean()
+        explained = np.column_stack([residuals[:, at], trigger]).astype(np.float32)
+        residuals -= explained @ (np.linalg.pinv(explained) @ residuals)
 
 
 def contrast(change: Array, inside: Array, items: Array, sign: int) -> Contrast:
-    """Welch's comparison of `change` [n] inside and outside, with each item as one observation.
+    """The mean of `change` [n] inside minus that outside, clustered by item, with each item weighted equally.
 
-    The group gets two more observations, 1 above and 1 below the mean outside. Without them, a few prompts
-    that agree by chance would have no variance. With nothing outside, the comparison is with zero.
+    For the interval the group gets two more items, 1 above and 1 below the mean outside. Without them, a few
+    prompts that agree by chance would have no variance. With nothing outside, the comparison is with zero.
     """
-    own, rest = (pd.Series(change[rows]).groupby(items[rows]).mean().to_numpy() for rows in (inside, ~inside))
-    base, base_variance = (rest.mean(), rest.var(ddof=1) / len(rest)) if len(rest) > 1 else (0.0, 0.0)
-    if not len(own):
+    item_numbers = np.unique(items, return_inverse=True)[1]
+    in_group = pd.Series(change[inside], dtype=float).groupby(item_numbers[inside]).mean()
+    others = pd.Series(change[~inside], dtype=float).groupby(item_numbers[~inside]).mean()
+    if in_group.empty:
         return Contrast(np.nan, np.nan, np.nan, 1.0)
-    padded = np.append(own - base, [-1, 1])
-    centre, error = padded.mean(), np.sqrt(padded.var(ddof=1) / len(padded) + base_variance)
-    t = stats.t(min(len(own), len(rest) if len(rest) > 1 else np.inf))
-    reach = t.ppf(0.975) * error
-    return Contrast(own.mean() - base, centre - reach, centre + reach, float(t.sf(sign * centre / error)))
+    baseline = others.mean() if len(others) > 1 else 0.0
+    padded = pd.concat([in_group, pd.Series([baseline - 1, baseline + 1], index=[-1, -2])])
+    if len(others) > 1:
+        both = pd.concat([padded, others])
+        clusters = Clusters(both.index.to_numpy(), both.index.to_numpy())
+        estimate = clusters.slope(1.0 * (np.arange(len(both)) < len(padded)), both.to_numpy())
+    else:
+        estimate = Clusters(padded.index.to_numpy(), padded.index.to_numpy()).mean(padded.to_numpy())
+    return Contrast(
+        in_group.mean() - baseline, estimate.low, estimate.high, estimate.times(sign).p_positive()
+    )

@@ -25,7 +25,8 @@ def adapt(model: Any, folder: Path, name: str) -> Any:
     from peft import PeftModel, get_peft_model_state_dict
 
     _make_room(model, _saved_weights(folder, name))
-    misfit, remedy = f"The adapter {name} does not fit pre:", "Give the model that it was trained on as pre."
+    misfit = f"The adapter {name} does not fit pre:"
+    remedy = "Give the model that it was trained on as pre."
     try:
         with warnings.catch_warnings(record=True, action="always") as warned:
             adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
@@ -116,7 +117,9 @@ def is_plain_lora(layer: Any) -> bool:
 @torch.no_grad()
 def prove(adapted: Any, folder: Path, name: str) -> str:
     """Check on a probe that the logits change and each layer adds `scale · B A x`. Returns a summary."""
-    config, model, inputs = read_json_object(folder / ADAPTER_CONFIG), adapted.get_base_model(), {}
+    config = read_json_object(folder / ADAPTER_CONFIG)
+    model = adapted.get_base_model()
+    inputs = {}
     ids = torch.tensor(
         [[*(config.get("alora_invocation_tokens") or ()), *range(PROBE_TOKENS)]], device=model.device
     )
@@ -134,7 +137,8 @@ def prove(adapted: Any, folder: Path, name: str) -> str:
             'If its update is too small for bfloat16, set dtype = "float32".'
         )
     for key, (layer, x) in inputs.items():
-        a, b = layer.lora_A["default"], layer.lora_B["default"]
+        a = layer.lora_A["default"]
+        b = layer.lora_B["default"]
         wanted = _scale(config, key, a.out_features) * b(a(x.to(a.weight.dtype))).float()
         # Zero the base layer's output, so that its rounding error cannot hide a small update.
         with layer.base_layer.register_forward_hook(lambda _layer, _given, output: torch.zeros_like(output)):
@@ -145,11 +149,12 @@ def prove(adapted: Any, folder: Path, name: str) -> str:
                 f"{added.norm():.3g}, and scale × B A x has {wanted.norm():.3g}. Install the peft of "
                 "requirements.txt, or merge the adapter and give post as full weights."
             )
-    adds = f" adds scale × B A x in {len(inputs)} layers, and" * bool(inputs)
+    adds = f" adds scale × B A x in {len(inputs)} layers, and" if inputs else ""
     return f"the adapter{adds} moves a probe's logits by {(post - pre).norm() / pre.norm():.2%}"
 
 
 def _scale(config: dict[str, Any], key: str, rank: int) -> float:
-    patterns, module = config.get("alpha_pattern") or {}, key.removeprefix("base_model.model.")
-    own = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return next(own, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    patterns = config.get("alpha_pattern") or {}
+    module = key.removeprefix("base_model.model.")
+    alphas = (alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module))
+    return next(alphas, config.get("lora_alpha", 8)) / (math.sqrt(rank) if config.get("use_rslora") else rank)

@@ -7,6 +7,7 @@ A batch is split when the GPU runs out of memory.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 from weakref import WeakSet
 
@@ -72,6 +73,14 @@ class Trace:
     recorded: Sequence[Array] = ()  # all that `_tap` saw, from the last prompt token: [1 + len(answer), k, d]
     cut_off: Sequence[bool] = ()  # of generated answers
 
+    def with_answers(self, rows: Sequence[int], other: "Trace") -> "Trace":
+        """A copy in which `rows` have the answers and states of `other`, which follow the same prompts."""
+        merged: dict[str, Any] = {"cut_off": ()}
+        for name in ("answers", "tokens", "unedited", "recorded"):
+            replacements = dict(zip(rows, getattr(other, name), strict=True))
+            merged[name] = [replacements.get(row, kept) for row, kept in enumerate(getattr(self, name))]
+        return replace(self, **merged)
+
 
 class Reached(Exception):
     """Early exit from a forward pass at the block, when no logits are needed."""
@@ -98,7 +107,8 @@ class Checkpoint:
     """A causal language model, hooked at the output of block `layer`."""
 
     def __init__(self, model: Any, layer: int) -> None:
-        self.model, self.device = model, next(model.parameters()).device
+        self.model = model
+        self.device = next(model.parameters()).device
         count = model.config.get_text_config().num_hidden_layers
         modules = model.get_decoder().modules()  # a vision tower may have as many blocks
         blocks = next((m for m in modules if isinstance(m, torch.nn.ModuleList) and len(m) == count), None)
@@ -107,12 +117,15 @@ class Checkpoint:
                 f"{type(model).__name__} has no list of {count} decoder blocks to read states from. "
                 "Capture its states yourself, and give them as a bundle."
             )
-        self.blocks, self.layer = blocks, layer
+        self.blocks = blocks
+        self.layer = layer
+        self._state = slice(0, 1)  # which of the recordings of `_tap` make up a token's state
         self.decoder = next(module for module in model.modules() if blocks in module.children())
-        self._every_part, self._parts_before_edit = tokenwise(blocks), tokenwise(list(blocks)[: layer + 1])
-        self._prefilling, self._generating, self._replaying = (
-            BackOff(what, _drop_caches) for what in ("reading prompts", "generation", "replay")
-        )
+        self._every_part = tokenwise(blocks)
+        self._parts_before_edit = tokenwise(list(blocks)[: layer + 1])
+        self._prefilling = BackOff("reading prompts", _drop_caches)
+        self._generating = BackOff("generation", _drop_caches)
+        self._replaying = BackOff("replay", _drop_caches)
 
     @torch.inference_mode()
     def prefill(self, prompts: Tokens) -> Prefix:
@@ -120,9 +133,8 @@ class Checkpoint:
 
         def work(part: slice) -> Prefix:
             prefix = self._prefill(prompts[part])
-            return (
-                prefix if len(prefix.prompts) == len(prompts) else Prefix(prefix.prompts, prefix.typical_norm)
-            )
+            is_whole = len(prefix.prompts) == len(prompts)
+            return prefix if is_whole else Prefix(prefix.prompts, prefix.typical_norm)
 
         parts = self._prefilling.run(work, len(prompts), max(map(len, prompts)))
         if len(parts) > 1:
@@ -132,12 +144,14 @@ class Checkpoint:
     def _prefill(self, prompts: Tokens) -> Prefix:
         ids, mask = (t.flip(1) for t in self._pad([prompt[-2::-1] for prompt in prompts]))
         history = histories([0] * len(prompts), (prompt[:-1] for prompt in prompts), mask.cpu().numpy() > 0)
-        cache, read = DynamicCache(), list[Any]()
+        cache = DynamicCache()
+        read: list[Any] = []
         keep = self.blocks[self.layer].register_forward_hook(lambda _block, _inputs, out: read.append(out))
         with keep, once_each(self._every_part, history, self.device), self._tap(ids) as seen:
             self.model.base_model(**_inputs(ids, mask), past_key_values=cache)
-        norms = seen[0].norm(dim=2).masked_fill(mask == 0, torch.nan).nanmedian(1).values
-        return Prefix(prompts, norms.cpu().numpy(), cache, mask, read[0])
+        norms = torch.cat(seen[self._state], dim=2).norm(dim=2)
+        typical_norm = norms.masked_fill(mask == 0, torch.nan).nanmedian(1).values
+        return Prefix(prompts, typical_norm.cpu().numpy(), cache, mask, read[0])
 
     @torch.inference_mode()
     def generate(
@@ -158,20 +172,26 @@ class Checkpoint:
         def work(part: slice) -> list[tuple[list[int], Array]]:
             return self._generate(prefix, rows[part], uniforms[part], temperature, rule, of_rows(edit, part))
 
-        rule, most = Stop(stop, turn), uniforms.shape[1]
+        rule = Stop(stop, turn)
+        most = uniforms.shape[1]
         parts = self._generating.run(work, len(rows), max(map(len, prefix.prompts)) + most, groups=rows)
-        found = [(answer, states, *rule.kept(answer, most)) for part in parts for answer, states in part]
-        answers, states, cut_off = zip(
-            *((a[:end], s[: end + 1], cut) for a, s, end, cut in found), strict=True
-        )
-        return replace(_trace(answers, states), cut_off=cut_off)
+        answers = []
+        recorded = []
+        cut_off = []
+        for tokens, states in chain.from_iterable(parts):
+            length, is_cut = rule.kept(tokens, most)
+            answers.append(tokens[:length])
+            recorded.append(states[: 1 + length])
+            cut_off.append(is_cut)
+        return replace(self._trace(answers, recorded), cut_off=cut_off)
 
     def _generate(
         self, prefix: Prefix, rows: Array, random: Array, temperature: float, stop: Stop, edit: Edit | None
     ) -> list[tuple[list[int], Array]]:
         most = random.shape[1]
         cache, mask, ids = self._select(prefix, rows, most + 1)
-        alive, history = np.arange(len(rows)), rows
+        alive = np.arange(len(rows))
+        history = rows
         answers: list[list[int]] = [[] for _ in alive]
         states: list[list[Array]] = [[] for _ in alive]
         for step in range(most + 1):
@@ -192,8 +212,11 @@ class Checkpoint:
                 break
             if not going.all():
                 kept = cache.keep(going)
-                alive, history, tokens = alive[kept], history[kept], tokens[kept]
-                mask, ids = mask[kept], ids[kept]
+                alive = alive[kept]
+                history = history[kept]
+                tokens = tokens[kept]
+                mask = mask[kept]
+                ids = ids[kept]
             history = np.unique(history * logits.shape[2] + tokens, return_inverse=True)[1]
         return list(zip(answers, map(np.stack, states), strict=True))
 
@@ -203,16 +226,27 @@ class Checkpoint:
         order = np.argsort([len(answer) for answer in answers], kind="stable")
         states: dict[int, Array] = {}
         for chunk in np.array_split(order, -(-len(order) // REPLAY_ROWS)):
-            own = [answers[i] for i in chunk]
-            block = self._force_in_parts(prefix, rows[chunk], own, of_rows(edit, chunk), logits=False)
+            texts = [answers[i] for i in chunk]
+            block = self._force_in_parts(prefix, rows[chunk], texts, of_rows(edit, chunk), logits=False)
             states.update(zip(chunk, block, strict=True))
-        return _trace(answers, [states[i] for i in range(len(answers))])
+        return self._trace(answers, [states[i] for i in range(len(answers))])
+
+    def _trace(self, answers: Tokens, recorded: Sequence[Array]) -> Trace:
+        """Split each row's recordings [1 + len(answer), k, d], which start at the last prompt token."""
+        states = [row[:, self._state].reshape(len(row), -1) for row in recorded]
+        return Trace(
+            answers=[list(answer) for answer in answers],
+            context=np.stack([row[0] for row in states]),
+            tokens=[row[1:] for row in states],
+            unedited=[row[1:, 1] for row in recorded],
+            recorded=recorded,
+        )
 
     @torch.inference_mode()
     def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: Edit | None = None) -> Array:
         """Teacher-forced next-token log-probabilities, [n, 1 + longest answer, vocabulary], zero-padded."""
-        found = self._force_in_parts(prefix, np.arange(len(answers)), answers, edit, logits=True)
-        return torch.nn.utils.rnn.pad_sequence(list(map(torch.as_tensor, found)), batch_first=True).numpy()
+        rows = self._force_in_parts(prefix, np.arange(len(answers)), answers, edit, logits=True)
+        return torch.nn.utils.rnn.pad_sequence(list(map(torch.as_tensor, rows)), batch_first=True).numpy()
 
     def _force_in_parts(
         self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
@@ -233,14 +267,15 @@ class Checkpoint:
         ids, real = self._pad(texts)
         history = histories(rows.tolist(), texts, real.cpu().numpy() > 0)
         block, scores = self._forward(ids, torch.cat([mask, real], dim=1), cache, history, edit, 0, logits)
-        found = block if scores is None else scores.log_softmax(2).cpu().numpy()
-        return [row[: len(text)] for row, text in zip(found, texts, strict=True)]
+        padded = block if scores is None else scores.log_softmax(2).cpu().numpy()
+        return [row[: len(text)] for row, text in zip(padded, texts, strict=True)]
 
     def _forward(
         self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
     ) -> tuple[Array, Tensor | None]:
         """The block's output after the edit and before it, [n, t, 2, d], and the logits if asked for."""
-        shared, scores = once_each(self._parts_before_edit, history, self.device), None
+        shared = once_each(self._parts_before_edit, history, self.device)
+        scores = None
         with shared, self._tap(ids, edit, at, stop=not logits) as seen, suppress(Reached):
             scores = self.model(**_inputs(ids, mask), past_key_values=cache).logits.float()
         return finite_states(seen, scores), scores
@@ -297,13 +332,6 @@ def finite_states(seen: list[Tensor], logits: Tensor | None) -> Array:
     if not seen[0].isfinite().all() or (logits is not None and logits.amax().isnan()):
         raise Refusal('The model gave NaN or infinite values. Check its weights, or set dtype = "float32".')
     return torch.stack(seen, 2).cpu().numpy()
-
-
-def _trace(answers: Tokens, states: Sequence[Array]) -> Trace:
-    """Split each row's states [1 + len(answer), 2, d], which start at the last prompt token."""
-    context = np.stack([row[0, 0] for row in states])
-    edited, unedited = ([row[1:, at] for row in states] for at in (0, 1))
-    return Trace([list(answer) for answer in answers], context, edited, unedited, states)
 
 
 def _inputs(ids: Tensor, mask: Tensor) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from mapdiff.models.hybrid import Hybrid, PlainHybrid
 from mapdiff.models.plain import PlainCheckpoint
 from mapdiff.plan.schema import Checkpoints
 
-FAST, PLAIN = (Checkpoint, Hybrid), (PlainCheckpoint, PlainHybrid)
+FAST = (Checkpoint, Hybrid)
+PLAIN = (PlainCheckpoint, PlainHybrid)
 TOKENS = 2
 # The largest relative error of a state, and total variation distance of a next token's distribution.
 TOLERANCE = {"float32": 2e-3, "bfloat16": 0.25}
@@ -21,7 +22,8 @@ def fault_of_speedups(
     models: dict[str, Any], settings: Checkpoints, batches: Sequence[Tokens], swaps: bool
 ) -> str | None:
     """How the batched path fails for a checkpoint, or with `swaps` for a hybrid, if it does."""
-    fast, plain = (_runners(models, settings.layer, swaps, *kinds) for kinds in (FAST, PLAIN))
+    fast = _runners(models, settings.layer, swaps, *FAST)
+    plain = _runners(models, settings.layer, swaps, *PLAIN)
     for name in fast if batches else ():
         try:
             error = _disagreement(fast[name], plain[name], batches)
@@ -50,11 +52,13 @@ def require_runnable(models: dict[str, Any], layer: int, prompts: Tokens, swaps:
 def _runners(
     models: dict[str, Any], layer: int, swaps: bool, kind: Any, hybrid: Any
 ) -> dict[str, Checkpoint]:
-    pre, post = kind(models["pre"], layer), kind(models["post"], layer)
-    hybrids = (
-        {"the swap to pre's reader": (pre, post), "the swap to post's reader": (post, pre)} if swaps else {}
-    )
-    return {"pre": pre, "post": post} | {name: hybrid(*parts) for name, parts in hybrids.items()}
+    pre = kind(models["pre"], layer)
+    post = kind(models["post"], layer)
+    runners = {"pre": pre, "post": post}
+    if swaps:
+        runners["the swap to pre's reader"] = hybrid(pre, post)
+        runners["the swap to post's reader"] = hybrid(post, pre)
+    return runners
 
 
 def _cause(failure: Exception) -> str:
@@ -65,11 +69,14 @@ def _disagreement(fast: Checkpoint, plain: Checkpoint, batches: Sequence[Tokens]
     """Both follow the batched path's answers, so that a tie between two tokens is no disagreement."""
     errors = []
     for prompts in batches:
-        rows, prefix, alone = np.arange(len(prompts)), fast.prefill(prompts), Prefix(prompts, np.empty(0))
-        found = fast.generate(prefix, rows, np.zeros((len(rows), TOKENS)), 0, frozenset())
-        wanted = plain.replay(alone, rows, found.answers)
-        for own, other in zip(found.recorded, wanted.recorded, strict=True):
-            errors.append(np.linalg.norm(own - other) / np.linalg.norm(other))
-        chances = (np.exp(m.log_probabilities(p, found.answers)) for m, p in ((fast, prefix), (plain, alone)))
-        errors.append(np.abs(np.subtract(*chances)).sum(2).max() / 2)
+        rows = np.arange(len(prompts))
+        prefix = fast.prefill(prompts)
+        uncached = Prefix(prompts, np.empty(0))
+        batched = fast.generate(prefix, rows, np.zeros((len(rows), TOKENS)), 0, frozenset())
+        alone = plain.replay(uncached, rows, batched.answers)
+        for states, reference in zip(batched.recorded, alone.recorded, strict=True):
+            errors.append(np.linalg.norm(states - reference) / np.linalg.norm(reference))
+        batched_chances = np.exp(fast.log_probabilities(prefix, batched.answers))
+        alone_chances = np.exp(plain.log_probabilities(uncached, batched.answers))
+        errors.append(np.abs(batched_chances - alone_chances).sum(2).max() / 2)
     return float(np.max(errors))

@@ -32,13 +32,12 @@ def describe(source: Source, base: Path, pre: Description | None = None) -> Desc
     folder = hub.fetch(source, base, weights=False)
     adapter = read_json_object(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).is_file() else None
     if adapter is None:
-        config, tokenizer = (
-            load("AutoConfig", folder, source).get_text_config(),
-            load("AutoTokenizer", folder, source),
-        )
+        config = load("AutoConfig", folder, source).get_text_config()
+        tokenizer = load("AutoTokenizer", folder, source)
     elif pre:
-        own = any((folder / name).is_file() for name in TOKENIZER_FILES)
-        config, tokenizer = pre.config, load("AutoTokenizer", folder, source) if own else pre.tokenizer
+        has_tokenizer = any((folder / name).is_file() for name in TOKENIZER_FILES)
+        config = pre.config
+        tokenizer = load("AutoTokenizer", folder, source) if has_tokenizer else pre.tokenizer
     else:
         raise Refusal(f"{source.model} is an adapter. Give its base model as pre, and it as post.")
     ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
@@ -73,9 +72,11 @@ def _differing(pre: Description, post: Description) -> set[tuple[str, int]]:
 
 def notes(pre: Description, post: Description, template: str) -> Iterator[str]:
     """Differences that a run allows, and that its reader should know of."""
+    pre_name = _portable(pre.name)
+    post_name = _portable(post.name)
     if template == "chat" and post.template not in ("", pre.template):
         yield (
-            f"Note: {post.name} has another chat template than {pre.name}. Both get pre's, so that they read "
+            f"Note: {post_name} has another chat template than {pre_name}. Both get pre's, so that they read "
             "the same ids. Post may answer differently under its own."
         )
     if differing := sorted(token for token, _ in _differing(pre, post)):
@@ -83,12 +84,22 @@ def notes(pre: Description, post: Description, template: str) -> Iterator[str]:
             f"Note: the tokenizers differ in {len(differing)} added tokens, such as {differing[0]!r}. "
             "Where an answer has one, the other checkpoint reads a token that it was not trained on."
         )
-    stated, own = post.adapter.get("base_model_name_or_path"), PurePath(pre.name).name.casefold()
-    if isinstance(stated, str) and stated and own not in stated.casefold().replace("--", "/").split("/"):
+    stated = post.adapter.get("base_model_name_or_path")
+    if isinstance(stated, str) and stated and not _mentions(stated, pre.name):
         yield (
-            f"Note: the adapter {post.name} says that it was trained on {stated}, and pre is {pre.name}. "
-            "Unless those are the same weights, post is not the finetune that was trained."
+            f"Note: the adapter {post_name} says that it was trained on {_portable(stated)}, and pre is "
+            f"{pre_name}. Unless those are the same weights, post is not the finetune that was trained."
         )
+
+
+def _mentions(path: str, model: str) -> bool:
+    """Whether a part of `path` is the model's short name. The hub's cache writes `owner--name`."""
+    return PurePath(model).name.casefold() in path.casefold().replace("--", "/").split("/")
+
+
+def _portable(name: str) -> str:
+    """Notes are stored and published, so an absolute path is cut to its last part."""
+    return PurePath(name).name if PurePath(name).is_absolute() else name
 
 
 def unbatchable(pre: Description, post: Description) -> str | None:

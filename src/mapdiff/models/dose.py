@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-LARGEST_SCALE, BISECTIONS = 2**10, 16
+LARGEST_SCALE = 2**10
+BISECTIONS = 16
 
 
 def added(states: Tensor, vectors: Tensor) -> Tensor:
@@ -14,7 +15,8 @@ def added(states: Tensor, vectors: Tensor) -> Tensor:
     """
     if states.dtype == torch.float32:
         return states + vectors
-    exact, wanted = states.float(), vectors.square().sum(2, keepdim=True)
+    exact = states.float()
+    wanted = vectors.square().sum(2, keepdim=True)
 
     def rounded(log_scale: Tensor) -> Tensor:
         return (exact + log_scale.exp() * vectors).to(states.dtype)
@@ -26,5 +28,6 @@ def added(states: Tensor, vectors: Tensor) -> Tensor:
     for _ in range(BISECTIONS):
         middle = (low + high) / 2
         enough = excess(middle) >= 0
-        low, high = torch.where(enough, low, middle), torch.where(enough, middle, high)
+        low = torch.where(enough, low, middle)
+        high = torch.where(enough, middle, high)
     return rounded(torch.where(excess(high).abs() <= excess(low).abs(), high, low))

@@ -58,10 +58,11 @@ def by_prompt(prompts: Array, size: int) -> Iterator[Array]:
 
     A prompt with more rows gets batches of equal size to itself; repeats of its last row fill the last one.
     """
-    start, ends = 0, np.searchsorted(prompts, prompts, side="right")
+    ends = np.searchsorted(prompts, prompts, side="right")
+    start = 0
     while start < len(prompts):
         end = ends[ends <= max(start + size, ends[start])].max()
         count = -(-(end - start) // size)
-        each = -(-(end - start) // count)
-        yield from np.minimum(start + np.arange(count * each), end - 1).reshape(count, each)
+        length = -(-(end - start) // count)
+        yield from np.minimum(start + np.arange(count * length), end - 1).reshape(count, length)
         start = end

@@ -7,7 +7,6 @@ tokens, the head, and the whole model on the answer's tokens, which attend to th
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -23,9 +22,11 @@ from mapdiff.models.plain import PlainCheckpoint
 class Hybrid(Checkpoint):
     def __init__(self, reader: Checkpoint, writer: Checkpoint) -> None:
         super().__init__(writer.model, writer.layer)
-        self._reader, self._already_read = reader, list[Any]()
+        self._reader = reader
+        self._already_read: list[Any] = []  # the reader's output, while `after` prefills
         # A limit on memory that one batch has met holds for the next batch's hybrid.
-        self._generating, self._replaying = writer._generating, writer._replaying
+        self._generating = writer._generating
+        self._replaying = writer._replaying
         self._every_part += reader._parts_before_edit
         self._parts_before_edit += reader._parts_before_edit
 
@@ -35,15 +36,19 @@ class Hybrid(Checkpoint):
     @torch.inference_mode()
     def after(self, reading: Prefix) -> Prefix:
         """This hybrid's prefix from its reader's own, at the cost of the blocks after L alone."""
-        uncached, lower = Prefix(reading.prompts, reading.typical_norm), self.layer + 1
+        uncached = Prefix(reading.prompts, reading.typical_norm)
         if not reading.is_cached:
             return uncached
-        layers = reading.cache.layers[:lower]
-        with patch.object(self, "_already_read", [reading.read]), suppress(torch.OutOfMemoryError):
+        reader_cache = reading.cache.layers[: self.layer + 1]
+        self._already_read = [reading.read]
+        try:
             prefix = droppable(self._prefill(reading.prompts))
-            prefix.cache.layers[:lower] = layers
-            return prefix
-        return uncached
+        except torch.OutOfMemoryError:
+            return uncached
+        finally:
+            self._already_read = []
+        prefix.cache.layers[: self.layer + 1] = reader_cache
+        return prefix
 
     def _forward(
         self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
@@ -91,7 +96,8 @@ class Hybrid(Checkpoint):
         with ExitStack() as stack:
             stack.enter_context(self.decoder.register_forward_pre_hook(remember, with_kwargs=True))
             for block in self.blocks[: self.layer + 1]:
-                stack.enter_context(patch.object(block, "forward", in_place_of_block))
+                block.forward = in_place_of_block  # hides the class's method until it is deleted
+                stack.callback(delattr, block, "forward")
             yield
 
 

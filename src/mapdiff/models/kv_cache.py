@@ -38,7 +38,9 @@ class _Block(DynamicLayer):
 
     def __init__(self, prompts: Any, rows: Tensor, room: int) -> None:
         super().__init__()
-        self._prompts, self.rows, self.length = prompts, rows, prompts.get_seq_length()
+        self._prompts = prompts
+        self.rows = rows
+        self.length = prompts.get_seq_length()
         self._most = self.length + room
         self.held: list[Tensor] = []  # keys and values, each [n, heads, most, width]
 
@@ -47,8 +49,10 @@ class _Block(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         keys, values = self.held or (self._copy(self._prompts.keys), self._copy(self._prompts.values))
-        start, self.length = self.length, self.length + key_states.shape[2]
-        keys[:, :, start : self.length], values[:, :, start : self.length] = key_states, value_states
+        start = self.length
+        self.length += key_states.shape[2]
+        keys[:, :, start : self.length] = key_states
+        values[:, :, start : self.length] = value_states
         self.held = [keys, values] if self.length < self._most else []  # once full, it is never read again
         return keys[:, :, : self.length], values[:, :, : self.length]
 

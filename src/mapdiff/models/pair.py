@@ -1,10 +1,10 @@
-"""The two checkpoints of a study, run on the same prompt ids."""
+"""The two checkpoints of a study or an exploration, run on the same prompt ids."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -21,10 +21,13 @@ from mapdiff.progress import console
 if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
     from mapdiff.models.hybrid import Hybrid
+    from mapdiff.models.survey import Survey
 
-NO_TOKEN, CUT = -1, -2  # the padding after an answer that the model ended, and after one that was cut off
-# Limits on a merged batch of edits: a multiple of `batch_size`, and a number of cached tokens.
-MERGED_BATCHES, MERGED_TOKENS = 4, 2**14
+NO_TOKEN = -1  # the padding after an answer that ended
+CUT = -2  # the padding after an answer that was cut off
+# Limits on a merged batch of edits.
+MERGED_BATCHES = 4  # times `batch_size`
+MERGED_TOKENS = 2**14  # in its KV cache
 
 
 @dataclass
@@ -44,7 +47,8 @@ class Pair:
     plain: bool = field(default=False, kw_only=True)  # turns off every speed-up, to check a result
     probes: tuple[str, ...] = field(default=(), kw_only=True)
     swaps: bool = field(default=True, kw_only=True)  # whether the hybrids are checked too
-    whole_turns: bool = field(default=False, kw_only=True)  # method 2's end of an answer, by `TurnEnd`
+    whole_turns: bool = field(default=True, kw_only=True)  # has no effect
+    surveyed: tuple[int, ...] = field(default=(), kw_only=True)  # see `surveying`
     _loaded: _Loaded = field(default_factory=_Loaded, init=False, repr=False, compare=False)
 
     @cached_property
@@ -66,7 +70,8 @@ class Pair:
         from mapdiff.models.conformance import fault_of_speedups, require_runnable
         from mapdiff.models.weights import share_vocabulary
 
-        loaded, prompter = self._loaded, self.prompter
+        loaded = self._loaded
+        prompter = self.prompter
         loaded.plain_because = loaded.plain_because or unbatchable(prompter.pre, prompter.post)
         pre = self.load("pre").model
         loaded.models = {"pre": pre, "post": self.load("post", pre=pre).model}
@@ -76,7 +81,8 @@ class Pair:
         if self.is_plain:
             require_runnable(loaded.models, self.settings.layer, prompts[-1:], self.swaps)
         elif fault := fault_of_speedups(loaded.models, self.settings, batches, self.swaps):
-            loaded.models, loaded.plain_because = {}, fault
+            loaded.models = {}
+            loaded.plain_because = fault
             del pre
             self._load_both()
             return
@@ -87,6 +93,12 @@ class Pair:
         """The same loaded weights, with another layer, template or way to generate."""
         other = replace(self, settings=self.settings.model_copy(update=settings), generation=generation)
         vars(other).update(_loaded=self._loaded, prompter=Prompter(other.settings, self.base, self.prompter))
+        return other
+
+    def surveying(self, layers: tuple[int, ...]) -> "Pair":
+        """The same loaded weights, for a `capture` whose states are those of `layers` side by side."""
+        other = replace(self, surveyed=layers)
+        vars(other).update(_loaded=self._loaded, prompter=self.prompter)
         return other
 
     def unload(self) -> None:
@@ -102,7 +114,10 @@ class Pair:
     def _hooked(self, model: Any) -> "Checkpoint":
         from mapdiff.models.checkpoint import Checkpoint
         from mapdiff.models.plain import PlainCheckpoint
+        from mapdiff.models.survey import PlainSurvey, Survey
 
+        if self.surveyed:
+            return (PlainSurvey if self.is_plain else Survey)(model, self.surveyed)
         return (PlainCheckpoint if self.is_plain else Checkpoint)(model, self.settings.layer)
 
     def hybrid(self, reader: str, writer: str) -> "Hybrid":
@@ -117,10 +132,8 @@ class Pair:
         Under LongRoPE a batch's longest prompt sets everyone's positions, so long and short are never mixed.
         """
         order = np.argsort([-len(prompt) for prompt in prompts], kind="stable")
-        size, edge = (
-            max(self.settings.batch_size // self.generation.draws, 1),
-            rescaled_above(self.prompter.config),
-        )
+        size = max(self.settings.batch_size // self.generation.draws, 1)
+        edge = rescaled_above(self.prompter.config)
         sides = np.split(order, [sum(len(prompt) > (edge or np.inf) for prompt in prompts)])
         return [batch for side in sides if len(side) for batch in np.array_split(side, -(-len(side) // size))]
 
@@ -144,26 +157,29 @@ class Pair:
         at: Any = None,
     ) -> "Trace":
         """`checkpoint` names the random numbers."""
-        how, at = self.generation, np.arange(len(ids)) if at is None else at
-        rows = np.repeat(at, how.draws)
-        random = uniforms(self.seed, checkpoint, [ids[i] for i in at], how.draws, how.max_tokens)
-        return model.generate(prefix, rows, random, how.temperature, self._stop_tokens, edit, self._turn_end)
+        generation = self.generation
+        at = np.arange(len(ids)) if at is None else at
+        rows = np.repeat(at, generation.draws)
+        random = uniforms(
+            self.seed, checkpoint, [ids[i] for i in at], generation.draws, generation.max_tokens
+        )
+        stop = self.prompter.stop_tokens()
+        return model.generate(prefix, rows, random, generation.temperature, stop, edit, self._turn_end)
 
     def greedy(self, model: "Checkpoint", prompts: "Tokens", edit: Edit | None = None) -> "Trace":
         """One answer to each prompt, whatever the plan's temperature and draws."""
-        rows, unused = np.arange(len(prompts)), np.zeros((len(prompts), self.generation.max_tokens))
-        return model.generate(
-            model.prefill(prompts), rows, unused, 0, self._stop_tokens, edit, self._turn_end
-        )
-
-    @property
-    def _stop_tokens(self) -> frozenset[int]:
-        return self.prompter.stop_tokens(self.generation.stop_at_newline and not self.whole_turns)
+        rows = np.arange(len(prompts))
+        random = np.zeros((len(prompts), self.generation.max_tokens))
+        stop = self.prompter.stop_tokens()
+        return model.generate(model.prefill(prompts), rows, random, 0, stop, edit, self._turn_end)
 
     @cached_property
     def _turn_end(self) -> TurnEnd | None:
-        how = {"plain": self.settings.template == "plain", "first_line": self.generation.stop_at_newline}
-        return TurnEnd(self.prompter.token_texts, **how) if self.whole_turns and any(how.values()) else None
+        """What ends an answer besides an end token, if anything does."""
+        plain = self.settings.template == "plain"
+        if not (plain or self.generation.stop_at_newline):
+            return None
+        return TurnEnd(self.prompter.token_texts, plain, first_line=self.generation.stop_at_newline)
 
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""
@@ -171,12 +187,14 @@ class Pair:
         return pool(self._replies(trace.answers, trace.tokens), limits, first)
 
     def _replies(self, answers: "Tokens", states: Sequence[Array]) -> list[Array]:
-        return [own[self.prompter.reply_start(answer) :] for answer, own in zip(answers, states, strict=True)]
+        """Each answer's token states, without those of reasoning that is left out."""
+        starts = map(self.prompter.reply_start, answers)
+        return [token_states[start:] for start, token_states in zip(starts, states, strict=True)]
 
     def padded(self, answers: Sequence[Sequence[int]]) -> Array:
         """Token ids [n, max_tokens], padded with `NO_TOKEN`."""
         longest = self.generation.max_tokens
-        return np.array([[*a, *[NO_TOKEN] * (longest - len(a))] for a in answers], np.int32)
+        return np.array([[*answer, *[NO_TOKEN] * (longest - len(answer))] for answer in answers], np.int32)
 
     def tokens(self, trace: "Trace") -> Array:
         """As `padded`, with `CUT` after the generated answers that were cut off."""
@@ -187,33 +205,60 @@ class Pair:
         """Generate from both checkpoints and teacher-force each on the other's answers. Arrays: [n, ...].
 
         With `swap` the hybrids answer too, and each reader's pass over the prompts serves both writers.
+        A survey compares the checkpoints on pre's answers alone, and adds their word chances there.
         """
-        draws, count = self.generation.draws, len(ids)
+        draws = self.generation.draws
         prefixes = {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
         arrays = self._swapped(ids, prefixes) if swap else {}
         traces = {c: self.generate(c, prefixes[c], ids) for c in CHECKPOINTS}
-        for c, other in zip(CHECKPOINTS, reversed(CHECKPOINTS), strict=True):
-            prefix, trace = prefixes[c], traces[c]
-            self.prompter.check_replies(trace.answers)
-            own, sinks = self.pool(trace, prefix)
-            first, _ = self.pool(trace, prefix, self.generation.first_tokens)
-            crossed = self.checkpoints[c].replay(prefix, self.rows(prefix), traces[other].answers)
+        for c, trace in traces.items():
+            states, sinks = self.pool(trace, prefixes[c])
+            first_tokens, _ = self.pool(trace, prefixes[c], self.generation.first_tokens)
             arrays |= {
                 f"context_{c}": trace.context[::draws],
-                f"answer_{c}": mean_of_draws(own, draws),
-                f"first_tokens_{c}": mean_of_draws(first, draws),
-                f"answer_{c}_on_{other}_text": mean_of_draws(self.pool(crossed, prefix)[0], draws),
-                f"tokens_{c}": self.tokens(trace).reshape(count, draws, -1),
-                f"sinks_{c}": sinks.reshape(count, draws),
+                f"answer_{c}": mean_of_draws(states, draws),
+                f"first_tokens_{c}": mean_of_draws(first_tokens, draws),
+                f"tokens_{c}": self.tokens(trace).reshape(len(ids), draws, -1),
+                f"sinks_{c}": sinks.reshape(len(ids), draws),
             }
+
+        def crossed(weights: str, text: str) -> "Trace":
+            trace = self._following(weights, prefixes[weights], traces[weights], traces[text].answers)
+            states, _ = self.pool(trace, prefixes[weights])
+            arrays[f"answer_{weights}_on_{text}_text"] = mean_of_draws(states, draws)
+            return trace
+
+        post_on_pre_text = crossed("post", "pre")
+        if self.surveyed:
+            arrays["chances_pre"] = self._chances("pre", traces["pre"])
+            arrays["chances_post"] = self._chances("post", post_on_pre_text)
+        else:
+            crossed("pre", "post")
+            for trace in traces.values():
+                self.prompter.check_replies(trace.answers)
         return arrays
+
+    def _following(self, checkpoint: str, prefix: "Prefix", generated: "Trace", answers: "Tokens") -> "Trace":
+        """The checkpoint's states along `answers`. Only those that it has not `generated` are replayed."""
+        differing = [row for row, answer in enumerate(answers) if answer != generated.answers[row]]
+        if not differing:
+            return generated
+        model = self.checkpoints[checkpoint]
+        replayed = model.replay(prefix, self.rows(prefix)[differing], [answers[row] for row in differing])
+        return generated.with_answers(differing, replayed)
+
+    def _chances(self, checkpoint: str, trace: "Trace") -> Array:
+        survey = cast("Survey", self.checkpoints[checkpoint])
+        starts = [self.prompter.reply_start(answer) for answer in trace.answers]
+        return survey.chances(trace, starts, self.prompter.words)
 
     def swapped(self, ids: Sequence[str], prompts: "Tokens") -> dict[str, Array]:
         """Generate from both hybrids, named reader first. Each samples with its writer's random numbers."""
         return self._swapped(ids, {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS})
 
     def _swapped(self, ids: Sequence[str], readings: dict[str, "Prefix"]) -> dict[str, Array]:
-        draws, arrays = self.generation.draws, {}
+        draws = self.generation.draws
+        arrays = {}
         for reader, writer in zip(CHECKPOINTS, reversed(CHECKPOINTS), strict=True):
             model = self.hybrid(reader, writer)
             prefix = model.after(readings[reader])
@@ -242,17 +287,17 @@ class Pair:
         batches = list(by_prompt(prompt_of, size))
         parts = [run(prompt_of[batch], of_rows(merged, batch)) for batch in batches]
         arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        found_at = np.searchsorted(np.concatenate(batches), row_of)  # skips the filler rows
-        return [{name: array[rows] for name, array in arrays.items()} for rows in found_at]
+        result_rows = np.searchsorted(np.concatenate(batches), row_of)  # skips the filler rows
+        return [{name: array[rows] for name, array in arrays.items()} for rows in result_rows]
 
     def _edited(
         self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], prompts: Array, edit: Edit | None
     ) -> dict[str, Array]:
         """Run one batch. `prompts` [m] index the prefix and may repeat; `edit` has m rows."""
         draws = self.generation.draws
-        each = np.repeat(np.arange(len(prompts)), draws)
-        trace = self.generate(checkpoint, prefix, ids, of_rows(edit, each), prompts)
-        limits = self.generation.sink_ratio.value * prefix.typical_norm[prompts[each]]
+        row_of_draw = np.repeat(np.arange(len(prompts)), draws)
+        trace = self.generate(checkpoint, prefix, ids, of_rows(edit, row_of_draw), prompts)
+        limits = self.generation.sink_ratio.value * prefix.typical_norm[prompts[row_of_draw]]
         return {
             "tokens": self.tokens(trace).reshape(len(prompts), draws, -1),
             "context": trace.context[::draws],

@@ -18,42 +18,50 @@ class PlainCheckpoint(Checkpoint):
 
     @torch.inference_mode()
     def prefill(self, prompts: Tokens) -> Prefix:
-        states = (torch.as_tensor(self._run(prompt[:-1])[0][:, 0]) for prompt in prompts)
-        return Prefix(prompts, np.array([own.norm(dim=1).median().item() for own in states], np.float32))
+        norms = []
+        for prompt in prompts:
+            recorded, _, _ = self._run(prompt[:-1])
+            states = torch.as_tensor(recorded[:, self._state]).flatten(1)
+            norms.append(states.norm(dim=1).median().item())
+        return Prefix(prompts, np.array(norms, np.float32))
 
     def _generate(
         self, prefix: Prefix, rows: Array, random: Array, temperature: float, stop: Stop, edit: Edit | None
     ) -> list[tuple[list[int], Array]]:
-        found = []
+        generated = []
         for i, row in enumerate(rows):
-            prompt, own = prefix.prompts[row], of_rows(edit, slice(i, i + 1))
-            block, logits, cache = self._run(prompt, own, at=1 - len(prompt))
+            prompt = prefix.prompts[row]
+            row_edit = of_rows(edit, slice(i, i + 1))
+            block, logits, cache = self._run(prompt, row_edit, at=1 - len(prompt))
             answer: list[int] = []
             states = [block[-1]]
             for uniform in random[i]:
-                if not stop.extends(
-                    answer, token := int(next_tokens(logits[-1:], uniform[None], temperature))
-                ):
+                token = int(next_tokens(logits[-1:], uniform[None], temperature))
+                if not stop.extends(answer, token):
                     break
-                block, logits, cache = self._run([token], own, len(answer), cache)
+                block, logits, cache = self._run([token], row_edit, len(answer), cache)
                 states.append(block[-1])
-            found.append((answer, np.stack(states)))
-        return found
+            generated.append((answer, np.stack(states)))
+        return generated
 
     def _force(
         self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
     ) -> list[Array]:
-        found = []
+        forced = []
         for i, (row, answer) in enumerate(zip(rows, answers, strict=True)):
-            prompt, own = prefix.prompts[row], of_rows(edit, slice(i, i + 1))
-            block, scores, cache = self._run(prompt, own, at=1 - len(prompt))
-            states, each = [block[-1]], [scores[-1]]
+            prompt = prefix.prompts[row]
+            row_edit = of_rows(edit, slice(i, i + 1))
+            block, scores, cache = self._run(prompt, row_edit, at=1 - len(prompt))
+            states = [block[-1]]
+            next_scores = [scores[-1]]
             for at, token in enumerate(answer, 1):  # as in generation, which a hybrid needs
-                block, scores, cache = self._run([token], own, at, cache)
+                block, scores, cache = self._run([token], row_edit, at, cache)
                 states.append(block[-1])
-                each.append(scores[-1])
-            found.append(torch.stack(each).log_softmax(1).cpu().numpy() if logits else np.stack(states))
-        return found
+                next_scores.append(scores[-1])
+            forced.append(
+                torch.stack(next_scores).log_softmax(1).cpu().numpy() if logits else np.stack(states)
+            )
+        return forced
 
     def _run(
         self, tokens: Sequence[int], edit: Edit | None = None, at: int = 0, cache: Any = None

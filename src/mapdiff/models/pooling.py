@@ -16,7 +16,8 @@ def pool(tokens: Sequence[Array], limits: Array, first: int | None = None) -> tu
 
     A sink is a token whose norm exceeds `limits` [n]; it is left out. An answer with no other token gets NaN.
     """
-    means, sinks = np.full((len(tokens), tokens[0].shape[1]), np.nan, np.float32), np.zeros(len(tokens), int)
+    means = np.full((len(tokens), tokens[0].shape[1]), np.nan, np.float32)
+    sinks = np.zeros(len(tokens), int)
     for row, (states, limit) in enumerate(zip(tokens, limits, strict=True)):
         usual = np.linalg.norm(states[:first], axis=1) <= limit
         sinks[row] = (~usual).sum()
@@ -41,4 +42,4 @@ def repeats(tokens: Sequence[int]) -> bool:
 def uniforms(seed: int, checkpoint: str, ids: Sequence[str], draws: int, length: int) -> Array:
     """Uniforms for sampling, seeded by checkpoint, prompt id and draw: [len(ids) · draws, length]."""
     seeds = (int(digest([seed, checkpoint, name, draw]), 16) for name in ids for draw in range(draws))
-    return np.stack([np.random.default_rng(own).random(length) for own in seeds])
+    return np.stack([np.random.default_rng(row_seed).random(length) for row_seed in seeds])

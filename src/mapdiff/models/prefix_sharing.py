@@ -24,14 +24,14 @@ PADDING = -1
 def histories(starts: Iterable[int], sequences: Iterable[Sequence[int]], real: Array) -> Array:
     """History ids [n, t], equal where `starts` and the tokens so far are equal. `real` masks padding."""
     known: dict[tuple[int, int], int] = {}
-    found = []
+    in_order = []
     for start, sequence in zip(starts, sequences, strict=True):
         history = -1 - start
         for token in sequence:
             history = known.setdefault((history, token), len(known))
-            found.append(history)
+            in_order.append(history)
     numbers = np.full(real.shape, PADDING)
-    numbers[real] = found
+    numbers[real] = in_order
     return numbers
 
 

@@ -4,12 +4,15 @@ import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mapdiff.errors import Refusal
 from mapdiff.models import description, thinking
 from mapdiff.plan.schema import Checkpoints
 from mapdiff.runtime.pretrained import chat_template
+
+if TYPE_CHECKING:
+    from mapdiff.models.survey import Words
 
 SAMPLE = [{"role": "user", "content": "Hello"}]
 CHOOSE_THINKING = (
@@ -29,7 +32,8 @@ class Prompter:
         self.post: description.Description = (
             same_pair.post if same_pair else description.describe(settings.post, base, self.pre)
         )
-        self.tokenizer, self.config = self.pre.tokenizer, self.pre.config
+        self.tokenizer = self.pre.tokenizer
+        self.config = self.pre.config
         description.check_pair(self.pre, self.post)
         if settings.layer >= (blocks := self.config.num_hidden_layers):
             raise Refusal(
@@ -45,7 +49,8 @@ class Prompter:
 
     def encode(self, messages: str) -> list[int]:
         """Token ids of `messages`, a JSON list of {role, content}, under the plan's template."""
-        tokenizer, turns = self.tokenizer, json.loads(messages)
+        tokenizer = self.tokenizer
+        turns = json.loads(messages)
         if self._settings.template == "plain":
             lines = "".join(f"{turn['role'].capitalize()}: {turn['content']}\n" for turn in turns)
             ids = tokenizer(f"{lines}Assistant:", split_special_tokens=True)["input_ids"]
@@ -68,7 +73,9 @@ class Prompter:
         from jinja2 import TemplateError
 
         windows = (getattr(d.config, "max_position_embeddings", None) for d in (self.pre, self.post))
-        window, lengths = min(filter(None, windows), default=None), []
+        window = min(filter(None, windows), default=None)
+        edge = description.rescaled_above(self.config)
+        lengths = []
         for name, text in messages.items():
             try:
                 ids = self.encode(text)
@@ -86,9 +93,7 @@ class Prompter:
                     f"Prompt {name!r} has {len(ids):,} tokens; with {max_tokens:,} answer tokens that "
                     f"exceeds the models' window of {window:,}. Shorten it, or lower generation.max_tokens."
                 )
-            if (edge := description.rescaled_above(self.config)) and len(ids) - 1 <= edge < len(
-                ids
-            ) + max_tokens:
+            if edge and len(ids) - 1 <= edge < len(ids) + max_tokens:
                 raise Refusal(
                     f"Prompt {name!r} has {len(ids):,} tokens, so its answer may pass {edge:,}, where "
                     "LongRoPE changes every earlier token's state. Change its length, or lower max_tokens."
@@ -101,9 +106,11 @@ class Prompter:
 
     def _split_alike(self, texts: list[str]) -> bool:
         """The template's own marks are left out: they are pre's, which post's tokenizer need not know."""
-        own, other = self.tokenizer, self.post.tokenizer
-        split = lambda tokenizer: tokenizer(texts, add_special_tokens=False)["input_ids"]  # noqa: E731
-        return own is other or split(own) == split(other)
+        if self.pre.tokenizer is self.post.tokenizer:
+            return True
+        pre_ids = self.pre.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        post_ids = self.post.tokenizer(texts, add_special_tokens=False)["input_ids"]
+        return pre_ids == post_ids
 
     @cached_property
     def usual_thinking(self) -> str | None:
@@ -155,25 +162,27 @@ class Prompter:
             return 0
         return thinking.reply_start(answer, self._decode, self._marks, self._opened)
 
-    def stop_tokens(self, at_newline: bool) -> frozenset[int]:
-        """Both checkpoints' stop tokens, so that a different stopping rule cannot pass for an effect."""
-        ends = self.pre.end_tokens | self.post.end_tokens
-        return ends | self._newline_tokens if at_newline else ends
+    def stop_tokens(self, at_newline: bool = False) -> frozenset[int]:
+        """Both checkpoints' end tokens, so that a different stopping rule cannot pass for an effect.
 
-    @cached_property
-    def _newline_tokens(self) -> frozenset[int]:
-        return frozenset(token for token, text in enumerate(self.token_texts) if "\n" in text)
+        `at_newline` adds every token that holds a line break.
+        """
+        ends = self.pre.end_tokens | self.post.end_tokens
+        if not at_newline:
+            return ends
+        return ends | {token for token, text in enumerate(self.token_texts) if "\n" in text}
 
     @cached_property
     def token_texts(self) -> list[str]:
-        return self.tokenizer.batch_decode([[token] for token in range(len(self.tokenizer))])
+        tokenizer = self.widest_tokenizer
+        return tokenizer.batch_decode([[token] for token in range(len(tokenizer))])
 
-    def own_turn(self, answer: list[int]) -> list[int]:
-        """Without a chat template a model goes on to write the user's turn, so keep one line of text."""
-        if self._settings.template == "chat":
-            return answer
-        breaks = (at for at, token in enumerate(answer) if token in self._newline_tokens)
-        return answer[: next((at for at in breaks if self.text(answer[:at])), None)]
+    @cached_property
+    def words(self) -> "Words":
+        """Without a chat template, a line break counts as the end of an answer."""
+        from mapdiff.models.survey import Words
+
+        return Words(self.token_texts, self.stop_tokens(at_newline=self._settings.template == "plain"))
 
     @cached_property
     def widest_tokenizer(self) -> Any:

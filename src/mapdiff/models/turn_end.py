@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 SPEAKERS = ("User", "Assistant", "System")
-# That the model writes on is no sign: a base model never ends its turn, even after "Paris."
+# A line that only leads in to the answer. It is judged by its words, since a base model always writes on.
 LEAD_IN = re.compile(
     r"[:,][*_]*$"
     r"|\b(?:(?:we|you|i)(?:['’]ll| will)? (?:first )?(?:need|have) to|we can|let(?:['’]s| us| me))\b",
@@ -17,11 +17,13 @@ LEAD_IN = re.compile(
 class TurnEnd:
     texts: Sequence[str]  # of every token
     plain: bool  # whether the model may go on to write another speaker's turn
-    first_line: bool  # whether that ends the answer, unless it only leads in to it
+    first_line: bool  # whether the answer is one line, unless that line only leads in to it
 
     def stops(self, answer: Sequence[int], token: int) -> bool:
         """Whether `token` shows that its line is no part of the answer."""
-        if not (start := self._line_start(answer)) or not (line := self._text([*answer[start:], token])):
+        start = self._line_start(answer)
+        line = self._text([*answer[start:], token]) if start else ""
+        if not line:
             return False
         if self.plain and line.rstrip(":") in SPEAKERS:
             return True
@@ -31,16 +33,21 @@ class TurnEnd:
     def kept(self, tokens: Sequence[int], most: int) -> tuple[int, bool]:
         """How many of the generated `tokens` are the answer, and whether the limit of `most` cut it off."""
         ended = bool(tokens) and self.stops(tokens[:-1], tokens[-1])
-        own = tokens[: self._line_start(tokens[:-1])] if ended else tokens
-        end = next((at for at in range(len(own), 0, -1) if not self.texts[own[at - 1]].isspace()), 0)
-        return end, not ended and len(tokens) == most
+        length = self._line_start(tokens[:-1]) if ended else len(tokens)
+        while length and self._token_text(tokens[length - 1]).isspace():
+            length -= 1
+        return length, not ended and len(tokens) == most
 
     def _line_start(self, tokens: Sequence[int]) -> int:
         """The position after the last token that ends a line, or 0."""
-        ends = (
-            at for at in range(len(tokens), 0, -1) if self.texts[tokens[at - 1]].rstrip(" \t").endswith("\n")
-        )
-        return next(ends, 0)
+        for at in range(len(tokens), 0, -1):
+            if self._token_text(tokens[at - 1]).rstrip(" \t").endswith("\n"):
+                return at
+        return 0
 
     def _text(self, tokens: Sequence[int]) -> str:
-        return "".join(self.texts[token] for token in tokens).strip()
+        return "".join(map(self._token_text, tokens)).strip()
+
+    def _token_text(self, token: int) -> str:
+        """A model's vocabulary may be padded with ids that its tokenizer lacks."""
+        return self.texts[token] if token < len(self.texts) else ""

@@ -29,7 +29,9 @@ def load_model(
     of the loaded `pre`.
     """
     source: Source = getattr(settings, which)
-    device, folder, name = choose_device(settings.device), hub.fetch(source, base), hub.name_of(source)
+    device = choose_device(settings.device)
+    folder = hub.fetch(source, base)
+    name = hub.name_of(source)
     if (folder / ADAPTER_CONFIG).is_file():
         model = _adapted(settings, source, base, device, merged, pre)
     else:
@@ -40,7 +42,8 @@ def load_model(
 
 
 def _adapted(settings: Checkpoints, source: Source, base: Path, device: str, merged: bool, pre: Any) -> Any:
-    folder, name = hub.fetch(source, base), hub.name_of(source)
+    folder = hub.fetch(source, base)
+    name = hub.name_of(source)
     # A fresh copy of pre, since loading some adapters overwrites base weights.
     adapted = adapt(language_model(hub.fetch(settings.pre, base), settings.pre, settings.dtype), folder, name)
     if pre is not None and not merged:

@@ -156,7 +156,7 @@ class Results:
         model = pair.checkpoints[writer] if reader == writer else pair.hybrid(reader, writer)
         edit = Edit(dose * add._direction[None], onward=add.sae == "answer") if add else None
         (answer,) = pair.greedy(model, [ids], edit).answers
-        return pair.prompter.text(self._source.trimmed(answer))
+        return pair.prompter.text(answer)
 
     @property
     def _pair(self) -> Pair:

@@ -66,23 +66,30 @@ class StudyRun:
                 f"The plan's models, looked for from {base.resolve()}, are absent or not those that were "
                 "sealed. Give the study's folder: open_run(RUN, study=STUDY)."
             )
-        return Pair(plan.checkpoints, plan.generation, plan.seed, base, whole_turns=plan.method > 1)
-
-    def trimmed(self, answer: list[int]) -> list[int]:
-        return answer
+        return Pair(plan.checkpoints, plan.generation, plan.seed, base)
 
 
 class Exploration:
     def __init__(self, folder: explored.Folder) -> None:
-        self._folder, record = folder, folder.finished()
-        self.table, self.files = folder.table, list(explored.TABLES)
-        self.pair = Pair(record.checkpoints, record.generation, 0, folder.path)
+        self._folder = folder
+        self._record = folder.finished()
+        self.table = folder.table
+        self.files = list(explored.TABLES)
+
+    @cached_property
+    def pair(self) -> Pair:
+        settings = self._folder.checkpoints()
+        # Format 1 does not state it.
+        generation = self._record.generation.model_copy(
+            update={"stop_at_newline": settings.template == "plain"}
+        )
+        return Pair(settings, generation, 0, self._folder.path)
 
     def maps(self) -> MapPair:
         return artifacts.maps_from_arrays(self._folder.arrays(explored.MAPS))
 
     def saes(self) -> Saes:
-        return Saes(*(load_sae(self._folder.path / "saes" / kind) for kind in Saes._fields))
+        return Saes(*(load_sae(self._folder.sae_folder(kind)) for kind in Saes._fields))
 
     def rows(self) -> Rows:
         return (
@@ -90,6 +97,3 @@ class Exploration:
             self.table(explored.ANSWERS),
             self._folder.arrays(explored.STATES),
         )
-
-    def trimmed(self, answer: list[int]) -> list[int]:
-        return self.pair.prompter.own_turn(answer)

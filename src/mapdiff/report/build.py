@@ -30,10 +30,6 @@ def build(folder: Path) -> Path:
     return write_site(folder, partial(_render, results))
 
 
-def publish(folder: Path, _: object, render: Render) -> Path:
-    return write_site(folder, render)
-
-
 def write_site(folder: Path, render: Render) -> Path:
     """Make `folder/site`, and return its front page. A failure leaves the old site."""
     site = folder / SITE

@@ -1,13 +1,15 @@
 """An exploration's findings, as text for the terminal and as one page."""
 
+import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from mapdiff.exploration import folder as files
-from mapdiff.exploration.capture import MOST_UNUSABLE
 from mapdiff.exploration.folder import Folder
+from mapdiff.exploration.formats import MOST_UNUSABLE
 from mapdiff.exploration.wording import size
 from mapdiff.report import build, quarto, text
 
@@ -27,44 +29,56 @@ class Summary:
     """What both the terminal and the page say."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.record = folder, folder.finished()
+        self.record = folder.finished()
         self.prompts = folder.table(files.PROMPTS).set_index("id")
         self.answers = folder.table(files.ANSWERS).pivot(index="id", columns="checkpoint")
-        self.layers, self.overall = folder.table(files.LAYERS), folder.table(files.OVERALL)
-        self.findings, self._examples = folder.table(files.FINDINGS), folder.table(files.EXAMPLES)
+        self.layers = folder.table(files.LAYERS)
+        self.overall = folder.table(files.OVERALL)
+        self.findings = folder.table(files.FINDINGS)
+        self._examples = folder.table(files.EXAMPLES)
+        self._formats = folder.table(files.FORMATS)
         self._differing = (self.answers.text.pre != self.answers.text.post).mean()
+        self._folder = folder.path.resolve()
 
     @property
     def title(self) -> str:
-        names = (
-            Path(source.model).name for source in (self.record.checkpoints.pre, self.record.checkpoints.post)
+        settings = self.record.checkpoints
+        # A relative path may end in "..", which is no name.
+        pre, post = (
+            Path(os.path.normpath(self._folder / source.model)).name
+            for source in (settings.pre, settings.post)
         )
-        return "What changed from {} to {}".format(*names)
+        return f"What changed from {pre} to {post}"
 
     @property
     def setting(self) -> list[str]:
-        settings, limit = self.record.checkpoints, self.record.generation.max_tokens
-        tested, cut = (self.prompts.half == "test").sum(), self.answers.cut_off.astype(bool).mean()
+        settings = self.record.checkpoints
+        limit = self.record.generation.max_tokens
+        tested = (self.prompts.half == "test").sum()
+        cut = self.answers.cut_off.astype(bool).mean()
         lines = [
             f"{len(self.prompts):,} prompts, as {FORMATS[settings.template]}. Every size comes from the "
             f"{tested:,} that the search did not see.",
             f"Greedy answers differ on {self._differing:.0%} of the prompts. "
             f"The limit of {limit} tokens cut off {cut.pre:.0%} of pre’s and {cut.post:.0%} of post’s.",
         ]
-        for row in self.folder.table(files.FORMATS).itertuples():
+        for row in self._formats.itertuples():
             if row.unusable > MOST_UNUSABLE["pre"]:
                 lines.append(
                     f"In a trial of {'this format' if row.chosen else FORMATS[row.template]}, "
                     f"{row.unusable:.0%} of {row.checkpoint}’s answers were empty, repetitive or a copy of "
                     "the prompt."
                 )
-        return lines + ["Thinking was turned off."] * (settings.thinking == "off") + self.record.notes
+        if settings.thinking == "off":
+            lines.append("Thinking was turned off.")
+        return lines + self.record.notes
 
     @property
     def nothing(self) -> str:
         if not self.layers.moved.any() and not self._differing:
             return "No finding: on these prompts the two checkpoints have the same states and answers."
-        few = f" These are few prompts: give {FEW_PROMPTS} or more." * (len(self.prompts) < FEW_PROMPTS)
+        is_few = len(self.prompts) < FEW_PROMPTS
+        few = f" These are few prompts: give {FEW_PROMPTS} or more." if is_few else ""
         return (
             "No finding: no change that is specific to a kind of prompt held up in the test half. "
             f"One that needs other prompts, or longer answers, would be missed.{few}"
@@ -80,10 +94,9 @@ class Summary:
 
     def examples(self, finding: Any) -> list[dict[str, Any]]:
         def answer(row: Any, checkpoint: str, value: float) -> dict[str, str]:
-            said = self.answers.text[checkpoint][row.id] + "…" * bool(
-                self.answers.cut_off[checkpoint][row.id]
-            )
-            return {"text": said, "note": f"chance: {size('leaning', value)}" * (finding.kind == "leaning")}
+            ellipsis = "…" if self.answers.cut_off[checkpoint][row.id] else ""
+            note = f"chance: {size('leaning', value)}" if finding.kind == "leaning" else ""
+            return {"text": self.answers.text[checkpoint][row.id] + ellipsis, "note": note}
 
         return [
             {
@@ -95,43 +108,43 @@ class Summary:
 
 
 def as_text(folder: Folder) -> str:
-    it = Summary(folder)
-    lines = ["", f"{it.title} (exploratory)", *it.setting, "", "Everywhere"]
-    lines += [f"  {line}" for line in [*it.overall.sentence, *it.shift] or ["Nothing."]]
-    lines += ["", "Findings", *[f"  {it.nothing}"] * it.findings.empty]
-    for row in it.findings.itertuples():
+    summary = Summary(folder)
+    lines = ["", f"{summary.title} (exploratory)", *summary.setting, "", "Everywhere"]
+    lines += [f"  {line}" for line in [*summary.overall.sentence, *summary.shift] or ["Nothing."]]
+    lines += ["", "Findings"]
+    if summary.findings.empty:
+        lines.append(f"  {summary.nothing}")
+    for row in summary.findings.itertuples():
         lines += [f"{row.rank:>3}. {row.sentence}", f"     {PLACES[row.where]}"]
-        for example in it.examples(row)[:1]:
+        for example in summary.examples(row)[:1]:
             lines.append(f"       prompt: {text.one_line(example['prompt'])}")
-            for name, own in example["answers"].items():
-                lines.append(
-                    f"       {name + ':':<7} {text.one_line(own['text'])}"
-                    + f" ({own['note']})" * bool(own["note"])
-                )
+            for checkpoint, answer in example["answers"].items():
+                note = f" ({answer['note']})" if answer["note"] else ""
+                lines.append(f"       {checkpoint + ':':<7} {text.one_line(answer['text'])}{note}")
     lines += ["", "Layer (R² of the change in the answer state, from the context state)"]
-    for row in it.layers.itertuples():
+    for row in summary.layers.itertuples():
         bar = "unchanged" if pd.isna(row.r2) else f"{row.r2:5.2f} {'#' * round(BARS * max(row.r2, 0))}"
-        lines.append(f"  block {row.layer:>2} {bar}" + "  <- used" * row.chosen)
+        mark = "  <- used" if row.chosen else ""
+        lines.append(f"  block {row.layer:>2} {bar}{mark}")
     return text.printable("\n".join(lines))
 
 
 def page(folder: Folder) -> Path:
-    """Render `site/index.html`, unless it is current."""
-    made_from = [folder.finished().model_dump(mode="json"), folder.hashes()]
-    return build.publish(folder.path, made_from, lambda sources, project: _render(folder, sources, project))
+    """Render `site/index.html`."""
+    return build.write_site(folder.path, partial(_render, folder, Summary(folder), quarto.find()))
 
 
-def _render(folder: Folder, sources: Path, project: Path) -> Path:
+def _render(folder: Folder, summary: Summary, program: str, sources: Path, project: Path) -> Path:
     from mapdiff.report import pages, plots  # matplotlib is slow to import
 
-    it, program, made = Summary(folder), quarto.find(), project / "_site"
-    figure = plots.layer_curve(it.layers, files.LAYERS)
+    figure = plots.layer_curve(summary.layers, files.LAYERS)
     templates = pages.environment(sources)
-    templates.globals |= {"it": it, "places": PLACES, "size": size, "figures": {"layers": figure}}
+    templates.globals |= {"summary": summary, "places": PLACES, "size": size, "figures": {"layers": figure}}
     templates.globals |= {"href": "artifacts/{}".format, "tables": files.TABLES}
     (project / "index.qmd").write_text(templates.get_template(PAGE).render().lstrip(), encoding="utf-8")
     quarto.render(program, project)
-    (made / "figures").mkdir()
-    figure.save(made / "figures" / "layers.svg")
-    pages.copy_artifacts(folder.path, files.TABLES, made)
-    return made
+    rendered = project / "_site"
+    (rendered / "figures").mkdir()
+    figure.save(rendered / "figures" / "layers.svg")
+    pages.copy_artifacts(folder.path, files.TABLES, rendered)
+    return rendered
