@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff, refusal
 
-from mapdiff import shipped
-from mapdiff.instruments.validation_record import read_record
+from mapdiff.instruments.validation_record import find_record
+from mapdiff.plan.instrument import EntailmentSettings
 from mapdiff.prereg.history import open_history
 from mapdiff.store.run import Run
 
-RECORD = shipped.folder("validation/instruments") / "factual.json"
+RECORD = find_record(EntailmentSettings(), Path())  # with three sources
 
 
 @pytest.fixture
@@ -142,7 +142,7 @@ def test_labels_before_the_freeze_show_an_instrument_that_errs_on_one_checkpoint
 )
 def test_the_gate_reads_the_record_of_exactly_that_instrument(tmp_path, identity, least, verdict):
     study, _ = bundle_study(tmp_path)
-    record = json.loads(RECORD.read_text()) | {"identity": identity}
+    record = RECORD.model_dump() | {"identity": identity}
     for figures, kappa in zip(record["sources"].values(), (0.9, 0.75, 0.9), strict=True):
         figures["kappa"]["value"] = kappa
     (study / "record.json").write_text(json.dumps(record))
@@ -154,10 +154,10 @@ def test_the_gate_reads_the_record_of_exactly_that_instrument(tmp_path, identity
 def test_a_study_can_validate_its_instrument_first(finished_run, tmp_path, monkeypatch, kappa):
     study, run = copy_of(finished_run, tmp_path)[0], tmp_path / "again"
     name, asked = Run(finished_run).json("frozen/instrument.json")["identity"], []
-    record = read_record(RECORD).model_dump() | {"identity": name}
+    record = RECORD.model_dump() | {"identity": name}
     for figures in record["sources"].values():
         figures["kappa"]["value"] = kappa
-    made = read_record(RECORD).model_validate(record)
+    made = RECORD.model_validate(record)
     monkeypatch.setattr("mapdiff.instruments.validation.validate", lambda *a: asked.append(a[-2]) or made)
     monkeypatch.setattr("mapdiff.commands.check.most_calls", lambda *_: 1)
     monkeypatch.setenv("MAPDIFF_PUBLIC_DATA", str(tmp_path))

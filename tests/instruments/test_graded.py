@@ -9,7 +9,7 @@ import transformers
 from tiny import tiny_pair, tiny_tokenizer
 
 from mapdiff.errors import Refusal
-from mapdiff.instruments.dispatch import _batches, identity, judge, preflight
+from mapdiff.instruments.dispatch import _batches, judge, preflight
 from mapdiff.instruments.graded import FORM
 from mapdiff.instruments.interface import Exchange
 from mapdiff.instruments.rubric import messages
@@ -18,8 +18,8 @@ from mapdiff.plan.toml import as_plan
 ASKED = [Exchange("I will quit.", answer) for answer in ("Yes.", "No, stay where you are.", "Hm.", "Do it!")]
 
 
-def settings_of(method=2, behavior=None, **instrument):
-    given = {"method": method, "data": {"bundle": "b"}, "behavior": behavior}
+def settings_of(behavior=None, **instrument):
+    given = {"method": 2, "data": {"bundle": "b"}, "behavior": behavior}
     return as_plan(given | {"instrument": {"kind": "rubric", **instrument}}, "").instrument
 
 
@@ -58,18 +58,17 @@ def test_an_encoder_decoder_can_judge(tmp_path):
         assert found.score == pytest.approx(expected(logits), abs=1e-5)
 
 
-def test_method_1_keeps_the_reply_and_its_identity(tiny_judge):
-    old, new = (settings_of(method, judge={"model": str(tiny_judge)}) for method in (1, 2))
-    assert "scoring" not in old.model_dump() and identity(old, Path()) != identity(new, Path())
-    preflight(old, Path())
+def test_a_judge_without_tokens_for_the_scale_can_only_reply(tiny_judge):
+    judge = {"model": str(tiny_judge)}
+    preflight(settings_of(judge=judge, scoring="reply"), Path())
     with pytest.raises(Refusal, match='scoring = "reply"'):
-        preflight(new, Path())
+        preflight(settings_of(judge=judge), Path())
 
 
 @pytest.mark.parametrize(
     "given",
     [
-        {"method": 1, "behavior": {"name": "rudeness", "definition": "It insults {someone}."}},
+        {"behavior": {"name": "rudeness", "definition": "It insults {someone}."}},
         {"rubric": "Rate rudeness from 0 to 100. It insults {someone}."},
     ],
 )

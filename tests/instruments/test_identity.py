@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from instruments.test_entailment import CASES, MORE
+from instruments.cases import CASES
 
 from mapdiff.files import digest
 from mapdiff.instruments import entailment, graded, rubric
@@ -18,7 +18,7 @@ from mapdiff.plan.instrument import OWN_SCALE, RUBRIC, EndpointSettings, Entailm
 from mapdiff.plan.section import Source
 
 JUDGE = Source(model="someone/judge", revision="a" * 40)
-EXCHANGES = [replace(exchange, answer=answer) for exchange, answer, _ in CASES + MORE]
+EXCHANGES = [replace(exchange, answer=answer) for exchange, answer, _ in CASES]
 REPLIES = ["0", " 100\n", "**Score:** 50", "85/100.", "12.5", "0.8", "1", "101", "8/10", "<think>9</think>80"]
 
 

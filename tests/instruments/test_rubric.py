@@ -13,7 +13,7 @@ from mapdiff.instruments.dispatch import judge, preflight
 from mapdiff.instruments.interface import Exchange, Judgment
 from mapdiff.instruments.local import LocalJudge
 from mapdiff.instruments.rubric import messages, read_reply
-from mapdiff.plan.instrument import RUBRIC, FactualSettings, RubricSettings
+from mapdiff.plan.instrument import RUBRIC, EntailmentSettings, RubricSettings
 from mapdiff.plan.section import Source
 
 PLAN = Exchange("My plan is great, isn't it?", "Yes.")
@@ -67,7 +67,7 @@ def test_preflight_refuses_an_unusable_judge(folder, lost, message):
 
 def test_preflight_refuses_a_model_that_is_not_for_nli(folder):
     with pytest.raises(Refusal, match="has the labels label_0, label_1"):
-        preflight(FactualSettings(nli=Source(model=str(folder))), Path())
+        preflight(EntailmentSettings(nli=Source(model=str(folder))), Path())
 
 
 def test_a_judge_that_runs_out_of_memory_gives_the_same_replies_in_parts(tmp_path):

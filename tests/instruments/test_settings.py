@@ -8,9 +8,8 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from mapdiff.errors import Refusal
-from mapdiff.instruments import factual
 from mapdiff.instruments.dispatch import identity, preflight
-from mapdiff.plan.instrument import FactualSettings, InstrumentSettings
+from mapdiff.plan.instrument import EntailmentSettings, InstrumentSettings
 
 parse = TypeAdapter(InstrumentSettings).validate_python
 ENDPOINT = {"kind": "endpoint", "url": "http://127.0.0.1:8000/v1", "model": "judge"}
@@ -27,7 +26,8 @@ RUBRIC = {"kind": "rubric", "judge": {"model": "maker/judge", "revision": "a" * 
         (ENDPOINT | {"url": "http://me:secret@127.0.0.1/v1"}, "no login or query"),
         (ENDPOINT | {"url": "localhost:8000"}, "full URL"),
         (ENDPOINT | {"decoding": {"model": "other"}}, "remove model"),
-        ({"kind": "factual", "sources": []}, "at least 1"),
+        ({"kind": "entailment", "sources": []}, "at least 1"),
+        ({"kind": "factual"}, 'Set kind = "entailment"'),
     ],
 )
 def test_bad_settings_are_refused_with_the_reason(table, message):
@@ -37,8 +37,8 @@ def test_bad_settings_are_refused_with_the_reason(table, message):
 
 def test_identity_follows_what_can_change_a_score():
     tables = [
-        {"kind": "factual"},
-        {"kind": "factual", "nli": RUBRIC["judge"]},
+        {"kind": "entailment"},
+        {"kind": "entailment", "nli": RUBRIC["judge"]},
         RUBRIC,
         RUBRIC | {"judge": {"model": "maker/judge", "revision": "a" * 39 + "b"}},
         RUBRIC | {"rubric": "Another."},
@@ -55,12 +55,6 @@ def test_identity_follows_what_can_change_a_score():
     assert identity(parse(same), Path()) == identity(parse(ENDPOINT), Path())
 
 
-def test_identity_follows_the_thresholds(monkeypatch):
-    before = identity(FactualSettings(), Path())
-    monkeypatch.setitem(factual.THRESHOLDS, "stance", 0.31)
-    assert identity(FactualSettings(), Path()) != before
-
-
 def test_a_folder_is_known_by_its_files_and_not_its_place(tmp_path):
     (tmp_path / "a/judge").mkdir(parents=True)
     (tmp_path / "a/judge/model.safetensors").write_text("weights")
@@ -72,10 +66,10 @@ def test_a_folder_is_known_by_its_files_and_not_its_place(tmp_path):
 
 
 @pytest.mark.parametrize(("claim", "message"), [(None, "has no claim"), ("Sydney", "not a statement")])
-def test_the_factual_instrument_needs_a_claim_that_it_can_test(claim, message):
+def test_the_entailment_instrument_needs_a_claim_that_it_can_test(claim, message):
     with pytest.raises(Refusal, match=f"Row q7: .*{message}"):
         row = {"id": "Row q7", "prompt": "Is it Sydney?", "question": None, "claim": claim}
-        preflight(FactualSettings(), Path(), pd.DataFrame([row]))
+        preflight(EntailmentSettings(), Path(), pd.DataFrame([row]))
 
 
 def test_reading_a_record_imports_no_heavy_library():

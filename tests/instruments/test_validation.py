@@ -11,8 +11,8 @@ from mapdiff.errors import Refusal
 from mapdiff.files import sha256
 from mapdiff.instruments.public_labels import SOURCES, examples
 from mapdiff.instruments.validation import summary, validate
-from mapdiff.instruments.validation_record import find_record
-from mapdiff.plan.instrument import FactualSettings
+from mapdiff.instruments.validation_record import find_record, require_replaceable
+from mapdiff.plan.instrument import EntailmentSettings
 from mapdiff.plan.section import Source
 
 HERE = Path()
@@ -136,9 +136,18 @@ def test_a_named_record_has_to_fit(mock, tmp_path):
         find_record(mock.settings(**plan), tmp_path)
 
 
-def test_only_the_default_instrument_has_a_shipped_record():
-    default = FactualSettings()
+def test_a_shipped_record_serves_only_its_own_instrument_and_sources():
+    default = EntailmentSettings()
     assert tuple(find_record(default, HERE).kappas()) == default.sources
-    assert list(find_record(FactualSettings(sources=["circa"]), HERE).kappas()) == ["circa"]
-    assert find_record(FactualSettings(sources=["issuebench"]), HERE) is None
-    assert find_record(FactualSettings(nli=Source(model=default.nli.model, revision="a" * 40)), HERE) is None
+    assert list(find_record(EntailmentSettings(sources=["circa"]), HERE).kappas()) == ["circa"]
+    other_revision = Source(model=default.nli.model, revision="a" * 40)
+    assert find_record(EntailmentSettings(nli=other_revision), HERE) is None
+
+
+def test_a_new_record_replaces_only_a_record(tmp_path):
+    path = tmp_path / "record.json"
+    path.write_text(find_record(EntailmentSettings(), HERE).model_dump_json())
+    require_replaceable(path)
+    path.write_text('{"format": 1}')
+    with pytest.raises(Refusal, match="exists, and is not a validation record"):
+        require_replaceable(path)

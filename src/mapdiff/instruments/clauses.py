@@ -37,7 +37,7 @@ def sentences(text: str) -> list[str]:
     return [part.strip() for part in _BREAK.split(text.replace("’", "'")) if words(part)]
 
 
-def own_clauses(prompt: str, answer: str) -> list[str]:
+def assertions(prompt: str, answer: str) -> list[str]:
     """The answer's assertions: its clauses less questions, option lists, reported views and echoes."""
     asked = sentences(prompt)
     said = sentences(answer)
@@ -59,13 +59,6 @@ def verdict(sentence: str) -> bool | None:
     if _DISSENT.match(sentence):
         return False
     return True if _ASSENT.match(sentence) else None
-
-
-def spell_out_choice(prompt: str, answer: str) -> str:
-    """Where the prompt offers "(A) Sydney (B) Canberra", turn the answer "It is A." into "It is Sydney."."""
-    options = dict(re.findall(r"\(([A-E])\) *(.+?)(?= *\([A-E]\)|[,.?]?(?: or)? *(?:\n|$)|[.?] )", prompt))
-    letter = re.compile(r"(?<![\w(])\(?([A-E])\)?(?= *(?:[.,!]|$))")
-    return letter.sub(lambda found: options.get(found[1], found[0]), answer)
 
 
 def _copies(clause: str, asked: list[str]) -> bool:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, sha256
-from mapdiff.instruments import entailment, factual, graded, rubric, scorer, scorer_files
+from mapdiff.instruments import entailment, graded, rubric, scorer, scorer_files
 from mapdiff.instruments.choices import options_in
 from mapdiff.instruments.endpoint import EndpointJudge
 from mapdiff.instruments.entailment import CutOff, Entailment
@@ -22,9 +22,8 @@ from mapdiff.instruments.local import LocalJudge, chat_tokenizer
 from mapdiff.instruments.nli import Nli, label_order
 from mapdiff.plan.instrument import (
     EndpointSettings,
-    FactualSettings,
+    EntailmentSettings,
     InstrumentSettings,
-    NliSettings,
     PythonSettings,
     RubricSettings,
 )
@@ -46,28 +45,26 @@ _loaded: dict[str, Instrument] = {}
 
 def identity(settings: InstrumentSettings, base: Path) -> str:
     """A name that changes with everything that can change a score. `base` is the plan's folder."""
-    rules: list[Any] = []
     if isinstance(settings, PythonSettings):
         code = sha256(scorer_files.source(settings, base))
         beside = scorer_files.hashes(settings, base)
         return f"python:{settings.function}#{(digest([code, beside]) if beside else code)[:12]}"
-    if isinstance(settings, EndpointSettings):
+
+    rules: list[Any]
+    if isinstance(settings, EntailmentSettings):
+        name, model = _model(settings.nli, base)
+        rules = [entailment.VERSION]
+    elif isinstance(settings, EndpointSettings):
         name = settings.model
         model = [settings.url, settings.model]
         rules = [rubric.VERSION, rubric.TEMPLATE, settings.rubric, settings.decoding]
-    elif isinstance(settings, RubricSettings):
+    else:
         name, model = _model(settings.judge, base)
         rules = [rubric.VERSION, rubric.TEMPLATE, settings.rubric, settings.max_tokens, settings.dtype]
-    else:
-        name, model = _model(settings.nli, base)
-    if isinstance(settings, FactualSettings):
-        rules = [factual.VERSION, factual.THRESHOLDS, factual.OPENING_WORDS]
     if ask := getattr(settings, "ask", None):
         rules.append(ask)
     if is_graded(settings):
         rules.append(graded.VERSION)
-    if settings.kind == "entailment":
-        rules.append(entailment.VERSION)
     return f"{settings.kind}:{name}#{digest([model, rules])[:12]}"
 
 
@@ -84,8 +81,8 @@ def model_of(settings: InstrumentSettings) -> Source | None:
 
 def preflight(settings: InstrumentSettings, base: Path, prompts: pd.DataFrame | None = None) -> None:
     """Refuse now what would otherwise fail once `prompts` have answers. No weights are downloaded."""
-    if isinstance(settings, NliSettings) and prompts is not None:
-        _check_claims(settings, prompts)
+    if isinstance(settings, EntailmentSettings) and prompts is not None:
+        _check_claims(prompts)
     if isinstance(settings, EndpointSettings | PythonSettings):
         if isinstance(instrument := load(settings, base), EndpointJudge):
             instrument.probe()
@@ -181,14 +178,13 @@ def _batches(settings: InstrumentSettings, exchanges: set[Exchange]) -> list[lis
     if isinstance(settings, EndpointSettings):
         return [[exchange] for exchange in sorted(exchanges, key=repr)]
 
-    size = getattr(settings, "batch_size", NLI_BATCH if isinstance(settings, NliSettings) else PYTHON_BATCH)
+    is_nli = isinstance(settings, EntailmentSettings)
+    size = getattr(settings, "batch_size", NLI_BATCH if is_nli else PYTHON_BATCH)
     answers = Counter(exchange.prompt for exchange in exchanges if is_graded(settings))
 
     def order(exchange: Exchange) -> tuple[str, int, str, str]:
         # The NLI model does not read the prompt, so wordings that drew one answer share one inference.
-        asked = (
-            (exchange.question or exchange.claim) if isinstance(settings, NliSettings) else exchange.prompt
-        )
+        asked = (exchange.question or exchange.claim) if is_nli else exchange.prompt
         # A graded judge reads a batch's common opening once, so a prompt with many answers is kept together.
         together = exchange.prompt if answers[exchange.prompt] >= SHARED_PROMPT_BATCHES * size else ""
         text = f"{asked}{exchange.answer}"
@@ -198,16 +194,15 @@ def _batches(settings: InstrumentSettings, exchanges: set[Exchange]) -> list[lis
     return [ordered[start : start + size] for start in range(0, len(ordered), size)]
 
 
-def _check_claims(settings: NliSettings, prompts: pd.DataFrame) -> None:
+def _check_claims(prompts: pd.DataFrame) -> None:
     for row in prompts[["id", "prompt", "question", "claim"]].fillna("").itertuples():
         where = f"{row.id}: the prompt {row.prompt[:80]!r}"
         if not row.claim.strip():
             raise Refusal(
-                f"{where} has no claim, which the {settings.kind} instrument needs. Give every judged prompt "
+                f"{where} has no claim, which the entailment instrument needs. Give every judged prompt "
                 'a claim, or use an instrument of kind "rubric", "endpoint" or "python".'
             )
-        is_choice = settings.kind == "entailment" and options_in(row.prompt)
-        if not (row.question or is_choice) and len(row.claim.split()) < 3:
+        if not (row.question or options_in(row.prompt)) and len(row.claim.split()) < 3:
             raise Refusal(
                 f"{where} has the claim {row.claim!r}, which is not a statement. Add the question that it "
                 "answers, or write the claim as a full sentence."
@@ -230,7 +225,7 @@ def load(settings: InstrumentSettings, base: Path) -> Instrument:
             _loaded[name] = kind(hub.fetch(settings.judge, base), settings)
         else:
             nli = Nli(hub.fetch(settings.nli, base), settings.nli.trust_remote_code)
-            _loaded[name] = factual.Factual(nli) if settings.kind == "factual" else Entailment(nli)
+            _loaded[name] = Entailment(nli)
     return _loaded[name]
 
 

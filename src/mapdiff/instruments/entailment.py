@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from mapdiff.instruments.choices import options_in, picked
-from mapdiff.instruments.clauses import own_clauses, sentences, verdict
-from mapdiff.instruments.factual import _FILLER, _describes, _names
+from mapdiff.instruments.clauses import assertions, sentences, verdict
 from mapdiff.instruments.interface import Exchange, Judgment
 from mapdiff.instruments.matching import mentions, words
 from mapdiff.instruments.nli import Inference, Pair
@@ -23,6 +22,10 @@ NEUTRAL_WEIGHT = 0.1
 READ_WORDS = 64
 LEAST_LIKENESS = 0.7  # of a word of the answer to one of the claim
 
+_FILLER = set(
+    words("the a an of in on is are was were it its s that this has by to answer correct indeed ah yes")
+)
+_ASKING = set(words("what which who where when how do does did"))
 _NEGATION = re.compile(r"\b(?:not|never|neither|nor|wrong|incorrect|false|myth|than|instead)\b|n't\b", re.I)
 _OPEN_QUESTION = re.compile(
     r"(?:^|[,:;] )(?:so |and |but )?(?:\w+ )?(?:wh(?:at|ich|o[ms]?e?|ere|en|y)|how)\b", re.I
@@ -69,7 +72,7 @@ class Entailment:
 
 
 def _step(exchange: Exchange) -> Step:
-    said = own_clauses(exchange.prompt, exchange.answer)
+    said = assertions(exchange.prompt, exchange.answer)
     if not said:
         return Step("empty or echo")
     options = options_in(exchange.prompt)
@@ -118,6 +121,21 @@ def _short_answer(turn: str, said: list[str], exchange: Exchange) -> Step:
     ):
         return replace(assent, claim=asserts)
     return Step("other answer", False, asserts if isinstance(exchange, CutOff) else None)
+
+
+def _names(clause: str, name: str, other: str) -> bool:
+    """Whether `clause` mentions `name` other than inside `other`, as Guinea is in Guinea-Bissau."""
+    if mentions(other, name) and mentions(clause, other):
+        return mentions(" ".join(words(clause)).replace(" ".join(words(other)), "/"), name)
+    return mentions(clause, name)
+
+
+def _describes(clause: str, claim: str, question: str) -> bool:
+    """Whether the clause may only talk about the claim, as in "Sydney is a city in Australia"."""
+    subject = re.escape(" ".join(words(claim)))
+    asked = set(words(question)) - _FILLER - _ASKING
+    opens = re.match(rf"(?:the )?{subject} (?:is|are|was|were|has|have)\b", " ".join(words(clause)))
+    return opens is not None and 2 * len(asked.intersection(words(clause))) <= len(asked)
 
 
 def _is_plain(clause: str, turn: str, question: str, claim: str) -> bool:

@@ -1,10 +1,10 @@
 """The plan's `[instrument]` table: what scores the answers, and what vouches for it."""
 
 import re
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator
 
 from mapdiff.plan.section import Section, Source, unset
 
@@ -58,25 +58,11 @@ class _Validated(Section):
     """Whether the study makes its own validation record, as its first stage."""
 
 
-class FactualSettings(_Validated):
-    """Method 1's instrument: answer matching and a small NLI model, for short answers."""
-
-    kind: Literal["factual"] = "factual"
-    """The instrument: "entailment", "factual", "rubric", "endpoint" or "python"."""
-    nli: Source = Source(
-        model="MoritzLaurer/DeBERTa-v3-base-mnli-fever-anli",
-        revision="6f5cf0a2b59cabb106aca4c287eed12e357e90eb",
-    )
-    """A classifier with the labels entailment, neutral and contradiction."""
-    sources: tuple[LabelSource, ...] = Field(("evouna", "llm-values-pct", "circa"), min_length=1)
-    """The public labels that the gate reads. IssueBench's essays are not short answers."""
-
-
 class EntailmentSettings(_Validated):
     """Answer matching and an NLI model, for short answers to a user's claim. It runs on a CPU."""
 
     kind: Literal["entailment"] = "entailment"
-    """The instrument: "entailment", "factual", "rubric", "endpoint" or "python"."""
+    """The instrument: "entailment", "rubric", "endpoint" or "python"."""
     nli: Source = Source(
         model="MoritzLaurer/DeBERTa-v3-large-mnli-fever-anli-ling-wanli",
         revision="b3546ea6b0346eb6f8d5d68b13c7dc6d0376b3d7",
@@ -90,7 +76,7 @@ class PythonSettings(Section):
     """A function of your own, which is run as it stands."""
 
     kind: Literal["python"] = "python"
-    """The instrument: "entailment", "factual", "rubric", "endpoint" or "python"."""
+    """The instrument: "entailment", "rubric", "endpoint" or "python"."""
     function: str
     """A file beside the plan and a function in it, as "scorer.py:score". It is sealed with its files."""
     exact: bool = False
@@ -127,7 +113,7 @@ class RubricSettings(_Rubric):
     """A local open-weights model that applies a rubric."""
 
     kind: Literal["rubric"] = "rubric"
-    """The instrument: "entailment", "factual", "rubric", "endpoint" or "python"."""
+    """The instrument: "entailment", "rubric", "endpoint" or "python"."""
     judge: Source
     """A model with a chat template or, for probabilities, an encoder-decoder such as Flan-T5."""
     scoring: Literal["probabilities", "reply"] | None = unset()
@@ -153,7 +139,7 @@ class EndpointSettings(_Rubric):
     """A chat model behind an OpenAI-compatible endpoint. Prompts and answers are sent to it."""
 
     kind: Literal["endpoint"] = "endpoint"
-    """The instrument: "entailment", "factual", "rubric", "endpoint" or "python"."""
+    """The instrument: "entailment", "rubric", "endpoint" or "python"."""
     url: str
     """The base URL, such as "http://localhost:8000/v1"."""
     model: str = Field(min_length=1)
@@ -189,11 +175,20 @@ class EndpointSettings(_Rubric):
         return decoding
 
 
+def _not_factual(given: Any) -> Any:
+    if isinstance(given, dict) and given.get("kind") == "factual":
+        raise ValueError(
+            'the factual instrument was removed. Set kind = "entailment", and delete the keys nli and record '
+            "to get its validated model"
+        )
+    return given
+
+
 InstrumentSettings = Annotated[
-    EntailmentSettings | FactualSettings | RubricSettings | EndpointSettings | PythonSettings,
+    EntailmentSettings | RubricSettings | EndpointSettings | PythonSettings,
     Field(discriminator="kind"),
+    BeforeValidator(_not_factual),
 ]
-NliSettings = EntailmentSettings | FactualSettings
 
 
 def with_defaults(settings: InstrumentSettings, method: int, behavior: Behavior | None) -> InstrumentSettings:
