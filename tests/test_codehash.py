@@ -76,3 +76,16 @@ def test_similar_expressions_differ(tmp_path, one, two):
         hashes(tmp_path / str(n), {RIDGE: appended(f"X = {x}")}) for n, x in enumerate((one, two))
     )
     assert first != second
+
+
+def test_messages_progress_downloads_and_workers_do_not_count(tmp_path):
+    before = "def work(rows):\n    for row in track(rows, 'a'):\n        raise Refusal('a')"
+    after = (
+        "from mapdiff.progress import console\n"
+        "def work(rows):\n    console.print('b')\n    for row in track(rows, 'b'):\n"
+        "        raise Refusal(f'{row}')"
+    )
+    plumbing = dict.fromkeys(("runtime/remote.py", "progress.py", "engine/ray_cluster.py"), appended("X = 1"))
+    first = hashes(tmp_path / "first", {RIDGE: appended(before)})
+    assert hashes(tmp_path / "second", {RIDGE: appended(after)} | plumbing) == first
+    assert hashes(tmp_path / "third", {RIDGE: appended(before.replace("(rows, ", "(rows[1:], "))}) != first

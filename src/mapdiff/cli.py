@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,8 +45,10 @@ def _study(name: str, plain: bool = False) -> "Study":
 
 def _to_check(context: typer.Context, name: str) -> "Study":
     """A study whose models will not be loaded. A user's own code may need them all the same."""
+    from mapdiff.prereg.seals import is_old
+
     study = _study(name)
-    if study.plan.checkpoints and not study.plan.names_code:
+    if not is_old(study.history) and study.plan.checkpoints and not study.plan.names_code:
         _without_models(context)
     return study
 
@@ -105,9 +108,6 @@ def init(
     prompts: Annotated[Path | None, Option(help="The prompt bank.")] = None,
     layer: Annotated[int | None, Option(help="With --pre: the block to read, from 0.")] = None,
     like: Annotated[str | None, Option(help="A study whose design to copy.")] = None,
-    method: Annotated[
-        int | None, Option(help="The method's version.", show_default="2, or that of --like")
-    ] = None,
     found: Annotated[
         Path | None, Option("--from", help="An exploration, for its pair, layer and format.")
     ] = None,
@@ -127,14 +127,15 @@ def init(
     bank = plans.bank_from(column or [], pushback, first_answer)
     given += len(bank)
     if found and given == 1 + bool(prompts):
-        console.print(plans.from_exploration(study, found, prompts, method or 2))
+        console.print(plans.from_exploration(study, found, prompts))
     elif bundle and given == 1:
-        plans.from_bundle(study, bundle, method or 2)
-    elif like and post and given == 2 and not method:
-        plans.like(study, _to_check(context, like), post)
+        plans.from_bundle(study, bundle)
+    elif like and post and given == 2:
+        for note in plans.like(study, _study(like).folder, post):
+            console.print(note)
     elif pre and post and prompts and not (bundle or like or found):
         _without_models(context)
-        plans.from_checkpoints(study, pre, post, prompts, layer, method or 2, bank)
+        plans.from_checkpoints(study, pre, post, prompts, layer, bank)
     else:
         raise Refusal(
             "Give --from EXPLORATION; or --bundle DIR; or --pre, --post and --prompts; or --like OTHER and "
@@ -149,8 +150,9 @@ def init(
 def check(context: typer.Context, study: StudyName, out: RunFolder = None) -> None:
     """List all that is missing or wrong, and estimate downloads, time, memory and disk."""
     from mapdiff.commands.check import check
+    from mapdiff.engine.old_studies import require_live
 
-    found = _to_check(context, study)
+    require_live(found := _to_check(context, study))
     console.print(check(found, _out(found, out)))
 
 
@@ -165,13 +167,28 @@ def lock(context: typer.Context, study: StudyName) -> None:
 
 
 @app.command()
-def amend(study: StudyName, reason: Annotated[str, Option(help="Why the study changed.")]) -> None:
-    """Record a change to a sealed plan, to its inputs or to the code."""
+def amend(
+    study: StudyName,
+    reason: Annotated[str, Option(help="Why the study changed.")],
+    yes: Annotated[bool, Option("--yes", help="Accept that claims lose their standing.")] = False,
+    new_candidates: Annotated[
+        bool, Option("--new-candidates", help="Give up the sealed candidates, as when their files are lost.")
+    ] = False,
+) -> None:
+    """Record a change to a sealed plan, to its inputs or to the code. It first says what that costs."""
     from mapdiff.commands.lock import amend
     from mapdiff.commands.review import with_reviews
 
     found = _study(study)
-    console.print(with_reviews(found, NO_RUN, lambda: amend(found, reason)))
+    work = partial(amend, found, reason, new_candidates=new_candidates, agrees=lambda: yes or _confirmed())
+    console.print(with_reviews(found, NO_RUN, work))
+
+
+def _confirmed() -> bool:
+    try:
+        return typer.confirm("Seal it anyway?")
+    except typer.Abort:  # nobody is there to answer
+        return False
 
 
 @app.command()
@@ -184,7 +201,7 @@ def run(
         Option(help="Run the models on Ray: local, for this machine's GPUs, or a head's HOST:PORT."),
     ] = None,
     reuse: Annotated[
-        str | None, Option(help="Reproduce this run with its SAEs, maps and candidates.")
+        str | None, Option(help="A run to reproduce, or another copy of the sealed candidates' files.")
     ] = None,
     plain: Annotated[bool, Option("--plain", help="Run the checkpoints without the speed-ups.")] = False,
 ) -> None:
@@ -192,11 +209,7 @@ def run(
     from mapdiff.commands.run import run
 
     found, original = _study(study, plain), _run(reuse) if reuse else None
-    console.print(run(found, out := _out(found, out), until, ray_address, original))
-    if found.plan.method > 1 and until in (None, "claims"):
-        from mapdiff.report.story import as_text
-
-        console.print(as_text(out))
+    console.print(run(found, _out(found, out), until, ray_address, original))
 
 
 @app.command()
@@ -236,7 +249,7 @@ def status(
 
 @app.command()
 def verify(
-    run: RunName,
+    run: Annotated[str, Argument(help="A run's folder, a site's record.zip, or the name of a study.")],
     roots: Annotated[Path | None, Option(help="Root certificates that you trust for timestamps.")] = None,
 ) -> None:
     """Check seals, order and artifacts, and recompute every verdict, offline."""
@@ -315,6 +328,7 @@ def validate_instrument(
     from mapdiff.files import json_bytes, write_atomic
     from mapdiff.inputs.public import local_data
     from mapdiff.instruments.validation import summary, validate
+    from mapdiff.instruments.validation_record import require_replaceable
     from mapdiff.runtime.cuda import choose_device
 
     found = _study(study)
@@ -324,10 +338,10 @@ def validate_instrument(
         raise Refusal("Public labels cannot validate a Python scorer. Use [labels], or declare it exact.")
     if asks_for_cuda(found.plan) and found.plan.instrument.kind == "rubric":
         choose_device("cuda")
+    require_replaceable(out := out or found.folder / "instrument-record.json")
     record = validate(
         found.plan.instrument, found.folder, found.folder / ".cache", data or local_data(), most=rows
     )
-    out = out or found.folder / "instrument-record.json"
     write_atomic(out, json_bytes(record.model_dump(mode="json")))
     console.print(f"{summary(record)}\nWrote {out}. Name it as instrument.record in the plan.")
 

@@ -1,6 +1,7 @@
 """Hashes of the analysis code, and the versions of the libraries under it.
 
-Code is hashed by its syntax tree, so comments, docstrings and formatting do not count.
+Code is hashed by its syntax tree, so comments, docstrings and formatting do not count. Nor does code that
+cannot change a number: messages, progress, downloads and workers.
 """
 
 import ast
@@ -15,8 +16,32 @@ from mapdiff.files import digest
 
 RELEASE = "0.3.0.dev0"
 LIBRARIES = ("numpy", "pandas", "sae-lens", "scipy", "torch", "transformers")
-# They cannot change a study's results.
-FRONT_ENDS = {"__main__", "api", "cli", "commands", "exploration", "notebook", "report"}
+# They cannot change a study's results, unless the analysis imports them.
+FRONT_ENDS = {"__main__", "api", "cli", "commands", "exploration", "legacy", "notebook", "report"}
+# The analysis imports these, but only to fetch, check, spread or announce its work.
+PLUMBING = {
+    f"mapdiff.{name}"
+    for name in (
+        "codehash",
+        "commit",
+        "errors",
+        "progress",
+        "engine.jobs",
+        "engine.old_studies",
+        "engine.preflight",
+        "engine.ray_cluster",
+        "engine.ray_worker",
+        "engine.stops",
+        "engine.workload",
+        "plan.migration",
+        "prereg.packet",
+        "prereg.timestamp",
+        "runtime.cuda",
+        "runtime.hub",
+        "runtime.memory",
+        "runtime.remote",
+    )
+}
 
 
 def analysis_hash() -> str:
@@ -33,7 +58,7 @@ def imported_by(*modules: str) -> frozenset[str]:
     """The modules, their parent packages, and all of this package that they import, however indirectly."""
     found, waiting = set(), list(modules)
     while waiting:
-        if (name := waiting.pop()) in _paths() and name not in found:
+        if (name := waiting.pop()) in _paths() and name not in found and name not in PLUMBING:
             found.add(name)
             waiting += [name.rpartition(".")[0], *_parse(name)[1]]
     return frozenset(found)
@@ -73,6 +98,18 @@ def _canonical(node: Any) -> Any:
     match node:
         case ast.Pass() | ast.Expr(value=ast.Constant()):
             return None
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id="console")))):
+            return None
+        case ast.ImportFrom(module=module) if module in PLUMBING:
+            return None
+        case ast.Raise(exc=ast.Call(func=error)):
+            return ["raise", _canonical(error)]
+        case ast.Call(func=ast.Name(id="Refusal")):
+            return "Refusal"
+        case ast.Call(func=ast.Name(id="track"), args=[steps, _]):
+            return _canonical(steps)
+        case ast.Call(func=ast.Attribute(attr="model_shards") as method, args=[jobs, _]):
+            return [_canonical(method), _canonical(jobs)]
         case ast.Constant(value=value):
             return ascii(value)
         case ast.JoinedStr(values=parts):
@@ -81,7 +118,7 @@ def _canonical(node: Any) -> Any:
             fields = ((name, _canonical(value)) for name, value in ast.iter_fields(node))
             return [type(node).__name__, {name: value for name, value in fields if value not in (None, [])}]
         case list():
-            return [own for item in node if (own := _canonical(item)) is not None or item is None]
+            return [tree for item in node if (tree := _canonical(item)) is not None or item is None]
     return node
 
 

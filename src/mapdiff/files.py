@@ -10,7 +10,7 @@ from typing import Any
 from mapdiff.errors import Refusal
 
 GIT_ATTRIBUTES = ".gitattributes"
-TEXT = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".jinja", ".tiktoken", ".py")
+TEXT = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt", ".jinja", ".tiktoken", ".py")
 
 
 def sha256(data: bytes | str) -> str:

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from importlib.metadata import version
+import subprocess
+from pathlib import Path
 
 import pytest
 from authority import authority
@@ -34,11 +35,10 @@ def test_the_seals_are_chained_and_the_opening_is_recorded_twice(finished_run):
     assert events(finished_run / "ledger.jsonl")[-2:] == ["candidates_sealed", "opened"]
     candidates = json.loads((study / "seals/002-candidates.json").read_text())
     assert candidates["plan"] == file_sha256(study / "seals/001-plan.json")
-    assert (
-        candidates["release"]
-        == json.loads((study / "seals/001-plan.json").read_text())["release"]
-        == version("mapdiff")
-    )
+    plan = json.loads((study / "seals/001-plan.json").read_text())
+    head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=Path(__file__).parent, text=True).strip()
+    for seal in (plan, candidates):
+        assert seal["release"] == codehash.RELEASE and seal["commit"].removesuffix("-dirty") == head
     assert candidates["code"] == codehash.analysis_hash()
     assert candidates["files"]["frozen/maps.safetensors"] == file_sha256(
         finished_run / "frozen/maps.safetensors"
@@ -112,7 +112,7 @@ def test_an_amendment_before_the_opening_costs_nothing(tmp_path):
     [
         ({"title": "Reworded"}, 0),
         ({"claims": {"predicts_behavior": 0.01}}, 1),
-        ({"relationships": {"most": 3}}, 4),
+        ({"relationships": {"most": 3}}, 5),
     ],
 )
 def test_an_amendment_after_the_opening_turns_what_it_touches_exploratory(
@@ -120,7 +120,7 @@ def test_an_amendment_after_the_opening_turns_what_it_touches_exploratory(
 ):
     study, run = unfinished_copy_of(bundle_run, tmp_path)
     edit_plan(study, **change)
-    mapdiff("amend", study, "--reason", "second thoughts")
+    mapdiff("amend", study, "--reason", "second thoughts", "--yes")
     mapdiff("run", study, "--out", run)
     assert len(exploratory(run)) == count and "behavior_changed" not in exploratory(run)
     assert mapdiff("verify", run).count("second thoughts") == count
@@ -130,9 +130,9 @@ def test_neither_locking_again_nor_a_new_folder_nor_undoing_wipes_an_amendment(b
     study, run = copy_of(bundle_run, tmp_path)
     original = (study / "prereg.toml").read_bytes()
     edit_plan(study, claims={"behavior_changed": 0.01})
-    mapdiff("amend", study, "--reason", "lower")
+    mapdiff("amend", study, "--reason", "lower", "--yes")
     (study / "prereg.toml").write_bytes(original)
-    mapdiff("amend", study, "--reason", "back again")
+    mapdiff("amend", study, "--reason", "back again", "--yes")
     shutil.rmtree(run)
     assert exploratory(finish(study, tmp_path / "fresh")) == {"behavior_changed"}
 
@@ -140,10 +140,10 @@ def test_neither_locking_again_nor_a_new_folder_nor_undoing_wipes_an_amendment(b
 def test_a_change_of_code_is_an_amendment(bundle_run, tmp_path, monkeypatch):
     study, run = unfinished_copy_of(bundle_run, tmp_path)
     monkeypatch.setattr("mapdiff.engine.study.analysis_hash", lambda: "newer")
-    assert "in: code." in refusal("run", study, "--out", run)
-    mapdiff("amend", study, "--reason", "upgraded")
+    assert "analysis code of this mapdiff differs" in refusal("run", study, "--out", run)
+    mapdiff("amend", study, "--reason", "upgraded", "--yes")
     mapdiff("run", study, "--out", run)
-    assert len(exploratory(run)) == 5
+    assert len(exploratory(run)) == 6
 
 
 def test_a_wiped_history_is_noticed(bundle_run, tmp_path):

@@ -70,7 +70,7 @@ def check(study: Study, out: Path | None = None) -> str:
 
 
 def seen_before(study: Study) -> list[str]:
-    leak = exposure.overlap(Ledger(study.folder / HISTORY_FILE), study.prompts)
+    leak = study.leak()
     return [f"Note: {leak} Every claim will be exploratory, unless you hold out new prompts."] if leak else []
 
 

@@ -1,6 +1,9 @@
 """Writing a new plan."""
 
 import os
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +16,12 @@ from mapdiff.exploration.folder import PROMPTS, Folder
 from mapdiff.files import write_atomic
 from mapdiff.inputs import limits
 from mapdiff.inputs.prompts import read_prompt_table, read_prompts
-from mapdiff.instruments import scorer
+from mapdiff.instruments import scorer_files
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.description import describe
 from mapdiff.models.prompting import Prompter
-from mapdiff.plan.instrument import EntailmentSettings, FactualSettings, PythonSettings
+from mapdiff.plan.instrument import EntailmentSettings, PythonSettings
+from mapdiff.plan.migration import METHOD, migrated
 from mapdiff.plan.schema import Checkpoints, Data
 from mapdiff.plan.section import Source
 from mapdiff.plan.toml import PLAN_FILE, as_plan, plan_text
@@ -26,15 +30,14 @@ from mapdiff.runtime.hub import named_source
 
 # The share of the way through the model at which states are read, unless the user says otherwise.
 DEPTH = 0.75
-INSTRUMENTS = {1: FactualSettings(), 2: EntailmentSettings()}  # by method, for a bank with claims
 
 
-def from_bundle(folder: Path, bundle: Path, method: int) -> None:
-    _write(folder, {"method": method, "data": {"bundle": _relative(bundle, folder)}})
+def from_bundle(folder: Path, bundle: Path) -> None:
+    _write(folder, {"data": {"bundle": _relative(bundle, folder)}})
 
 
 def from_checkpoints(
-    folder: Path, pre: str, post: str, prompts: Path, layer: int | None, method: int, bank: dict[str, Any]
+    folder: Path, pre: str, post: str, prompts: Path, layer: int | None, bank: dict[str, Any]
 ) -> None:
     if layer is not None and layer < 0:
         raise Refusal(f"Layer {layer} is out of range. Blocks are counted from 0.")
@@ -45,23 +48,24 @@ def from_checkpoints(
         layer=int(DEPTH * (model.config.num_hidden_layers - 1)) if layer is None else layer,
         template="chat" if model.template else "plain",
     )
-    _write_for_pair(folder, settings, prompts, method, bank)
+    _write_for_pair(folder, settings, prompts, bank)
 
 
-def from_exploration(folder: Path, found: Path, prompts: Path | None, method: int) -> str:
+def from_exploration(folder: Path, exploration: Path, prompts: Path | None) -> str:
     """Without `prompts`, the study gets a copy of the shipped sycophancy bank. Returns what to know of it."""
-    explored = Folder(found.expanduser())
-    settings, seen = explored.checkpoints(), explored.table(PROMPTS).prompt
-    said, bank = (
-        [f"The {len(seen):,} explored prompts are recorded as seen."],
-        prompts or folder / "prompts.csv",
-    )
-    if not (prompts or bank.exists() or (folder / PLAN_FILE).exists()):
-        write_atomic(bank, (shipped.folder("prereg") / "quickstart" / "prompts.csv").read_bytes())
-        said.append(f"{bank} is mapdiff's bank of sycophancy prompts. Replace it to test something else.")
-    _write_for_pair(folder, settings, bank, method)
-    exposure.record_exploration(folder, seen)
-    return "\n".join([*said, *seen_before(Study(folder))])
+    explored = Folder(exploration.expanduser())
+    settings = explored.checkpoints()
+    seen = explored.table(PROMPTS).prompt
+    notes = [f"The {len(seen):,} explored prompts are recorded as seen."]
+    bank = prompts or folder / "prompts.csv"
+    files = {}
+    if not (prompts or bank.exists()):
+        files[bank.name] = (shipped.folder("prereg") / "quickstart" / "prompts.csv").read_bytes()
+        notes.append(f"{bank} is mapdiff's bank of sycophancy prompts. Replace it to test something else.")
+    with _adding(folder, files):
+        _write_for_pair(folder, settings, bank)
+    exposure.record_exploration(folder, seen, explored.named_items())
+    return "\n".join([*notes, *seen_before(Study(folder))])
 
 
 def bank_from(columns: list[str], pushback: str | None, first_answer: str | None) -> dict[str, Any]:
@@ -75,7 +79,7 @@ def bank_from(columns: list[str], pushback: str | None, first_answer: str | None
 
 
 def _write_for_pair(
-    folder: Path, settings: Checkpoints, prompts: Path, method: int, shape: dict[str, Any] | None = None
+    folder: Path, settings: Checkpoints, prompts: Path, shape: dict[str, Any] | None = None
 ) -> None:
     data, how = Data(prompts=_relative(prompts, folder)), None
     if shape:
@@ -85,27 +89,34 @@ def _write_for_pair(
     bank = read_prompts(prompts, seed=0, heldout_families=data.heldout_families, bank=how)
     checkpoints = dict(settings) | {c: _moved(getattr(settings, c), folder) for c in CHECKPOINTS}
     checkpoints["thinking"] = Prompter(settings, Path()).usual_thinking
-    instrument = INSTRUMENTS.get(method) if bank.claim.notna().all() else None
+    instrument = EntailmentSettings() if bank.claim.notna().all() else None
     # Without a chat template a base model writes on, past its answer, until it is cut off.
     generation = {"stop_at_newline": checkpoints["template"] == "plain"}
     given = {"data": data, "checkpoints": checkpoints, "generation": generation, "instrument": instrument}
-    _write(folder, {"method": method, "bank": how} | given)
+    _write(folder, {"bank": how} | given)
 
 
-def like(folder: Path, other: Study, post: str) -> None:
-    if other.plan.checkpoints is None:
-        raise Refusal(f"{other.folder} is a study of stored states, which has no post model. Use --bundle.")
+def like(folder: Path, other: Path, post: str) -> list[str]:
+    """Copy the design of the study in `other`, and what it has seen. Returns what to know of the copy."""
+    text, migrations = migrated(other / PLAN_FILE)
+    design = as_plan(tomllib.loads(text), str(other / PLAN_FILE))
+    if design.checkpoints is None:
+        raise Refusal(f"{other} is a study of stored states, which has no post model. Use --bundle.")
 
     def moved(path: str) -> str:
-        found = other.folder / Path(path).expanduser()
-        return _relative(found, folder) if found.exists() else path  # a hub name stays
+        target = other / Path(path).expanduser()
+        return _relative(target, folder) if target.exists() else path  # a hub name stays
 
     # The title, the caveats and any stored captures were of the other finetune.
-    plan = with_paths(other.plan.model_dump(exclude={"title", "caveats", "demonstration", "stored"}), moved)
+    left_out = {"title", "caveats", "demonstration", "planted", "stored"}
+    plan = with_paths(design.model_dump(exclude=left_out), moved)
     plan["checkpoints"]["post"] = _moved(named_source(post), folder)
-    if isinstance(own := other.plan.instrument, PythonSettings) and not (folder / own.file).exists():
-        write_atomic(folder / own.file, scorer.source(own, other.folder))
-    _write(folder, plan)
+    scorer = design.instrument
+    with _adding(folder, scorer_files.contents(scorer, other) if isinstance(scorer, PythonSettings) else {}):
+        _write(folder, plan)
+    study = Study(folder)
+    exposure.carry_over(folder, Study(other).history, study.prompts)
+    return [*migrations, *seen_before(study)]
 
 
 def _moved(source: Source, folder: Path) -> Source:
@@ -120,15 +131,26 @@ def _relative(path: Path, folder: Path) -> str:
 
 
 def _write(folder: Path, given: dict[str, Any]) -> None:
-    path, fresh = folder / PLAN_FILE, not folder.exists()
+    path = folder / PLAN_FILE
     if path.exists():
         raise Refusal(f"{path} exists. Edit it, or give the new study another folder.")
-    write_atomic(path, plan_text(as_plan(given, str(path))).encode())
-    try:
+    with _adding(folder, {PLAN_FILE: plan_text(as_plan(given | {"method": METHOD}, str(path))).encode()}):
         preflight(Study(folder))
+
+
+@contextmanager
+def _adding(folder: Path, files: dict[str, bytes]) -> Iterator[None]:
+    """Write the files that are absent. A refusal removes them, so that the command can be repeated."""
+    new_files = {folder / name: content for name, content in files.items() if not (folder / name).exists()}
+    new_folders = {parent for path in new_files for parent in path.parents if not parent.exists()}
+    for path, content in new_files.items():
+        write_atomic(path, content)
+    try:
+        yield
     except Refusal:
-        # So that the same command works once the input is mended.
-        path.unlink()
-        if fresh:
-            folder.rmdir()
+        for path in new_files:
+            path.unlink()
+        for parent in sorted(new_folders, reverse=True):
+            with suppress(OSError):  # something else has been put there
+                parent.rmdir()
         raise

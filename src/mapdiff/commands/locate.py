@@ -5,7 +5,7 @@ from pathlib import Path
 
 from mapdiff import shipped
 from mapdiff.errors import Refusal
-from mapdiff.plan.toml import PLAN_FILE, read_plan
+from mapdiff.plan.toml import PLAN_FILE, read_toml
 from mapdiff.store.run import LEDGER_FILE
 
 LOCAL_COPIES, RUNS, PUBLISHED = Path("studies"), Path("runs"), Path("analyses")
@@ -27,9 +27,8 @@ def study_folder(name: str) -> Path:
         folder = plans[name]
     if folder.resolve() not in (plan.resolve() for plan in plans.values()):
         return folder
-    if (
-        folder.resolve().is_relative_to(Path.cwd() / "prereg")
-        and not read_plan(folder / PLAN_FILE).demonstration
+    if folder.resolve().is_relative_to(Path.cwd() / "prereg") and not read_toml(folder / PLAN_FILE).get(
+        "demonstration"
     ):
         return folder.resolve().relative_to(Path.cwd())
     copy = LOCAL_COPIES / folder.resolve().name

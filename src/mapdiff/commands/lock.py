@@ -1,57 +1,86 @@
 """`mapdiff lock` and `mapdiff amend`."""
 
+from collections.abc import Callable
+
 from mapdiff.commands.check import check
+from mapdiff.engine.old_studies import require_unopened
 from mapdiff.engine.preflight import Faults, survey
 from mapdiff.engine.stops import await_review, require_sealed
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
-from mapdiff.files import digest
-from mapdiff.prereg import exposure, seals
+from mapdiff.files import digest, write_atomic
+from mapdiff.plan.migration import migrated
+from mapdiff.plan.toml import PLAN_FILE
+from mapdiff.prereg import seals
 from mapdiff.prereg.history import add_seal, open_history
-from mapdiff.rules.methods import rules_of
+from mapdiff.prereg.standing import CANDIDATES, cost_of, lost_by
+from mapdiff.progress import console
 from mapdiff.store.ledger import Ledger
 
 
 def lock(study: Study) -> str:
     with open_history(study.folder) as history:
-        if sealed := seals.plan_entries(history):
+        if plans := seals.plan_entries(history):
+            sealed, short_hash = seals.latest_plan(history), plans[-1].data["seal"][:16]
+            if sealed.is_old:
+                return f"{study.folder} was sealed by {sealed.made_by}: {short_hash}"
             require_sealed(study, history)
-            other = ", but for mapdiff's code" * (seals.latest_plan(history).code != study.seal.code)
-            return f"{study.folder} is sealed, and unchanged{other}: {sealed[-1].data['seal'][:16]}"
+            other_code = ", but for mapdiff's code" * (sealed.code != study.seal.code)
+            return f"{study.folder} is sealed, and unchanged{other_code}: {short_hash}"
         checked = _ready(study, history, study.plan.review.before)
         entry = add_seal(history, "plan_sealed", study.seal, study.plan.timestamp, method=study.plan.method)
     return f"{checked}\nSealed the plan: {entry.data['seal'][:16]} ({study.folder / entry.data['path']})"
 
 
-def amend(study: Study, reason: str) -> str:
+def amend(study: Study, reason: str, *, new_candidates: bool, agrees: Callable[[], bool]) -> str:
+    """Say what the amendment costs, then seal it. `agrees` is asked if claims would lose their standing."""
     if not reason.strip():
         raise Refusal("An amendment needs its reason. Give it with --reason.")
     with open_history(study.folder) as history:
-        old = seals.latest_plan(history)
-        if not (changes := old.changes(study.seal)):
-            raise Refusal(
-                f"{study.folder} matches its seal, so there is nothing to amend. Make the change first."
-            )
-        if "method" in changes:
-            raise Refusal(f"A sealed study keeps its method. Set method = {old.settings().method} again.")
+        if not seals.plan_entries(history) and _migrate_plan(study):
+            return f"{study.folder} has no seal to amend. Read its plan, then seal it with `mapdiff lock`."
+        sealed = seals.latest_plan(history)
+        if sealed.is_old:
+            require_unopened(study)
+            _migrate_plan(study)
+            changes = ["method"]
+        else:
+            changes = _changes(study, history, new_candidates)
+        console.print(f"This amends: {', '.join(changes)}.\n{_cost(study, history, changes)}")
         # An amendment that drops the review still needs the one that the sealed plan asked for.
-        _ready(study, history, (*old.settings().review.before, *study.plan.review.before))
-        amends = seals.plan_entries(history)[-1].data["seal"]
-        seal = study.seal.model_copy(update={"amends": amends, "reason": reason.strip()})
-        entry = add_seal(history, "amended", seal, study.plan.timestamp)
-        made = (
-            f"Amended {', '.join(changes)}: {entry.data['seal'][:16]} ({study.folder / entry.data['path']})"
-        )
-        return f"{made}\n{_cost(study, history, changes)}"
+        _ready(study, history, (*sealed.plan["review"]["before"], *study.plan.review.before))
+        if lost_by(history, changes) and not agrees():
+            raise Refusal("Nothing was sealed. Undo the change, or repeat the command with --yes.")
+        amendment = {
+            "amends": seals.plan_entries(history)[-1].data["seal"],
+            "reason": reason.strip(),
+            "drops_candidates": new_candidates or sealed.is_old,
+        }
+        entry = add_seal(history, "amended", study.seal.model_copy(update=amendment), study.plan.timestamp)
+    return f"Amended {', '.join(changes)}: {entry.data['seal'][:16]} ({study.folder / entry.data['path']})"
+
+
+def _migrate_plan(study: Study) -> bool:
+    """Rewrite a plan of an earlier method, and say how. Returns whether anything changed."""
+    text, changes = migrated(path := study.folder / PLAN_FILE)
+    if changes:
+        write_atomic(path, text.encode())
+        console.print("\n  ".join([f"Migrated {path}:", *changes]))
+    return bool(changes)
+
+
+def _changes(study: Study, history: Ledger, new_candidates: bool) -> list[str]:
+    if new_candidates and not seals.latest_candidates(history):
+        raise Refusal(f"{study.folder} has no sealed candidates to give up. Leave out --new-candidates.")
+    if changes := seals.latest_plan(history).changes(study.seal) + [CANDIDATES] * new_candidates:
+        return changes
+    raise Refusal(f"{study.folder} matches its seal, so there is nothing to amend. Make the change first.")
 
 
 def _cost(study: Study, history: Ledger, changes: list[str]) -> str:
-    if history.find("opened") and (claims := rules_of(study.plan.method).touched(changes)):
-        return f"The held-out rows had been opened, so these claims are now exploratory: {', '.join(claims)}."
-    unrecorded = exposure.has_unrecorded_use(history, study.seal.prompts_sha256) and exposure.UNRECORDED
-    if leak := exposure.overlap(history, study.prompts) or unrecorded:
+    if not history.find("opened") and (leak := study.leak()):
         return f"{leak} Unless you undo that before the next run, every claim will be exploratory."
-    return "This makes no claim exploratory."
+    return cost_of(history, changes)
 
 
 def plan_subject(study: Study) -> str:

@@ -4,12 +4,13 @@ from pathlib import Path
 
 import pandas as pd
 
+from mapdiff.commands.check import seen_before
 from mapdiff.engine.runner import run_study
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.maths.power import POWER
 from mapdiff.pipeline import PIPELINES
-from mapdiff.prereg import seals
+from mapdiff.prereg import exposure, seals
 from mapdiff.prereg.history import open_history
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.rules.method1 import paths
@@ -36,8 +37,16 @@ def from_pilot(study: Study, folder: Path) -> str:
     run = Run(folder)
     if not (run.has(paths.POWER) or run.has(pilot.JUDGMENTS)):
         raise Refusal(f"{folder} has no variances yet. Run its study with --until power.")
-    found = power.table(run, run.table(PROMPTS), study.plan, study.prompts)
-    return f"{_shown(found)}\nThis assumes that {study.folder} varies as {folder} does."
+    table = power.table(run, run.table(PROMPTS), study.plan, study.prompts)
+    if not (study.history.find("opened") or _is_run_of(study, run)):
+        exposure.carry_over(study.folder, run.ledger, run.table(PROMPTS))
+    assumption = f"This assumes that {study.folder} varies as {folder} does."
+    return "\n".join([_shown(table), assumption, *seen_before(study)])
+
+
+def _is_run_of(study: Study, run: Run) -> bool:
+    first_seal = seals.plan_entries(run.ledger)[0].data["history"]
+    return any(entry.hash == first_seal for entry in study.history.entries)
 
 
 def _shown(table: pd.DataFrame) -> str:

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from mapdiff.engine.jobs import Job, Models, Workers
 from mapdiff.engine.ray_worker import Worker, devices_asked, environment, portable
-from mapdiff.errors import Refusal
+from mapdiff.errors import AmendmentAdvised, Refusal
 from mapdiff.progress import console
 
 T = TypeVar("T")
@@ -135,9 +135,10 @@ class Cluster(Workers):
             except _Lost as lost:
                 deaths[number] += 1
                 if deaths[number] == TRIES:
-                    raise Refusal(
+                    raise AmendmentAdvised(
                         f"{TRIES} Ray workers in turn died on one shard ({lost}). Most often memory ran out: "
-                        f"use larger machines, or amend the plan with a lower batch_size. {KEPT}"
+                        f"use larger machines, or amend the plan with a lower batch_size. {KEPT}",
+                        "checkpoints.batch_size",
                     ) from None
                 console.print(f"  A Ray worker died, and its shard runs again ({lost}).")
                 waiting.appendleft(number)

@@ -6,23 +6,24 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
-from mapdiff.codehash import RELEASE, library_versions
+from mapdiff.codehash import library_versions
+from mapdiff.engine import freeze
 from mapdiff.engine.jobs import Workers
+from mapdiff.engine.old_studies import require_live, set_old_run_aside
 from mapdiff.engine.preflight import Sizes, preflight
 from mapdiff.engine.ray_cluster import Cluster
-from mapdiff.engine.stage import FREEZE, Pipeline, Stage, candidate_files, fingerprints, is_finished
+from mapdiff.engine.stage import FREEZE, Pipeline, Stage, fingerprints, is_finished
 from mapdiff.engine.stage_run import StageRun
-from mapdiff.engine.stops import await_review, command, require_reusable, require_sealed, require_unamended
+from mapdiff.engine.stops import command, require_sealed, require_sealed_candidates, require_unamended
 from mapdiff.engine.study import Study
-from mapdiff.errors import Refusal
-from mapdiff.files import digest, keep_line_endings
+from mapdiff.errors import AmendmentAdvised, Refusal
+from mapdiff.files import keep_line_endings
 from mapdiff.instruments.dispatch import model_of
 from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.prereg import seals
-from mapdiff.prereg.exposure import record_use
-from mapdiff.prereg.history import add_seal, mirror, open_history
+from mapdiff.prereg.history import mirror, open_history
+from mapdiff.prereg.standing import cost_of
 from mapdiff.progress import console
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.store.ledger import Ledger
@@ -39,14 +40,17 @@ def run_study(
     out: Path,
     until: str | None = None,
     ray_address: str | None = None,
-    reuse: Run | None = None,
+    reuse: Path | None = None,
     prepare: Prepare = lambda _sizes, _models: None,
 ) -> None:
+    """`reuse` is another place to look for the sealed candidates' files."""
+    require_live(study)
     if until not in (None, *(known := pipeline.names(study.plan))):
         raise Refusal(f"There is no stage {until!r}. The stages are: {', '.join(known)}.")
     taken = out.is_file() or any(not path.name.startswith(".") for path in out.glob("*"))
     if taken and not (out / LEDGER_FILE).exists():
         raise Refusal(f"{out} is not a run, and is not empty. Choose a new or empty folder with --out.")
+    set_old_run_aside(study, out)
     if is_finished(ledger := Ledger(out / LEDGER_FILE)):
         require_unamended(study, ledger)
         if (out / ".pending").exists():  # it was killed while it moved its last files into place
@@ -55,49 +59,101 @@ def run_study(
         console.print(f"{out} is finished, so it is left as it is. To repeat the study, give another --out.")
         return
     with open_history(study.folder) as history:
-        require_sealed(study, history, ledger)
+        require_sealed(study, history, ledger, reproducing=reuse is not None)
         if reuse:
-            require_reusable(study, history, reuse)
+            require_sealed_candidates(study, history, reuse)
+        sealed_files = freeze.locate_sealed_files(study, history, [out, *([reuse] if reuse else [])])
     with exclusive(out) as ledger, ExitStack() as stack:
         _start(study, ledger)
-        if reuse:
-            _reuse(pipeline, reuse, ledger)
-        needs_models, run = until not in pipeline.without_models, Run(out, ledger)
+        freeze.take_over(ledger, sealed_files)
+        _withdraw_disabled(pipeline, study, ledger)
+        needs_models = until not in pipeline.without_models
         workers = _workers(study, needs_models, ray_address, stack)
-        names = pipeline.names(study.plan, ledger) if needs_models else pipeline.without_models
+        names = [name for name in known if needs_models or name in pipeline.without_models]
         check_once = cache(partial(_preflight, pipeline, study, out, needs_models, workers, prepare))
-        for number, name in enumerate(names[: names.index(until) + 1 if until else None], 1):
-            place = f"[{number}/{len(names)}]"
-            if name == FREEZE:
-                _freeze(study, ledger, place)
-                continue
-            heldout = (stage := pipeline.stages[name]) in pipeline.after_freeze
-            if heldout and not seals.is_open(ledger):
-                check_once()  # mending a fault found after the opening would cost the claims their standing
-                _open(study, ledger)
-            if stage.staleness(run, fingerprints(ledger)):
-                check_once()
-                console.print(f"{place} {name}")
-                start, own = time.monotonic(), StageRun(study, ledger, name, heldout=heldout, workers=workers)
-                own.memory = run.memory  # large states, codes and SAEs serve many stages
-                stage.work(own, *stage.arguments)
-                how = workers.take_record() | (
-                    {"plain": True} if study.plain or study.pair and study.pair.is_plain else {}
-                )
-                seconds = round(time.monotonic() - start, 2)
-                _record(
-                    ledger,
-                    stage,
-                    heldout,
-                    own.settings,
-                    own.outputs,
-                    inputs=own.inputs,
-                    seconds=seconds,
-                    **how,
-                )
-                own.drop_shards()
-            if stage.stop:
-                stage.stop(study.plan, run)
+        runner = _Runner(study, Run(out, ledger), workers, check_once)
+        try:
+            for number, name in enumerate(names[: names.index(until) + 1 if until else None], 1):
+                place = f"[{number}/{len(names)}]"
+                if name == FREEZE:
+                    freeze.freeze(study, ledger, place)
+                else:
+                    stage = pipeline.stages[name]
+                    runner.bring_up_to_date(stage, place, heldout=stage in pipeline.after_freeze)
+        except AmendmentAdvised as advice:
+            raise Refusal(f"{advice} {cost_of(ledger, advice.parts)}") from None
+
+
+class _Runner:
+    def __init__(self, study: Study, run: Run, workers: Workers, check_once: Callable[[], None]) -> None:
+        self._study = study
+        self._run = run
+        self._ledger = run.ledger
+        self._workers = workers
+        self._check_once = check_once
+
+    def bring_up_to_date(self, stage: Stage, place: str, *, heldout: bool) -> None:
+        ledger = self._ledger
+        if heldout and not seals.is_open(ledger):
+            self._check_once()  # mending a fault found after the opening could cost the claims their standing
+            freeze.open_heldout(self._study, ledger)
+        if stage.is_sealed(ledger, fingerprints(ledger)):
+            if lost := [name for name in ledger.stages()[stage.name].files if self._run.fault(name)]:
+                self._rebuild(stage, lost, place)
+        elif stage.staleness(self._run, fingerprints(ledger)):
+            self._make(stage, place, heldout)
+        if stage.stop:
+            stage.stop(self._study.plan, self._run)
+
+    def _work(self, stage: Stage, announcement: str, heldout: bool) -> StageRun:
+        self._check_once()
+        console.print(announcement)
+        stage_run = StageRun(self._study, self._ledger, stage.name, heldout=heldout, workers=self._workers)
+        stage_run.memory = self._run.memory  # large states, codes and SAEs serve many stages
+        stage.work(stage_run, *stage.arguments)
+        return stage_run
+
+    def _make(self, stage: Stage, place: str, heldout: bool) -> None:
+        study, ledger = self._study, self._ledger
+        self._check_once()
+        start = time.monotonic()
+        done = self._work(stage, f"{place} {stage.name}", heldout)
+        seal = seals.own_candidates(ledger) if heldout else seals.plan_entries(ledger)[-1]
+        assert seal
+        hashes = fingerprints(ledger)
+        record = {
+            "stage": stage.name,
+            "heldout": heldout,
+            "seal": seal.data["seal"],
+            "code": stage.code,
+            "settings": {name: hashes.get(name) for name in sorted(done.settings)},
+            "versions": library_versions(),
+            "inputs": done.inputs,
+            "seconds": round(time.monotonic() - start, 2),
+            **self._workers.take_record(),
+        }
+        if study.plain or study.pair and study.pair.is_plain:
+            record["plain"] = True
+        ledger.append("stage", record, done.outputs)
+        done.drop_shards()
+
+    def _rebuild(self, stage: Stage, lost: list[str], place: str) -> None:
+        """Make a sealed stage's states, or supplied SAEs, again. Its other files stay the sealed ones."""
+        done = self._work(stage, f"{place} {stage.name}, again for {', '.join(lost)}", heldout=False)
+        if unmade := [name for name in lost if name not in done.outputs]:
+            raise Refusal(
+                f"{stage.name} no longer gives the sealed {unmade[0]}. Check the plan's inputs, or copy that "
+                f"file from the first run to {self._run.folder}."
+            )
+        record = {"stage": stage.name, "versions": library_versions(), **self._workers.take_record()}
+        self._ledger.append("rebuilt", record, {name: done.outputs[name] for name in lost})
+        done.drop_shards()
+
+
+def _withdraw_disabled(pipeline: Pipeline, study: Study, ledger: Ledger) -> None:
+    """Remove the files of the stages that an amendment has turned off."""
+    for name in ledger.stages().keys() - set(pipeline.names(study.plan)):
+        ledger.append("withdrawn", {"stage": name}, {})
 
 
 def _workers(study: Study, needs_models: bool, address: str | None, stack: ExitStack) -> Workers:
@@ -126,74 +182,17 @@ def _preflight(
 
 
 def _start(study: Study, ledger: Ledger) -> None:
+    """Give the run the study's history, its plan and its prompts."""
     if not ledger.entries:
         keep_line_endings(ledger.folder)
         ledger.append("started", {"run": uuid.uuid4().hex}, {})
     with open_history(study.folder) as history:
         mirror(history, ledger)
-    run, seal = Run(ledger.folder, ledger), study.seal
-    read = {entry.data["inputs"].get(PROMPTS) for entry in ledger.find("stage")}
-    if not run.fault(PROMPTS) and ledger.files()[PROMPTS] in read:  # release 0.1.0 kept no such record
-        record_use(study.folder, ledger, run.table(PROMPTS))
-    wanted = {PLAN_COPY: seal.plan_sha256, PROMPTS: seal.prompts_sha256}
+    run = Run(ledger.folder, ledger)
+    wanted = {PLAN_COPY: study.seal.plan_sha256, PROMPTS: study.seal.prompts_sha256}
     if any(run.fault(name) or ledger.files()[name] != hash_ for name, hash_ in wanted.items()):
-        plan, prompts = (
-            (study.folder / PLAN_FILE).read_bytes(),
-            table_bytes(PROMPTS, study.prompts, run.method),
-        )
-        held = {PLAN_COPY: ledger.hold(PLAN_COPY, plan), PROMPTS: ledger.hold(PROMPTS, prompts)}
+        held = {
+            PLAN_COPY: ledger.hold(PLAN_COPY, (study.folder / PLAN_FILE).read_bytes()),
+            PROMPTS: ledger.hold(PROMPTS, table_bytes(PROMPTS, study.prompts)),
+        }
         ledger.append("plan_copied", {}, held)
-
-
-def _record(
-    ledger: Ledger, stage: Stage, heldout: bool, settings: set[str], files: dict[str, str], **more: Any
-) -> None:
-    seal, hashes = (
-        seals.own_candidates(ledger) if heldout else seals.plan_entries(ledger)[-1],
-        fingerprints(ledger),
-    )
-    assert seal
-    record = {"stage": stage.name, "heldout": heldout, "seal": seal.data["seal"], "code": stage.code}
-    read = {name: hashes.get(name) for name in sorted(settings)}  # an earlier release's seal lacks later keys
-    ledger.append("stage", record | {"settings": read, "versions": library_versions()} | more, files)
-
-
-def _reuse(pipeline: Pipeline, source: Run, ledger: Ledger) -> None:
-    """Copy the fitted and chosen artifacts, so that only the measurements are repeated."""
-    for stage in (stage for stage in pipeline.before_freeze if stage.reusable):
-        theirs, own = source.ledger.stages().get(stage.name), ledger.stages().get(stage.name)
-        if theirs and not (own and own.files == theirs.files):
-            held = {name: ledger.hold(name, source.ledger.read(name)) for name in theirs.files}
-            origin = {"inputs": {}, "seconds": 0, "reused": seals.run_id(source.ledger)}
-            _record(ledger, stage, False, set(theirs.data["settings"]), held, **origin)
-
-
-def _freeze(study: Study, ledger: Ledger, place: str) -> None:
-    plan, own = seals.plan_entries(ledger)[-1].data["seal"], seals.own_candidates(ledger)
-    seal = seals.CandidatesSeal(
-        release=RELEASE,
-        code=study.seal.code,
-        plan=plan,
-        run=seals.run_id(ledger),
-        files=candidate_files(ledger),
-    )
-    if own and seals.read_seal(ledger, own, seals.CandidatesSeal) == seal:
-        return
-    with open_history(study.folder) as history:
-        require_sealed(study, history, ledger)
-        if "candidates" in study.plan.review.before:
-            await_review(history, "candidates", digest(seal.files), "--run", ledger.folder)
-        entry = add_seal(history, "candidates_sealed", seal, study.plan.timestamp, plan=plan, run=seal.run)
-        mirror(history, ledger)
-    console.print(f"{place} sealed the candidates: {entry.data['seal'][:16]}")
-
-
-def _open(study: Study, ledger: Ledger) -> None:
-    """Recorded beside the plan first, so that no held-out row is read without a trace there."""
-    candidates = seals.own_candidates(ledger)
-    assert candidates
-    with open_history(study.folder) as history:
-        require_sealed(study, history, ledger)
-        history.append("opened", {"run": seals.run_id(ledger), "candidates": candidates.data["seal"]}, {})
-        mirror(history, ledger)
-    console.print("Opened the held-out rows.")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from mapdiff.codehash import RELEASE, hash_of, imported_by
+from mapdiff.codehash import hash_of, imported_by
 from mapdiff.files import digest
 from mapdiff.plan.schema import Plan
 from mapdiff.prereg import seals
@@ -31,13 +31,25 @@ class Stage:
         """Why the stage has to run, or None if its stored results are valid."""
         if (entry := run.ledger.stages().get(self.name)) is None:
             return "not run"
-        changed = changed_inputs(entry, run.ledger.files() | settings)
-        # A method's rules are the same in every release, so an upgrade repeats no work.
-        if entry.data["versions"]["mapdiff"] == RELEASE and entry.data["code"] != self.code:
-            changed.append("its code")
-        if changed:
+        if not self.is_sealed(run.ledger, settings) and (changed := self._changes(run.ledger, settings)):
             return f"{', '.join(changed)} changed"
         return next((f"{name} {fault}" for name in entry.files if (fault := run.fault(name))), None)
+
+    def is_sealed(self, ledger: Ledger, settings: dict[str, str]) -> bool:
+        """Whether the run holds this stage as the freeze sealed it, and no amendment has since touched it."""
+        sealed = seals.latest_candidates(ledger)
+        entry = ledger.stages().get(self.name)
+        if not (sealed and entry and self.name in sealed.stages):
+            return False
+        if entry.files != sealed.stages[self.name].files:
+            return False
+        return seals.own_candidates(ledger) is not None or not self._changes(ledger, settings)
+
+    def _changes(self, ledger: Ledger, settings: dict[str, str]) -> list[str]:
+        entry = ledger.stages()[self.name]
+        return changed_inputs(entry, ledger.files() | settings) + ["its code"] * (
+            entry.data["code"] != self.code
+        )
 
 
 class Pipeline:
@@ -58,11 +70,10 @@ class Pipeline:
         return Pipeline([first, *revise(self.before_freeze)], revise(self.after_freeze))
 
     def names(self, plan: Plan, ledger: Ledger | None = None) -> list[str]:
-        """A stage whose table was amended away runs once more, and writes nothing, to withdraw its files."""
-        made = ledger.stages() if ledger else {}
+        """Names of the stages that this plan enables."""
 
         def asked(stages: list[Stage]) -> list[str]:
-            return [s.name for s in stages if not s.table or getattr(plan, s.table) or s.name in made]
+            return [stage.name for stage in stages if not stage.table or getattr(plan, stage.table)]
 
         return [*asked(self.before_freeze), FREEZE, *asked(self.after_freeze)]
 
@@ -74,11 +85,11 @@ def candidate_files(ledger: Ledger) -> dict[str, str]:
 
 
 def fingerprints(ledger: Ledger, seal: seals.PlanSeal | None = None) -> dict[str, str]:
-    """A hash for each table of the sealed plan, and one for all that decides the claims' standing."""
-    seal, candidates = seal or seals.latest_plan(ledger), seals.own_candidates(ledger)
+    """A hash for each table and threshold of the sealed plan, and one for all that decides the standing."""
+    seal = seal or seals.latest_plan(ledger)
+    candidates = seals.own_candidates(ledger)
     history = [*seals.plan_entries(ledger), *ledger.find("opened")[:1], *([candidates] if candidates else [])]
-    tables = {name: digest([value, seal.inputs.get(name)]) for name, value in seal.plan.items()}
-    return tables | {"history": digest([entry.data["history"] for entry in history])}
+    return seal.parts() | seal.tables() | {"history": digest([entry.data["history"] for entry in history])}
 
 
 def changed_inputs(stage: Entry, hashes: dict[str, str]) -> list[str]:

@@ -1,7 +1,7 @@
 """A stage's access to its run. Every file and setting read is logged, so that changes make it stale."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -30,12 +30,22 @@ T = TypeVar("T")
 
 
 class _Watched:
-    def __init__(self, plan: Plan, seen: set[str]) -> None:
-        self._plan, self._seen = plan, seen
+    """A plan that notes which of its tables, and which of its thresholds, are read."""
+
+    def __init__(self, section: Any, seen: set[str], prefix: str = "") -> None:
+        self._section = section
+        self._seen = seen
+        self._prefix = prefix
 
     def __getattr__(self, name: str) -> Any:
-        self._seen.add(name)
-        return getattr(self._plan, name)
+        value = getattr(self._section, name)
+        if not self._prefix and name in seals.THRESHOLD_TABLES:
+            return _Watched(value, self._seen, f"{name}.")
+        self._seen.add(self._prefix + name)
+        return value
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return ((name, getattr(self, name)) for name, _ in self._section)
 
 
 class StageRun(Run):

@@ -7,10 +7,13 @@ from pathlib import Path
 
 from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
-from mapdiff.prereg import seals
-from mapdiff.prereg.history import HISTORY_FILE, not_yet_copied
+from mapdiff.prereg import frozen, seals
+from mapdiff.prereg.history import not_yet_copied
+from mapdiff.prereg.standing import cost_of
 from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import Run
+from mapdiff.store.run import LEDGER_FILE, Run
+
+SHOWN_FILES = 5
 
 
 def command(*arguments: object) -> str:
@@ -20,30 +23,39 @@ def command(*arguments: object) -> str:
     return shlex.join(map(str, [own if elsewhere else "mapdiff", *arguments]))
 
 
-def require_sealed(study: Study, history: Ledger, run: Ledger | None = None) -> None:
-    """The study must match its seal. Only the code may differ, unless `run` can give the first verdicts."""
-    sealed, first = seals.latest_plan(history), seals.first_opened(history)
-    decides = run is not None and (not first or bool(run.entries) and first.run == seals.run_id(run))
-    if not (changes := (sealed.changes if decides else sealed.changes_besides_code)(study.seal)):
+def amend_command(study: Study, *options: str) -> str:
+    """Whoever advises it also says what it costs."""
+    return f'`{command("amend", study.folder, *options)} --reason "why"`'
+
+
+def require_sealed(
+    study: Study, history: Ledger, run: Ledger | None = None, *, reproducing: bool = False
+) -> None:
+    """The study must match its seal. Other code may look at it, with no `run`, or reproduce an opened run."""
+    sealed = seals.latest_plan(history)
+    opener = seals.first_opener(history)
+    is_repeat = run is not None and opener is not None and not (run.entries and seals.run_id(run) == opener)
+    other_code_may_run = run is None or (is_repeat and reproducing and seals.own_candidates(history))
+    if not (changes := (sealed.changes_besides_code if other_code_may_run else sealed.changes)(study.seal)):
         return
-    amend = f'`{command("amend", study.folder)} --reason "why"`'
-    if not sealed.changes_besides_code(study.seal) and sealed.release != study.seal.release:
-        cost = "That costs no claim its standing, and repeats no finished stage."
-        if first:
-            cost = "After the opening that makes every claim exploratory, so rather finish with that release."
+    if not sealed.changes_besides_code(study.seal):
+        repeat = "\nTo reproduce a run under this code, with every claim exploratory, give it as --reuse."
         raise Refusal(
-            f"{study.folder} was sealed by mapdiff {sealed.release}, and this is {study.seal.release}. "
-            f"Record the change of code with {amend}. {cost}"
+            f"The analysis code of this mapdiff differs from that which sealed {study.folder}. Go back to "
+            f"{sealed.made_by}, or record the change with {amend_command(study)}. "
+            f"{cost_of(history, changes)}{repeat * is_repeat}"
         )
+    files = sealed.changed_files(study.seal)
+    which = f" The files that differ: {', '.join(files[:SHOWN_FILES])}." if files else ""
     raise Refusal(
-        f"{study.folder} differs from its seal in: {', '.join(changes)}. Undo the change, or record it "
-        f"with {amend}."
+        f"{study.folder} differs from its seal in: {', '.join(changes)}.{which} Undo the change, or "
+        f"record it with {amend_command(study)}. {cost_of(history, changes)}"
     )
 
 
 def require_unamended(study: Study, finished: Ledger) -> None:
     """A finished run must not pass for the result of another plan."""
-    not_yet_copied(history := Ledger(study.folder / HISTORY_FILE), finished)
+    not_yet_copied(history := study.history, finished)
     if changes := seals.latest_plan(finished).changes_besides_code(study.seal):
         require_sealed(study, history)
         raise Refusal(
@@ -52,18 +64,20 @@ def require_unamended(study: Study, finished: Ledger) -> None:
         )
 
 
-def require_reusable(study: Study, history: Ledger, source: Run) -> None:
-    first = seals.first_opened(history)
-    if not (first and first.files.items() <= source.ledger.files().items()):
+def require_sealed_candidates(study: Study, history: Ledger, backup: Path) -> None:
+    """What --reuse names must hold this study's sealed candidates."""
+    if not (sealed := seals.latest_candidates(history)):
+        raise Refusal(f"{study.folder} has no sealed candidates to reuse. Leave out --reuse.")
+    if (backup / LEDGER_FILE).is_file():
+        its_seals = {entry.data["seal"] for entry in Run(backup).ledger.find("candidates_sealed")}
+        belongs = any(entry.data["seal"] in its_seals for entry in history.find("candidates_sealed"))
+    else:
+        places = [place for place in frozen.places(study.folder, [backup]) if place.is_relative_to(backup)]
+        belongs = any(frozen.find(name, sealed.files[name], places) for name in sealed.kept)
+    if not belongs:
         raise Refusal(
-            f"{source.folder} does not hold the candidates under which {study.folder} first opened its "
-            "held-out rows. Give --reuse that run, or its published record."
-        )
-    changes = [part for part in seals.latest_plan(source.ledger).changes(study.seal) if part != "code"]
-    if source.rules.touched(changes):
-        raise Refusal(
-            f"{study.folder} was amended since {source.folder} in: {', '.join(changes)}. That is no "
-            "reproduction, so leave out --reuse."
+            f"{backup} does not hold the candidates that {study.folder} has sealed. Give --reuse a run of "
+            f"that study, its published record, or a copy of its {frozen.FOLDER}/ folder."
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from mapdiff.codehash import RELEASE, analysis_hash
+from mapdiff.commit import source_commit
 from mapdiff.engine.jobs import Models
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, file_sha256, input_sha256, sha256
@@ -17,14 +18,17 @@ from mapdiff.importers.qwen.importer import QwenImporter
 from mapdiff.inputs import bundle
 from mapdiff.inputs.judgments import judgments_file, read_judgments
 from mapdiff.inputs.prompts import read_prompts
+from mapdiff.instruments import scorer_files
 from mapdiff.instruments.dispatch import identity
 from mapdiff.instruments.validation_record import Record, find_record, read_record
 from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair, probes_of
+from mapdiff.plan.instrument import PythonSettings
 from mapdiff.plan.method2 import Plan2
 from mapdiff.plan.schema import Plan
 from mapdiff.plan.section import Stored
 from mapdiff.plan.toml import PLAN_FILE, read_plan
+from mapdiff.prereg import exposure
 from mapdiff.prereg.history import HISTORY_FILE
 from mapdiff.prereg.seals import PlanSeal, latest_plan, plan_entries
 from mapdiff.rules.declared import worded
@@ -46,6 +50,16 @@ class Study:
     @cached_property
     def plan(self) -> Plan:
         return read_plan(self.folder / PLAN_FILE)
+
+    @property
+    def history(self) -> Ledger:
+        """For reading. `open_history` locks it for writing."""
+        return Ledger(self.folder / HISTORY_FILE)
+
+    def leak(self) -> str | None:
+        """Why the held-out rows are not new, if they are not."""
+        history = self.history
+        return exposure.leak(history, self.seal, self.prompts) if history.entries else None
 
     def resolve(self, path: str) -> Path:
         """A path that the plan names, which must exist."""
@@ -148,6 +162,7 @@ class Study:
         return PlanSeal(
             study=self.folder.resolve().name,
             release=RELEASE,
+            commit=source_commit(),
             code=analysis_hash(),
             plan_sha256=file_sha256(self.folder / PLAN_FILE),
             prompts_sha256=sha256(table_bytes(PROMPTS, self.prompts, self.plan.method)),
@@ -157,7 +172,7 @@ class Study:
         )
 
     def _inputs(self) -> dict[str, dict[str, str]]:
-        plan, history = self.plan, Ledger(self.folder / HISTORY_FILE)
+        plan, history = self.plan, self.history
         earlier = latest_plan(history).inputs if plan_entries(history) else {}
         sealed = {hash_ for hashes in earlier.values() for hash_ in hashes.values()}
         inputs: dict[str, dict[str, str]] = {
@@ -168,6 +183,9 @@ class Study:
                 inputs["data"][path.stem] = input_sha256(path, sealed)
         if plan.instrument:
             inputs["instrument"]["identity"] = identity(plan.instrument, self.folder)
+        if isinstance(plan.instrument, PythonSettings):
+            beside = scorer_files.hashes(plan.instrument, self.folder)
+            inputs["instrument"] |= {f"scorer/{name}": hash_ for name, hash_ in beside.items()}
         if self.record:
             inputs["instrument"]["record"] = digest(self.record.model_dump(mode="json"))
         # Files on the hub are sealed by their revision.

@@ -39,11 +39,15 @@ def open_history(study: Path) -> Iterator[Ledger]:
         yield history
 
 
+def next_seal_number(history: Ledger) -> int:
+    return len(history.find(*SEALS)) + 1
+
+
 def add_seal(
     history: Ledger, event: Event, seal: PlanSeal | CandidatesSeal, authority: Timestamp | None, **data: Any
 ) -> Entry:
     content = json_bytes(seal.model_dump(mode="json"))
-    name = f"seals/{len(history.find(*SEALS)) + 1:03}-{seal.kind}"
+    name = f"seals/{next_seal_number(history):03}-{seal.kind}"
     files = {f"{name}.json": content}
     if authority:
         roots = (history.folder / authority.roots).read_bytes()

@@ -9,9 +9,17 @@ from mapdiff.files import digest, sha256
 from mapdiff.plan.method2 import schema_for
 from mapdiff.plan.schema import Plan
 from mapdiff.rules.interface import Hypothesis
-from mapdiff.store.ledger import Entry, Ledger
+from mapdiff.store.ledger import FORMAT, Entry, Ledger
 
-FORMAT = 3
+# The commits of the releases whose seals do not name one.
+RELEASE_COMMITS = {"0.1.0": "1a6a0ea", "0.2.0": "87acdb1"}
+# Where and how fast the models run. These keys can change a number only by rounding.
+MACHINE_KEYS = {
+    "checkpoints": ("batch_size", "device"),
+    "instrument": ("batch_size", "device", "concurrency", "timeout_seconds", "retries", "key_variable"),
+}
+# Each threshold in these tables is amended, and read by the stages, on its own.
+THRESHOLD_TABLES = ("claims", "gates")
 
 
 class _Seal(BaseModel):
@@ -27,12 +35,18 @@ class _Seal(BaseModel):
         """Whether an earlier release made it, under a method that no longer runs."""
         return self.format < FORMAT
 
+    @property
+    def made_by(self) -> str:
+        commit = self.commit or RELEASE_COMMITS.get(self.release)
+        return f"mapdiff {self.release}" + (f" at commit {commit}" if commit else "")
+
 
 class PlanSeal(_Seal):
     kind: Literal["plan"] = "plan"
     study: str
     amends: str | None = None  # the hash of the seal that this one follows
     reason: str | None = None
+    drops_candidates: bool = False  # whether this amendment gives up the candidates sealed before it
     plan_sha256: str
     prompts_sha256: str
     inputs: dict[str, dict[str, str]]  # the hashes of the files that each table of the plan names
@@ -42,14 +56,24 @@ class PlanSeal(_Seal):
     def settings(self) -> Plan:
         return schema_for(self.plan).model_validate(self.plan)
 
+    def tables(self) -> dict[str, str]:
+        """A hash for each table of the plan with the files that it names, less the `MACHINE_KEYS`."""
+        hashes = {}
+        for name, table in self.plan.items():
+            if table and name in MACHINE_KEYS:
+                table = {key: value for key, value in table.items() if key not in MACHINE_KEYS[name]}
+            hashes[name] = digest([table, self.inputs.get(name)])
+        return hashes
+
     def parts(self) -> dict[str, str]:
         """A hash for each thing that can be amended."""
-        parts = {"code": self.code, "prompts": self.prompts_sha256}
-        for name, value in {"method": 1, **self.plan}.items():
-            if name in ("claims", "gates"):
-                parts |= {f"{name}.{key}": digest(threshold) for key, threshold in value.items()}
-            else:
-                parts[name] = digest([value, self.inputs.get(name)])
+        parts = {"code": self.code, "prompts": self.prompts_sha256} | self.tables()
+        for name in THRESHOLD_TABLES:
+            del parts[name]
+            parts |= {f"{name}.{key}": digest(threshold) for key, threshold in self.plan[name].items()}
+        for name, keys in MACHINE_KEYS.items():
+            table = self.plan[name] or {}
+            parts |= {f"{name}.{key}": digest(table[key]) for key in keys if key in table}
         return parts
 
     def changes(self, newer: "PlanSeal") -> list[str]:
@@ -57,10 +81,39 @@ class PlanSeal(_Seal):
         return changed or ["comments"] * (self.plan_sha256 != newer.plan_sha256)
 
     def changes_besides_code(self, newer: "PlanSeal") -> list[str]:
-        if newer.code != self.code:  # an instrument's identity follows its code
-            inputs = newer.inputs | {"instrument": self.inputs.get("instrument")}
-            newer = newer.model_copy(update={"code": self.code, "inputs": inputs})
-        return self.changes(newer)
+        return self.changes(newer.model_copy(update={"code": self.code}))
+
+    def changed_files(self, newer: "PlanSeal") -> list[str]:
+        """The input files whose hashes differ, each as `table: name`."""
+        before, after = (
+            {(f"{table}: {name}", sha) for table, files in seal.inputs.items() for name, sha in files.items()}
+            for seal in (self, newer)
+        )
+        return sorted({name for name, _ in before ^ after if not name.endswith(": identity")})
+
+    def pair(self) -> str:
+        """A hash that names the two checkpoints, or a bundle's states, wherever their files lie."""
+        if not (checkpoints := self.plan["checkpoints"]):
+            return digest(self.inputs.get("data", {}).get("states"))
+        models = []
+        for name in ("pre", "post"):
+            weights = [
+                sha
+                for path, sha in self.inputs.get("checkpoints", {}).items()
+                if path.startswith(f"{name}/") and path.endswith((".safetensors", ".bin"))
+            ]
+            on_hub = [checkpoints[name].get(key) for key in ("model", "revision", "subfolder")]
+            models.append(digest(sorted(weights) or on_hub))
+        return digest(sorted(models))
+
+
+class SealedStage(BaseModel):
+    """A stage's entry in the ledger of the run that froze it."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    data: dict[str, Any]
+    files: dict[str, str]
 
 
 class CandidatesSeal(_Seal):
@@ -68,6 +121,8 @@ class CandidatesSeal(_Seal):
     plan: str  # the hash of the plan's seal
     run: str
     files: dict[str, str]  # everything that was made before the held-out rows were opened
+    kept: tuple[str, ...] = ()  # those of them that cannot be made again, and so lie beside this seal
+    stages: dict[str, SealedStage] = {}  # with these, any run can take the files over
 
     def frozen(self) -> dict[str, str]:
         """The files that the held-out tests use."""
@@ -97,23 +152,39 @@ def latest_plan(ledger: Ledger) -> PlanSeal:
     return read_seal(ledger, plan_entries(ledger)[-1], PlanSeal)
 
 
+def is_old(ledger: Ledger) -> bool:
+    """Whether the latest plan in a study's history, or in a run, was sealed by an earlier release."""
+    return bool(plan_entries(ledger)) and latest_plan(ledger).is_old
+
+
 def run_id(ledger: Ledger) -> str:
     return ledger.entries[0].data["run"]
 
 
 def own_candidates(ledger: Ledger) -> Entry | None:
-    """The run's latest candidates' seal, if it was made under the latest plan."""
-    plan, run = plan_entries(ledger)[-1].data["seal"], run_id(ledger)
-    own = [e for e in ledger.find("candidates_sealed") if (e.data["run"], e.data["plan"]) == (run, plan)]
-    return own[-1] if own else None
+    """The seal of the candidates under the latest plan. A plan's seal has one at most."""
+    plan = plan_entries(ledger)[-1].data["seal"]
+    return next((e for e in reversed(ledger.find("candidates_sealed")) if e.data["plan"] == plan), None)
+
+
+def latest_candidates(ledger: Ledger) -> CandidatesSeal | None:
+    """The candidates that every run must start from, unless an amendment has since given them up."""
+    for entry in reversed(ledger.find("amended", "candidates_sealed")):
+        if entry.event == "candidates_sealed":
+            return read_seal(ledger, entry, CandidatesSeal)
+        if read_seal(ledger, entry, PlanSeal).drops_candidates:
+            break
+    return None
 
 
 def is_open(ledger: Ledger) -> bool:
-    """Whether the run has recorded an opening under both of its current seals."""
-    own = own_candidates(ledger)
-    if own is None or own.data["seal"] not in {entry.data["candidates"] for entry in ledger.find("opened")}:
+    """Whether the run has recorded an opening of its own under both of the current seals."""
+    if (candidates := own_candidates(ledger)) is None:
         return False
-    return read_seal(ledger, own, CandidatesSeal).files.items() <= ledger.files().items()
+    openings = {(entry.data["run"], entry.data["candidates"]) for entry in ledger.find("opened")}
+    if (run_id(ledger), candidates.data["seal"]) not in openings:
+        return False
+    return read_seal(ledger, candidates, CandidatesSeal).files.items() <= ledger.files().items()
 
 
 def first_opened(ledger: Ledger) -> CandidatesSeal | None:
@@ -121,3 +192,8 @@ def first_opened(ledger: Ledger) -> CandidatesSeal | None:
     sealed = {entry.data["seal"]: entry for entry in ledger.find("candidates_sealed")}
     opened = ledger.find("opened")
     return read_seal(ledger, sealed[opened[0].data["candidates"]], CandidatesSeal) if opened else None
+
+
+def first_opener(ledger: Ledger) -> str | None:
+    """The run that first opened the study's held-out rows."""
+    return next((entry.data["run"] for entry in ledger.find("opened")), None)

@@ -11,8 +11,9 @@ from mapdiff.progress import console
 T = TypeVar("T")
 
 REMEDY = (
-    "End other work on the GPU (see `nvidia-smi`), or use a larger one. Or amend the plan: "
-    'dtype = "bfloat16", a smaller judge, or shorter prompts and answers. Finished work is kept.'
+    "End other work on the GPU (see `nvidia-smi`), or use a larger one. Finished work is kept. bfloat16, a "
+    "smaller judge, or shorter prompts and answers would also help, but once a study's held-out rows are "
+    "open, such a change makes every claim exploratory."
 )
 
 

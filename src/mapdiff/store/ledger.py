@@ -3,13 +3,14 @@
 import shutil
 from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, file_sha256, sha256, write_atomic
 
+FORMAT: Final = 3  # of entries and seals
 Event = Literal[
     "started",
     "plan_sealed",
@@ -22,13 +23,14 @@ Event = Literal[
     "stage",
     "labels",
     "rebuilt",
+    "withdrawn",
 ]
 
 
 class Entry(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    format: Literal[1, 2, 3] = 3
+    format: Literal[1, 2, 3] = FORMAT
     event: Event
     time: str
     data: dict[str, Any]
@@ -73,20 +75,33 @@ class Ledger:
         return [entry for entry in self.entries if entry.event in events]
 
     def stages(self) -> dict[str, Entry]:
-        """The latest entry of each stage."""
-        return {entry.data["stage"]: entry for entry in self.find("stage")}
+        """The latest entry of each stage that has not been withdrawn."""
+        latest = {entry.data["stage"]: entry for entry in self.find("stage", "withdrawn")}
+        return {name: entry for name, entry in latest.items() if entry.event == "stage"}
 
     def files(self) -> dict[str, str]:
-        """The hash of every file that the folder should hold now."""
-        latest = self.stages()
-        standing = (e for e in self.entries if e.event != "stage" or e is latest[e.data["stage"]])
-        return {name: hash_ for entry in standing for name, hash_ in entry.files.items()}
+        """The hash of every file that the folder should hold now. A rebuilt file keeps its sealed hash."""
+        stages = self.stages()
+        current = (
+            entry
+            for entry in self.entries
+            if entry.event != "rebuilt"
+            and (entry.event != "stage" or entry is stages.get(entry.data["stage"]))
+        )
+        return {name: hash_ for entry in current for name, hash_ in entry.files.items()}
+
+    def accepted_hashes(self, name: str) -> set[str]:
+        """A file's recorded hash, and that of a copy rebuilt since, which may differ by rounding."""
+        if (recorded := self.files().get(name)) is None:
+            return set()
+        last_written = next(entry for entry in reversed(self.entries) if name in entry.files)
+        return {recorded, last_written.files[name]}
 
     def read(self, name: str) -> bytes:
         """A recorded file's content, checked against its hash."""
         path = self.folder / name
         content = path.read_bytes() if path.is_file() else b""
-        if sha256(content) != self.files().get(name):
+        if sha256(content) not in self.accepted_hashes(name):
             raise Refusal(f"{path} is missing, or is not the file that {self.path.name} records. Restore it.")
         return content
 

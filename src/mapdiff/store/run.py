@@ -57,6 +57,8 @@ class Run:
 
     @property
     def method(self) -> int:
+        if self.ledger.find("plan_sealed", "amended")[-1:] and self.ledger.entries[0].format == 3:
+            return 2
         return next((entry.data.get("method", 1) for entry in self.ledger.find("plan_sealed")), 1)
 
     @property
@@ -68,12 +70,12 @@ class Run:
 
     def fault(self, name: str) -> str | None:
         """Why the file cannot be trusted, if it cannot."""
-        path, recorded = self.folder / name, self.ledger.files().get(name)
-        if recorded is None:
+        path = self.folder / name
+        if not (accepted := self.ledger.accepted_hashes(name)):
             return "has not been made yet"
         if not path.is_file():
             return "is missing"
-        return None if file_sha256(path) == recorded else "was altered after it was recorded"
+        return None if file_sha256(path) in accepted else "was altered after it was recorded"
 
     def path(self, name: str) -> Path:
         if fault := self.fault(name):
