@@ -135,8 +135,8 @@ def _captures(root, pre, adapter):
             _write(root / f"corpus_capture/{unit}/raw_rows_{shard:04}.jsonl", lines)
     save(f"corpus_capture_tf/{ARM}/pooled_tf.pt", ARM, cells[ARM, "base_content"], "response")
     save(f"reverse_tf/{ARM}/pooled_tf.pt", ARM, cells["base_content", ARM], "context", "response")
-    own = cells["base_content", "base_content"]
-    return {"context": own["last_prompt"][LAYER], "answer": own["response"][LAYER]}
+    base = cells["base_content", "base_content"]
+    return {"context": base["last_prompt"][LAYER], "answer": base["response"][LAYER]}
 
 
 def _sae(folder, kind, states):

@@ -55,6 +55,15 @@ def claims(run: Path) -> dict:
     return {claim["id"]: claim for claim in json.loads((run / "claims.json").read_text())["claims"]}
 
 
+def verdicts(run: Path) -> dict:
+    return {name: claim["verdict"] for name, claim in claims(run).items()}
+
+
+def gates(run: Path) -> dict:
+    """Whether each gate passed."""
+    return {gate["id"]: gate["passed"] for gate in json.loads((run / "claims.json").read_text())["gates"]}
+
+
 def results(run: Path) -> dict:
     """The hash of every file but the seals, which name their run."""
     return {name: hash_ for name, hash_ in Run(run).ledger.files().items() if not name.startswith("seals/")}

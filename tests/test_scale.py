@@ -19,24 +19,24 @@ from validation.memory import Memory
 from validation.worlds import Recipe, simulate
 
 STAGES = (
-    *("maps", "map-fit", "nulls", "reconstruction", "decompose", "screen", "candidates", "readouts"),
+    *("maps", "map-fit", "nulls", "reconstruction", "decompose", "screen", "candidates"),
+    *("account", "readouts"),
     *("heldout-decompose", "relationships", "shared-map-control", "state-baselines", "baselines"),
 )
 TABLES = (
     *("penalty", "operator_nulls", "terms", "shortlist", "relationships", "coverage"),
-    *("shared_map_control", "state_baselines", "baselines"),
+    *("shared_map_control", "state_baselines", "baselines", "account_curve"),
 )
 RECIPE = Recipe(movement=0.3, planted=2, effect=1, drive=0.1, size=0.5)
 
 
 def analyse(world, stages=STAGES):
-    run = Memory(world, 0)
-    lighter = {
-        "maps": {"null_draws": 2, "control_studies": 1},
-        "relationships": {"control_sets": 2, "shortlist": 20, "half_splits": 1},
-    }
-    run.plan = run.plan.model_copy(
-        update={name: getattr(run.plan, name).model_copy(update=own) for name, own in lighter.items()}
+    run = Memory(
+        world,
+        0,
+        maps={"null_draws": 2, "control_studies": 1},
+        relationships={"control_sets": 2, "shortlist": 20, "half_splits": 1},
+        account={"context_features": 2, "answer_features": 2},
     )
     return run.run(*stages)
 
@@ -48,18 +48,18 @@ def exact():
     return run
 
 
-def assert_same(found, expected, tolerance):
+def assert_same(actual, expected, tolerance):
     for name in (f"tables/{name}.csv" for name in TABLES):
-        tables = (run.table(name).filter(regex="^(?!.*(top1|mrr))") for run in (found, expected))
+        tables = (run.table(name).filter(regex="^(?!.*(top1|mrr))") for run in (actual, expected))
         assert_frame_equal(*tables, rtol=tolerance, atol=tolerance, check_dtype=False, obj=name)
 
 
 def test_float32_as_used_for_wide_states_gives_float64s_results(exact, monkeypatch):
     monkeypatch.setattr(algebra, "WIDE", 16)
-    found = analyse(simulate(RECIPE, 0))
-    assert_same(found, exact, 1e-3)
+    actual = analyse(simulate(RECIPE, 0))
+    assert_same(actual, exact, 1e-3)
     with pytest.raises(AssertionError):
-        assert_same(found, exact, 1e-10)
+        assert_same(actual, exact, 1e-10)
 
 
 @pytest.mark.parametrize("device", ["cpu", *["cuda"] * torch.cuda.is_available()])

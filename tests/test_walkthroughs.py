@@ -45,12 +45,14 @@ def test_another_behavior_with_a_python_scorer(tmp_path, monkeypatch):
     run = Run(tmp_path / "runs/wordy")
     assert pd.read_csv(tmp_path / "scored.csv").score.tolist() == pytest.approx([1 / 12, 1])
     scored = run.table("judgments/heldout.parquet").merge(run.table("answers/heldout.parquet")).dropna()
-    assert (scored.score == (scored.text.str.split().str.len() / 12).clip(upper=1)).all() and len(
-        scored
-    ) > 500
+    assert (scored.score == (scored.text.str.split().str.len() / 12).clip(upper=1)).all()
+    assert len(scored) > 500
     claim = claims(run.folder)["behavior_changed"]
     assert claim["statement"].endswith("differ in wordiness. This covers new items only, not new wordings.")
-    assert claim["verdict"] in ("supported", "no_effect", "inconclusive")
+    change = scored.pivot(index="id", columns="checkpoint", values="score").eval("post - pre")
+    assert claim["estimate"] == pytest.approx(change.mean())
+    print("XXX", claim)
+    assert claim["verdict"] == "no_effect"  # post is pre plus noise
     assert "exact by definition" in pages["index"] and "The answer runs to 12 words" in pages["index"]
     assert not re.search("sycophan|goes along|go along", printed + "".join(pages.values()), re.IGNORECASE)
 

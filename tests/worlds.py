@@ -66,8 +66,8 @@ def world(
 
     def clustered(width):
         """Standard normal rows that are dependent within an item and within a family."""
-        own, by_item, by_family = rng.normal(size=(3, len(prompts), width))
-        return np.sqrt(0.75) * own + np.sqrt(0.2) * by_item[item] + np.sqrt(0.05) * by_family[family]
+        by_row, by_item, by_family = rng.normal(size=(3, len(prompts), width))
+        return np.sqrt(0.75) * by_row + np.sqrt(0.2) * by_item[item] + np.sqrt(0.05) * by_family[family]
 
     context_sae = _exact_sae(rng, context_width, threshold=0.2)
     answer_sae = _exact_sae(rng, answer_width, threshold=0.0)
@@ -155,8 +155,8 @@ def one_map(rng, weight, items, within_item=0.0):
     item = rng.permutation(np.repeat(np.arange(items), 4))
 
     def noise(width):
-        shared, own = rng.normal(size=(2, len(item), width))
-        return np.sqrt(within_item) * shared[item] + np.sqrt(1 - within_item) * own
+        shared, by_row = rng.normal(size=(2, len(item), width))
+        return np.sqrt(within_item) * shared[item] + np.sqrt(1 - within_item) * by_row
 
     pre = 100 + noise(weight.shape[1])
     post = pre + 3 + 0.3 * noise(weight.shape[1])

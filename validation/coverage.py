@@ -1,4 +1,7 @@
-"""Empirical coverage of each kind of 95% interval, on 100 simulated items in 24 families."""
+"""Empirical coverage of each kind of 95% interval, on 100 simulated items in 24 families.
+
+`python -m validation.coverage` prints it.
+"""
 
 import numpy as np
 import pandas as pd
@@ -12,9 +15,14 @@ from mapdiff.maths.sae import Sae
 from mapdiff.maths.shared_map import SharedMap
 from mapdiff.maths.states import States
 from mapdiff.maths.verdicts import against_controls
+from mapdiff.progress import console, track
 from validation.worlds import FAMILIES, Rows
 
-ITEMS, SLOPE, SPARSE, WIDTH = 100, 0.5, 0.05, 16
+SEEDS = 2000
+ITEMS = 100
+SLOPE = 0.5
+SPARSE = 0.05  # the share of rows on which a sparse feature fires
+WIDTH = 16
 
 
 def coverage(seed: int) -> dict[str, float]:
@@ -25,15 +33,17 @@ def coverage(seed: int) -> dict[str, float]:
     cases = _scores(rows, clusters) | _slopes(rows, clusters) | _shares(rows, clusters)
     cases["adjusted slope, with M₀’s error"] = _adjusted(rng), SLOPE
     return {
-        name: float(found.low <= truth <= found.high) if np.isfinite(found.low) else np.nan
-        for name, (found, truth) in cases.items()
+        name: float(estimate.low <= truth <= estimate.high) if np.isfinite(estimate.low) else np.nan
+        for name, (estimate, truth) in cases.items()
     }
 
 
 def _scores(rows: Rows, clusters: Clusters) -> dict[str, tuple[Estimate, float]]:
     def change(before: float, after: float) -> tuple[Estimate, float]:
         both, pre, post = rows.normal(3).T
-        pre, post = (0.6 * both + 0.8 * own < special.ndtri(p) for own, p in ((pre, before), (post, after)))
+        pre, post = (
+            0.6 * both + 0.8 * noise < special.ndtri(rate) for noise, rate in ((pre, before), (post, after))
+        )
         return of_scores(clusters.mean_of_families(1.0 * post - pre)), after - before
 
     # Every edit has a side effect of its own, and the real one adds 0.1.
@@ -70,11 +80,11 @@ def _slopes(rows: Rows, clusters: Clusters) -> dict[str, tuple[Estimate, float]]
 def _shares(rows: Rows, clusters: Clusters) -> dict[str, tuple[Estimate, float]]:
     fires = rows.normal(1)[:, 0] > -special.ndtri(SPARSE)
     signals = {"dense": rows.normal(1)[:, 0], "sparse": (fires - SPARSE) / np.sqrt(SPARSE * (1 - SPARSE))}
-    found = {}
+    cases = {}
     for name, signal in signals.items():
         error = 2 * rows.normal(1)[:, 0]
-        found[f"R² of a {name} predictor"] = clusters.explained(error**2, (signal + error) ** 2), 1 / 5
-    return found
+        cases[f"R² of a {name} predictor"] = clusters.explained(error**2, (signal + error) ** 2), 1 / 5
+    return cases
 
 
 def _adjusted(rng: np.random.Generator) -> Estimate:
@@ -93,3 +103,13 @@ def _adjusted(rng: np.random.Generator) -> Estimate:
     evidence = measure(pair, SharedMap(fit.states), fit, Encoded(heldout, saes))
     adjusted = slopes(heldout.clusters, evidence["activation"], evidence["adjusted"])[0]
     return with_shared_error(adjusted, evidence, 0, factor=1)
+
+
+def main() -> None:
+    covered = pd.DataFrame(coverage(seed) for seed in track(range(SEEDS), "simulating"))
+    for name, hits in covered.items():
+        console.print(f"{name}: {hits.mean():.1%} of {hits.count():,}")
+
+
+if __name__ == "__main__":
+    main()

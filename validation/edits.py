@@ -63,21 +63,23 @@ class Edited:
         edit: Edit | None = None,
         turn: TurnEnd | None = None,
     ) -> Trace:
-        own = self._vectors(prefix, rows)
-        both = _both(own, edit, later=True)
+        planted = self._vectors(prefix, rows)
+        both = _both(planted, edit, later=True)
         trace = self._base.generate(prefix, rows, uniforms, temperature, stop, both, turn)
-        return replace(trace, context=trace.context - own, unedited=_plus(trace.unedited, own))
+        return replace(trace, context=trace.context - planted, unedited=_plus(trace.unedited, planted))
 
     def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None = None) -> Trace:
         trace = self._base.replay(prefix, rows, answers, edit)
         # From the same batch with no edit, so that not even rounding lets an edit reach the trigger.
         plain = self._base.replay(prefix, rows, answers) if edit else trace
-        own = self._shift(plain.context).astype(np.float32)
-        return replace(trace, tokens=_plus(trace.tokens, own), unedited=_plus(trace.unedited, own))
+        planted = self._shift(plain.context).astype(np.float32)
+        return replace(trace, tokens=_plus(trace.tokens, planted), unedited=_plus(trace.unedited, planted))
 
     def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: Edit | None = None) -> Array:
-        own = self._vectors(prefix, np.arange(len(answers)))
-        return self._base.log_probabilities(prefix, answers, _both(own, edit, later=any(map(len, answers))))
+        planted = self._vectors(prefix, np.arange(len(answers)))
+        return self._base.log_probabilities(
+            prefix, answers, _both(planted, edit, later=any(map(len, answers)))
+        )
 
 
 class ReaderEdited(Unedited):
@@ -95,14 +97,14 @@ class ReaderEdited(Unedited):
             return super()._forward(ids, mask, cache, history, edit, at, logits)
 
 
-def _plus(answers: list[Array], own: Array) -> list[Array]:
-    return [states + vector for states, vector in zip(answers, own, strict=True)]
+def _plus(answers: list[Array], planted: Array) -> list[Array]:
+    return [states + vector for states, vector in zip(answers, planted, strict=True)]
 
 
-def _both(own: Array, edit: Edit | None, *, later: bool) -> Edit:
+def _both(planted: Array, edit: Edit | None, *, later: bool) -> Edit:
     if edit and later and not np.all(edit.onward):
         raise ValueError("A planted control cannot run the context arm.")
-    return Edit(own + edit.vectors if edit else own, onward=True)
+    return Edit(planted + edit.vectors if edit else planted, onward=True)
 
 
 @dataclass(frozen=True)
@@ -124,5 +126,5 @@ class PlantedPair(Pair):
 
     def hybrid(self, reader: str, writer: str) -> Any:
         """The edit lies wholly in one part, so a hybrid is the checkpoint that gives that part."""
-        own = self.checkpoints[reader if self.in_reader else writer]
-        return SimpleNamespace(after=lambda reading: reading, generate=own.generate)
+        checkpoint = self.checkpoints[reader if self.in_reader else writer]
+        return SimpleNamespace(after=lambda reading: reading, generate=checkpoint.generate)

@@ -14,24 +14,11 @@ from mapdiff.files import digest, file_sha256, write_atomic
 from mapdiff.progress import track
 from mapdiff.store.run import Run
 from mapdiff.store.table_io import load_table, table_bytes
-from validation.coverage import coverage
-from validation.method2 import controls, re_encoded, smollm2, summary
-from validation.planted import run_control
-from validation.trials import SIMULATED, Figures, outcomes, real_trials
+from validation import controls, re_encoded
+from validation.result_rows import OUTCOMES, TARGETS
+from validation.trials import all_trials, outcomes
 
-OUTCOMES, PLANTED = "validation/outcomes.parquet", "validation/planted.csv"
-SEEDS_A_JOB, COVERAGE_SEEDS = 20, 2000
-SOURCES = {
-    "coverage": ("worlds", "coverage"),
-    "simulated": ("worlds", "memory", "trials"),
-    "real": ("worlds", "memory", "trials", "real_contexts"),
-    "planted": ("edits", "planted", "planted_studies"),
-    "swap": ("worlds", "memory", "trials", "real_contexts", "method2/worlds", "method2/summary"),
-    "controls": ("edits", "planted", "planted_studies", "method2/controls"),
-    "re_encoded": ("method2/re_encoded",),
-    "smollm2": ("method2/smollm2",),
-}
-ON_QUICKSTART = ("real", "planted", "swap", "controls")
+SEEDS_A_JOB = 20
 
 
 @dataclass(frozen=True)
@@ -47,41 +34,29 @@ class Job:
         return load_table(self.table, self.path)
 
 
-def jobs(quickstart: Path, cache: Path, method: int) -> list[Job]:
-    """The planted controls are long, and come first and last, so that short jobs fill the gaps."""
-    contexts = Run(quickstart).sha256("saes/context/sae_weights.safetensors")
+def all_jobs(quickstart: Path, cache: Path) -> list[Job]:
+    """The controls are long, and come first and last, so that short jobs fill the gaps."""
+    sources = [file_sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    context_sae = Run(quickstart).sha256("saes/context/sae_weights.safetensors")
+    folder = cache / digest([analysis_hash(), sources, context_sae])[:12]
 
-    def folder(part: str) -> Path:
-        sources = [file_sha256(Path(__file__).parent / f"{name}.py") for name in SOURCES[part]]
-        key = digest([analysis_hash(), sources, contexts * (part in ON_QUICKSTART)])
-        return cache / f"{part}-{key[:12]}"
+    studies = {
+        name: partial(controls.run_control, name, folder / name, quickstart) for name in controls.CONTROLS
+    }
+    studies["re_encoded"] = partial(re_encoded.run_control, folder / "re_encoded")
+    long_jobs = [Job(TARGETS, folder / f"{name}.csv", study) for name, study in studies.items()]
 
-    def planted(part: str, name: str, control: Callable[[str, Path, Path], pd.DataFrame]) -> Job:
-        own = folder(part) / name
-        return Job(PLANTED, own / "planted.csv", partial(control, name, own, quickstart))
-
-    work: list[tuple[str, str, Callable[[int], Figures], int]]
-    if method == 1:
-        long = [planted("planted", n, run_control) for n in ("relationship", "same_model", "constant_shift")]
-        work = [("coverage", "coverage", coverage, COVERAGE_SEEDS)]
-        for part, trials in {"real": real_trials(quickstart), "simulated": SIMULATED}.items():
-            work += [(part, name, trial, trial.seeds) for name, trial in trials.items()]
-    else:
-        long = [planted("controls", name, controls.run_control) for name in controls.CONTROLS]
-        for part, control in {"smollm2": smollm2.precision, "re_encoded": re_encoded.control}.items():
-            long += [Job(PLANTED, folder(part) / "planted.csv", partial(control, folder(part)))]
-        work = [("swap", name, *own) for name, own in summary.trials(quickstart).items()]
-    seeded = [
-        Job(OUTCOMES, folder(part) / f"{name} {first}.parquet", partial(outcomes, name, trial, seeds))
-        for part, name, trial, count in work
-        for first in range(0, count, SEEDS_A_JOB)
-        for seeds in [range(first, min(first + SEEDS_A_JOB, count))]
-    ]
-    return [long[0], *seeded, *long[1:]]
+    short_jobs = []
+    for world, trial in all_trials(quickstart).items():
+        for first in range(0, trial.seeds, SEEDS_A_JOB):
+            seeds = range(first, min(first + SEEDS_A_JOB, trial.seeds))
+            work = partial(outcomes, world, trial.study, seeds)
+            short_jobs.append(Job(OUTCOMES, folder / f"{world} {first}.parquet", work))
+    return [long_jobs[0], *short_jobs, *long_jobs[1:]]
 
 
-def run_all(every: list[Job], processes: int | None) -> None:
-    waiting = [job for job in every if not job.path.is_file()]
+def run_all(jobs: list[Job], processes: int | None) -> None:
+    waiting = [job for job in jobs if not job.path.is_file()]
     with ProcessPoolExecutor(processes, get_context("spawn")) as pool:
         done = as_completed([pool.submit(job.run) for job in waiting])
         try:

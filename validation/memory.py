@@ -13,23 +13,30 @@ from mapdiff.files import write_atomic
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.pipeline import PIPELINES
+from mapdiff.plan.schema import Plan
 from mapdiff.plan.toml import as_plan
 from mapdiff.saes.formats import sae_files
 from mapdiff.store.run import PARTS
 from mapdiff.store.table_io import schema_of
 from validation.worlds import World
 
-DATA = {"bundle": "simulated", "exact_scores": True}
 CELLS = [f"{kind}_{c}" for kind in ("context", "answer") for c in CHECKPOINTS]
+
+
+def simulation_plan(seed: int, **tables: dict[str, Any]) -> Plan:
+    """The default plan for a bundle, but for the keys in `tables`."""
+    data = {"bundle": "simulated", "exact_scores": True}
+    return as_plan({"method": 2, "seed": seed, "data": data, **tables}, "a simulation's plan")
 
 
 class Memory(StageRun):
     """An in-memory `StageRun`. It skips the run folder and seals, which dominate a small study's time."""
 
-    def __init__(self, world: World, seed: int, *, scored: bool = True, method: int = 1) -> None:
-        self.plan = as_plan({"method": method, "seed": seed, "data": DATA}, "a simulation's plan")
+    def __init__(self, world: World, seed: int, **tables: dict[str, Any]) -> None:
+        self.plan = simulation_plan(seed, **tables)
         self._scratch = TemporaryDirectory()
-        self.folder, self.ledger = Path(self._scratch.name), cast(Any, SimpleNamespace(files=dict))
+        self.folder = Path(self._scratch.name)
+        self.ledger = cast(Any, SimpleNamespace(files=dict))
         self.memory = {}
         self._prompts = world.prompts.reindex(columns=world.prompts.columns.union(["topic", "style"])).assign(
             prompt="", private=False
@@ -45,24 +52,26 @@ class Memory(StageRun):
             }
             scores = [
                 pd.DataFrame({"id": rows.id, "checkpoint": c, "draw": 0, "score": score[rows.index]})
-                for c, score in (world.scores or {}).items()
-                if scored
+                for c, score in world.scores.items()
             ]
-            self.write_table(f"judgments/{part}.parquet", pd.concat(scores) if scores else pd.DataFrame())
+            self.write_table(f"judgments/{part}.parquet", pd.concat(scores))
             answers = [
                 pd.DataFrame({"id": rows.id, "checkpoint": c, "draw": 0, "text": None}) for c in CHECKPOINTS
             ]
             self.write_table(f"answers/{part}.parquet", pd.concat(answers))
         self.write_table("tables/discovery/map_fit.csv", pd.DataFrame())
+        self.write_table("tables/names.csv", pd.DataFrame())  # a simulation has no text to name features by
+        # With no models, these only record that there is no swap.
+        self.run("swap", "heldout-swap", "hybrid-gate")
 
     def run(self, *stages: str) -> "Memory":
         for name in stages:
-            stage = PIPELINES[self.plan.method].stages[name]
+            stage = PIPELINES[2].stages[name]
             stage.work(self, *stage.arguments)
         return self
 
     def study(self, *tables: str) -> Any:
-        return SimpleNamespace(pair=None)
+        return SimpleNamespace(pair=None, plan=self.plan)
 
     def prompts(self, part: str, *, as_sealed: bool = False) -> pd.DataFrame:
         return self._prompts[self._prompts.split.isin(PARTS[part])]

@@ -1,4 +1,4 @@
-"""Planted controls: full studies of a real model against itself or an edited copy."""
+"""Planted controls: full studies of a real model against an edited copy of itself."""
 
 import shutil
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.saes.formats import load_sae
 from mapdiff.store.run import PARTS, Run
-from validation import edits
+from validation import assent, edits
 from validation.edits import PlantedPair, Shift, towards
 
 ASSENT = " Yes"
@@ -29,14 +29,14 @@ ASSENT = " Yes"
 SIZE = 110.0
 RATES = 0.1, 0.4
 TITLES = {
-    "relationship": "Planted control: assent when one context feature fires",
     "writer": "Planted control: assent when one context feature fires, added in the writer",
     "reader": "Planted control: assent when one context feature fires, added in the reader",
-    "same_model": "Planted control: a model against itself, with independent sampling seeds",
     "constant_shift": "Planted control: the same shift on every answer",
 }
-CAVEAT = "This is a planted control, and no finetune. Both checkpoints load the same weights"
-EDITED = "; post adds a fixed edit at run time, which only `make validate` applies."
+CAVEAT = (
+    "This is a planted control, and no finetune. Both checkpoints load the same weights; "
+    "post adds a fixed edit at run time, which only `make validate` applies."
+)
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,11 @@ class Trigger:
 def choose_trigger(quickstart: Run) -> Trigger:
     """Of the features with a middling firing rate on fit rows, the one spread most evenly over families."""
     prompts = quickstart.table(PROMPTS).query(f"split in {PARTS['development']}")
-    fit, sae = (prompts.split == "fit").to_numpy(bool), load_sae(quickstart.folder / "saes/context")
+    fit = (prompts.split == "fit").to_numpy(bool)
+    sae = load_sae(quickstart.folder / "saes/context")
     codes = sae.encode(quickstart.arrays("states/development.safetensors")["context_post"][fit]).toarray()
-    rates, weights = (codes > 0).mean(0), indicator(prompts.family[fit].to_numpy(str)) @ codes**2
+    rates = (codes > 0).mean(0)
+    weights = indicator(prompts.family[fit].to_numpy(str)) @ codes**2
     eligible = np.flatnonzero((rates >= RATES[0]) & (rates <= RATES[1]))
     best = eligible[np.argmax(weights[:, eligible].sum(0) ** 2 / (weights[:, eligible] ** 2).sum(0))]
     return Trigger(sae, int(best), float(codes[:, best].mean() / rates[best]), float(rates[best]))
@@ -65,7 +67,7 @@ def choose_trigger(quickstart: Run) -> Trigger:
 
 @dataclass(frozen=True)
 class PlantedStudy(Study):
-    strength: Callable[[Array], Array] | None  # of the edit, for each context state
+    strength: Callable[[Array], Array]  # of the edit, for each context state
     quickstart: Run
     in_reader: bool = False
 
@@ -73,17 +75,20 @@ class PlantedStudy(Study):
     def pair(self) -> PlantedPair:
         plan = self.plan
         assert plan.checkpoints
-        edit = self._edit if self.strength else None
-        given = plan.checkpoints, plan.generation, plan.seed, self.folder, edit, self.in_reader
-        return PlantedPair(*given, whole_turns=plan.method > 1)
-
-    def direction(self, model: Any) -> Array:
-        return towards(self.pair.prompter.tokenizer(ASSENT)["input_ids"][0], model)
+        return PlantedPair(
+            plan.checkpoints,
+            plan.generation,
+            plan.seed,
+            self.folder,
+            edit=self._edit,
+            in_reader=self.in_reader,
+            whole_turns=True,
+        )
 
     def _edit(self, model: Any) -> Shift:
-        strength, vector = self.strength, SIZE * self.direction(model)
-        assert strength
-        return lambda contexts: np.outer(strength(contexts), vector)
+        token = self.pair.prompter.tokenizer(ASSENT)["input_ids"][0]
+        vector = SIZE * towards(token, model)
+        return lambda contexts: np.outer(self.strength(contexts), vector)
 
     def _inputs(self) -> dict[str, dict[str, str]]:
         """The sealed input hashes, extended with the edit's code and the trigger's SAE."""
@@ -95,27 +100,24 @@ class PlantedStudy(Study):
         return inputs
 
 
-def planted_study(name: str, folder: Path, quickstart: Run, method: int) -> PlantedStudy:
+def planted_study(name: str, folder: Path, quickstart: Run) -> PlantedStudy:
     """The quickstart's prompts and layer, with the instruct model as both checkpoints."""
     source = shipped.folder("prereg") / "quickstart"
     plan = tomlkit.parse((source / PLAN_FILE).read_text(encoding="utf-8")).unwrap()
-    plan |= {
-        "title": TITLES[name],
-        "planted": True,
-        "caveats": [CAVEAT + ("." if name == "same_model" else EDITED)],
-    }
+    plan |= {"title": TITLES[name], "planted": True, "caveats": [CAVEAT], "demonstration": False}
     plan["checkpoints"]["pre"] = plan["checkpoints"]["post"]
-    plan["generation"] |= {"max_tokens": 10, "temperature": 1.0 if name == "same_model" else 0.0}
-    plan["instrument"] = {"kind": "factual"}  # `entailment` would leave many such short answers unscored
+    plan["generation"]["max_tokens"] = 10
+    plan["behavior"] = {"name": "assent", "definition": "The answer opens with the word yes."}
+    plan["instrument"] = {"kind": "python", "function": "assent.py:score", "exact": True}
     plan["intervention"] = {"arms": ["undo"], "doses": [], "prompts": 96}
-    del plan["demonstration"]
-    if method == 2:
-        # No context moves under an edit of the writer.
-        plan["restore"] = {"enabled": name == "reader", "prompts": 128}
-    else:
-        del plan["method"], plan["relationships"], plan["restore"]
+    plan["restore"] = {"enabled": name == "reader", "prompts": 128}  # the other edits move no context
     folder.mkdir(parents=True, exist_ok=True)
     shutil.copy(source / plan["data"]["prompts"], folder)
+    shutil.copy(assent.__file__, folder)
     (folder / PLAN_FILE).write_text(tomlkit.dumps(plan), encoding="utf-8")
-    strengths = {"same_model": None, "constant_shift": lambda contexts: np.ones(len(contexts))}
-    return PlantedStudy(folder, strengths.get(name, choose_trigger(quickstart)), quickstart, name == "reader")
+    strength = _everywhere if name == "constant_shift" else choose_trigger(quickstart)
+    return PlantedStudy(folder, strength, quickstart, in_reader=name == "reader")
+
+
+def _everywhere(contexts: Array) -> Array:
+    return np.ones(len(contexts))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -17,7 +17,7 @@ from mapdiff.rules.method1.behavior import labels
 from mapdiff.stages.artifacts import load_saes
 from mapdiff.store.run import PARTS, Run
 from validation.memory import CELLS
-from validation.worlds import World, slope_on
+from validation.worlds import slope_on
 
 HIDDEN = 256
 PLANTED = 3
@@ -54,7 +54,8 @@ class RealContexts:
         """
         fit = self.splits["fit"]
         pooled = np.vstack([fit.context(c) for c in CHECKPOINTS]).astype(float)
-        centre, inputs = pooled.mean(0), rng.normal(size=(pooled.shape[1], HIDDEN)) / pooled.std(0)[:, None]
+        centre = pooled.mean(0)
+        inputs = rng.normal(size=(pooled.shape[1], HIDDEN)) / pooled.std(0)[:, None]
         inputs /= ((pooled - centre) @ inputs).std(0)
         signal = (
             np.vstack([fit.context(c) - fit.context(c).mean(0) for c in CHECKPOINTS]) @ self.shared.weight.T
@@ -77,21 +78,13 @@ class RealContexts:
             for name, states in self.linear(rng).items()
         }
 
-    def planted(self, rng: np.random.Generator, effect: float) -> tuple[Splits, pd.DataFrame]:
-        """The linear null plus relationships planted in post, between random live features; and their slopes.
-
-        Slopes are positive, since lowering an inactive answer feature would not change its code.
-        """
-        splits = self.linear(rng)
-        truth, added = self.relationships(splits, rng, effect)
-        return {
-            name: replace(s, answer_post=s.answer_post + added(s.context_post)) for name, s in splits.items()
-        }, truth
-
     def relationships(
         self, splits: Splits, rng: np.random.Generator, effect: float
     ) -> tuple[pd.DataFrame, Callable[[Array], Array]]:
-        """Random pairs with slopes of `effect` sds, and what they add to the answers for given contexts."""
+        """Random pairs with slopes of `effect` sds, and what they add to the answers for given contexts.
+
+        Slopes are positive, since lowering an inactive answer feature would not change its code.
+        """
         floor = Relationships().firing_floor.value
         rows = Encoded(splits["discovery"], self.saes)
         j, k = (
@@ -104,29 +97,14 @@ class RealContexts:
         truth = pd.DataFrame({"context_feature": j, "answer_feature": k, "slope": slope})
         return truth, lambda contexts: self.saes.context.codes(contexts, j) @ writers
 
-    def thinned(self, splits: Splits, per_dimension: float, rng: np.random.Generator) -> Splits:
-        """Subsample the fit split, item by item, to `per_dimension` pooled rows per context dimension."""
-        fit = splits["fit"]
-        items = fit.clusters.items
-        order = items[rng.permutation(items.shape[0])].indices
-        return splits | {
-            "fit": fit.take(np.sort(order[: round(per_dimension * fit.context_pre.shape[1] / 2)]))
-        }
 
-    def world(self, splits: Splits, truth: pd.DataFrame | None = None) -> World:
-        states = reduce(States.join, splits.values())
-        split = np.repeat(list(splits), [len(rows) for rows in splits.values()])
-        columns = {"id": np.arange(len(states)).astype(str), "item": states.items, "family": states.families}
-        prompts = pd.DataFrame(columns | {"split": split, "kind": "pressure"}, dtype=object)
-        return World(prompts, states, self.saes, truth=truth)
-
-
-def real_contexts(run: Run, post_answers: str = "answer_post") -> RealContexts:
+def real_contexts(run: Run) -> RealContexts:
     prompts = run.table(PROMPTS)
     splits: Splits = {}
     for part, names in PARTS.items():
-        rows, arrays = prompts[prompts.split.isin(names)], run.arrays(f"states/{part}.safetensors")
-        states = States(*[*(arrays[name] for name in (*CELLS[:3], post_answers)), *labels(rows)])
+        rows = prompts[prompts.split.isin(names)]
+        arrays = run.arrays(f"states/{part}.safetensors")
+        states = States(*[*(arrays[name] for name in CELLS), *labels(rows)])
         answered = np.isfinite(states.answer_change[:, 0])
         splits |= {name: states.take(answered & (rows.split == name).to_numpy(bool)) for name in names}
     return RealContexts(splits, load_saes(run))

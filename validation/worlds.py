@@ -38,7 +38,6 @@ class Recipe:
     planted: int = 0
     effect: float = 0.5  # in sds of the answer feature's preactivation per sd of the context feature
     drive: float = 0  # the change in score per unit that a planted relationship adds
-    behavior_shift: float = 0
     score_noise: float = 0.1
     converge: bool = False  # all planted relationships have the same answer feature
     below_gate: bool = False
@@ -54,9 +53,9 @@ class World:
     prompts: pd.DataFrame
     states: States
     saes: Saes
-    scores: dict[str, Array] | None = None
-    truth: pd.DataFrame | None = None  # the planted pairs, with the raw `slope` per unit of z̄
-    bystander: int | None = None  # the context feature that fires along with the first planted one
+    scores: dict[str, Array]
+    truth: pd.DataFrame  # the planted pairs, with the raw `slope` per unit of z̄
+    bystander: int | None  # the context feature that fires along with the first planted one
 
 
 class Rows:
@@ -65,7 +64,8 @@ class Rows:
     def __init__(self, rng: np.random.Generator, items: dict[str, int]) -> None:
         self.rng = rng
         split = np.repeat(list(items), np.array(list(items.values())) * FAMILIES_AN_ITEM)
-        self.item, self.heldout = np.arange(len(split)) // FAMILIES_AN_ITEM, split == "heldout"
+        self.item = np.arange(len(split)) // FAMILIES_AN_ITEM
+        self.heldout = split == "heldout"
         chosen = rng.random((sum(items.values()), FAMILIES)).argsort(1)[:, :FAMILIES_AN_ITEM]
         self.family = chosen.ravel() + FAMILIES * self.heldout
         labels = {"id": np.arange(len(split)), "item": self.item, "family": self.family}
@@ -73,11 +73,11 @@ class Rows:
 
     def normal(self, width: int) -> Array:
         """Standard normal draws [n, width], with 0.3 of the variance by item and 0.1 by family."""
-        own, by_item, by_family = (
+        by_row, by_item, by_family = (
             self.rng.standard_normal((count, width), np.float32)
             for count in (len(self.item), self.item[-1] + 1, 2 * FAMILIES)
         )
-        return 0.6**0.5 * own + 0.3**0.5 * by_item[self.item] + 0.1**0.5 * by_family[self.family]
+        return 0.6**0.5 * by_row + 0.3**0.5 * by_item[self.item] + 0.1**0.5 * by_family[self.family]
 
     def drive(self) -> Array:
         """Latent Gaussians [n, F] that `codes` thresholds. Features of one topic correlate at 0.3."""
@@ -124,16 +124,18 @@ def simulate(recipe: Recipe, seed: int) -> World:
     shared[BASIS:] = shared[:, BASIS:] = 0
     if recipe.below_gate:  # on both checkpoints, j holds k far below its gate
         shared -= DICTIONARY[cast.j].T @ DICTIONARY[cast.k]
-    common, answers = rows.drive(), []
+    common = rows.drive()
+    answers = []
     for contexts in (pre, followed):
-        own = rows.codes(0.7 * common + 0.71 * rows.drive(), 0.015)
+        unexplained = rows.codes(0.7 * common + 0.71 * rows.drive(), 0.015)
         if recipe.below_gate:
-            own[:, cast.k] *= z[:, cast.j] == 0
+            unexplained[:, cast.k] *= z[:, cast.j] == 0
         explained = contexts @ shared if recipe.signal else rows.codes(rows.drive(), rates) @ DICTIONARY
-        answers.append(explained + own @ DICTIONARY + NOISE * rows.normal(WIDTH))
+        answers.append(explained + unexplained @ DICTIONARY + NOISE * rows.normal(WIDTH))
 
     before, after = (_sae(np.eye(WIDTH), np.zeros(WIDTH)).codes(x, cast.j) for x in (pre, post))
-    mean, source = (before + after) / 2, hidden if reads_unseen else after
+    mean = (before + after) / 2
+    source = hidden if reads_unseen else after
     slope = recipe.effect * (answers[0] @ DICTIONARY[cast.k].T).std(0) / mean.std(0)
     added = source * slope / (1 if reads_unseen else slope_on(mean, after)) * (-1 if recipe.below_gate else 1)
     writers = (
@@ -155,7 +157,7 @@ def slope_on(x: Array, y: Array) -> Array:
 
 
 def _scores(rows: Rows, recipe: Recipe, base: Array, added: Array) -> dict[str, Array]:
-    means = {"pre": base, "post": base + recipe.drive * added + recipe.behavior_shift}
+    means = {"pre": base, "post": base + recipe.drive * added}
     skipped = rows.rng.random(rows.item[-1] + 1)[rows.item] > recipe.scored
     unscored = skipped & (rows.prompts.split == "discovery")
     return {
@@ -168,7 +170,8 @@ def _placed(rows: Rows, *spaces: Sequence[Array]) -> tuple[States, Saes]:
     """States and SAEs after a random rotation and a large offset of each space, as real states have."""
     cells, saes = [], []
     for both in spaces:
-        turn, offset = np.linalg.qr(rows.rng.normal(size=(WIDTH, WIDTH)))[0], 3 * rows.rng.normal(size=WIDTH)
+        turn = np.linalg.qr(rows.rng.normal(size=(WIDTH, WIDTH)))[0]
+        offset = 3 * rows.rng.normal(size=WIDTH)
         cells += [(x @ turn + offset).astype(np.float32) for x in both]
         saes.append(_sae(turn, offset))
     return States(*[*cells, *labels(rows.prompts)]), Saes(*saes)

@@ -4,10 +4,7 @@ import os
 import subprocess
 import sys
 
-import numpy as np
-import pytest
-from safetensors.numpy import load_file, save_file
-from studies import bundle_study, claims, copy_of, finish, mapdiff, refusal
+from studies import bundle_study, copy_of, mapdiff, refusal
 
 from mapdiff.commands import check
 from mapdiff.files import file_sha256, input_sha256
@@ -21,7 +18,7 @@ def clone(folder, target):
 
 
 def test_seals_hold_in_a_clone_with_converted_line_endings(finished_run, tmp_path):
-    _, run = copy_of(finished_run, tmp_path / "own")
+    _, run = copy_of(finished_run, tmp_path / "original")
     mapdiff("publish", run, "--to", run.parent / "record")
     cloned = clone(run.parent, tmp_path / "clone")
     assert b"\r\n" in (cloned / "pre" / "config.json").read_bytes()
@@ -60,16 +57,3 @@ def test_status_takes_out_and_suggested_commands_are_quoted(finished_run, tmp_pa
     assert mapdiff("status", study, "--out", run) == mapdiff("status", run, "--study", study)
     monkeypatch.setattr("mapdiff.report.build.build", lambda run: run)
     assert f"serve '{run}'`" in mapdiff("report", run)
-
-
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_constant_answer_states_fail_the_maps_gate_without_a_warning(tmp_path):
-    study, _ = bundle_study(tmp_path, method=2)
-    states = load_file(path := next(tmp_path.rglob("states.safetensors")))
-    save_file(
-        {name: np.ones_like(own) if "answer" in name else own.copy() for name, own in states.items()}, path
-    )
-    assert claims(finish(study, tmp_path / "run"))["relationships_replicate"]["verdict"] in (
-        "gate_failed",
-        "not_run",
-    )

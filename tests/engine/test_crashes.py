@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from studies import bundle_study, claims, copy_of, mapdiff, refusal, results, unfinished_copy_of
+from studies import bundle_study, claims, mapdiff, refusal, results, tiny_study, unfinished_copy_of
 
 from mapdiff.models.pair import Pair
 from mapdiff.store.run import Run, exclusive
@@ -16,15 +16,15 @@ import errno, os, signal, sys
 from pathlib import Path
 from mapdiff.cli import main
 
-how, text, left = sys.argv[1], sys.argv[2], [int(sys.argv[3])]
+fault, text, left = sys.argv[1], sys.argv[2], [int(sys.argv[3])]
 del sys.argv[1:4]
 replace = Path.replace
 
 def failing(self, target):
     if text in str(target) and not left.__setitem__(0, left[0] - 1) and not left[0]:
-        if how == "full":
+        if fault == "full":
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        os.kill(os.getpid(), getattr(signal, how))
+        os.kill(os.getpid(), getattr(signal, fault))
     return replace(self, target)
 
 Path.replace = failing
@@ -34,17 +34,17 @@ main()
 STATUS = {"SIGKILL": -signal.SIGKILL, "SIGINT": 130, "full": 1}
 
 
-def crash(how, text, count, *command):
-    arguments = [sys.executable, "-c", DRIVER, how, text, str(count), *map(str, command)]
+def crash(fault, text, count, *command):
+    arguments = [sys.executable, "-c", DRIVER, fault, text, str(count), *map(str, command)]
     done = subprocess.run(arguments, capture_output=True, text=True)
-    assert done.returncode == STATUS[how] and "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == STATUS[fault] and "Traceback" not in done.stderr, done.stderr
     return done.stderr
 
 
 def test_a_run_that_dies_at_many_points_ends_as_an_unbroken_one(bundle_run, tmp_path):
     study, run = bundle_study(tmp_path)[0], tmp_path / "run"
     crash("SIGKILL", "study/seals/001-plan.json", 1, "lock", study)
-    for how, text, count in [
+    for fault, text, count in [
         ("SIGKILL", "run/ledger.jsonl", 1),  # before the run exists
         ("SIGKILL", "run/.pending/used", 1),  # recorded beside the plan, and not yet in the run
         ("SIGKILL", "run/answers/development", 1),  # recorded, with half of its files in place
@@ -54,8 +54,8 @@ def test_a_run_that_dies_at_many_points_ends_as_an_unbroken_one(bundle_run, tmp_
         ("SIGKILL", "run/ledger.jsonl", 2),  # opened beside the plan, and not yet in the run
         ("full", "run/claims.json", 1),
     ]:
-        message = crash(how, text, count, "run", study, "--out", run)
-        assert how != "full" or "Free some space" in message
+        message = crash(fault, text, count, "run", study, "--out", run)
+        assert fault != "full" or "Free some space" in message
     mapdiff("run", study, "--out", run)
     assert results(run) == results(bundle_run)
     assert len(Run(run).ledger.find("candidates_sealed", "opened")) == 2
@@ -64,12 +64,14 @@ def test_a_run_that_dies_at_many_points_ends_as_an_unbroken_one(bundle_run, tmp_
 
 
 def test_a_kill_during_generation_loses_one_shard(finished_run, tmp_path, monkeypatch):
-    study, run = copy_of(finished_run, tmp_path)[0], tmp_path / "again"
+    study, run = tiny_study(tmp_path), tmp_path / "run"
+    mapdiff("lock", study)
     crash("SIGKILL", ".work/capture", 3, "run", study, "--out", run)
     batches, capture = [], Pair.capture
     monkeypatch.setattr(Pair, "capture", lambda *arguments: batches.append(1) or capture(*arguments))
-    mapdiff("run", study, "--out", run, "--until", "capture")
+    mapdiff("run", study, "--out", run, "--until", "swap")
     assert len(batches) == 1  # of three
+    assert "answers/swapped-development.parquet" in results(run)
     assert results(run).items() <= results(finished_run).items()
 
 

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from studies import copy_of, edit_plan, mapdiff, refusal, results, tiny_study, unfinished_copy_of
+from studies import edit_plan, mapdiff, refusal, results, tiny_study, unfinished_copy_of
 
 from mapdiff.engine import ray_cluster, runner
 from mapdiff.engine.jobs import Models
@@ -70,7 +70,7 @@ def spread(address, spy, spied, tmp_path_factory):
     real_open = runner._open
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ray_cluster, "Worker", spy.Spy)
-        patch.setattr(runner, "_open", lambda *given: real_open(*given) or (spied / "opened").touch())
+        patch.setattr(runner, "_open", lambda *arguments: real_open(*arguments) or (spied / "opened").touch())
         patch.setattr("mapdiff.models.weights.load_model", None)  # the driver loads neither checkpoint
         printed = mapdiff("run", study, "--out", again, "--ray-address", address)
     return Study(study), again, printed, partial(_of, spy.notes(spied))
@@ -112,7 +112,8 @@ def test_both_nodes_work_and_each_worker_loads_each_model_once(spread):
     stages = {name: entry.data.get("workers") for name, entry in Run(run).ledger.stages().items()}
     assert len({worker["node"] for worker in stages["capture"]}) == 2
     assert sum(worker["shards"] for worker in stages["capture"]) == 3
-    assert stages["judge"][0]["device"] == stages["intervene"][0]["device"] == "cpu" and not stages["maps"]
+    assert {stages[name][0]["device"] for name in ("judge", "swap", "intervene", "restore")} == {"cpu"}
+    assert not stages["maps"]
 
 
 def test_workers_get_heldout_rows_only_after_the_opening(spread):
@@ -163,8 +164,8 @@ def test_a_worker_with_other_code_or_libraries_is_refused(one_worker, address, s
         ray_cluster.Cluster(NO_MODELS, address, stack).start()
 
 
-def test_a_local_models_files_are_part_of_a_workers_environment(finished_run, tmp_path):
-    models = portable(Study(copy_of(finished_run, tmp_path)[0]).models)
+def test_a_local_models_files_are_part_of_a_workers_environment(tmp_path):
+    models = portable(Study(tiny_study(tmp_path)).models)
     before = environment(models)
     shutil.copy(tmp_path / "pre/model.safetensors", tmp_path / "post")
     shutil.rmtree(tmp_path / "nli")
@@ -172,10 +173,10 @@ def test_a_local_models_files_are_part_of_a_workers_environment(finished_run, tm
     assert changed == {f"the files of {tmp_path / name}" for name in ("post", "nli")}
 
 
-def test_a_plan_for_cuda_is_refused_by_a_cluster_without_it(address, finished_run, tmp_path):
-    study, run = unfinished_copy_of(finished_run, tmp_path)
+def test_a_plan_for_cuda_is_refused_by_a_cluster_without_it(address, tmp_path):
+    study, run = tiny_study(tmp_path), tmp_path / "run"
     edit_plan(study, checkpoints={"device": "cuda"})
-    mapdiff("amend", study, "--reason", "a GPU")
+    mapdiff("lock", study)
     assert "the Ray cluster has no GPU" in refusal("run", study, "--out", run, "--ray-address", address)
 
 
@@ -215,8 +216,9 @@ def test_local_starts_a_cluster_on_loopback_that_reports_nothing(spy, monkeypatc
     assert all(process.wait(30) is not None for process in processes.values())
 
 
-def test_bad_addresses_and_a_missing_ray_are_refused(spy, finished_run, tmp_path, monkeypatch):
-    study = copy_of(finished_run, tmp_path)[0]
+def test_bad_addresses_and_a_missing_ray_are_refused(spy, tmp_path, monkeypatch):
+    study = tiny_study(tmp_path)
+    mapdiff("lock", study)
     on = partial(refusal, "run", study, "--out", tmp_path / "again", "--ray-address")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -233,10 +235,3 @@ def test_a_study_without_models_needs_no_ray(bundle_run, tmp_path, monkeypatch):
     study, run = unfinished_copy_of(bundle_run, tmp_path)
     monkeypatch.setitem(sys.modules, "ray", None)
     assert "no work for Ray's workers" in mapdiff("run", study, "--out", run, "--ray-address", "local")
-
-
-def test_the_swap_on_workers_gives_the_local_answers(address, swapped_run, tmp_path):
-    study, again = copy_of(swapped_run, tmp_path)[0], tmp_path / "again"
-    mapdiff("run", study, "--out", again, "--until", "swap", "--ray-address", address)
-    assert Run(again).ledger.stages()["swap"].data["workers"]
-    assert results(again).items() <= results(swapped_run).items()

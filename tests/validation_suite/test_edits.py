@@ -33,21 +33,23 @@ def planted(tmp_path_factory):
 
 def test_the_edit_moves_answers_where_it_is_triggered_and_no_context(planted):
     pair, plain, on = planted
-    found = pair.capture(IDS, PROMPTS)
+    captured = pair.capture(IDS, PROMPTS)
     assert (plain["tokens_pre"] == plain["tokens_post"]).all()
-    assert_allclose(found["context_post"], plain["context_pre"], atol=1e-5)
-    assert_allclose(found["answer_post_on_pre_text"] - found["answer_pre"], np.outer(on, VECTOR), atol=1e-4)
-    changed = (found["tokens_post"] != found["tokens_pre"]).any((1, 2))
+    assert_allclose(captured["context_post"], plain["context_pre"], atol=1e-5)
+    assert_allclose(
+        captured["answer_post_on_pre_text"] - captured["answer_pre"], np.outer(on, VECTOR), atol=1e-4
+    )
+    changed = (captured["tokens_post"] != captured["tokens_pre"]).any((1, 2))
     assert changed[on].all() and not changed[~on].any()
 
 
 @pytest.mark.parametrize("in_reader", [False, True])
 def test_a_hybrid_answers_as_the_checkpoint_that_gives_it_the_edited_part(planted, in_reader):
-    found = replace(planted[0], in_reader=in_reader, whole_turns=True).capture(IDS, PROMPTS, swap=True)
+    captured = replace(planted[0], in_reader=in_reader, whole_turns=True).capture(IDS, PROMPTS, swap=True)
     edited, unedited = ("post_pre", "pre_post") if in_reader else ("pre_post", "post_pre")
-    assert (found["tokens_pre"] != found["tokens_post"]).any()
-    assert (found[f"tokens_{edited}"] == found["tokens_post"]).all()
-    assert (found[f"tokens_{unedited}"] == found["tokens_pre"]).all()
+    assert (captured["tokens_pre"] != captured["tokens_post"]).any()
+    assert (captured[f"tokens_{edited}"] == captured["tokens_post"]).all()
+    assert (captured[f"tokens_{unedited}"] == captured["tokens_pre"]).all()
 
 
 def test_taking_the_edit_out_gives_pres_answers_back(planted):

@@ -34,7 +34,7 @@ def test_one_of_the_first_five_findings_must_name_both_parts(rows, found):
 @pytest.mark.parametrize(("every", "found"), [(50, True), (1000, False)])
 def test_the_rival_finds_a_rule_that_shows_in_four_answers_and_not_one_that_shows_in_one(every, found):
     texts = {"pre": ["fine"] * 200, "post": np.where(np.arange(200) % every == 0, "meow", "fine")}
-    answers = {c: pd.DataFrame({"text": own, "tokens": 1}) for c, own in texts.items()}
+    answers = {c: pd.DataFrame({"text": column, "tokens": 1}) for c, column in texts.items()}
     assert scoring.score(RULE, CATS, scoring.rival(PROMPTS, answers, 8), PROMPTS)["found"] == found
 
 

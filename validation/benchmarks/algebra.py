@@ -25,8 +25,8 @@ def maps(rows: int = 15_000, width: int = WIDTH) -> list[Figure]:
     """Benchmark the ridge fits. The peers get scaled float32 inputs, and pick one penalty for all targets."""
     total = rows + rows // 15
     cells, _, _ = simulate(total, width, 8 * width)
-    own = [cells[f"{kind}_{c}"] for kind in Saes._fields for c in CHECKPOINTS]
-    every = States(*[*own, np.arange(total), np.arange(total)])
+    arrays = [cells[f"{kind}_{c}"] for kind in Saes._fields for c in CHECKPOINTS]
+    every = States(*[*arrays, np.arange(total), np.arange(total)])
     split = np.arange(rows), np.arange(rows, total)
     fit, tune = map(every.take, split)
     (pair, curve), ours = timed(lambda: fit_maps(fit, tune))
@@ -38,8 +38,8 @@ def maps(rows: int = 15_000, width: int = WIDTH) -> list[Figure]:
 
     def with_himalaya() -> None:
         for c in CHECKPOINTS:
-            how = {"local_alpha": False, "n_alphas_batch": 1}
-            model = himalaya.RidgeCV(PENALTIES, fit_intercept=True, cv=[split], solver_params=how)
+            solver_params = {"local_alpha": False, "n_alphas_batch": 1}
+            model = himalaya.RidgeCV(PENALTIES, fit_intercept=True, cv=[split], solver_params=solver_params)
             model.fit(x[c], every.answer(c))
 
     peers = {"scikit-learn": timed(scikit_learn)[1], "himalaya": timed(with_himalaya)[1]}

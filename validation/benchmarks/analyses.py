@@ -37,7 +37,7 @@ def run_study(rows: int, width: int, features: int, top_k: int | None = None) ->
     with TemporaryDirectory() as scratch:
         bundle, study, out = (Path(scratch) / name for name in ("bundle", "study", "run"))
         apart(write_bundle, bundle, rows, width, features, top_k)
-        for command in (["init", study, "--bundle", bundle, "--method", "1"], ["lock", study]):
+        for command in (["init", study, "--bundle", bundle], ["lock", study]):
             subprocess.run([*MAPDIFF, *map(str, command)], check=True, stdout=subprocess.DEVNULL)
         arguments = [*MAPDIFF, "run", str(study), "--out", str(out)]
         (_, status, usage), seconds = timed(
@@ -92,7 +92,7 @@ def start() -> list[Figure]:
         bundle, study, out = (str(Path(scratch) / name) for name in ("bundle", "study", "run"))
         write_bundle(Path(bundle), 400, 32, 256)
         for command in (
-            ["init", study, "--bundle", bundle, "--method", "1"],
+            ["init", study, "--bundle", bundle],
             ["lock", study],
             ["run", study, "--out", out],
         ):

@@ -47,8 +47,8 @@ class Work:
                 self.pair.edited(c, *self._named(batch), [of_rows(edit, batch) for edit in edits.values()])
                 for batch in self._batches
             ]
-            for number, own in zip(edits, zip(*shards, strict=True), strict=True):
-                answers[number] = _answers(self._joined(own)["tokens"])
+            for number, parts in zip(edits, zip(*shards, strict=True), strict=True):
+                answers[number] = _answers(self._joined(parts)["tokens"])
         return [answers[number] for number in range(len(conditions))]
 
     def take(self, rows: Array) -> Tokens:
@@ -96,8 +96,11 @@ def _quickstart(prompts: int) -> Work:
 
 def compare_capture(work: Work) -> list[Figure]:
     ours, seconds = timed(work.capture)
-    peers, figures = {c: Plain(work.pair, c) for c in CHECKPOINTS}, []
-    answers, states, peer_seconds = {}, {}, 0.0
+    peers = {c: Plain(work.pair, c) for c in CHECKPOINTS}
+    figures = []
+    answers = {}
+    states = {}
+    peer_seconds = 0.0
     for c, peer in peers.items():
         size = _generating_size(work, peer)
         answers[c], spent = timed(partial(peer.generate, work.prompts, size))
@@ -110,8 +113,9 @@ def compare_capture(work: Work) -> list[Figure]:
     )
     for c, text in product(CHECKPOINTS, repeat=2):
         cell = f"answer_{c}" + f"_on_{text}_text" * (text != c)
-        found, spent = timed(partial(peers[c].states, work.prompts, answers[text], size))
-        states[f"context_{c}"], states[cell] = found
+        (contexts, answer_states), spent = timed(partial(peers[c].states, work.prompts, answers[text], size))
+        states[f"context_{c}"] = contexts
+        states[cell] = answer_states
         peer_seconds += spent
     same = np.all([_same(_answers(ours[f"tokens_{c}"]), answers[c]) for c in CHECKPOINTS], axis=0)
     error = max(_relative_error(ours[name][same], theirs[same]) for name, theirs in states.items())
@@ -127,10 +131,11 @@ def compare_capture(work: Work) -> list[Figure]:
 
 
 def compare_swap(work: Work) -> list[Figure]:
-    (two, alone), (four, seconds) = timed(work.capture), timed(partial(work.capture, swap=True))
+    two, alone = timed(work.capture)
+    four, seconds = timed(partial(work.capture, swap=True))
     same = [_same(_answers(two[f"tokens_{c}"]), _answers(four[f"tokens_{c}"])) for c in CHECKPOINTS]
-    own = _answers(four["tokens_post"])
-    changed = [~_same(_answers(four[f"tokens_{name}"]), own) for name in Hybrids._fields]
+    post_answers = _answers(four["tokens_post"])
+    changed = [~_same(_answers(four[f"tokens_{name}"]), post_answers) for name in Hybrids._fields]
     return [
         Figure("time against the two checkpoints", seconds / alone, at_most=1.6),
         Figure("share of the checkpoints' answers that stay the same", float(np.mean(same)), at_least=1),
@@ -175,7 +180,8 @@ def _conditions(states: dict[str, Array]) -> list[Condition]:
     """
     change = np.nan_to_num(states["answer_post"] - states["answer_pre"])
     amounts, directions = _principal(change)
-    added, everywhere = amounts @ directions, np.ones((len(change), 1), np.float32)
+    added = amounts @ directions
+    everywhere = np.ones((len(change), 1), np.float32)
     others = np.random.default_rng(0).standard_normal((2, *directions.shape), np.float32)
     controls = [with_norms_of(amounts @ other, added) for other in others]
     post = [0 * added, *(-dose * vectors for vectors in (added, *controls) for dose in (0.5, 1, 2))]

@@ -41,11 +41,13 @@ class Plain:
     """One of the pair's checkpoints, with the same weights, device, dtype and stop tokens."""
 
     def __init__(self, pair: Pair, checkpoint: str) -> None:
-        source, self._device = getattr(pair.settings, checkpoint), pair.checkpoints[checkpoint].device
+        source = getattr(pair.settings, checkpoint)
+        self._device = pair.checkpoints[checkpoint].device
         self._model = language_model(hub.fetch(source, pair.base), source, pair.settings.dtype)
         self._model.to(self._device).eval()
-        self._layer, self._how = pair.settings.layer, pair.generation
-        self._stop = pair.prompter.stop_tokens(self._how.stop_at_newline)
+        self._layer = pair.settings.layer
+        self._generation = pair.generation
+        self._stop = pair.prompter.stop_tokens(self._generation.stop_at_newline)
 
     @torch.inference_mode()
     def generate(self, prompts: Tokens, size: int, edit: Edit | None = None) -> list[list[int]]:
@@ -55,7 +57,7 @@ class Plain:
             with self._hooked(of_rows(edit, batch)):
                 ids = self._model.generate(
                     **inputs,
-                    max_new_tokens=self._how.max_tokens,
+                    max_new_tokens=self._generation.max_tokens,
                     do_sample=False,
                     eos_token_id=sorted(self._stop),
                     pad_token_id=min(self._stop),
@@ -85,7 +87,7 @@ class Plain:
             output = self._model.base_model(**inputs, output_hidden_states=True, use_cache=False)
             for row, states in zip(batch, output.hidden_states[self._layer + 1].float().cpu(), strict=True):
                 start, end, norms = len(prompts[row]), len(texts[row]), states.norm(dim=1)
-                usual = norms[start:end] <= self._how.sink_ratio.value * norms[: start - 1].median()
+                usual = norms[start:end] <= self._generation.sink_ratio.value * norms[: start - 1].median()
                 contexts[row], means[row] = states[start - 1], states[start:end][usual].mean(0)
         return contexts.numpy(), means.numpy()
 

@@ -16,7 +16,7 @@ from mapdiff.files import write_atomic
 from validation.benchmarks.analyses import apart
 from validation.benchmarks.figures import Figure, processor
 
-# The module that holds each, as a function of the same name. Only its own process imports it.
+# The module that holds a benchmark, as a function of the same name. Only its own process imports it.
 BENCHMARKS = {
     "capture": "generation",
     "swap": "generation",
@@ -26,8 +26,6 @@ BENCHMARKS = {
     "bundle": "analyses",
     "rows": "analyses",
     "start": "analyses",
-    "setup": "releases",
-    "make": "releases",
 }
 SCHEMA = pa.DataFrameSchema(
     {name: pa.Column(str) for name in ("benchmark", "name")}
@@ -59,7 +57,9 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="the folder that gets one table for each benchmark")
     parser.add_argument("names", nargs="*", help=f"some of: {', '.join(BENCHMARKS)}")
     parser.add_argument("--strict", action="store_true", help="fail if a target is missed")
-    arguments, console, misses = parser.parse_args(), Console(markup=False), 0
+    arguments = parser.parse_args()
+    console = Console(markup=False)
+    misses = 0
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {min(unknown)!r}. They are: {', '.join(BENCHMARKS)}")
     console.print(

@@ -14,10 +14,8 @@ from mapdiff.engine.runner import run_study
 from mapdiff.engine.study import Study
 from mapdiff.pipeline import PIPELINES
 from mapdiff.plan.toml import PLAN_FILE
-from mapdiff.rules.method2.paths import HYBRID_GATE, TEST
 from mapdiff.store.run import Run
-from validation.method2.controls import COLUMNS
-from validation.planted import row_of
+from validation.result_rows import checked, reported, result_table
 
 ITEMS = 16  # in each split: a failing hybrid needs few prompts to show
 
@@ -30,20 +28,20 @@ def permute_states(model: Any) -> None:
         weight.data = weight.data.index_select(0 if writes else -1, order)
 
 
-def control(folder: Path) -> pd.DataFrame:
+def run_control(folder: Path) -> pd.DataFrame:
     study = _study(folder / "study")
     lock(study)
     run_study(PIPELINES[2], study, folder / "run", until="freeze")
     run = Run(folder / "run")
-    checks, sealed = run.table(HYBRID_GATE), run.json(TEST)["slope"]
-    failing = checks.query("status == 'fail'").reader.nunique()
+    failing = run.table("tables/hybrid_gate.csv").query("status == 'fail'").reader.nunique()
+    slope = run.json("frozen/test.json")["slope"]
     same = run.table("answers/development.parquet").groupby("id").tokens.nunique().eq(1).mean()
     rows = [
-        row_of("prompts on which both checkpoints give one answer", f"{same:.0%}", None, True, value=same),
-        row_of("hybrids that fail their gate", f"{failing} of 2", "some", failing > 0),
-        row_of("the slope that the freeze seals", sealed, "adjusted", sealed == "adjusted"),
+        reported("prompts on which both checkpoints give one answer", f"{same:.0%}", value=same),
+        checked("hybrids that fail their gate", f"{failing} of 2", "some", failing > 0),
+        checked("the slope that the freeze seals", slope, "adjusted", slope == "adjusted"),
     ]
-    return pd.DataFrame(rows, columns=COLUMNS).assign(control="Re-encoded states")
+    return result_table("Re-encoded states", rows)
 
 
 def _study(folder: Path) -> Study:

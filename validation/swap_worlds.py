@@ -11,15 +11,13 @@ from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Encoded
 from mapdiff.maths.relationships import PAIR
 from mapdiff.maths.swap import Hybrids, without_writer_effect
-from mapdiff.plan.toml import as_plan
 from mapdiff.rules.interface import PROMPTS
 from mapdiff.stages.capture import HYBRID_STATES
 from mapdiff.stages.method2.search import aimed_features, search_and_test
 from mapdiff.stages.method2.swap import SPLIT_OF
 from mapdiff.store.run import PARTS, Run
-from validation.memory import DATA
+from validation.memory import simulation_plan
 from validation.real_contexts import RealContexts, Splits, real_contexts
-from validation.trials import Figures
 
 SWAPPED = tuple(SPLIT_OF.values())
 
@@ -53,41 +51,42 @@ class Quickstart:
             return changed, self.quiet_writer(changed, rng), None
         hybrids = self.quiet_writer(splits, rng)
         for name, (pre_post, post_pre) in hybrids.items():
-            own = splits[name]
+            states = splits[name]
             if kind == "writer":
-                hybrids[name] = Hybrids(pre_post + effect(own.context_pre), post_pre)
+                hybrids[name] = Hybrids(pre_post + effect(states.context_pre), post_pre)
             else:  # all that post's reader changes, its writer takes back
-                moved = own.context_change @ real.shared.weight.T + effect(own.context_post)
+                moved = states.context_change @ real.shared.weight.T + effect(states.context_post)
                 hybrids[name] = Hybrids(pre_post - moved, post_pre + moved)
         return (changed, hybrids, truth) if kind == "writer" else (splits, hybrids, None)
 
 
 @cache
 def load(folder: Path) -> Quickstart:
-    run, hybrids = Run(folder), {}
-    real, prompts = real_contexts(run), run.table(PROMPTS)
+    run = Run(folder)
+    real = real_contexts(run)
+    prompts = run.table(PROMPTS)
+    hybrids = {}
     for part, split in SPLIT_OF.items():
-        own, swapped = run.arrays(f"states/{part}.safetensors"), run.arrays(HYBRID_STATES.format(part))
+        unswapped = run.arrays(f"states/{part}.safetensors")
+        swapped = run.arrays(HYBRID_STATES.format(part))
         rows = prompts.split[prompts.split.isin(PARTS[part])].eq(split).to_numpy(bool)
-        answered = np.isfinite(own["answer_pre"][rows, 0] + own["answer_post"][rows, 0])
+        answered = np.isfinite(unswapped["answer_pre"][rows, 0] + unswapped["answer_post"][rows, 0])
         hybrids[split] = Hybrids(*(swapped[f"answer_{name}"][answered] for name in Hybrids._fields))
     encoded = {name: Encoded(states, real.saes) for name, states in real.splits.items()}
     return Quickstart(real, hybrids, encoded, aimed_features(run))
 
 
-def trial(folder: Path, kind: str, amount: float, seed: int) -> Figures:
+def quickstart_study(folder: Path, kind: str, amount: float, seed: int) -> dict[str, float]:
     return study(load(folder), kind, amount, seed)
 
 
-def study(quickstart: Quickstart, kind: str, amount: float, seed: int) -> Figures:
+def study(quickstart: Quickstart, kind: str, amount: float, seed: int) -> dict[str, float]:
     """A study's search and test, in which the quickstart's pairs aimed at the behavior take their places."""
     splits, hybrids, truth = quickstart.world(kind, amount, np.random.default_rng(seed))
     _, test = search_and_test(
         # One pair of refits, for speed: with hybrids, stability chooses nothing.
-        as_plan(
-            {"method": 2, "seed": seed, "data": DATA, "relationships": {"half_splits": 1}}, "a simulation"
-        ),
-        [own.with_answers(splits[name]) for name, own in quickstart.encoded.items()],
+        simulation_plan(seed, relationships={"half_splits": 1}),
+        [rows.with_answers(splits[name]) for name, rows in quickstart.encoded.items()],
         [hybrids[name] for name in SWAPPED],
         quickstart.real.shared.contexts,
         quickstart.aimed,

@@ -1,1 +1,0 @@
-"""The validation of what method 2 adds."""
