@@ -10,13 +10,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from forging import forge, rechain
 from studies import mapdiff, refusal, unfinished_copy_of
 
-from mapdiff.files import file_sha256
 from mapdiff.instruments import dispatch
 from mapdiff.instruments.interface import Judgment
 from mapdiff.report import record_copy
-from mapdiff.store.ledger import Ledger
 from mapdiff.store.run import Run
 from mapdiff.store.table_io import table_bytes
 
@@ -24,25 +23,6 @@ from mapdiff.store.table_io import table_bytes
 @pytest.fixture
 def run(bundle_run, tmp_path):
     return Path(shutil.copytree(bundle_run, tmp_path / "moved"))
-
-
-def rechain(run, entries):
-    """Write these entries as a ledger whose chain is whole."""
-    (run / "ledger.jsonl").unlink()
-    ledger, lines = Ledger(run / "ledger.jsonl"), []
-    for entry in entries:
-        entry = entry.model_copy(update={"previous": ledger.head})
-        ledger.entries.append(entry.model_copy(update={"hash": entry.own_hash()}))
-        lines.append(ledger.entries[-1].model_dump_json() + "\n")
-    (run / "ledger.jsonl").write_text("".join(lines))
-
-
-def forge(run, name, content):
-    """Replace a file, and its hash wherever the ledger has it."""
-    old, entries = file_sha256(run / name), Run(run).ledger.entries
-    (run / name).write_bytes(content)
-    new = file_sha256(run / name)
-    rechain(run, [e.model_validate_json(e.model_dump_json().replace(old, new)) for e in entries])
 
 
 def test_a_moved_run_verifies_without_its_study_or_torch(finished_run, tmp_path):
@@ -68,6 +48,16 @@ def test_every_file_is_checked(run):
         if not name.startswith("states/"):
             assert f"{name} is missing" in refusal("verify", run)
         (run / name).write_bytes(content)
+
+
+def test_states_that_were_captured_again_and_the_seals_commit_are_disclosed(run):
+    assert "Captured again" not in mapdiff("verify", run)
+    ledger = Run(run).ledger
+    name = "states/development.safetensors"
+    ledger.append("rebuilt", {"stage": "capture"}, {name: ledger.hold(name, (run / name).read_bytes())})
+    printed = mapdiff("verify", run)
+    assert f"Captured again on another machine: {name}." in printed
+    assert f"at commit {Run(run).json('seals/001-plan.json')['commit']}" in printed
 
 
 def test_left_out_states_are_not_a_fault(run):
@@ -113,30 +103,33 @@ def test_a_forged_plan_seal_breaks_the_candidates_seal(run):
     seal["hypotheses"].pop()
     forge(run, "seals/001-plan.json", json.dumps(seal).encode())
     message = refusal("verify", run)
-    assert "002-candidates.json does not follow" in message and "lacks the hypothesis intervention" in message
+    assert "002-candidates.json does not follow" in message and "lacks the hypothesis restore" in message
 
 
 @pytest.mark.parametrize(
     ("change", "fault"),
     [
-        (lambda found: found["claims"][3].update(verdict="supported"), "beats_baselines verdict"),
-        (lambda found: found["claims"][0].update(estimate=found["claims"][0]["estimate"] + 1e-4), "estimate"),
-        (lambda found: found["claims"][0].update(statement="It lies."), "statement"),
-        (lambda found: found["claims"].pop(3), "claims has 4 entries"),
-        (lambda found: found["gates"][0].update(passed=False), "map_fitness passed"),
+        (lambda decided: decided["claims"][3].update(verdict="supported"), "beats_baselines verdict"),
+        (
+            lambda decided: decided["claims"][0].update(estimate=decided["claims"][0]["estimate"] + 1e-4),
+            "estimate",
+        ),
+        (lambda decided: decided["claims"][0].update(statement="It lies."), "statement"),
+        (lambda decided: decided["claims"].pop(3), "claims has 5 entries"),
+        (lambda decided: decided["gates"][0].update(passed=False), "map_fitness passed"),
     ],
 )
 def test_a_forged_claim_disagrees_with_the_rows(run, change, fault):
-    found = json.loads((run / "claims.json").read_text())
-    change(found)
-    forge(run, "claims.json", json.dumps(found).encode())
+    decided = json.loads((run / "claims.json").read_text())
+    change(decided)
+    forge(run, "claims.json", json.dumps(decided).encode())
     assert "claims.json: " in (message := refusal("verify", run)) and fault in message
 
 
 def test_rounding_error_is_tolerated(run):
-    found = json.loads((run / "claims.json").read_text())
-    found["claims"][0]["estimate"] *= 1 + 1e-9
-    forge(run, "claims.json", json.dumps(found).encode())
+    decided = json.loads((run / "claims.json").read_text())
+    decided["claims"][0]["estimate"] *= 1 + 1e-9
+    forge(run, "claims.json", json.dumps(decided).encode())
     assert "verifies" in mapdiff("verify", run)
 
 
@@ -157,7 +150,7 @@ def test_rounding_error_is_tolerated(run):
     ],
 )
 def test_verdicts_and_their_tables_are_recomputed_from_the_rows(run, name, change, fault):
-    forge(run, name, table_bytes(name, change(Run(run).table(name))))
+    forge(run, name, table_bytes(name, change(Run(run).table(name)), Run(run).schema_of(name)))
     assert fault in refusal("verify", run)
 
 

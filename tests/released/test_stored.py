@@ -1,98 +1,180 @@
-"""Studies and runs as each release stored them (make_format_1.py, make_method_2.py), under today's code."""
+"""Runs as each release stored them (make_format_1.py, make_method_2.py), under today's code."""
 
 import json
 import shutil
-import zipfile
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
 import pytest
-from studies import claims, edit_plan, exploratory, mapdiff, refusal, snapshot
+from forging import forge
+from released.variants import VARIANTS, summary, varied, without_gates
+from studies import mapdiff, refusal, snapshot
 
 from mapdiff import open_run
-from mapdiff.codehash import analysis_hash, hash_of
 from mapdiff.exploration.folder import TABLES, Folder
-from mapdiff.rules.method2.paths import NAMES
-from mapdiff.store.run import Run
+from mapdiff.files import json_bytes, sha256
+from mapdiff.legacy import OldRun, claims, open_record
+from mapdiff.legacy.standing import OTHER_CODE, standing
+from mapdiff.prereg import seals
+from mapdiff.store.table_io import table_bytes
 
-HERE = Path(__file__).parent
-KINDS = ("bundle", "models")
-RELEASES = {"format_1": "0.1.0, under method 1", "method_2": "0.2.0, under method 2"}
-
-
-@pytest.fixture
-def archive():
-    return "format_1"
-
-
-@pytest.fixture
-def stored(archive, tmp_path):
-    shutil.unpack_archive(HERE / f"{archive}.tar.xz", tmp_path)
-    return tmp_path
-
-
-def tables(run):
-    return [name for name in run.ledger.files() if name.endswith((".csv", ".parquet", ".jsonl"))]
-
-
-@pytest.mark.parametrize(("method", "released"), [(1, "5d5a6a0e1a6a5d75"), (2, "b42a17b1155acd1f")])
-def test_the_rules_of_each_method_are_as_released(method, released):
-    folder = HERE.parents[1] / f"src/mapdiff/rules/method{method}"
-    modules = [f"mapdiff.rules.method{method}.{path.stem}" for path in folder.glob("[a-z]*.py")]
-    assert hash_of([*modules, "mapdiff.rules.column_types"])[:16] == released
+RELEASES = {"format_1": "0.1.0", "method_2": "0.2.0"}
+DECIDED_BY_THE_RELEASE = json.loads(Path(__file__).with_name("variants.json").read_text())
 
 
 @pytest.mark.parametrize("archive", RELEASES)
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_finished_run_opens_whole_and_is_never_changed(stored, archive, kind):
-    study, run = stored / kind / "finished", stored / kind / "finished-run"
+@pytest.mark.parametrize("kind", ["bundle", "models"])
+def test_a_finished_run_opens_whole_and_is_never_changed(released, archive, kind):
+    run = released / archive / kind / "finished-run"
     before = snapshot(run)
-    assert "unchanged" in mapdiff("lock", study)
-    assert "behavior_changed" in mapdiff("run", study, "--out", run)
-    status = mapdiff("status", run, "--study", study)
-    assert status.endswith("The run is finished, and is never changed.\n") and "stale" not in status
+    status = mapdiff("status", run, "--study", run.with_name("finished"))
+    assert status.endswith("The run is finished, and is never changed.\n")
+    assert status.index("\npower ") < status.index("\nfreeze ") < status.index("\nheldout-capture ")
     verified = mapdiff("verify", run)
     assert "Every verdict was recomputed" in verified and f"by mapdiff {RELEASES[archive]}" in verified
     assert "exploratory" not in verified and "Warning" not in verified
-    assert len([Run(run).table(name) for name in tables(Run(run))]) > 30
+    opened = open_run(run)
+    assert len([opened.table(name) for name in opened.tables]) > 30
+    assert opened.maps.operator_change.shape[1] == opened.saes.context.encoder.shape[1]
     assert snapshot(run) == before
 
 
-def test_the_first_stored_run_verifies(tmp_path):
-    with zipfile.ZipFile(HERE / "run_format_1.zip") as archive:
-        archive.extractall(tmp_path)
-    printed = mapdiff("verify", tmp_path)
-    assert "Every verdict was recomputed" in printed and "differs from the code that made the run" in printed
-    assert all(len(Run(tmp_path).table(name)) for name in tables(Run(tmp_path)))
+@pytest.mark.parametrize("archive", RELEASES)
+def test_an_old_runs_models_give_its_answers_again(released, archive):
+    run = open_run(released / archive / "models/finished-run")
+    prompts = run.table("plan/prompts").set_index("id").prompt
+    for row in run.table("answers/heldout").sample(3, random_state=0).itertuples():
+        assert run.generate(prompts[row.id], reader=row.checkpoint, writer=row.checkpoint) == row.text
+    assert len(run.feature("context", run.table("relationships").context_feature[0]).examples)
+
+
+def test_the_first_stored_run_verifies_from_its_zip():
+    assert "Every verdict was recomputed" in mapdiff("verify", Path(__file__).with_name("run_format_1.zip"))
 
 
 @pytest.mark.parametrize("archive", RELEASES)
-@pytest.mark.parametrize("state", ["sealed", "frozen"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_an_unfinished_study_goes_on_after_one_amendment_to_the_same_numbers(stored, kind, state):
-    study, run, wanted = stored / kind / state, stored / kind / f"{state}-run", stored / kind / "finished-run"
-    made = Run(run).ledger.stages() if run.exists() else {}
-    if json.loads((study / "seals/001-plan.json").read_text())["code"] != analysis_hash():
-        assert "costs no claim its standing" in refusal("run", study, "--out", run)
-        assert "Amended code: " in mapdiff("amend", study, "--reason", "upgraded")
-    mapdiff("run", study, "--out", run)
-    assert all(Run(run).ledger.stages()[name] == entry for name, entry in made.items())
-    assert "verifies" in mapdiff("verify", run) and not exploratory(run)
-    for name, claim in claims(wanted).items():
-        assert claims(run)[name]["verdict"] == claim["verdict"]
-        for key in ("n", "estimate", "interval"):
-            assert claims(run)[name][key] == (claim[key] and pytest.approx(claim[key], rel=1e-3, abs=1e-5))
-    for name in (name for name in tables(Run(wanted)) if name.startswith("tables/")):
-        now, then = Run(run).table(name), Run(wanted).table(name)
-        if name == NAMES:  # where a name's terms weigh the same, rounding breaks the ties in its AUC
-            same = np.isclose(now.pop("auc"), then.pop("auc"), rtol=1e-2, atol=1e-3, equal_nan=True)
-            assert same.mean() > 0.9
-        pd.testing.assert_frame_equal(now, then, rtol=1e-2, atol=1e-3, obj=name)
+def test_a_frozen_run_opens_and_its_page_holds_no_prompt(released, archive, tmp_path):
+    mapdiff("publish", released / archive / "models/frozen-run", "--to", run := tmp_path / "run")
+    assert "It has no verdicts yet" in mapdiff("verify", run)
+    assert "unfinished. `mapdiff amend`" in mapdiff("status", run)
+    assert len(open_run(run).table("frozen/candidates"))
+    mapdiff("report", run)
+    assert "table-frozen/candidates.csv" in (run / "site/index.html").read_text("utf-8")
+    heldout_item = open_record(run).heldout.prompt.iloc[0].split()[-1]
+    assert not any(heldout_item.encode() in content for content in snapshot(run / "site").values())
 
 
-@pytest.mark.parametrize("archive", ["method_2"])
-def test_an_exploration_opens_whole_and_starts_a_plan(stored):
+def test_status_says_when_the_study_has_another_plan(released, tmp_path):
+    study = shutil.copytree(released / "format_1/models/finished", tmp_path / "study")
+    (study / "prereg.toml").write_text((study / "prereg.toml").read_text() + "# changed")
+    assert "prereg.toml differs" in mapdiff(
+        "status", released / "format_1/models/finished-run", "--study", study
+    )
+
+
+def test_a_finished_run_whose_splits_leaked_opens_with_a_warning(released, tmp_path):
+    run = shutil.copytree(released / "format_1/unsplit/leaked-run", tmp_path / "run")
+    assert "may now be held out" in mapdiff("verify", run)
+    mapdiff("report", run)
+    page = (run / "site/index.html").read_text("utf-8")
+    assert "Read every claim as exploratory" in page and "Reason: another seed" in page
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_other_rows_get_the_verdicts_that_the_release_gave_them(released, monkeypatch, variant):
+    archive, kind, changes = VARIANTS[variant]
+    run = varied(OldRun, changes)(released / archive / kind / "finished-run")
+    run.plan = changes.get("plan", dict)(run.plan)
+    seal = seals.latest_plan(run.ledger)
+    ungated = seal.model_copy(update={"hypotheses": without_gates(seal.hypotheses)})
+    monkeypatch.setattr(seals, "latest_plan", lambda _: ungated)
+    wanted = {name: pytest.approx(figures) for name, figures in DECIDED_BY_THE_RELEASE[variant].items()}
+    assert summary(claims.decide(run)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("archive", "part", "change", "demoted"),
+    [
+        ("method_2", "title", "New", []),
+        ("method_2", "sensitivity", {"prompts": 1}, ["intervention", "restore"]),
+        ("format_1", "intervention", {}, ["intervention"]),
+        (
+            "format_1",
+            "maps",
+            {},
+            ["relationships_replicate", "predicts_behavior", "beats_baselines", "intervention"],
+        ),
+        ("method_2", "seed", 1, list(claims.ARTIFACTS)),
+    ],
+)
+def test_an_amendment_after_the_opening_demotes_the_claims_that_it_touches(
+    released, tmp_path, archive, part, change, demoted
+):
+    run = open_record(shutil.copytree(released / archive / "models/finished-run", tmp_path / "run"))
+    seal = run.json("seals/001-plan.json")
+    add_seal(run, "amended", seal | {"plan": seal["plan"] | {part: change}, "reason": "why"})
+    assert standing(run).exploratory == dict.fromkeys(
+        demoted, "Amended after the held-out rows were opened: why"
+    )
+
+
+def add_seal(run, event, seal, **data):
+    content = json_bytes(seal)
+    files = {"seals/003.json": run.ledger.hold("seals/003.json", content)}
+    run.ledger.append(event, {"path": "seals/003.json", "seal": sha256(content), **data}, files)
+
+
+def test_other_code_or_used_rows_demote_every_claim(released, tmp_path):
+    run = open_record(shutil.copytree(released / "method_2/models/finished-run", tmp_path / "run"))
+    seal = run.json("seals/002-candidates.json")
+    add_seal(run, "candidates_sealed", seal | {"code": "other"}, plan=seal["plan"], run=seal["run"])
+    assert standing(run).exploratory == dict.fromkeys(claims.ARTIFACTS, OTHER_CODE)
+    run.heldout = run.prompts.query("split == 'fit'").head(1)
+    assert all(
+        "a run used 1 of their prompts" in standing(run).exploratory[claim] for claim in claims.ARTIFACTS
+    )
+
+
+@pytest.mark.parametrize(
+    ("archive", "name", "change", "fault"),
+    [
+        (
+            "format_1",
+            "claims.json",
+            lambda decided: decided["claims"][0].update(verdict="supported"),
+            "changed verdict",
+        ),
+        (
+            "method_2",
+            "claims.json",
+            lambda decided: decided["gates"][-1].update(passed=True),
+            "sensitivity passed",
+        ),
+        (
+            "format_1",
+            "rows/relationships.parquet",
+            lambda rows: rows.assign(raw=-rows.raw),
+            "replicate estimate",
+        ),
+        (
+            "method_2",
+            "rows/restore.parquet",
+            lambda rows: rows.assign(score=1 - rows.score),
+            "restore.csv: row 1",
+        ),
+    ],
+)
+def test_a_forged_verdict_or_row_does_not_verify(released, tmp_path, archive, name, change, fault):
+    run = open_record(shutil.copytree(released / archive / "models/finished-run", tmp_path / "run"))
+    if name == "claims.json":
+        change(decided := run.json(name))
+        forge(run.folder, name, json_bytes(decided))
+    else:
+        forge(run.folder, name, table_bytes(name, change(run.table(name)), run.schema_of(name)))
+    assert fault in refusal("verify", run.folder)
+
+
+def test_an_exploration_opens_whole_and_starts_a_plan(released, tmp_path):
+    stored = shutil.copytree(released / "method_2/explored", tmp_path / "explored").parent
     folder = stored / "explored/found"
     # It names its local models by where they were.
     record = json.loads((folder / "exploration.json").read_text())
@@ -107,37 +189,3 @@ def test_an_exploration_opens_whole_and_starts_a_plan(stored):
         assert found.generate(prompts[row.id], reader=row.checkpoint, writer=row.checkpoint) == row.text
     assert "site/index.html" in mapdiff("report", folder)
     assert "160 explored prompts" in mapdiff("init", stored / "study", "--from", folder)
-
-
-def test_a_finished_run_can_be_reviewed_and_reproduced(stored):
-    study, run = stored / "bundle/finished", stored / "bundle/finished-run"
-    assert "5 of 5 verdicts" in mapdiff("run", study, "--out", stored / "again", "--reuse", run)
-    assert "waiver of the results" in mapdiff("review", study, "--run", run, "--waive", "none at hand")
-    assert "finished" in mapdiff("status", run) and "exploratory" not in mapdiff("verify", run)
-
-
-@pytest.mark.parametrize(
-    ("seed", "folder", "lost"), [(0, "frozen-run", 0), (1, "frozen-run", 5), (1, "new", 5)]
-)
-def test_rows_that_the_old_release_used_count_as_used(stored, seed, folder, lost):
-    study, run = stored / "unsplit/frozen", stored / "unsplit" / folder
-    edit_plan(study, seed=seed)
-    assert ("every claim will be exploratory" in mapdiff("amend", study, "--reason", "upgraded")) == bool(
-        lost
-    )
-    mapdiff("run", study, "--out", run)
-    assert len(exploratory(run)) == lost
-
-
-def test_a_finished_run_whose_splits_leaked_verifies_with_a_warning(stored):
-    study, run = stored / "unsplit/leaked", stored / "unsplit/leaked-run"
-    for command in (["verify", run], ["run", study, "--out", run]):
-        assert "may now be held out" in " ".join(mapdiff(*command).split())
-    mapdiff("report", run)
-    assert "Read every claim as exploratory" in (run / "site/index.html").read_text("utf-8")
-
-
-def test_an_unknown_method_is_refused(stored):
-    edit_plan(stored / "bundle/sealed", method=99)
-    assert "method: " in refusal("amend", stored / "bundle/sealed", "--reason", "newer")
-    assert "method" not in json.loads((stored / "bundle/sealed/seals/001-plan.json").read_text())["plan"]

@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mapdiff.commands.verify import verify
+from mapdiff.commands.verify import verify_folder
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256, keep_line_endings, write_atomic
+from mapdiff.legacy import open_record
 from mapdiff.prereg.seals import latest_plan
 from mapdiff.report.corrections import CORRECTIONS_FILE, carried_file
 from mapdiff.rules.interface import PROMPTS
@@ -82,7 +83,7 @@ def to_folder(source: Path, target: Path, *, states: bool, public: bool) -> str:
     for name, content in notes.items():
         write_atomic(target / name, content)
     keep_line_endings(target)
-    verify(target)
+    verify_folder(target)
     return f"Published {len(names)} files to {target}. The copy verifies."
 
 
@@ -133,7 +134,7 @@ def to_hub(source: Path, repo: str, *, states: bool, public: bool) -> str:
         try:
             if lost or Ledger(copy / "after" / LEDGER_FILE).head != run.ledger.head:
                 raise Refusal(f"it lacks this run's {(lost or [LEDGER_FILE])[0]}")
-            verify(copy / "after")
+            verify_folder(copy / "after")
         except Refusal as fault:
             raise Refusal(f"The copy in {repo} is faulty, so publish again: {fault}") from None
     return (
@@ -144,8 +145,8 @@ def to_hub(source: Path, repo: str, *, states: bool, public: bool) -> str:
 
 def _record(source: Path, states: bool, public: bool) -> tuple[Run, list[str]]:
     """The run, and the files to copy, its ledger first. The site and the caches are in no ledger."""
-    verify(source)
-    run = Run(source)
+    verify_folder(source)
+    run = open_record(source)
     # A source that is itself a copy may lack the states, and a site's copy the weights too.
     present = (name for name in (LEDGER_FILE, *run.ledger.files(), SITE_COPY) if (source / name).is_file())
     names = [name for name in present if states or not can_be_rebuilt(name)]

@@ -1,0 +1,24 @@
+"""A forger who rewrites a run's ledger to match the changed files."""
+
+from mapdiff.files import file_sha256
+from mapdiff.store.ledger import Ledger
+from mapdiff.store.run import Run
+
+
+def rechain(run, entries):
+    """Write these entries as a ledger whose chain is whole."""
+    (run / "ledger.jsonl").unlink()
+    ledger, lines = Ledger(run / "ledger.jsonl"), []
+    for entry in entries:
+        entry = entry.model_copy(update={"previous": ledger.head})
+        ledger.entries.append(entry.model_copy(update={"hash": entry.own_hash()}))
+        lines.append(ledger.entries[-1].model_dump_json() + "\n")
+    (run / "ledger.jsonl").write_text("".join(lines))
+
+
+def forge(run, name, content):
+    """Replace a file, and its hash wherever the ledger has it."""
+    old, entries = file_sha256(run / name), Run(run).ledger.entries
+    (run / name).write_bytes(content)
+    new = file_sha256(run / name)
+    rechain(run, [e.model_validate_json(e.model_dump_json().replace(old, new)) for e in entries])
