@@ -1,5 +1,6 @@
 """One interface to the two kinds of folder that `open_run` opens."""
 
+import tomllib
 from functools import cached_property
 from pathlib import Path
 
@@ -7,17 +8,18 @@ import pandas as pd
 
 from mapdiff.errors import Refusal
 from mapdiff.exploration import folder as explored
+from mapdiff.legacy import open_record
 from mapdiff.maths.arrays import Array
 from mapdiff.maths.features import Saes
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.pair import Pair
-from mapdiff.plan.toml import read_plan
+from mapdiff.plan.captures import Checkpoints, Generation
 from mapdiff.prereg import seals
 from mapdiff.runtime import hub
 from mapdiff.saes.formats import load_sae
 from mapdiff.stages import artifacts
-from mapdiff.store.run import PARTS, PLAN_COPY, Run
+from mapdiff.store.run import PARTS, PLAN_COPY
 
 Rows = tuple[
     pd.DataFrame, pd.DataFrame, dict[str, Array]
@@ -26,7 +28,7 @@ Rows = tuple[
 
 class StudyRun:
     def __init__(self, folder: Path, study: Path | None) -> None:
-        self._run, self._study = Run(folder), study
+        self._run, self._study = open_record(folder), study
         self.table = self._run.table
         self.files = [name for name in self._run.ledger.files() if (folder / name).is_file()]
 
@@ -49,16 +51,19 @@ class StudyRun:
 
     @cached_property
     def pair(self) -> Pair:
-        plan, seal = read_plan(self._run.path(PLAN_COPY)), seals.latest_plan(self._run.ledger)
-        if not plan.checkpoints:
+        seal = seals.latest_plan(self._run.ledger)
+        if not seal.plan["checkpoints"]:
             raise Refusal(f"{self._run.folder} is a run on stored states, which has no models to prompt.")
+        # The seal has every default, and the plan has the whole paths. An old plan may fail today's schema.
+        written = tomllib.loads(self._run.path(PLAN_COPY).read_text("utf-8-sig"))
+        checkpoints = Checkpoints(**seal.plan["checkpoints"] | written["checkpoints"])
         near = (place / seal.study for place in (self._run.folder.parent, Path()))
         base = self._study or next(filter(Path.is_dir, near), Path())
         sealed = seal.inputs.get("checkpoints", {})
         found = {
             f"{c}/{name}": hash_
             for c in CHECKPOINTS
-            if (folder := hub.local_folder(getattr(plan.checkpoints, c), base))
+            if (folder := hub.local_folder(getattr(checkpoints, c), base))
             for name, hash_ in hub.folder_hashes(folder, sealed.values()).items()
         }
         if found != sealed:
@@ -66,7 +71,7 @@ class StudyRun:
                 f"The plan's models, looked for from {base.resolve()}, are absent or not those that were "
                 "sealed. Give the study's folder: open_run(RUN, study=STUDY)."
             )
-        return Pair(plan.checkpoints, plan.generation, plan.seed, base)
+        return Pair(checkpoints, Generation(**seal.plan["generation"]), seal.plan["seed"], base)
 
 
 class Exploration:
