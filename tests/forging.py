@@ -18,7 +18,10 @@ def rechain(run, entries):
 
 def forge(run, name, content):
     """Replace a file, and its hash wherever the ledger has it."""
-    old, entries = file_sha256(run / name), Run(run).ledger.entries
+    entries = Run(run).ledger.entries
+    # Two tables may have the same bytes, so a table's hash is told by its name. A seal's is unique.
+    key = "" if name.startswith("seals/") else f'"{name}":'
+    old = f'{key}"{file_sha256(run / name)}"'
     (run / name).write_bytes(content)
-    new = file_sha256(run / name)
-    rechain(run, [e.model_validate_json(e.model_dump_json().replace(old, new)) for e in entries])
+    new = f'{key}"{file_sha256(run / name)}"'
+    rechain(run, [entry.model_validate_json(entry.model_dump_json().replace(old, new)) for entry in entries])

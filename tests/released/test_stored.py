@@ -117,7 +117,7 @@ def test_an_amendment_after_the_opening_demotes_the_claims_that_it_touches(
     )
 
 
-def add_seal(run, event, seal, **data):
+def add_seal(run, event, seal, /, **data):
     content = json_bytes(seal)
     files = {"seals/003.json": run.ledger.hold("seals/003.json", content)}
     run.ledger.append(event, {"path": "seals/003.json", "seal": sha256(content), **data}, files)

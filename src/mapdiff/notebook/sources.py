@@ -14,7 +14,7 @@ from mapdiff.maths.features import Saes
 from mapdiff.maths.maps import MapPair
 from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.pair import Pair
-from mapdiff.plan.captures import Checkpoints, Generation
+from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.prereg import seals
 from mapdiff.runtime import hub
 from mapdiff.saes.formats import load_sae
