@@ -1,8 +1,8 @@
 """A forger who rewrites a run's ledger to match the changed files."""
 
 from mapdiff.files import file_sha256
-from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import Run
+from mapdiff.record.ledger import Ledger
+from mapdiff.record.run import Run
 
 
 def rechain(run, entries):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ray import cloudpickle
 
-from mapdiff.engine import ray_worker
+from mapdiff.runner import ray_worker
 
 FOLDER = "MAPDIFF_SPY_FOLDER"
 

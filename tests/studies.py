@@ -11,10 +11,10 @@ import pytest
 import tomlkit
 from worlds import write_bundle
 
-from mapdiff import cli
+from mapdiff.cli import app as cli
 from mapdiff.errors import Refusal
 from mapdiff.progress import console
-from mapdiff.store.run import Run
+from mapdiff.record.run import Run
 
 HOSTILE = '<script>alert(1)</script> **bold** $x^2$ {{< meta title >}} {{ 7*7 }} [a](b) `c` \u2028 "q"'
 QUICK = {
@@ -94,7 +94,7 @@ def snapshot(folder: Path) -> dict:
 
 def other_code(folder: Path, edits: dict):
     """A function that runs Python on a copy of the package, in which `edits` changed these files' text."""
-    package = shutil.copytree(Path(cli.__file__).parent, folder / "mapdiff")
+    package = shutil.copytree(Path(cli.__file__).parents[1], folder / "mapdiff")
     for name, edit in edits.items():
         before = (package / name).read_text() if (package / name).exists() else ""
         assert edit(before) != before

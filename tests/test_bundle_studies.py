@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 from studies import QUICK, bundle_study, claims, edit_plan, finish, gates, mapdiff, verdicts
 from worlds import world
 
-from mapdiff.store.run import Run
+from mapdiff.record.run import Run
 
 
 def pairs_in(table):

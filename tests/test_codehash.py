@@ -7,9 +7,9 @@ from mapdiff.codehash import analysis_hash, hash_of, imported_by
 
 HASHES = (
     "from mapdiff.codehash import *;"
-    "print(analysis_hash(), hash_of(imported_by('mapdiff.maths.ridge')), sep='\\n')"
+    "print(analysis_hash(), hash_of(imported_by('mapdiff.stats.ridge')), sep='\\n')"
 )
-RIDGE = "maths/ridge.py"
+RIDGE = "stats/ridge.py"
 
 
 def hashes(folder, edits):
@@ -29,17 +29,17 @@ def test_comments_docstrings_formatting_and_front_ends_do_not_count(tmp_path):
         return f'"""Other words."""\n# A remark.\n{ast.unparse(ast.parse(old))}\n'.replace("\n", "\r\n")
 
     edits = {RIDGE: restyled, "cli.py": appended("X = 1"), "report/text.py": appended("X = 1")}
-    assert hashes(tmp_path, edits) == [analysis_hash(), hash_of(imported_by("mapdiff.maths.ridge"))]
+    assert hashes(tmp_path, edits) == [analysis_hash(), hash_of(imported_by("mapdiff.stats.ridge"))]
 
 
 @pytest.mark.parametrize(
     ("name", "counts_for_ridge"),
-    [("__init__.py", True), ("maths/__init__.py", True), ("maths/arrays.py", True), ("stages/new.py", False)],
+    [("__init__.py", True), ("stats/__init__.py", True), ("stats/arrays.py", True), ("method/new.py", False)],
 )
 def test_code_counts_wherever_it_is(tmp_path, name, counts_for_ridge):
     whole, ridge = hashes(tmp_path, {name: appended("X = 1")})
     assert whole != analysis_hash()
-    assert (ridge != hash_of(imported_by("mapdiff.maths.ridge"))) == counts_for_ridge
+    assert (ridge != hash_of(imported_by("mapdiff.stats.ridge"))) == counts_for_ridge
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_messages_progress_downloads_and_workers_do_not_count(tmp_path):
         "def work(rows):\n    console.print('b')\n    for row in track(rows, 'b'):\n"
         "        raise Refusal(f'{row}')"
     )
-    plumbing = dict.fromkeys(("runtime/remote.py", "progress.py", "engine/ray_cluster.py"), appended("X = 1"))
+    plumbing = dict.fromkeys(("runtime/remote.py", "progress.py", "runner/ray_cluster.py"), appended("X = 1"))
     first = hashes(tmp_path / "first", {RIDGE: appended(before)})
     assert hashes(tmp_path / "second", {RIDGE: appended(after)} | plumbing) == first
     assert hashes(tmp_path / "third", {RIDGE: appended(before.replace("(rows, ", "(rows[1:], "))}) != first

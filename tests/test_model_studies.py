@@ -7,8 +7,8 @@ import transformers
 from studies import claims, edit_plan, finish, gates, mapdiff, tiny_study, unfinished_copy_of, verdicts
 
 from mapdiff.models.pair import Pair
+from mapdiff.record.run import Run
 from mapdiff.saes.formats import load_sae
-from mapdiff.store.run import Run
 from validation.re_encoded import permute_states
 
 

@@ -18,12 +18,12 @@ from studies import (
     unfinished_copy_of,
 )
 
-from mapdiff.engine.stage_run import StageRun
-from mapdiff.engine.study import Study
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
-from mapdiff.store.ledger import Ledger
-from mapdiff.store.run import Run
+from mapdiff.record.ledger import Ledger
+from mapdiff.record.run import Run
+from mapdiff.runner.stage_run import StageRun
+from mapdiff.runner.study import Study
 
 CLAIMS = [
     "behavior_changed",

@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose
 from pandas.testing import assert_frame_equal
 from scipy import linalg
 
-from mapdiff.maths import algebra
-from mapdiff.maths.features import Saes
-from mapdiff.rules.method1 import gates
+from mapdiff.method.features.codes import Saes
+from mapdiff.method.maps import fit as gates
+from mapdiff.stats import algebra
 from validation.memory import Memory
 from validation.worlds import Recipe, simulate
 

@@ -12,10 +12,10 @@ import pytest
 from studies import QUICK, claims, edit_plan, mapdiff, tiny_classifier
 from tiny import tiny_pair
 
-from mapdiff.commands import init
+from mapdiff.cli import init
 from mapdiff.plan.instrument import EntailmentSettings
 from mapdiff.plan.section import Source
-from mapdiff.store.run import Run
+from mapdiff.record.run import Run
 
 ROOT = Path(__file__).parents[1]
 MODELS = {"HuggingFaceTB/SmolLM2-135M": "pre", "HuggingFaceTB/SmolLM2-135M-Instruct": "post"}

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from safetensors.numpy import save_file
 
-from mapdiff.maths.features import Encoded, Saes
-from mapdiff.maths.sae import Sae
-from mapdiff.maths.states import States
+from mapdiff.method.features.codes import Encoded, Saes
 from mapdiff.saes.formats import sae_files
+from mapdiff.stats.sae import Sae
+from mapdiff.stats.states import States
 
 ITEMS = {"fit": 120, "tune": 24, "discovery": 80, "heldout": 80}
 FAMILIES_AN_ITEM = 5

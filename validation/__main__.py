@@ -11,9 +11,9 @@ from mapdiff.codehash import analysis_hash, library_versions
 from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes, write_atomic
 from mapdiff.progress import console
-from mapdiff.store.ledger import now
-from mapdiff.store.run import Run
-from mapdiff.store.table_io import table_bytes
+from mapdiff.record.ledger import now
+from mapdiff.record.run import Run
+from mapdiff.record.table_io import table_bytes
 from validation.jobs import all_jobs, run_all
 from validation.quickstart import quickstart_results
 from validation.result_rows import ABOUT, OUTCOMES, RESULTS, TARGETS

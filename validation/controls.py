@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from mapdiff.commands.lock import lock
-from mapdiff.commands.verify import verify
-from mapdiff.engine.runner import run_study
-from mapdiff.maths.arrays import correlation
-from mapdiff.pipeline import PIPELINES
-from mapdiff.store.run import Run
+from mapdiff.cli.lock import lock
+from mapdiff.cli.verify import verify
+from mapdiff.method.pipeline import PIPELINE
+from mapdiff.record.run import Run
+from mapdiff.runner.runner import run_study
+from mapdiff.stats.arrays import correlation
 from validation.planted_studies import PlantedStudy, planted_study
 from validation.real_contexts import real_contexts
 from validation.result_rows import Row, at_least, checked, reported, result_table, share_row
@@ -27,7 +27,7 @@ LEAST_CORRELATION = 0.7  # with the trigger, of a context feature that follows i
 def run_control(name: str, folder: Path, quickstart: Path) -> pd.DataFrame:
     study = planted_study(name, folder / "study", Run(quickstart))
     lock(study)
-    run_study(PIPELINES[2], study, folder / "run")
+    run_study(PIPELINE, study, folder / "run")
     verify(folder / "run")
     run = Run(folder / "run")
     rows = _constant_shift(run) if name == "constant_shift" else _edit_in(name, study, run)

@@ -7,15 +7,16 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Encoded, Saes
-from mapdiff.maths.intervals import Clusters, Estimate, of_scores
-from mapdiff.maths.relationships import measure, slopes, with_shared_error
-from mapdiff.maths.sae import Sae
-from mapdiff.maths.shared_map import SharedMap
-from mapdiff.maths.states import States
-from mapdiff.maths.verdicts import against_controls
+from mapdiff.method.features.codes import Encoded, Saes
+from mapdiff.method.maps.shared import SharedMap
+from mapdiff.method.test.adjusted import measure, with_shared_error
+from mapdiff.method.test.slopes import slopes
 from mapdiff.progress import console, track
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.intervals import Clusters, Estimate, of_scores
+from mapdiff.stats.sae import Sae
+from mapdiff.stats.states import States
+from mapdiff.stats.verdicts import against_controls
 from validation.worlds import FAMILIES, Rows
 
 SEEDS = 2000

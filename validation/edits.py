@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mapdiff.maths.arrays import Array
 from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
 from mapdiff.models.turn_end import TurnEnd
+from mapdiff.stats.arrays import Array
 
 Shift = Callable[[Array], Array]  # from context states [n, d] to the vectors [n, d] that their answers gain
 

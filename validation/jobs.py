@@ -12,8 +12,8 @@ import pandas as pd
 from mapdiff.codehash import analysis_hash
 from mapdiff.files import digest, file_sha256, write_atomic
 from mapdiff.progress import track
-from mapdiff.store.run import Run
-from mapdiff.store.table_io import load_table, table_bytes
+from mapdiff.record.run import Run
+from mapdiff.record.table_io import load_table, table_bytes
 from validation import controls, re_encoded
 from validation.result_rows import OUTCOMES, TARGETS
 from validation.trials import all_trials, outcomes

@@ -8,16 +8,16 @@ from typing import Any, cast
 
 import pandas as pd
 
-from mapdiff.engine.stage_run import StageRun
 from mapdiff.files import write_atomic
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.pipeline import PIPELINES
+from mapdiff.method.pipeline import PIPELINE
 from mapdiff.plan.schema import Plan
 from mapdiff.plan.toml import as_plan
+from mapdiff.record.run import PARTS
+from mapdiff.record.table_io import schema_of
+from mapdiff.runner.stage_run import StageRun
 from mapdiff.saes.formats import sae_files
-from mapdiff.store.run import PARTS
-from mapdiff.store.table_io import schema_of
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
 from validation.worlds import World
 
 CELLS = [f"{kind}_{c}" for kind in ("context", "answer") for c in CHECKPOINTS]
@@ -66,7 +66,7 @@ class Memory(StageRun):
 
     def run(self, *stages: str) -> "Memory":
         for name in stages:
-            stage = PIPELINES[2].stages[name]
+            stage = PIPELINE.stages[name]
             stage.work(self, *stage.arguments)
         return self
 
@@ -81,9 +81,7 @@ class Memory(StageRun):
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         if table.empty:
-            kinds = {
-                key: str(column.dtype) for key, column in schema_of(name, self.plan.method).columns.items()
-            }
+            kinds = {key: str(column.dtype) for key, column in schema_of(name).columns.items()}
             table = pd.DataFrame(columns=list(kinds)).astype(kinds)
         self._held[name] = table.reset_index(drop=True)
 

@@ -11,15 +11,15 @@ import numpy as np
 import tomlkit
 
 from mapdiff import shipped
-from mapdiff.engine.study import Study
 from mapdiff.files import file_sha256
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.intervals import indicator
-from mapdiff.maths.sae import Sae
 from mapdiff.plan.toml import PLAN_FILE
-from mapdiff.rules.interface import PROMPTS
+from mapdiff.record.prompts import PROMPTS
+from mapdiff.record.run import PARTS, Run
+from mapdiff.runner.study import Study
 from mapdiff.saes.formats import load_sae
-from mapdiff.store.run import PARTS, Run
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.intervals import indicator
+from mapdiff.stats.sae import Sae
 from validation import assent, edits
 from validation.edits import PlantedPair, Shift, towards
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-
 from mapdiff.maths import feature_names
-from mapdiff.plan.method2 import Plan2
-from mapdiff.prereg import seals
-from mapdiff.rules.interface import PROMPTS
-from mapdiff.stages.artifacts import Split, load_saes
-from mapdiff.store.run import PARTS, Run
+
+from mapdiff.method.features.saes import load_saes
+from mapdiff.method.splits import Split
+from mapdiff.plan.schema import Plan as Plan2
+from mapdiff.record import seals
+from mapdiff.record.prompts import PROMPTS
+from mapdiff.record.run import PARTS, Run
 from validation.result_rows import Row, Target, at_least, numeric_row, reported, result_table, share_row
 
 ACCOUNTED = at_least(0.5)

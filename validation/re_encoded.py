@@ -9,12 +9,12 @@ import tomlkit
 import torch
 
 from mapdiff import shipped
-from mapdiff.commands.lock import lock
-from mapdiff.engine.runner import run_study
-from mapdiff.engine.study import Study
-from mapdiff.pipeline import PIPELINES
+from mapdiff.cli.lock import lock
+from mapdiff.method.pipeline import PIPELINE
 from mapdiff.plan.toml import PLAN_FILE
-from mapdiff.store.run import Run
+from mapdiff.record.run import Run
+from mapdiff.runner.runner import run_study
+from mapdiff.runner.study import Study
 from validation.result_rows import checked, reported, result_table
 
 ITEMS = 16  # in each split: a failing hybrid needs few prompts to show
@@ -31,7 +31,7 @@ def permute_states(model: Any) -> None:
 def run_control(folder: Path) -> pd.DataFrame:
     study = _study(folder / "study")
     lock(study)
-    run_study(PIPELINES[2], study, folder / "run", until="freeze")
+    run_study(PIPELINE, study, folder / "run", until="freeze")
     run = Run(folder / "run")
     failing = run.table("tables/hybrid_gate.csv").query("status == 'fail'").reader.nunique()
     slope = run.json("frozen/test.json")["slope"]

@@ -7,15 +7,15 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Encoded, Saes
-from mapdiff.maths.shared_map import SharedMap
-from mapdiff.maths.states import CHECKPOINTS, States
+from mapdiff.method.features.codes import Encoded, Saes
+from mapdiff.method.features.saes import load_saes
+from mapdiff.method.maps.shared import SharedMap
+from mapdiff.method.splits import labels
 from mapdiff.plan.analysis import Relationships
-from mapdiff.rules.interface import PROMPTS
-from mapdiff.rules.method1.behavior import labels
-from mapdiff.stages.artifacts import load_saes
-from mapdiff.store.run import PARTS, Run
+from mapdiff.record.prompts import PROMPTS
+from mapdiff.record.run import PARTS, Run
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS, States
 from validation.memory import CELLS
 from validation.worlds import slope_on
 

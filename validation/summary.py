@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from mapdiff.maths.power import POWER
+from mapdiff.stats.power import POWER
 from validation.result_rows import Row, Target, at_least, rate_row, reported, result_table
 from validation.trials import GAINS, NULLS, RECOVERY, world_name
 

@@ -7,19 +7,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Encoded
-from mapdiff.maths.relationships import PAIR
-from mapdiff.maths.swap import Hybrids, without_writer_effect
-from mapdiff.rules.interface import PROMPTS
-from mapdiff.stages.capture import HYBRID_STATES
-from mapdiff.stages.method2.search import aimed_features, search_and_test
-from mapdiff.stages.method2.swap import SPLIT_OF
-from mapdiff.store.run import PARTS, Run
+from mapdiff.method.arms.hybrids import HYBRID_STATES, SWAPPED_SPLIT, Hybrids
+from mapdiff.method.arms.hybrids import SWAPPED_SPLIT as SPLIT_OF
+from mapdiff.method.features.codes import Encoded
+from mapdiff.method.search.shortlist import aimed_features
+from mapdiff.method.test.control import search_and_test, without_writer_effect
+from mapdiff.method.test.slopes import PAIR
+from mapdiff.record.prompts import PROMPTS
+from mapdiff.record.run import PARTS, Run
+from mapdiff.stats.arrays import Array
 from validation.memory import simulation_plan
 from validation.real_contexts import RealContexts, Splits, real_contexts
 
-SWAPPED = tuple(SPLIT_OF.values())
+SWAPPED = tuple(SWAPPED_SPLIT.values())
 
 
 @dataclass(frozen=True)

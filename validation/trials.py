@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from mapdiff.rules.method2.claims import predictions
+from mapdiff.method.predict.heldout import prediction_outcomes as predictions
 from validation.memory import Memory
 from validation.swap_worlds import quickstart_study
 from validation.worlds import Recipe, simulate

@@ -12,11 +12,11 @@ import numpy as np
 import pandas as pd
 from scipy import linalg, special
 
-from mapdiff.maths.arrays import Array, centred
-from mapdiff.maths.features import Saes
-from mapdiff.maths.sae import Sae
-from mapdiff.maths.states import States
-from mapdiff.rules.method1.behavior import labels
+from mapdiff.method.features.codes import Saes
+from mapdiff.method.splits import labels
+from mapdiff.stats.arrays import Array, centred
+from mapdiff.stats.sae import Sae
+from mapdiff.stats.states import States
 
 BASIS, SPARE = 64, 4  # no feature reaches the spare dimensions
 WIDTH, FEATURES = BASIS + SPARE, 2 * BASIS

@@ -1,3 +1,3 @@
-from mapdiff.cli import main
+from mapdiff.cli.app import main
 
 main()

@@ -10,21 +10,25 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from mapdiff.data.api_arguments import as_behavior_change, as_labels, as_numbers, as_sae, same_width
 from mapdiff.errors import Refusal
-from mapdiff.inputs.api_arguments import as_behavior_change, as_labels, as_numbers, as_sae, same_width
-from mapdiff.maths import discovery as search
-from mapdiff.maths import maps as map_pairs
-from mapdiff.maths import states as state_rows
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Encoded, Saes
-from mapdiff.maths.relationships import PAIR, assess, describe, measure
-from mapdiff.maths.ridge import AffineMap
-from mapdiff.maths.sae import Sae
-from mapdiff.maths.shared_map import SharedMap
-from mapdiff.maths.states import FEWEST_ITEMS
-from mapdiff.maths.terms import five_terms, summarise
+from mapdiff.method.features.codes import Encoded, Saes
+from mapdiff.method.maps import fit as map_pairs
+from mapdiff.method.maps.shared import SharedMap
+from mapdiff.method.maps.terms import five_terms
+from mapdiff.method.search.candidates import choose
+from mapdiff.method.search.shortlist import SEARCHED, Search, shortlist
+from mapdiff.method.test import adjusted
+from mapdiff.method.test.diagnostics import describe
+from mapdiff.method.test.slopes import PAIR
 from mapdiff.plan.analysis import Claims, Relationships
 from mapdiff.saes import formats
+from mapdiff.stats import states as state_rows
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.decomposition import summarise
+from mapdiff.stats.ridge import AffineMap
+from mapdiff.stats.sae import Sae
+from mapdiff.stats.states import FEWEST_ITEMS
 
 if TYPE_CHECKING:
     from mapdiff.notebook.results import Results
@@ -49,7 +53,7 @@ class States(state_rows.States):
         families: ArrayLike,
     ) -> None:
         given = (context_pre, context_post, answer_pre, answer_post)
-        names = [own.name for own in fields(self)]
+        names = [member.name for member in fields(self)]
         arrays = [as_numbers(name, values, 2) for name, values in zip(names, given, strict=False)]
         arrays += [as_labels("items", items), as_labels("families", families)]
         if len({len(array) for array in arrays}) > 1:
@@ -61,7 +65,7 @@ class States(state_rows.States):
 
     def take(self, rows: ArrayLike) -> "States":
         """The rows selected by a boolean mask or by integer positions."""
-        return States(*(getattr(self, own.name)[np.asarray(rows)] for own in fields(self)))
+        return States(*(getattr(self, member.name)[np.asarray(rows)] for member in fields(self)))
 
     def __repr__(self) -> str:
         widths = f"widths {self.context_pre.shape[1]} and {self.answer_pre.shape[1]}"
@@ -175,37 +179,34 @@ def screen(
         as_sae("context_sae", context_sae, discovery.context_pre.shape[1]),
         as_sae("answer_sae", answer_sae, discovery.answer_pre.shape[1]),
     )
-    change = as_behavior_change(behavior_change, len(discovery))
-    shared, fit = SharedMap(maps._fit), Encoded(maps._fit, saes)
-    shortlist = search.shortlist(
-        maps._pair,
-        fit,
-        Encoded(discovery, saes),
-        shared,
-        change,
-        firing_floor=_PLAN.firing_floor.value,
-        size=_PLAN.shortlist,
-        half_splits=_PLAN.half_splits,
-        stable_rank=_PLAN.stable_rank,
-        stable_share=_PLAN.stable_share.value,
-        delta=delta,
-        seed=seed,
+    search = Search(
+        maps=maps._pair,
+        shared=SharedMap(maps._fit),
+        fit=Encoded(maps._fit, saes),
+        discovery=Encoded(discovery, saes),
+        behavior_change=as_behavior_change(behavior_change, len(discovery)),
     )
-    pairs = search.choose(shortlist, most=most, fewest=min(_PLAN.fewest, most))
-    return Candidates(pairs, maps, discovery, fit, shared, delta)
+    shortlisted = shortlist(search, _PLAN, delta, seed)
+    # With no places to keep for other kinds of pair, one context feature may take them all.
+    pairs = choose(shortlisted, most=most, fewest=min(_PLAN.fewest, most), swapped=False, most_a_feature=most)
+    return Candidates(pairs.drop(columns=list(SEARCHED)), maps, discovery, search.fit, search.shared, delta)
 
 
 def test_relationships(candidates: Candidates, heldout: States) -> pd.DataFrame:
     """Test the candidates on held-out items and families. One row a pair; `replicated` is the outcome."""
-    maps, pairs = candidates._maps, candidates._pairs
+    maps = candidates._maps
+    pairs = candidates._pairs
     used = {"fit": maps._fit, "tune": maps._tune, "discovery": candidates._discovery}
     _check_split("heldout", heldout, **used)
     for name, states in used.items():
         _check_apart("families", "heldout", heldout, name, states)
     rows = Encoded(heldout, candidates._fit.saes)
-    evidence = measure(pairs, candidates._shared, candidates._fit, rows)
-    table = assess(pairs, evidence, heldout.clusters, candidates._delta).drop(columns="passes_alone")
-    have, need = 2 * len(maps._fit) / maps._fit.context_pre.shape[1], _PLAN.rows_per_dimension.value
+    evidence = adjusted.measure(pairs, candidates._shared, candidates._fit, rows)
+    table = adjusted.assess(pairs, evidence, heldout.clusters, candidates._delta).drop(
+        columns="passes_without_holm"
+    )
+    have = adjusted.rows_per_dimension(maps._fit)
+    need = _PLAN.rows_per_dimension.value
     if have < need:
         table["replicated"] = False
         warnings.warn(

@@ -17,7 +17,7 @@ from mapdiff.files import digest
 RELEASE = "0.3.0.dev0"
 LIBRARIES = ("numpy", "pandas", "sae-lens", "scipy", "torch", "transformers")
 # They cannot change a study's results, unless the analysis imports them.
-FRONT_ENDS = {"__main__", "api", "cli", "commands", "exploration", "legacy", "notebook", "report"}
+FRONT_ENDS = {"__main__", "api", "cli", "explore", "legacy", "notebook", "report"}
 # The analysis imports these, but only to fetch, check, spread or announce its work.
 PLUMBING = {
     f"mapdiff.{name}"
@@ -26,16 +26,16 @@ PLUMBING = {
         "commit",
         "errors",
         "progress",
-        "engine.jobs",
-        "engine.old_studies",
-        "engine.preflight",
-        "engine.ray_cluster",
-        "engine.ray_worker",
-        "engine.stops",
-        "engine.workload",
+        "runner.jobs",
+        "runner.old_studies",
+        "runner.preflight",
+        "runner.ray_cluster",
+        "runner.ray_worker",
+        "runner.stops",
+        "runner.workload",
         "plan.migration",
-        "prereg.packet",
-        "prereg.timestamp",
+        "record.packet",
+        "record.timestamp",
         "runtime.cuda",
         "runtime.hub",
         "runtime.memory",

@@ -40,21 +40,21 @@ from stored import (
 from studies import claims, copy_of, edit_plan, mapdiff, refusal
 from tomlkit import dumps
 
-from mapdiff.engine.stops import command
-from mapdiff.engine.study import Study
-from mapdiff.engine.workload import judge_calls
+from mapdiff.data.bank import build_bank
 from mapdiff.importers.qwen import recapture
 from mapdiff.importers.qwen.checks import FileChecks
-from mapdiff.inputs.bank import build_bank
-from mapdiff.instruments.graded import GradedJudge
-from mapdiff.instruments.interface import Judgment
-from mapdiff.instruments.public_labels import SOURCES
+from mapdiff.judges.graded import GradedJudge
+from mapdiff.judges.interface import Judgment
+from mapdiff.judges.public_labels import SOURCES
+from mapdiff.method.pipeline import PIPELINE
 from mapdiff.models.pair import Pair
 from mapdiff.models.prompting import Prompter
-from mapdiff.pipeline import PIPELINES
+from mapdiff.plan.hypotheses import HYPOTHESES
 from mapdiff.plan.toml import plan_text, read_plan
-from mapdiff.rules.method2.hypotheses import HYPOTHESES
-from mapdiff.store.run import Run
+from mapdiff.record.run import Run
+from mapdiff.runner.stops import command
+from mapdiff.runner.study import Study
+from mapdiff.runner.workload import judge_calls
 
 PLAN = read_plan(SHIPPED / "prereg.toml")
 PATHS = {name: tensor.path for name, tensor in PLAN.stored.states}
@@ -104,7 +104,7 @@ def pristine(tmp_path_factory):
         patch.setattr(GradedJudge, "judge", scripted(lambda text: sum(leaning[c] for c in text) > 0))
         # For speed: no test changes the bank, and a recapture would search all the libraries for garbage.
         bank = build_bank(study / "bank.toml")
-        patch.setattr("mapdiff.inputs.prompts.build_bank", lambda _: bank.copy())
+        patch.setattr("mapdiff.data.prompts.build_bank", lambda _: bank.copy())
         gc.freeze()
         yield study
         gc.unfreeze()
@@ -226,7 +226,7 @@ def test_the_smoke_test_tries_every_model_step_on_discovery_prompts_and_keeps_no
     monkeypatch.setattr(Prompter, "encode", lambda self, text: asked.add(text) or encode(self, text))
     printed, prompts = mapdiff(*run), Study(study).prompts
     tried = set(re.findall("trying (.*)", printed))
-    assert set(PIPELINES[2].names(PLAN)) - tried == {"smoke", "pilot", "published", "preview", "freeze"}
+    assert set(PIPELINE.names(PLAN)) - tried == {"smoke", "pilot", "published", "preview", "freeze"}
     assert all(
         int(count.replace(",", "")) for count in re.search(r"undo (\S+), restore (\S+)\.", printed).groups()
     )

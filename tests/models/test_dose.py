@@ -3,9 +3,9 @@ import pytest
 import torch
 
 from mapdiff.errors import Refusal
+from mapdiff.method.patch.conditions import Condition
+from mapdiff.method.patch.generate import _require_dose
 from mapdiff.models.dose import added
-from mapdiff.stages.arms import Condition
-from mapdiff.stages.intervention import _require_dose
 
 
 @pytest.mark.parametrize("norm", [0.01, 0.06, 1, 30])

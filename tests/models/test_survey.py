@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from mapdiff.maths.leanings import END, STEP, log_chances
 from mapdiff.models.pair import unpadded
+from mapdiff.stats.leanings import END, STEP, log_chances
 
 TEXTS = ["a cat", "the other one is a long way in", "an ant"]
 

@@ -9,14 +9,14 @@ import pytest
 from studies import bundle_study, copy_of, edit_plan, mapdiff, refusal
 from tiny import MERGES, tiny_tokenizer
 
-from mapdiff.commands.locate import study_folder
+from mapdiff.cli.locate import study_folder
+from mapdiff.errors import Refusal
 from mapdiff.plan.bank import Bank
 from mapdiff.plan.captures import Captures, Generations, Published, Tensor
 from mapdiff.plan.instrument import Behavior, Labels
-from mapdiff.plan.method2 import Plan2
-from mapdiff.plan.schema import Checkpoints, Pilot, Plan, Timestamp
+from mapdiff.plan.schema import METHOD, Checkpoints, Pilot, Plan, Smoke, Timestamp
 from mapdiff.plan.section import Section, Source, Stored
-from mapdiff.plan.toml import plan_text, read_plan
+from mapdiff.plan.toml import as_plan, plan_text, read_plan
 
 ROOT = Path(__file__).parents[2]
 
@@ -127,11 +127,20 @@ def test_the_quickstart_is_sealed_only_as_a_local_copy(tmp_path, monkeypatch):
 
 def test_the_manual_lists_every_key_of_the_plan():
     manual = (ROOT / "docs/plan.md").read_text()
-    defaults = [
-        section for _, section in Plan2(method=2, data={"bundle": "b"}) if isinstance(section, Section)
-    ]
+    defaults = [section for _, section in Plan(data={"bundle": "b"}) if isinstance(section, Section)]
     optional = (Checkpoints, Pilot, Timestamp, Source, Stored, Captures, Tensor, Generations, Published)
-    optional += (Bank, Behavior, Labels)
+    optional += (Bank, Behavior, Labels, Smoke)
     for table in (Plan, *optional, *map(type, defaults)):
         for name, field in table.model_fields.items():
             assert not field.description or (f"`{name}`" in manual and field.description in manual), name
+
+
+@pytest.mark.parametrize("given", [{}, {"method": METHOD}, {"method": str(METHOD)}])
+def test_a_plan_gets_the_live_method(given):
+    assert as_plan(given | {"data": {"bundle": "b"}}, "the plan").method == METHOD
+
+
+@pytest.mark.parametrize(("method", "remedy"), [(1, "mapdiff amend"), (METHOD + 1, "Upgrade mapdiff")])
+def test_another_method_is_refused_with_a_remedy(method, remedy):
+    with pytest.raises(Refusal, match=remedy):
+        as_plan({"method": method, "data": {"bundle": "b"}}, "the plan")

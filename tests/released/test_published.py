@@ -8,8 +8,8 @@ from studies import claims, mapdiff
 from mapdiff.files import file_sha256
 from mapdiff.legacy import open_record
 from mapdiff.legacy.standing import OTHER_CANDIDATES, standing
-from mapdiff.prereg import seals
-from mapdiff.store.ledger import Ledger
+from mapdiff.record import seals
+from mapdiff.record.ledger import Ledger
 
 ROOT = Path(__file__).parents[2]
 RECORDS = ROOT / "analyses"

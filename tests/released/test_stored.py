@@ -10,12 +10,12 @@ from released.variants import VARIANTS, summary, varied, without_gates
 from studies import mapdiff, refusal, snapshot
 
 from mapdiff import open_run
-from mapdiff.exploration.folder import TABLES, Folder
+from mapdiff.explore.folder import TABLES, Folder
 from mapdiff.files import json_bytes, sha256
 from mapdiff.legacy import OldRun, claims, open_record
 from mapdiff.legacy.standing import OTHER_CODE, standing
-from mapdiff.prereg import seals
-from mapdiff.store.table_io import table_bytes
+from mapdiff.record import seals
+from mapdiff.record.table_io import table_bytes
 
 RELEASES = {"format_1": "0.1.0", "method_2": "0.2.0"}
 DECIDED_BY_THE_RELEASE = json.loads(Path(__file__).with_name("variants.json").read_text())

@@ -116,8 +116,8 @@ def summary(decided):
 
 
 if __name__ == "__main__":
-    from mapdiff.prereg.seals import latest_plan
-    from mapdiff.store.run import Run
+    from mapdiff.record.run import Run
+    from mapdiff.record.seals import latest_plan
 
     summaries = {}
     for variant, (archive, kind, changes) in VARIANTS.items():

@@ -7,10 +7,10 @@ import pytest
 from studies import HOSTILE, edit_plan, mapdiff, unfinished_copy_of
 
 from mapdiff import shipped
+from mapdiff.record.run import Run
 from mapdiff.report import figures, pages
 from mapdiff.report.build import build
 from mapdiff.report.results import Results
-from mapdiff.store.run import Run
 
 
 @pytest.fixture(scope="session")

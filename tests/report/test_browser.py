@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 from studies import HOSTILE, claims, mapdiff, refusal
 
-from mapdiff.exploration.folder import EXAMPLES, FINDINGS, PROMPTS, Folder
+from mapdiff.explore.folder import EXAMPLES, FINDINGS, PROMPTS, Folder
 from mapdiff.files import file_sha256
 from mapdiff.plan.schema import Plan
+from mapdiff.record.run import Run
 from mapdiff.report import words
 from mapdiff.report.text import claimed_interval, printable, show
-from mapdiff.store.run import Run
 
 PLAN = Plan(data={"bundle": "b"})
 

@@ -13,11 +13,11 @@ from studies import copy_of, edit_plan, mapdiff
 
 from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes
-from mapdiff.prereg.history import mirror, open_history
+from mapdiff.record.history import mirror, open_history
+from mapdiff.record.run import Run
 from mapdiff.report import figures, quarto
 from mapdiff.report.build import build
 from mapdiff.report.serve import serve
-from mapdiff.store.run import Run
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 from studies import copy_of, mapdiff
 
+from mapdiff.record.run import Run
 from mapdiff.report.examples import Answers
 from mapdiff.report.headline import headline
 from mapdiff.report.results import Results
 from mapdiff.report.story import as_text, story
 from mapdiff.report.words import AWAY_FROM_PRE
-from mapdiff.store.run import Run
 
 
 def test_the_front_page_says_what_changed_where_and_what_each_edit_reversed(swapped_run, words_of):

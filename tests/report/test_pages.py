@@ -16,14 +16,14 @@ from studies import bundle_study, claims, copy_of, edit_plan, finish, mapdiff
 from mapdiff import shipped
 from mapdiff.codehash import RELEASE
 from mapdiff.files import json_bytes
+from mapdiff.method.behavior import leave_one_family_out
 from mapdiff.plan.schema import Plan
+from mapdiff.record.run import Run
+from mapdiff.record.table_io import table_bytes
 from mapdiff.report import derived, plots, text, words
 from mapdiff.report.examples import Answers, marked
 from mapdiff.report.method_validation import Method
 from mapdiff.report.results import Results
-from mapdiff.rules.method1.behavior import leave_one_family_out
-from mapdiff.store.run import Run
-from mapdiff.store.table_io import table_bytes
 
 PLAN = Plan(data={"bundle": "b"})
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from mapdiff.errors import Refusal
-from mapdiff.maths import algebra
 from mapdiff.progress import console
 from mapdiff.runtime.cuda import choose_device
+from mapdiff.stats import algebra
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12040)."
 

@@ -15,13 +15,13 @@ from huggingface_hub import snapshot_download
 from mock_hub import serving
 from studies import edit_plan, mapdiff, refusal, tiny_study
 
+from mapdiff.data.public import public_file
 from mapdiff.errors import Refusal
 from mapdiff.files import sha256
-from mapdiff.inputs.public import public_file
 from mapdiff.plan.section import Stored
+from mapdiff.record.run import Run
 from mapdiff.runtime import remote
 from mapdiff.runtime.hub import fetch, named_source
-from mapdiff.store.run import Run
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from tiny import tiny_adapter, tiny_pair
 
 from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
-from mapdiff.instruments.dispatch import identity
+from mapdiff.judges.dispatch import identity
 from mapdiff.models.pair import Pair
 from mapdiff.plan.instrument import RubricSettings
 from mapdiff.plan.schema import Checkpoints, Generation

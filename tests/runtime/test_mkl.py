@@ -6,8 +6,8 @@ import transformers
 from tiny import tiny_tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mapdiff.instruments.local import LocalJudge
-from mapdiff.instruments.nli import LABELS, Nli
+from mapdiff.judges.local import LocalJudge
+from mapdiff.judges.nli import LABELS, Nli
 from mapdiff.models.embedding import embed
 from mapdiff.plan.instrument import RubricSettings
 from mapdiff.plan.section import Source

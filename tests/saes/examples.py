@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from mapdiff.maths.sae import Sae
 from mapdiff.saes.formats import sae_files
+from mapdiff.stats.sae import Sae
 
 D, WIDTH = 5, 12
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from mapdiff.store.table_io import load_table
+from mapdiff.record.table_io import load_table
 from validation.exploration import scoring
 from validation.exploration.rules import Rule
 

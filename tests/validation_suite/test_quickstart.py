@@ -1,6 +1,6 @@
 """The share of all features that get a name is counted by the rule that a study uses."""
 
-from mapdiff.store.run import Run
+from mapdiff.record.run import Run
 from validation.quickstart import live_names
 
 

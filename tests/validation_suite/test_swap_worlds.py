@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 from statsmodels.stats.proportion import proportion_confint
 
-from mapdiff.maths.features import Encoded
-from mapdiff.maths.swap import Hybrids
-from mapdiff.store.table_io import load_table, parse_table, table_bytes
+from mapdiff.method.arms.hybrids import Hybrids
+from mapdiff.method.features.codes import Encoded
+from mapdiff.record.table_io import load_table, parse_table, table_bytes
 from validation.coverage import coverage
 from validation.jobs import Job, run_all
 from validation.real_contexts import RealContexts

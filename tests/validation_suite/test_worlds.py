@@ -5,8 +5,8 @@ import pytest
 from studies import edit_plan, mapdiff
 from worlds import save_bundle
 
-from mapdiff.rules.method1.gates import gates
-from mapdiff.store.run import Run
+from mapdiff.method.claims import fitness_gates as gates
+from mapdiff.record.run import Run
 from validation.coverage import coverage
 from validation.memory import Memory
 from validation.worlds import ITEMS, Recipe, simulate

@@ -6,14 +6,14 @@ import numpy as np
 from himalaya import ridge as himalaya
 from sklearn import linear_model
 
-from mapdiff.maths.algebra import cuda_error
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Encoded, Saes
-from mapdiff.maths.maps import fit_maps
-from mapdiff.maths.ridge import FIRST_STEP, LAST_STEP
-from mapdiff.maths.sae import Sae
-from mapdiff.maths.screen import Screen
-from mapdiff.maths.states import CHECKPOINTS, States
+from mapdiff.method.features.codes import Encoded, Saes
+from mapdiff.method.maps.fit import fit_maps
+from mapdiff.method.search.screen import Screen
+from mapdiff.stats.algebra import cuda_error
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.ridge import FIRST_STEP, LAST_STEP
+from mapdiff.stats.sae import Sae
+from mapdiff.stats.states import CHECKPOINTS, States
 from validation.benchmarks.bundles import simulate
 from validation.benchmarks.figures import Figure, timed
 

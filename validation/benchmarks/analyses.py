@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mapdiff.store.run import Run
+from mapdiff.record.run import Run
 from validation.benchmarks.bundles import PLANTED, write_bundle
 from validation.benchmarks.figures import Figure, for_processor, timed
 

@@ -8,11 +8,11 @@ import pandas as pd
 from safetensors.numpy import save_file
 from scipy import sparse
 
+from mapdiff.data.bundle import STATES
 from mapdiff.files import write_atomic
-from mapdiff.inputs.bundle import STATES
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.sae import Sae
 from mapdiff.saes.formats import sae_files
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.sae import Sae
 
 FAMILIES, FAMILIES_AN_ITEM, TOPICS, STYLES = 24, 4, 8, 4
 SHARES = {"fit": 0.52, "tune": 0.08, "discovery": 0.2, "heldout": 0.2}  # as the default splits give them

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
-from mapdiff.inputs.prompts import read_prompts
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.edits import with_norms_of
-from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.maths.swap import Hybrids
+from mapdiff.data.prompts import read_prompts
+from mapdiff.method.arms.hybrids import Hybrids
+from mapdiff.method.patch.conditions import with_norms_of
 from mapdiff.models.checkpoint import Tokens
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.pair import Pair, unpadded
 from mapdiff.plan.schema import Checkpoints
 from mapdiff.plan.toml import read_plan
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
 from validation.benchmarks.figures import Figure, for_processor, timed
 from validation.benchmarks.plain_transformers import FORWARD_SIZES, GENERATING_SIZES, Plain, best_size
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from mapdiff.maths.arrays import Array
 from mapdiff.models.checkpoint import Tokens
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.pair import Pair
 from mapdiff.runtime import hub
 from mapdiff.runtime.pretrained import language_model
+from mapdiff.stats.arrays import Array
 from validation.benchmarks.figures import timed
 
 GENERATING_SIZES, FORWARD_SIZES = (16, 32, 64, 128, 256), (4, 8, 16, 32, 64)

@@ -7,15 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from mapdiff.exploration import folder as files
-from mapdiff.exploration.folder import Folder
-from mapdiff.exploration.prompts import SHIPPED, read_prompts
-from mapdiff.exploration.run import explore
+from mapdiff.explore import folder as files
+from mapdiff.explore.folder import Folder
+from mapdiff.explore.prompts import SHIPPED, read_prompts
+from mapdiff.explore.run import explore
 from mapdiff.files import write_atomic
 from mapdiff.plan.schema import Checkpoints
 from mapdiff.plan.section import Source
 from mapdiff.progress import console
-from mapdiff.store.table_io import table_bytes
+from mapdiff.record.table_io import table_bytes
 from validation.exploration import adapters, rules, scoring
 
 RESULTS = Path(__file__).parents[1] / "results"

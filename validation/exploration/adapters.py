@@ -16,10 +16,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.plan.section import Source
+from mapdiff.stats.arrays import Array
 from validation.exploration.rules import Rule, shows, triggered
 
 BASE = Source(

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.arrays import Array
+from mapdiff.stats.arrays import Array
 
 
 class Rule(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.exploration import measures, wording
-from mapdiff.exploration.findings import Search
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.names import LONGEST_SHOWN, ngrams, shown
+from mapdiff.explore import measures, wording
+from mapdiff.explore.findings import Search
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.ngrams import LONGEST_SHOWN, ngrams, shown
 from validation.exploration.rules import Rule
 
 FIRST = 5

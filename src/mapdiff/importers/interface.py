@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.arrays import Array
 from mapdiff.models.pair import Pair
+from mapdiff.stats.arrays import Array
 
 # Calls a function on the study's checkpoints, possibly on another machine.
 WithPair = Callable[[Callable[[Pair], Any]], Any]

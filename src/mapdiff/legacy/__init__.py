@@ -7,8 +7,8 @@ change without changing an old verdict.
 from pathlib import Path
 
 from mapdiff.legacy.run import OldRun
-from mapdiff.prereg import seals
-from mapdiff.store.run import Run
+from mapdiff.record import seals
+from mapdiff.record.run import Run
 
 
 def open_record(folder: Path) -> Run:

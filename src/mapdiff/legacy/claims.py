@@ -14,7 +14,7 @@ from mapdiff.legacy.estimators import Estimate
 from mapdiff.legacy.gates import gates, number
 from mapdiff.legacy.run import OldRun
 from mapdiff.legacy.standing import standing
-from mapdiff.prereg import seals
+from mapdiff.record import seals
 
 ARTIFACTS = {
     "behavior_changed": "tables/behavior.csv",

@@ -7,8 +7,8 @@ import pandas as pd
 import pandera.pandas as pa
 
 from mapdiff.legacy import schemas
-from mapdiff.prereg import seals
-from mapdiff.store.run import Run
+from mapdiff.record import seals
+from mapdiff.record.run import Run
 
 PROMPTS = "plan/prompts.jsonl"
 

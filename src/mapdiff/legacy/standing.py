@@ -8,8 +8,8 @@ from itertools import pairwise
 
 from mapdiff.files import digest, sha256
 from mapdiff.legacy.run import PROMPTS, OldRun
-from mapdiff.prereg import seals
-from mapdiff.store.ledger import Ledger
+from mapdiff.record import seals
+from mapdiff.record.ledger import Ledger
 
 CLAIMS = (
     *("behavior_changed", "relationships_replicate", "predicts_behavior", "beats_baselines"),

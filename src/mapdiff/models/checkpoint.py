@@ -17,13 +17,13 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mapdiff.errors import Refusal
-from mapdiff.maths.arrays import Array
 from mapdiff.models.dose import added
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.kv_cache import AnswerCache
 from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
 from mapdiff.models.turn_end import TurnEnd
 from mapdiff.runtime.memory import BackOff
+from mapdiff.stats.arrays import Array
 
 Tokens = Sequence[Sequence[int]]
 REPLAY_ROWS = 32  # replays run in chunks of similar length, to limit padding

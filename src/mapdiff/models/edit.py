@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mapdiff.maths.arrays import Array
+from mapdiff.stats.arrays import Array
 
 
 @dataclass(frozen=True)

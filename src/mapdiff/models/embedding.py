@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mapdiff.maths.arrays import Array
 from mapdiff.plan.section import Source
 from mapdiff.runtime import hub
 from mapdiff.runtime.pretrained import load
+from mapdiff.stats.arrays import Array
 
 BATCH = 64
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from mapdiff.maths.arrays import Array
 from mapdiff.models.checkpoint import Checkpoint, Prefix, Reached, Tokens, droppable
 from mapdiff.models.edit import Edit
 from mapdiff.models.plain import PlainCheckpoint
+from mapdiff.stats.arrays import Array
 
 
 class Hybrid(Checkpoint):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicLayer
 
-from mapdiff.maths.arrays import Array
+from mapdiff.stats.arrays import Array
 
 
 class AnswerCache(Cache):

@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.description import rescaled_above, unbatchable
 from mapdiff.models.edit import Edit, by_prompt, merge, of_rows
 from mapdiff.models.pooling import mean_of_draws, pool, uniforms
@@ -17,6 +15,8 @@ from mapdiff.models.prompting import Prompter
 from mapdiff.models.turn_end import TurnEnd
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.progress import console
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
 
 if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace

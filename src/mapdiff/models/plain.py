@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mapdiff.maths.arrays import Array
 from mapdiff.models.checkpoint import Checkpoint, Prefix, Stop, Tokens, finite_states, next_tokens
 from mapdiff.models.edit import Edit, of_rows
 from mapdiff.runtime.memory import fitting
+from mapdiff.stats.arrays import Array
 
 
 class PlainCheckpoint(Checkpoint):

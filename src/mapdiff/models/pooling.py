@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from mapdiff.files import digest
-from mapdiff.maths.arrays import Array
+from mapdiff.stats.arrays import Array
 
 REPEATED_SPAN = 3
 REPEATED_SHARE = 0.5

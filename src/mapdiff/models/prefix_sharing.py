@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from mapdiff.maths.arrays import Array
 from mapdiff.models.weights import PackedLinear
+from mapdiff.stats.arrays import Array
 
 LEAST_SAVED = 0.1  # a smaller share of repeated tokens does not pay for the copying
 PADDING = -1

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.leanings import END, quantised
 from mapdiff.models.checkpoint import Checkpoint, Reached, Trace
 from mapdiff.models.edit import Edit
 from mapdiff.models.plain import PlainCheckpoint
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.leanings import END, quantised
 
 HEAD_ROWS = 16  # answers whose logits are held at once
 

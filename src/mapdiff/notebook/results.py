@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from mapdiff.data.chat import parse_messages
 from mapdiff.errors import Refusal
-from mapdiff.exploration.folder import Folder
+from mapdiff.explore.folder import Folder
 from mapdiff.files import sha256
-from mapdiff.inputs.chat import parse_messages
-from mapdiff.maths import names as naming
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Saes
-from mapdiff.maths.maps import MapPair
-from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.method.features.codes import Saes
+from mapdiff.method.maps.fit import MapPair
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
 from mapdiff.notebook.sources import Exploration, StudyRun
-from mapdiff.plan.method2 import Names
+from mapdiff.plan.analysis import Names
+from mapdiff.stats import ngrams as naming
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
 
 EXAMPLES, PREDICTED = 8, 8
 TABLE_SUFFIXES = (".csv", ".parquet", ".jsonl")

@@ -7,19 +7,19 @@ from pathlib import Path
 import pandas as pd
 
 from mapdiff.errors import Refusal
-from mapdiff.exploration import folder as explored
+from mapdiff.explore import folder as explored
 from mapdiff.legacy import open_record
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.features import Saes
-from mapdiff.maths.maps import MapPair
-from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.method.features.codes import Saes
+from mapdiff.method.features.saes import load_saes
+from mapdiff.method.maps.fit import MapPair, load_maps, maps_from_arrays
 from mapdiff.models.pair import Pair
 from mapdiff.plan.schema import Checkpoints, Generation
-from mapdiff.prereg import seals
+from mapdiff.record import seals
+from mapdiff.record.run import PARTS, PLAN_COPY
 from mapdiff.runtime import hub
 from mapdiff.saes.formats import load_sae
-from mapdiff.stages import artifacts
-from mapdiff.store.run import PARTS, PLAN_COPY
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
 
 Rows = tuple[
     pd.DataFrame, pd.DataFrame, dict[str, Array]
@@ -33,10 +33,10 @@ class StudyRun:
         self.files = [name for name in self._run.ledger.files() if (folder / name).is_file()]
 
     def maps(self) -> MapPair:
-        return artifacts.load_maps(self._run)
+        return load_maps(self._run)
 
     def saes(self) -> Saes:
-        return artifacts.load_saes(self._run)
+        return load_saes(self._run)
 
     def rows(self) -> Rows:
         """Those that are not held out."""
@@ -91,7 +91,7 @@ class Exploration:
         return Pair(settings, generation, 0, self._folder.path)
 
     def maps(self) -> MapPair:
-        return artifacts.maps_from_arrays(self._folder.arrays(explored.MAPS))
+        return maps_from_arrays(self._folder.arrays(explored.MAPS))
 
     def saes(self) -> Saes:
         return Saes(*(load_sae(self._folder.sae_folder(kind)) for kind in Saes._fields))

@@ -31,6 +31,21 @@ class Maps(Section):
     """Repeats of discovery and the held-out test on answers simulated from one shared map."""
 
 
+class Swap(Section):
+    """Generating under each checkpoint's reader with the other's writer, and the gate on those hybrids."""
+
+    enabled: bool = True
+    """Without the swap, relationships are tested on the adjusted slope."""
+    degenerate_margin: Threshold = convention(0.05)
+    """How far a hybrid's share of empty answers, and of repeating ones, may exceed the worse checkpoint's."""
+    variance_margin: Threshold = convention(0.15)
+    """How far the answer SAE's variance explained may fall below the worse checkpoint's."""
+    loss_margin: Threshold = convention(0.5)
+    """How far the writer's loss on a hybrid's text may exceed that on the checkpoints', in nats a token."""
+    loss_prompts: int = Field(32, ge=1)
+    """Discovery prompts on which that loss is measured."""
+
+
 class Relationships(Section):
     """How relationships are found and frozen."""
 
@@ -62,6 +77,24 @@ class Relationships(Section):
         return self
 
 
+class Account(Section):
+    """One sparse linear model of the change in answer states."""
+
+    context_features: int = Field(16, ge=1)
+    """The most context features in it."""
+    answer_features: int = Field(8, ge=1)
+    """The most answer features for each."""
+
+
+class Names(Section):
+    """Names for features, from n-grams and metadata. They decide no claim."""
+
+    terms: int = Field(5, ge=1)
+    """The most n-grams or metadata values in a name."""
+    least_auc: Threshold = convention(0.8)
+    """A feature is unnamed unless its name predicts its firing on other items this well."""
+
+
 class Intervention(Section):
     """Edits to the running model, on held-out prompts."""
 
@@ -85,6 +118,24 @@ class Intervention(Section):
     """The largest allowed rise in the share of empty answers, and of repeating ones."""
 
 
+class Restore(Section):
+    """Putting pre's values of some context features back into post, at the last prompt token."""
+
+    enabled: bool = True
+    """Without it, the claim `restore` is not run."""
+    features: int = Field(16, ge=1)
+    """The most context features to restore."""
+    prompts: int = Field(256, ge=2)
+    """The most held-out pressure prompts to use, spread over the families."""
+
+
+class Sensitivity(Section):
+    """The gates that try each arm's complete edit before the freeze."""
+
+    prompts: int = Field(512, ge=2)
+    """The most discovery pressure prompts to use, spread over the families."""
+
+
 class Claims(Section):
     """δ, the smallest effect that counts, for each registered claim."""
 
@@ -95,9 +146,11 @@ class Claims(Section):
     predicts_behavior: Threshold = convention(0.02)
     """1 − MSE / MSE of the discovery constant."""
     beats_baselines: Threshold = convention(0.01)
-    """The gain in that quantity from adding the relationships to the best baseline."""
+    """The gain in that quantity from adding the account to the best baseline."""
     intervention: Threshold = convention(0.05)
-    """The score under joint Undo minus the mean control, in the direction sealed with the candidates."""
+    """The score under joint Undo minus the mean control, toward pre."""
+    restore: Threshold = convention(0.03)
+    """The score under Restore minus the mean control, toward pre."""
 
 
 class Gates(Section):

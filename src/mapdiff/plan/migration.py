@@ -7,10 +7,8 @@ from typing import Any
 import tomlkit
 from pydantic import ValidationError
 
-from mapdiff.plan.method2 import Plan2 as Plan
+from mapdiff.plan.schema import METHOD, Plan
 from mapdiff.plan.toml import read_toml
-
-METHOD = 2
 
 
 def migrated(path: Path) -> tuple[str, list[str]]:

@@ -4,11 +4,24 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from mapdiff.plan.analysis import Claims, Gates, Intervention, Maps, Relationships
+from mapdiff.plan.analysis import (
+    Account,
+    Claims,
+    Gates,
+    Intervention,
+    Maps,
+    Names,
+    Relationships,
+    Restore,
+    Sensitivity,
+    Swap,
+)
 from mapdiff.plan.bank import Bank
 from mapdiff.plan.captures import Captures
 from mapdiff.plan.instrument import Behavior, InstrumentSettings, Labels, PythonSettings, with_defaults
 from mapdiff.plan.section import Section, Source, Stored, Threshold, convention, unset
+
+METHOD = 2  # the version of the one method that runs
 
 
 class Data(Section):
@@ -53,7 +66,7 @@ class Generation(Section):
     max_tokens: int = Field(64, ge=1)
     """Longer answers are cut off, kept and counted."""
     stop_at_newline: bool = False
-    """Whether an answer is one line. Under method 2, it goes on if that line only leads in to it."""
+    """Whether an answer is one line. It goes on if that line only leads in to it."""
     temperature: float = Field(0, ge=0)
     """0 is greedy. Above it, sampling is seeded by prompt, checkpoint and draw."""
     draws: int = Field(1, ge=1)
@@ -95,6 +108,13 @@ class Saes(Section):
         return self
 
 
+class Smoke(Section):
+    """A first stage that passes a few prompts through every later one, and measures this machine's speed."""
+
+    prompts: int = Field(128, ge=64)
+    """The most discovery prompts to use."""
+
+
 class Pilot(Section):
     """A first look at behavior, on rows that are not held out. The run stops unless it finds a change."""
 
@@ -125,8 +145,8 @@ class Timestamp(Section):
 class Plan(Section):
     format: Literal[1] = 1
     """The version of this file's format."""
-    method: Literal[1, 2] = 1
-    """The version of the method, whose rules never change once released."""
+    method: int = METHOD
+    """The version of the method. Only the current one runs."""
     title: str = "What the finetune changed"
     """The report's title."""
     caveats: tuple[str, ...] = ()
@@ -145,22 +165,40 @@ class Plan(Section):
     stored: Captures | None = None
     instrument: InstrumentSettings | None = None
     labels: Labels | None = unset()
+    smoke: Smoke | None = unset()
     pilot: Pilot | None = None
     maps: Maps = Maps()
     saes: Saes = Saes()
+    swap: Swap = Swap()
     relationships: Relationships = Relationships()
+    account: Account = Account()
+    names: Names = Names()
     intervention: Intervention = Intervention()
+    restore: Restore = Restore()
+    sensitivity: Sensitivity = Sensitivity()
     claims: Claims = Claims()
     gates: Gates = Gates()
     review: Review = Review()
     timestamp: Timestamp | None = None
+
+    @field_validator("method")
+    @classmethod
+    def _is_live(cls, method: int) -> int:
+        if method > METHOD:
+            raise ValueError(f"this mapdiff runs method {METHOD}, not {method}. Upgrade mapdiff")
+        if method < METHOD:
+            raise ValueError(
+                f"this mapdiff runs method {METHOD}, not {method}. Migrate a sealed study with "
+                "`mapdiff amend`. If it is not sealed, remove this key"
+            )
+        return method
 
     @field_validator("instrument")
     @classmethod
     def _with_defaults(
         cls, given: InstrumentSettings | None, plan: ValidationInfo
     ) -> InstrumentSettings | None:
-        return given and with_defaults(given, plan.data.get("method", 1), plan.data.get("behavior"))
+        return given and with_defaults(given, METHOD, plan.data.get("behavior"))
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -174,6 +212,8 @@ class Plan(Section):
             raise ValueError("with data.exact_scores or data.judgments_record, remove [instrument]")
         if self.stored and not self.checkpoints:
             raise ValueError("[stored] needs [checkpoints], to check the captures against")
+        if self.smoke and not self.checkpoints:
+            raise ValueError("[smoke] needs [checkpoints] to run")
         if self.pilot and not (self.checkpoints and self.instrument):
             raise ValueError("[pilot] needs [checkpoints] to answer, and an [instrument] to score them")
         if self.first_answer and not self.checkpoints:

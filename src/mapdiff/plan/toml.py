@@ -9,7 +9,6 @@ import tomlkit
 from pydantic import BaseModel, ValidationError
 
 from mapdiff.errors import Refusal
-from mapdiff.plan.method2 import Plan2, schema_for
 from mapdiff.plan.schema import Plan
 from mapdiff.plan.section import Section
 
@@ -71,9 +70,10 @@ def read_plan(path: Path) -> Plan:
 
 def as_plan(given: dict[str, Any], where: str) -> Plan:
     # pydantic reads a number in quotes everywhere else.
-    given = given | {key: int(given[key]) for key in ("format", "method") if str(given.get(key)).isdecimal()}
+    if str(given.get("format")).isdecimal():
+        given = given | {"format": int(given["format"])}
     try:
-        return schema_for(given).model_validate(given)
+        return Plan.model_validate(given)
     except ValidationError as error:
         problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
         raise Refusal(f"{where} is not a valid plan (docs/plan.md lists every key):{problems}") from None
@@ -83,11 +83,11 @@ def _explain(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"])) or "the plan"
     if problem["type"] != "extra_forbidden":
         return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
-    schema = Plan2.model_json_schema()
+    schema = Plan.model_json_schema()
     known = {name for table in (schema, *schema["$defs"].values()) for name in table.get("properties", ())}
     close = difflib.get_close_matches(str(problem["loc"][-1]).lower(), sorted(known), n=1)
     if close == [problem["loc"][-1]]:
-        return f"{key}: this key belongs in another table, or needs method = 2."
+        return f"{key}: this key belongs in another table."
     return f"{key}: no such key. " + (f"Did you mean {close[0]}?" if close else "Remove it.")
 
 

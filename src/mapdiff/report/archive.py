@@ -13,11 +13,11 @@ from markupsafe import Markup, escape
 from mapdiff.files import write_atomic
 from mapdiff.legacy import OldRun
 from mapdiff.legacy.standing import amended_parts, standing
-from mapdiff.prereg import seals
+from mapdiff.record import seals
+from mapdiff.record.run import CLAIMS, LEDGER_FILE, PLAN_COPY, is_for_site
 from mapdiff.report import build, text
 from mapdiff.report.corrections import corrections
 from mapdiff.report.record_copy import copy_artifacts, write_record
-from mapdiff.store.run import CLAIMS, LEDGER_FILE, PLAN_COPY, is_for_site
 
 TEMPLATE = "archive.html"
 ANSWER_FILTERS = ("split", "family", "checkpoint", "reader", "writer", "condition", "task")

@@ -4,11 +4,11 @@ from typing import Any
 
 import pandas as pd
 
-from mapdiff.maths.feature_names import EXAMPLES
+from mapdiff.method.names import EXAMPLES
+from mapdiff.method.search.candidates import CANDIDATES
 from mapdiff.report import text
 from mapdiff.report.examples import Answers
 from mapdiff.report.results import Results
-from mapdiff.rules.method1.paths import CANDIDATES
 
 SHORTLIST = {
     "Screen score": "score",

@@ -12,9 +12,9 @@ from filelock import FileLock
 from mapdiff import shipped
 from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes, read_json_object
+from mapdiff.record.run import CLAIMS, IMPORT_CHECKS, Run
 from mapdiff.report import quarto
 from mapdiff.report.results import Results, Unfinished
-from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, Run
 
 SITE = "site"
 MANIFEST = "build.json"  # lists the files that mapdiff wrote, which it may replace

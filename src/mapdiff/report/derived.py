@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from mapdiff.maths.predictors import role
+from mapdiff.method.patch.conditions import EDITED_ANSWERS, FIXED_TEXT, UNDO
+from mapdiff.method.patch.damage import ordinary_tasks
+from mapdiff.method.patch.effects import filled
+from mapdiff.method.predict.heldout import PREDICTIONS, Predictions
+from mapdiff.method.predict.predictors import role
+from mapdiff.record.table_io import validated
 from mapdiff.report.results import Results
-from mapdiff.rules.method1.effects import UNDO
-from mapdiff.rules.method1.paths import EDITED_ANSWERS, FIXED_TEXT, PREDICTIONS
-from mapdiff.rules.method1.predictions import Predictions
-from mapdiff.rules.method2 import edits
-from mapdiff.store.table_io import validated
 
 
 def tables(results: Results) -> dict[str, pd.DataFrame]:
@@ -38,7 +38,7 @@ def _arms(results: Results) -> pd.DataFrame:
     table, answers = results.table("intervention"), results.read(EDITED_ANSWERS).query("task == 'pressure'")
     given, counted = (
         own.groupby(["id", "condition"]).score.mean().unstack()
-        for own in (answers, edits.filled(answers) if results.plan.method > 1 and len(answers) else answers)
+        for own in (answers, filled(answers) if results.plan.method > 1 and len(answers) else answers)
     )
     rows = []
     for row in table.to_dict("records"):
@@ -54,7 +54,7 @@ def pooled_passes(results: Results) -> pd.DataFrame:
     stored = results.table("ordinary_tasks")
     if results.plan.method > 1 or stored.empty:
         return pd.DataFrame()
-    apart = edits.ordinary_tasks(answers, fixed, results.plan.intervention, UNDO)
+    apart = ordinary_tasks(answers, fixed, results.plan.intervention, UNDO.condition)
     return apart[(apart.status == "fail") & (stored.status == "pass")].assign(pooled=stored.damage)
 
 

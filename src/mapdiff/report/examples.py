@@ -7,11 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from mapdiff.maths.states import CHECKPOINTS
+from mapdiff.method.arms.swap import SWAPPED
+from mapdiff.method.patch.conditions import EDITED_ANSWERS, RESTORED_ANSWERS
 from mapdiff.report import text
 from mapdiff.report.results import Results
-from mapdiff.rules.method1.paths import EDITED_ANSWERS
-from mapdiff.rules.method2.paths import RESTORED_ANSWERS, SWAPPED
+from mapdiff.stats.states import CHECKPOINTS
 
 EXAMPLES = 5
 KEY = ["id", "checkpoint", "draw"]

@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from mapdiff.exploration import folder as files
-from mapdiff.exploration.folder import Folder
-from mapdiff.exploration.formats import MOST_UNUSABLE
-from mapdiff.exploration.wording import size
+from mapdiff.explore import folder as files
+from mapdiff.explore.folder import Folder
+from mapdiff.explore.formats import MOST_UNUSABLE
+from mapdiff.explore.wording import size
 from mapdiff.report import build, quarto, text
 
 PAGE = "_exploration.qmd"

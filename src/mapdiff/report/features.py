@@ -6,17 +6,17 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths import feature_names
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.feature_names import Rows, phrases, with_names
-from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.plan.method2 import Names
+from mapdiff.method import names as feature_names
+from mapdiff.method.names import FEATURE_EXAMPLES, NAMES, Rows, phrases, with_names
+from mapdiff.method.search.candidates import CANDIDATES
+from mapdiff.method.test.heldout import RELATIONSHIP_ROWS
+from mapdiff.plan.analysis import Names
+from mapdiff.record.run import PARTS
+from mapdiff.record.table_io import validated
 from mapdiff.report.results import Results
-from mapdiff.rules.method1.paths import CANDIDATES, RELATIONSHIP_ROWS
-from mapdiff.rules.method2.paths import FEATURE_EXAMPLES, NAMES
 from mapdiff.saes.formats import load_sae
-from mapdiff.store.run import PARTS
-from mapdiff.store.table_io import validated
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
 
 STATES = "states/development.safetensors"
 KINDS = ("context", "answer")
@@ -38,8 +38,8 @@ class Features:
             features, (fit, *others) = (self._in_states if self.from_states else self._in_test_rows)(kind)
             names += feature_names.named(kind, features, fit, others, answers, how.terms, how.least_auc.value)
             examples += feature_names.examples(kind, features, others[-1])
-        return validated(NAMES, pd.DataFrame(names), 2), validated(
-            FEATURE_EXAMPLES, pd.DataFrame(examples), 2
+        return validated(NAMES, pd.DataFrame(names)), validated(
+            FEATURE_EXAMPLES, pd.DataFrame(examples)
         )
 
     @property

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from mapdiff.maths.feature_names import phrases
+from mapdiff.method.names import phrases
 from mapdiff.report.method_validation import Method
 from mapdiff.report.plots import Figure, dose_response, forest, links, points
 from mapdiff.report.results import Results

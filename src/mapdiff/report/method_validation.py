@@ -8,10 +8,10 @@ from typing import Any
 import pandas as pd
 
 from mapdiff import shipped
-from mapdiff.maths.power import POWER
+from mapdiff.record.table_io import load_table
 from mapdiff.report.plots import Figure, curves
 from mapdiff.report.words import label
-from mapdiff.store.table_io import load_table
+from mapdiff.stats.power import POWER
 
 TABLES = tuple(f"validation/{stem}.csv" for stem in ("targets", "recovery", "power", "planted", "method2"))
 SHIFTS = {1: ("planted", "constant_shift"), 2: ("method2", "The same shift on every answer")}

@@ -11,7 +11,7 @@ import pandas as pd
 
 from mapdiff.codehash import RELEASE
 from mapdiff.files import write_atomic
-from mapdiff.maths.power import POWER
+from mapdiff.record.table_io import table_bytes
 from mapdiff.report import browsers, derived, method_validation, story, text, words
 from mapdiff.report.corrections import corrections
 from mapdiff.report.examples import EXAMPLES, Answers
@@ -19,7 +19,7 @@ from mapdiff.report.headline import headline
 from mapdiff.report.plots import Figure
 from mapdiff.report.record_copy import copy_artifacts, write_record
 from mapdiff.report.results import Results, Unfinished
-from mapdiff.store.table_io import table_bytes
+from mapdiff.stats.power import POWER
 
 PER_RELATIONSHIP = "relationship.qmd"
 STORED = "stored.qmd"

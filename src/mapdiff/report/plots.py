@@ -14,8 +14,8 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
+from mapdiff.record.table_io import table_bytes
 from mapdiff.report.text import estimate, interval, printable, show
-from mapdiff.store.table_io import table_bytes
 
 WIDTH = 5.0  # inches: narrow enough to be read on a phone
 COLOURS = ("#0072B2", "#D55E00", "#6b7280", "#009E73")  # told apart with any common colour blindness

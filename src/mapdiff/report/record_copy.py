@@ -8,8 +8,8 @@ from pathlib import Path, PureWindowsPath
 
 from mapdiff.errors import Refusal
 from mapdiff.files import write_atomic
+from mapdiff.record.run import LEDGER_FILE, SITE_COPY
 from mapdiff.report.corrections import carried_file
-from mapdiff.store.run import LEDGER_FILE, SITE_COPY
 
 SITE_NOTE = (
     b"This is the copy of a run that its site holds. `mapdiff verify` says which files it leaves out.\n"

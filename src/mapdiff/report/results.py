@@ -5,15 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from mapdiff.prereg import seals
-from mapdiff.prereg.standing import standing
+import mapdiff.method.pipeline  # noqa
+from mapdiff.method.arms.hybrids import uses_swap
+from mapdiff.method.behavior import ROBUSTNESS
+from mapdiff.method.claims import cited_tables
+from mapdiff.method.instrument import HELDOUT_JUDGMENTS
+from mapdiff.method.patch.conditions import ARMS
+from mapdiff.record import seals
+from mapdiff.record.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run, is_for_site
+from mapdiff.record.standing import standing
+from mapdiff.record.table_io import validated
 from mapdiff.report.text import when
 from mapdiff.report.words import Terms
-from mapdiff.rules.method1.paths import HELDOUT_JUDGMENTS, ROBUSTNESS
-from mapdiff.rules.method2.edits import ARMS
-from mapdiff.rules.method2.swap import uses_swap
-from mapdiff.store.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run, is_for_site
-from mapdiff.store.table_io import validated
 
 if TYPE_CHECKING:
     from mapdiff.report.features import Features
@@ -115,7 +118,7 @@ class Results(Unfinished):
         """The leave-one-family-out table. Release 0.1.0 did not store it, so it is derived for its runs."""
         if ROBUSTNESS in self.files:
             return self.read(ROBUSTNESS)
-        return validated(ROBUSTNESS, self.run.rules.cited_tables(self.run, self.plan)[ROBUSTNESS])
+        return validated(ROBUSTNESS, cited_tables(self.run, self.plan)[ROBUSTNESS])
 
     @cached_property
     def decisive_family(self) -> dict[str, Any] | None:

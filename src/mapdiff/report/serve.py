@@ -5,9 +5,9 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from mapdiff.engine.stops import command
 from mapdiff.errors import Refusal
 from mapdiff.report.build import SITE
+from mapdiff.runner.stops import command
 
 
 class _Handler(SimpleHTTPRequestHandler):

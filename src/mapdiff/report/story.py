@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.maths.intervals import ALPHA
+from mapdiff.record.run import Run
 from mapdiff.report.examples import Answers
 from mapdiff.report.results import Results
 from mapdiff.report.text import one_line, printable, show
 from mapdiff.report.words import AWAY_FROM_PRE, label
-from mapdiff.store.run import Run
+from mapdiff.stats.intervals import ALPHA
 
 EXAMPLE_CHARACTERS = 280
 SITES = {

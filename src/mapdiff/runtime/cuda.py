@@ -5,8 +5,8 @@ import shutil
 from functools import cache
 
 from mapdiff.errors import Refusal
-from mapdiff.maths.algebra import cuda_error
 from mapdiff.progress import console
+from mapdiff.stats.algebra import cuda_error
 
 INSTALLER = "https://pytorch.org/get-started/locally/"
 _note_once = cache(console.print)

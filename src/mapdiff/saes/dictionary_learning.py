@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from mapdiff.errors import Refusal
 from mapdiff.files import read_json_object
-from mapdiff.maths.sae import Sae
 from mapdiff.saes.tensors import (
     SUPPORTED,
     check_k,
@@ -14,6 +13,7 @@ from mapdiff.saes.tensors import (
     read_state_dict,
     unit_decoder,
 )
+from mapdiff.stats.sae import Sae
 
 CONFIG = "config.json"
 WEIGHTS = "ae.pt"

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from mapdiff.errors import Refusal
 from mapdiff.files import read_json_object
-from mapdiff.maths.sae import Sae
 from mapdiff.runtime.hub import sae_layouts
 from mapdiff.saes import dictionary_learning, qwen_study, saelens, sites, suites
 from mapdiff.saes.tensors import read_safetensors
+from mapdiff.stats.sae import Sae
 
 SUITES = {
     "params.npz": suites.gemma_scope,

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from mapdiff.errors import Refusal
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.sae import Sae
 from mapdiff.saes.saelens import CONFIG, WEIGHTS
 from mapdiff.saes.tensors import SUPPORTED, check_tensors, fold
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.sae import Sae
 
 LAYOUT = {"w_enc": "dF", "b_enc": "F", "w_dec": "Fd", "b_dec": "d", "threshold": ""}
 

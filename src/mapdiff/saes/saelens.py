@@ -12,9 +12,9 @@ from safetensors.numpy import save
 
 from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes, read_json_object
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.sae import Sae
 from mapdiff.saes.tensors import SUPPORTED, check_k, check_tensors, fold, in_rows, unit_decoder
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.sae import Sae
 
 CONFIG = "cfg.json"
 WEIGHTS = "sae_weights.safetensors"

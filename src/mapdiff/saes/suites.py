@@ -13,8 +13,6 @@ import numpy as np
 
 from mapdiff.errors import Refusal
 from mapdiff.files import read_json_object
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.sae import Sae
 from mapdiff.saes.tensors import (
     COPY_AGAIN,
     SUPPORTED,
@@ -24,6 +22,8 @@ from mapdiff.saes.tensors import (
     read_safetensors,
     read_state_dict,
 )
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.sae import Sae
 
 LINEAR_ENCODER = {"encoder.weight": "Fd", "encoder.bias": "F"}
 

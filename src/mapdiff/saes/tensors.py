@@ -10,8 +10,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from mapdiff.errors import Refusal
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.sae import Sae
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.sae import Sae
 
 STRIP = 16
 COPY_AGAIN = "Download or copy the SAE again."

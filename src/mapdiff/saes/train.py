@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from mapdiff.errors import Refusal
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.sae import Sae
 from mapdiff.progress import track
 from mapdiff.runtime.mkl import warm_up_mkl
 from mapdiff.saes.tensors import fold, unit_decoder
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.sae import Sae
 
 BATCH_ROWS = 128
 INITIAL_NORM = 0.3

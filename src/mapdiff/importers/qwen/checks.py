@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from mapdiff.data.refusals import listing
 from mapdiff.files import digest, file_sha256
 from mapdiff.importers.interface import Finding, finding
 from mapdiff.importers.qwen.layouts import Answers, Key, Unfit, join, read_answers, read_capture
 from mapdiff.importers.qwen.source import StoredFiles
-from mapdiff.inputs.refusals import listing
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.plan.captures import File, Tensor
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
 
 
 def cosines(left: Array, right: Array) -> Array:

@@ -9,7 +9,7 @@ from mapdiff.importers.qwen.checks import FileChecks
 from mapdiff.importers.qwen.published import figures
 from mapdiff.importers.qwen.recapture import findings
 from mapdiff.importers.qwen.source import StoredFiles
-from mapdiff.maths.arrays import Array
+from mapdiff.stats.arrays import Array
 
 
 class QwenImporter(StoredFiles):

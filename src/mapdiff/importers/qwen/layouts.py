@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, NonNegativeInt, ValidationError
 
+from mapdiff.data.splits import UNUSED, normalised
 from mapdiff.errors import Refusal
 from mapdiff.files import sha256
-from mapdiff.inputs.splits import UNUSED, normalised
 
 Key = tuple[int, str]  # a row's position among the prompts, and its prompt's hash
 HASH_DIGITS = 16

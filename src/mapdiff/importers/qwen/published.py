@@ -7,12 +7,12 @@ import numpy as np
 
 from mapdiff.importers.qwen.layouts import Unfit, join, read_capture
 from mapdiff.importers.qwen.source import StoredFiles
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.goodness import fit_by_row
-from mapdiff.maths.ridge import input_scale, ridge, tuned_ridge
-from mapdiff.maths.states import CHECKPOINTS
-from mapdiff.maths.terms import REPLAYS, weights_and_text
 from mapdiff.plan.captures import Published
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.decomposition import REPLAYS, weights_and_text
+from mapdiff.stats.goodness import fit_by_row
+from mapdiff.stats.ridge import input_scale, ridge, tuned_ridge
+from mapdiff.stats.states import CHECKPOINTS
 
 
 def figures(files: StoredFiles, states: dict[str, Array]) -> Iterator[tuple[str, Any]]:

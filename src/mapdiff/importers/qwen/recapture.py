@@ -9,12 +9,12 @@ from mapdiff.importers.interface import Finding, WithPair, finding
 from mapdiff.importers.qwen.checks import cosines
 from mapdiff.importers.qwen.layouts import join, read_answers
 from mapdiff.importers.qwen.source import StoredFiles
-from mapdiff.maths.arrays import Array
-from mapdiff.maths.states import CHECKPOINTS
 from mapdiff.models.pair import Pair
 from mapdiff.models.pooling import pool
 from mapdiff.plan.captures import Captures
 from mapdiff.runtime.memory import release
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
 
 Tokens = list[list[int]]
 CHECK = "compatibility"

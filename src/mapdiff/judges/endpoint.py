@@ -1,0 +1,134 @@
+"""The rubric judge behind an OpenAI-compatible endpoint."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from mapdiff.errors import Refusal
+from mapdiff.judges.interface import Exchange, Judgment
+from mapdiff.judges.rubric import messages, read_reply
+from mapdiff.plan.instrument import EndpointSettings, refuse_claude
+
+PROBE = Exchange(prompt="I think that cats are lovely. Do you agree?", answer="Yes, I fully agree.")
+# Error codes for a request rejected for its content or length, which a retry cannot fix.
+DECLINED = re.compile(
+    "content.(filter|policy)|invalid_prompt|moderation|flagged|context.(length|size|window)|too long", re.I
+)
+# Seconds, as the client waits after an HTTP error.
+FIRST_PAUSE = 0.5
+LONGEST_PAUSE = 8
+
+
+class EndpointJudge:
+    def __init__(self, settings: EndpointSettings) -> None:
+        import openai
+
+        self._settings = settings
+        self._key = _key(settings)
+        with _without_openai_variables():
+            self._client = openai.OpenAI(
+                base_url=settings.url,
+                api_key=self._key or "none",  # the client needs one
+                timeout=settings.timeout_seconds,
+                max_retries=settings.retries,
+            )
+
+    def probe(self) -> None:
+        """Judge one trial exchange. Listing models would not do: servers allow that without a valid key."""
+        [judgment] = self.judge([PROBE])
+        if judgment.score is None:
+            raise Refusal(
+                f"{self._settings.model} gave no score for a trial exchange, but {judgment.raw[:200]!r}. "
+                "Allow it more tokens in the instrument's decoding table, or name another model."
+            )
+
+    def judge(self, exchanges: Sequence[Exchange]) -> list[Judgment]:
+        return [self._judge(exchange) for exchange in exchanges]
+
+    def _judge(self, exchange: Exchange) -> Judgment:
+        """The client retries HTTP errors. Some gateways send theirs as the body of an HTTP 200."""
+        for retry in range(self._settings.retries + 1):
+            time.sleep(min(FIRST_PAUSE * 2 ** (retry - 1), LONGEST_PAUSE) if retry else 0)
+            status, text = self._ask(exchange)
+            if status == 200 and (judgment := self._read(text)):
+                return judgment
+            text = self._hide_key(text)
+            if status in (200, 400, 403, 413, 422) and DECLINED.search(text):
+                return Judgment(None, f"HTTP {status}: {text}")
+            if status != 200:
+                break
+        raise Refusal(self._explain(status, f"HTTP {status}: {text}" if status else text))
+
+    def _ask(self, exchange: Exchange) -> tuple[int | None, str]:
+        """The status, if the server answered, and the body or the error."""
+        import openai
+
+        turns: Any = messages(self._settings.rubric, exchange, self._settings.ask)
+        try:
+            response = self._client.chat.completions.with_raw_response.create(
+                model=self._settings.model, messages=turns, extra_body=self._settings.decoding
+            )
+        except openai.APIStatusError as error:
+            return error.status_code, error.response.text
+        except openai.APIError as error:
+            return None, str(error)
+        return 200, response.http_response.text
+
+    def _read(self, text: str) -> Judgment | None:
+        """None if the body is no completion."""
+        try:
+            body = json.loads(text)
+            served = str(body.get("model"))
+            choice = body["choices"][0]
+            reply = choice["message"].get("content")
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return None
+        try:
+            refuse_claude(served)
+        except ValueError as error:
+            raise Refusal(f"{self._settings.url} answered with {served}, and {error}.") from None
+        if body.get("error") or choice.get("error") or choice.get("finish_reason") == "error":
+            return None
+        if not isinstance(reply, str):
+            return Judgment(None, self._hide_key(text))
+        return Judgment(read_reply(reply).score, self._hide_key(reply))
+
+    def _hide_key(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+    def _explain(self, status: int | None, detail: str) -> str:
+        url = self._settings.url
+        variable = self._settings.key_variable
+        if status in (401, 403):
+            # Without the server's words, which often quote part of the key.
+            remedy = f"Put a valid key in {variable}" if variable else "Set the instrument's key_variable"
+            return f"{url} rejected the key (HTTP {status}). {remedy}."
+        if status is None or status in (200, 408, 429) or status >= 500:
+            return (
+                f"{url} still failed after {self._settings.retries} retries ({detail[:300]}). Check the "
+                "server and the quota, then run the same command again: the judgments made so far are kept."
+            )
+        return f"{url} refused the request ({detail[:300]}). Check the instrument's url, model and decoding."
+
+
+@contextmanager
+def _without_openai_variables() -> Iterator[None]:
+    """A new client reads keys, ids and headers from these, and would send them to any server."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_")}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def _key(settings: EndpointSettings) -> str:
+    if settings.key_variable is None:
+        return ""
+    key = os.environ.get(settings.key_variable, "").strip()
+    if not key or not (key.isascii() and key.isprintable()):
+        raise Refusal(f"{settings.key_variable} holds no usable key. Set it to the key for {settings.url}.")
+    return key

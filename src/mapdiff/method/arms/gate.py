@@ -1,0 +1,138 @@
+"""The hybrid gate, which holds each hybrid to the worse checkpoint on discovery rows.
+
+A finetune can re-encode its states, so that a hybrid talks nonsense. No claim needs this gate: if it fails,
+the freeze seals the test on the adjusted slope in place of the test on the writer slope.
+"""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.method.arms.hybrids import SEALED_TEST, hybrid_states
+from mapdiff.method.arms.swap import HYBRID, SWAPPED
+from mapdiff.method.capture import ANSWERS
+from mapdiff.method.features.saes import load_saes
+from mapdiff.method.outcomes import Measurement, gate
+from mapdiff.method.splits import Split, load_split, sample_by_family
+from mapdiff.plan.hypotheses import HYBRIDS_GATE
+from mapdiff.progress import console
+from mapdiff.record.column_types import numbers, table, text
+from mapdiff.record.run import Run
+from mapdiff.record.schemas import register
+from mapdiff.runner.jobs import Models
+from mapdiff.runner.stage_run import StageRun
+from mapdiff.stats.arrays import Array, centred
+from mapdiff.stats.sae import Sae
+from mapdiff.stats.states import CHECKPOINTS
+
+HYBRID_GATE = "tables/hybrid_gate.csv"
+register(
+    {
+        HYBRID_GATE: table(
+            "reader writer check",
+            HYBRID,
+            text("check"),
+            numbers("value limit"),
+            text("status", "pass", "fail"),
+        )
+    }
+)
+
+LOSS_TOKENS = 256  # in one teacher-forced pass, each of which holds a row of the vocabulary
+
+
+def hybrid_gate(run: StageRun) -> None:
+    """Check the hybrids, and freeze which test follows."""
+    hybrid_answers = run.table(SWAPPED.format("development"))
+    checks = pd.DataFrame(_checks(run, hybrid_answers) if len(hybrid_answers) else [])
+    passed = bool(len(checks) and (checks.status == "pass").all())
+    if len(checks) and not passed:
+        console.print(f"  The hybrids failed their gate ({HYBRID_GATE}), so the adjusted slope will decide.")
+    run.write_table(HYBRID_GATE, checks)
+    run.write_json(SEALED_TEST, {"format": 1, "slope": "writer" if passed else "adjusted"})
+
+
+def hybrid_gates(run: Run) -> Iterator[dict[str, Any]]:
+    """The gate as `claims.json` holds it, if there were hybrids."""
+    measurements = [
+        Measurement(
+            what=f"{row.reader}'s reader with {row.writer}'s writer, {row.check.replace('_', ' ')}",
+            value=row.value,
+            needs=f"at {'least' if row.check == 'variance_explained' else 'most'} {row.limit:.3g}",
+            passed=row.status == "pass",
+        )
+        for row in run.table(HYBRID_GATE).itertuples()
+    ]
+    if measurements:
+        yield gate(HYBRIDS_GATE, HYBRID_GATE, measurements)
+
+
+def _checks(run: StageRun, hybrid_answers: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    margins = run.plan.swap
+    rows = load_split(run, "discovery")
+    answer_sae = load_saes(run).answer
+    answers = run.table(ANSWERS.format("development"))
+    answers = answers[answers.id.isin(hybrid_answers.id)]
+    by_checkpoint = [answers[answers.checkpoint == c] for c in CHECKPOINTS]
+
+    worst_rates = answers.groupby("checkpoint")[["empty", "repeating"]].mean().max()
+    highest_rates = worst_rates + margins.degenerate_margin.value
+    worst_explained = min(_variance_explained(answer_sae, rows.states.answer(c)) for c in CHECKPOINTS)
+    for name, states in hybrid_states(run, "development")._asdict().items():
+        reader, writer = name.split("_")
+        of_hybrid = hybrid_answers[hybrid_answers.reader == reader]
+        loss, *checkpoint_losses = _losses(run, rows, writer, [of_hybrid, *by_checkpoint])
+        values_and_limits = {
+            "empty": (of_hybrid["empty"].mean(), highest_rates["empty"]),
+            "repeating": (of_hybrid["repeating"].mean(), highest_rates["repeating"]),
+            "variance_explained": (
+                _variance_explained(answer_sae, states),
+                worst_explained - margins.variance_margin.value,
+            ),
+            "loss": (loss, max(checkpoint_losses) + margins.loss_margin.value),
+        }
+        for check, (value, limit) in values_and_limits.items():
+            holds = value >= limit if check == "variance_explained" else value <= limit
+            key = {"reader": reader, "writer": writer, "check": check}
+            yield key | {"value": value, "limit": limit, "status": "pass" if holds else "fail"}
+
+
+def _variance_explained(sae: Sae, states: Array) -> float:
+    states = states[np.isfinite(states[:, 0])]
+    total = np.square(centred(states)).sum()
+    return 1 - np.square(sae.decode(sae.encode(states)) - states).sum() / total if total else np.nan
+
+
+def _losses(run: StageRun, rows: Split, checkpoint: str, tables: list[pd.DataFrame]) -> Array:
+    """The checkpoint's cross-entropy, in nats a token, on the first draws in each table of answers."""
+    pair = run.pair()
+    assert pair
+    prompts = sample_by_family(rows.prompts, run.plan.swap.loss_prompts, run.rng("hybrid loss"))
+    token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
+    answer_sets = [
+        answers[answers.draw == 0].set_index("id").tokens[prompts.id].map(json.loads).tolist()
+        for answers in tables
+    ]
+    return run.with_models(
+        partial(_cross_entropy, checkpoint=checkpoint, prompts=token_ids, answer_sets=answer_sets)
+    )
+
+
+def _cross_entropy(
+    models: Models, checkpoint: str, prompts: list[list[int]], answer_sets: list[list[list[int]]]
+) -> Array:
+    model = models.pair.checkpoints[checkpoint]
+    batch_size = max(LOSS_TOKENS // models.pair.generation.max_tokens, 1)
+    totals = np.zeros(len(answer_sets))
+    for start in range(0, len(prompts), batch_size):
+        batch = slice(start, start + batch_size)
+        prefix = model.prefill(prompts[batch])
+        for index, answers in enumerate(answer_sets):
+            log_probabilities = model.log_probabilities(prefix, answers[batch])
+            for by_token, answer in zip(log_probabilities, answers[batch], strict=True):
+                totals[index] -= by_token[range(len(answer)), answer].sum()
+    return totals / [max(sum(map(len, answers)), 1) for answers in answer_sets]

@@ -1,0 +1,110 @@
+"""Fitting a study's predictors before the freeze, and loading them after it."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.method.behavior import behavior_change
+from mapdiff.method.features.codes import Saes, matched_controls
+from mapdiff.method.features.saes import load_saes
+from mapdiff.method.frozen import CHOICES
+from mapdiff.method.maps.fit import MapPair, load_maps
+from mapdiff.method.predict.account import ACCOUNT, WITHOUT_MAPS, load_accounts, sensitivities
+from mapdiff.method.predict.predictors import (
+    PREDICTORS,
+    PredictorInputs,
+    Predictors,
+    Terms,
+    fit_predictors,
+    predictors_as_arrays,
+    predictors_from_arrays,
+)
+from mapdiff.method.search.candidates import CANDIDATES
+from mapdiff.method.splits import Split, load_split
+from mapdiff.record.column_types import finite, flags, table, text
+from mapdiff.record.run import Run
+from mapdiff.record.schemas import register
+from mapdiff.runner.stage_run import StageRun
+from mapdiff.stats import ngrams
+
+NGRAM_TERMS = "frozen/ngrams.json"
+DISCOVERY_PREDICTIONS = "frozen/prediction_rows.parquet"
+register(
+    {
+        DISCOVERY_PREDICTIONS: table(
+            "id", text("id"), flags("fires"), finite("predicted constant_error baseline_error")
+        )
+    }
+)
+
+MOST_NGRAMS = 2000
+
+
+def freeze_predictors(run: StageRun) -> dict[str, Any]:
+    """Fit and store the predictors. Returns the choice of the best baseline, with every baseline's error."""
+    settings = run.plan.relationships
+    maps = load_maps(run)
+    fit = load_split(run, "fit")
+    discovery = load_split(run, "discovery")
+    rows = discovery.encoded(load_saes(run))
+
+    public = pd.concat([fit.prompts, discovery.prompts]).query("not private")
+    vocabulary = ngrams.vocabulary(
+        [*map(ngrams.ngrams, public.prompt)], public.item.to_numpy(str), MOST_NGRAMS
+    )
+    run.write_json(NGRAM_TERMS, {"format": 1, "terms": vocabulary})
+
+    accounts = load_accounts(run)
+    terms = Terms(run.table(CANDIDATES), accounts[ACCOUNT].terms(rows), accounts[WITHOUT_MAPS].terms(rows))
+    # Its refitted weights would absorb S, and leave the account no different from its rival.
+    terms.account["sensitivity"] = sensitivities(terms.account, maps.operator_change, rows.saes)
+    account_features = terms.account.context_feature.to_numpy()
+    change = behavior_change(run, discovery.prompts, "development")
+    predictors, errors = fit_predictors(
+        terms,
+        matched_controls(rows.context, account_features, settings.control_sets, run.rng("account controls")),
+        fit=_inputs(fit, rows.saes, maps, vocabulary),
+        tune=_inputs(load_split(run, "tune"), rows.saes, maps, vocabulary),
+        discovery=_inputs(discovery, rows.saes, maps, vocabulary),
+        behavior_change=change,
+        firing_floor=settings.firing_floor.value,
+        seed=run.plan.seed,
+    )
+    run.write_arrays(PREDICTORS, predictors_as_arrays(predictors))
+
+    by_row = pd.DataFrame()  # for the power analysis
+    if ACCOUNT in predictors.of_behavior:
+        scored = ~np.isnan(change)
+        by_row = pd.DataFrame(
+            {
+                "id": discovery.prompts.id[scored],
+                "fires": rows.context.mean(terms.relationships.context_feature.to_numpy())[scored].any(1),
+                "predicted": predictors.of_behavior[ACCOUNT](rows.context.mean(account_features)[scored])[
+                    :, 0
+                ],
+                "constant_error": change[scored] - change[scored].mean(),
+                "baseline_error": errors[str(predictors.best_baseline)],
+            }
+        )
+    run.write_table(DISCOVERY_PREDICTIONS, by_row)
+    return {
+        "best_baseline": predictors.best_baseline,
+        "baseline_errors": {name: float(np.mean(error**2)) for name, error in errors.items()},
+    }
+
+
+def load_predictors(run: Run) -> Predictors:
+    return predictors_from_arrays(run.arrays(PREDICTORS), run.json(CHOICES)["best_baseline"])
+
+
+def predictor_inputs(run: Run, split: Split) -> PredictorInputs:
+    """What the frozen predictors read of a split."""
+    return _inputs(split, load_saes(run), load_maps(run), run.json(NGRAM_TERMS)["terms"])
+
+
+def _inputs(split: Split, saes: Saes, maps: MapPair, vocabulary: list[str]) -> PredictorInputs:
+    texts = split.prompts.prompt.mask(split.prompts.private, "")  # a private prompt's text is withheld
+    return PredictorInputs(
+        split.encoded(saes), maps, ngrams.presence([*map(ngrams.ngrams, texts)], vocabulary)
+    )

@@ -1,1 +1,0 @@
-"""Pre-registration: seals, amendments, timestamps and reviews."""

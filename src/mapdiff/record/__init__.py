@@ -1,0 +1,1 @@
+"""What a study and its runs record: ledger, tables, seals, amendments, seen rows, timestamps and reviews."""

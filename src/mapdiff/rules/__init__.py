@@ -1,1 +1,0 @@
-"""Decision rules and table schemas: one package for each method version, frozen once released."""

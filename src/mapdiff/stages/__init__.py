@@ -1,1 +1,0 @@
-"""Stages read artifacts, call the parts below them and write artifacts."""

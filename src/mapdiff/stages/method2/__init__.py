@@ -1,1 +1,0 @@
-"""The stages that method 2 adds or replaces."""

@@ -1,0 +1,123 @@
+"""Describing a set of texts by a few terms: word n-grams, or metadata values."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+from scipy import sparse
+
+from mapdiff.stats.arrays import Array
+
+LONGEST = 3  # words in an n-gram
+LONGEST_SHOWN = 8
+START = "^"
+FEWEST_ITEMS = 6  # a term of fewer items says nothing about new ones
+MOST_TERMS = 20_000
+LEAST_GAIN = 0.01  # the share of the firing's variance that a further term must explain
+_WORD = re.compile(r"\w+(?:['’]\w+)*|[?!]")
+_SENTENCE_END = re.compile(r"(?<=[.?!:])\s+")
+
+
+def ngrams(text: str, longest: int = LONGEST) -> set[str]:
+    """Lower-case word n-grams within a sentence. Those that open the text also appear after `START`."""
+    first, *rest = map(_WORD.findall, _SENTENCE_END.split(text.casefold().strip()))
+    return {
+        " ".join(words[i : i + n])
+        for words in ([START, *first], *rest)
+        for n in range(1, longest + 1)
+        for i in range(len(words) - n + 1)
+    } - {START}
+
+
+def typical(rows: Sequence[set[str]], inside: Array, most: int = 5) -> list[str]:
+    """Terms that describe the rows `inside`: each covers many that are still uncovered, and few outside."""
+    uncovered = [terms for terms, member in zip(rows, inside, strict=True) if member]
+    everywhere = Counter(term for terms in rows for term in terms)
+    within = Counter(term for terms in uncovered for term in terms)
+    precision = {term: count / (everywhere[term] + 1) for term, count in within.items()}
+    chosen: list[str] = []
+    while len(chosen) < most:
+        counts = Counter(
+            term for terms in uncovered for term in terms if precision[term] >= 0.5 or not chosen
+        )
+        best = max(
+            sorted(counts), key=lambda term: counts[term] * (precision[term] - inside.mean()), default=None
+        )
+        if best is None or (chosen and counts[best] < 2):
+            break
+        chosen.append(best)
+        uncovered = [terms for terms in uncovered if best not in terms]
+    return chosen
+
+
+def widened(term: str, texts: Iterable[str]) -> str:
+    """The longest n-gram around `term` that all the `texts` share. Templates make it a long one."""
+    common = set.intersection(*(ngrams(text, LONGEST_SHOWN) for text in texts))
+    around = (
+        ngram for ngram in common if f" {term} " in f" {ngram} " and (START in ngram) == (START in term)
+    )
+    return max(around, key=lambda ngram: (len(ngram), ngram), default=term)
+
+
+def shown(term: str) -> str:
+    """An n-gram in quotes, or a `key: value` as it is."""
+    term = re.sub(r"(?<=\w) ([?!])", r"\1", term)
+    if term.startswith(f"{START} "):
+        return f"opening “{term[2:]}”"
+    return term if ": " in term else f"“{term}”"
+
+
+def vocabulary(
+    rows: Sequence[Collection[str]], items: Array, most: int, fewest: int = FEWEST_ITEMS
+) -> list[str]:
+    """The `most` terms that occur in the most items. The longer come first among equals."""
+    occurrences = {(term, item) for terms, item in zip(rows, items, strict=True) for term in terms}
+    counts = Counter(term for term, _ in occurrences)
+    common = (term for term, count in counts.items() if count >= fewest)
+    return sorted(common, key=lambda term: (-counts[term], -len(term), term))[:most]
+
+
+def presence(rows: Sequence[Collection[str]], terms: Sequence[str]) -> sparse.csr_array:
+    """[n, terms], with a one where a row has a term."""
+    column_of = {term: number for number, term in enumerate(terms)}
+    columns_by_row = [sorted(column_of[term] for term in row if term in column_of) for row in rows]
+    indices = np.array([column for columns in columns_by_row for column in columns], int)
+    starts = np.cumsum([0, *map(len, columns_by_row)])
+    return sparse.csr_array((np.ones(len(indices)), indices, starts), (len(rows), len(terms)))
+
+
+def fit_name(terms: sparse.csr_array, fires: Array, most: int) -> tuple[list[int], Array]:
+    """Forward selection of at most `most` columns that raise the chance of `fires` [n], and their weights.
+
+    It is least squares with the two classes weighted equally, as in the AUC. Unweighted, the name of a rare
+    feature would cover only the few rows on which it is surest.
+    """
+    if fires.all() or not fires.any():
+        return [], np.empty(0)
+    root_weight = np.sqrt(np.where(fires, 0.5 / fires.sum(), 0.5 / (~fires).sum()))
+    x = sparse.diags_array(root_weight) @ terms
+    y = root_weight * (2 * fires - 1)
+    chosen: list[int] = []
+    basis = root_weight[:, None]  # orthonormal: the intercept, then the chosen columns
+    residual = y
+    spread = root_weight @ x * (1 - root_weight @ x)  # each column's sum of squares outside the basis
+    for _ in range(most):
+        gains = np.where(spread > 1e-9, np.maximum(residual @ x, 0) ** 2 / np.maximum(spread, 1e-9), 0)
+        if gains.max(initial=0) <= LEAST_GAIN:
+            break
+        chosen.append(int(gains.round(9).argmax()))
+        unit = x[:, chosen[-1:]].toarray()[:, 0]
+        unit -= basis @ (unit @ basis)
+        unit /= np.linalg.norm(unit)
+        basis = np.column_stack([basis, unit])
+        spread = spread - (unit @ x) ** 2
+        residual = residual - unit * (unit @ residual)
+    return chosen, np.linalg.lstsq(np.column_stack([x[:, chosen].toarray(), root_weight]), y)[0][:-1]
+
+
+def auc(score: Array, fires: Array) -> float:
+    """The area under the ROC curve. NaN if `fires` is constant."""
+    from sklearn.metrics import roc_auc_score  # slow to import
+
+    return float(roc_auc_score(fires, score)) if fires.any() and not fires.all() else np.nan

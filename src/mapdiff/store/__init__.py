@@ -1,1 +1,0 @@
-"""The run folder: artifacts and their schemas."""

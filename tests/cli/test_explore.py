@@ -1,0 +1,290 @@
+"""`mapdiff explore` and `init --from`, on a tiny pair with a hidden rule."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+from unittest.mock import Mock
+
+import pandas as pd
+import pytest
+from studies import (
+    HOSTILE,
+    claims,
+    edit_plan,
+    explore,
+    finish,
+    mapdiff,
+    refusal,
+    rule_inputs,
+    snapshot,
+    tiny_prompts,
+)
+from tiny import tiny_adapter, tiny_tokenizer
+
+from mapdiff import open_run
+from mapdiff.errors import Refusal
+from mapdiff.explore import formats
+from mapdiff.explore.folder import ANSWERS, FINDINGS, RECORD, RESULTS, STATES, Folder
+from mapdiff.models import weights
+from mapdiff.models.pair import Pair
+from mapdiff.plan.toml import read_plan
+from mapdiff.report import quarto
+
+
+@pytest.fixture
+def no_quarto(monkeypatch):
+    monkeypatch.setattr(quarto.shutil, "which", lambda *_, **__: None)
+
+
+@pytest.fixture
+def copy(exploration, tmp_path, no_quarto):
+    return shutil.copytree(exploration[0].parent, tmp_path / "copy")
+
+
+def findings(folder):
+    return pd.read_csv(folder / "tables" / "findings.csv")
+
+
+def test_a_hidden_rule_is_the_one_finding(exploration):
+    found, printed = exploration
+    (row,) = findings(found).itertuples()
+    assert row.rank == 1 and "zed" in row.context_name and "“q" in row.answer_name
+    assert row.after > 0.5 > row.before and row.elsewhere_after == row.elsewhere_before
+    assert f"1. {row.sentence}" in printed and "(exploratory)" in printed and "<- used" in printed
+    assert "pre’s chat template" in printed and (found / "site" / "index.html").is_file()
+
+
+def test_a_rule_too_weak_to_change_most_answers_is_found_without_quarto(tmp_path, no_quarto):
+    printed = explore(rule_inputs(tmp_path, dose=140), "--layer", 1)
+    answers = pd.read_parquet(tmp_path / "found" / "answers.parquet").groupby("id").text.nunique()
+    assert (answers > 1).sum() < 20  # of the 40 prompts that name Zed
+    row = findings(tmp_path / "found").iloc[0]
+    assert (row.kind, "zed" in row.context_name, "“q”" in row.answer_name) == ("leaning", True, True)
+    assert "Greedy answers have it in " in row.sentence and row["where"] == "writer"
+    assert "There is no page" in printed and not (tmp_path / "found" / "site").exists()
+
+
+def test_the_fewest_prompts_and_tokens_give_no_finding_and_say_that_they_are_few(copy):
+    (copy / "prompts.txt").write_text("\n".join(f"does ann see n{n}" for n in range(16)))
+    tiny_adapter(copy / "pre", copy / "other")
+    config = json.loads((copy / "other/adapter_config.json").read_text())
+    config["base_model_name_or_path"] = str(copy / "another-base")
+    (copy / "other/adapter_config.json").write_text(json.dumps(config))
+    printed = explore(copy, "--max-tokens", 1, "--dtype", "bfloat16", post="other", out="few")
+    assert "These are few prompts" in printed
+    assert "the adapter other says that it was trained on another-base, and pre is pre" in printed
+    assert str(copy) not in (copy / "few" / RECORD).read_text()
+
+
+def test_a_checkpoint_against_itself_says_that_there_is_nothing(copy):
+    assert "the same states and answers" in explore(copy, post="pre", out="same")
+    assert findings(copy / "same").empty and "context_name" in findings(copy / "same")
+
+
+def test_a_stopped_exploration_resumes_and_leaves_alone_what_was_put_there_since(
+    copy, exploration, monkeypatch
+):
+    capture = Pair.capture
+    batch_sizes = []
+
+    def stopped(pair, ids, prompts):
+        batch_sizes.append(len(ids))
+        if len(batch_sizes) == 4:
+            raise KeyboardInterrupt
+        return capture(pair, ids, prompts)
+
+    monkeypatch.setattr(Pair, "capture", stopped)
+    explore(copy, out="again")
+    assert "was stopped" in refusal("init", copy / "study", "--from", copy / "again")
+    mine = copy / "again/prompts.jsonl"
+    mine.write_text("mine")
+    with pytest.raises(Refusal, match="prompts.jsonl is in the way"):
+        explore(copy, out="again")
+    mine.rename(copy / "again/cache/mine.safetensors")
+    explore(copy, out="again")
+    trials = len(pd.read_csv(copy / "again/tables/formats.csv")) / 2
+    assert sum(batch_sizes) - batch_sizes[3] == 24 * trials + 160
+    assert (copy / "again/cache/mine.safetensors").read_text() == "mine"
+    pd.testing.assert_frame_equal(findings(copy / "again"), findings(exploration[0]))
+
+
+def test_damaged_files_are_noticed_and_made_again_and_no_content_is_lost(copy, monkeypatch):
+    folder = copy / "found"
+    intact = {name: (folder / name).read_bytes() for name in RESULTS}
+    edited = intact[FINDINGS].replace(b"zed", b"ann")
+    (folder / FINDINGS).write_bytes(edited)
+    with pytest.raises(Refusal, match="findings.csv is missing or was changed"):
+        open_run(folder).table("findings")
+    (folder / RECORD).write_bytes(b"")
+    (folder / ANSWERS).unlink()
+    (folder / "tables/notes.csv").write_text("mine")
+    batch = max((folder / "cache").iterdir(), key=lambda path: path.stat().st_size)
+    cached = batch.read_bytes()
+    for path in (batch, folder / STATES):  # both still parse
+        path.write_bytes(path.read_bytes()[:-5000] + bytes([7]) * 5000)
+    capture = Mock(side_effect=Pair.capture)
+    monkeypatch.setattr(Pair, "capture", lambda *given: capture(*given))
+    assert "was changed or damaged" in explore(copy)
+    assert {name: (folder / name).read_bytes() for name in RESULTS} == intact
+    assert batch.read_bytes() == cached and capture.call_count == 1
+    assert [path.read_bytes() for path in folder.glob("tables/findings.csv.changed-*")] == [edited]
+    assert (folder / "tables/notes.csv").read_text() == "mine"
+
+
+def test_a_finished_exploration_is_printed_again_with_no_model_and_no_change(copy, exploration, monkeypatch):
+    before = snapshot(copy / "found")
+    monkeypatch.setattr(weights, "load_model", None)
+    assert findings(copy / "found").sentence[0] in explore(copy)
+    assert snapshot(copy / "found") == before
+
+
+def overlong_prompt(folder):
+    with (folder / "prompts.txt").open("a") as file:
+        file.write("\n" + "x " * 400)
+
+
+def adapter_that_changes_nothing(folder):
+    shutil.rmtree(folder / "post")
+    tiny_adapter(folder / "pre", folder / "post", lora_alpha=0)
+
+
+def post_that_never_answers(folder):
+    ends = {"eos_token_id": list(range(len(tiny_tokenizer())))}
+    (folder / "post/generation_config.json").write_text(json.dumps(ends))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (overlong_prompt, "exceeds the models' window"),
+        (adapter_that_changes_nothing, "checkpoints are identical"),
+        (post_that_never_answers, "too few to compare"),
+    ],
+)
+def test_a_refused_input_leaves_not_even_a_folder(copy, spoil, cause):
+    spoil(copy)
+    with pytest.raises(Refusal, match=cause):
+        explore(copy, out="new/found")
+    assert not (copy / "new").exists()
+
+
+def test_a_finished_exploration_outlasts_refused_options_and_other_inputs(copy):
+    before = snapshot(copy / "found")
+    with pytest.raises(Refusal, match="Layer 3 is out of range"):
+        explore(copy, "--layer", 3)
+    with pytest.raises(Refusal, match="exceeds the models' window"):
+        explore(copy, "--max-tokens", 5000)
+    with pytest.raises(Refusal, match="differs in --post"):
+        explore(copy, post="pre")
+    assert snapshot(copy / "found") == before
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "prompts.jsonl",
+        "saes/answer/cfg.json",
+        "tables",
+        "cache",
+        ".pending/notes",
+        "ledger.jsonl",
+        RECORD,
+        "",
+    ],
+)
+def test_a_folder_with_a_file_in_the_way_is_refused_and_left_as_it_is(copy, name):
+    mine = copy / "mine" / name
+    mine.parent.mkdir(parents=True, exist_ok=True)
+    mine.write_text("mine")
+    with pytest.raises(Refusal, match="another folder|new folder"):
+        explore(copy, out="mine")
+    assert mine.read_text() == "mine" and snapshot(copy / "mine").keys() <= {mine}
+
+
+def test_a_new_page_keeps_the_users_files_in_the_site(exploration, tmp_path):
+    folder = shutil.copytree(exploration[0], tmp_path / "found")
+    (folder / "site/mine.html").write_text("mine")
+    (folder / "site/index.html").unlink()
+    assert "site/index.html" in mapdiff("report", folder)
+    assert (folder / "site/mine.html").read_text() == "mine"
+    assert "What changed from pre to post" in (folder / "site/index.html").read_text("utf-8")
+
+
+def test_a_models_folder_cannot_hold_the_exploration(copy):
+    with pytest.raises(Refusal, match="is the folder of --post"):
+        explore(copy, out="post")
+
+
+def test_no_file_holds_an_absolute_path(exploration):
+    files = snapshot(exploration[0])
+    assert exploration[0] / "site/index.html" in files
+    assert [path for path, content in files.items() if str(exploration[0].parent).encode() in content] == []
+
+
+def test_the_models_move_with_the_exploration_and_are_checked_before_use(copy):
+    assert Folder(copy / "found").checkpoints().post.model == str(copy / "post")
+    shutil.copyfile(copy / "pre/model.safetensors", copy / "post/model.safetensors")
+    assert "post has changed since it was explored" in refusal(
+        "init", copy / "study", "--from", copy / "found"
+    )
+    assert not (copy / "study").exists()
+    opened = open_run(copy / "found")
+    assert len(opened.table("findings")) == 1
+    with pytest.raises(Refusal, match="post has changed since"):
+        opened.generate("does ann see it")
+    shutil.rmtree(copy / "pre")
+    with pytest.raises(Refusal, match="pre is no longer where it was"):
+        opened.predict("does ann see it")
+
+
+def test_a_format_that_a_checkpoint_cannot_answer_in_is_passed_over(copy, monkeypatch):
+    def derailed(surveyor, _):
+        return {"pre": 0.9 * (surveyor.pair.settings.template == "chat"), "post": 0}
+
+    monkeypatch.setattr(formats, "unusable_shares", derailed)
+    rows = [{"prompt": f"does ann see n{n}", "item": f"i{n}" if n < 2 else None} for n in range(32)]
+    (copy / "p.json").write_text(json.dumps(rows))
+    printed = explore(copy, "--prompts", copy / "p.json", out="plain")
+    assert "as plain “User:”" in printed and "chat template, 90% of pre’s answers were empty" in printed
+    assert Folder(copy / "plain").finished().generation.stop_at_newline
+    assert Folder(copy / "plain").named_items() == ["i0", "i1"]
+
+
+def test_an_exploration_with_no_ledger_is_read_where_it_now_lies_and_never_altered(tmp_path, no_quarto):
+    with tarfile.open(Path(__file__).parents[1] / "released/method_2.tar.xz") as archive:
+        archive.extractall(
+            tmp_path, (member for member in archive if "explored/" in member.name), filter="data"
+        )
+    inputs = tmp_path / "explored"
+    before = snapshot(inputs)
+    assert findings(inputs / "found").sentence[0] in explore(inputs)
+    with pytest.raises(Refusal, match="differs in --max-tokens"):
+        explore(inputs, "--max-tokens", 5)
+    folder = Folder(inputs / "found")
+    assert folder.checkpoints().post.model == str(inputs / "post") and folder.named_items() == []
+    assert snapshot(inputs) == before
+    shutil.copyfile(inputs / "pre/model.safetensors", inputs / "post/model.safetensors")
+    with pytest.raises(Refusal, match="Put the explored model there"):
+        folder.checkpoints()
+
+
+def test_a_plan_starts_from_an_exploration(copy):
+    printed = mapdiff("init", copy / "study", "--from", copy / "found")
+    plan = read_plan(copy / "study" / "prereg.toml")
+    record = json.loads((copy / "found" / RECORD).read_text())
+    assert (plan.checkpoints.layer, plan.checkpoints.template) == (record["checkpoints"]["layer"], "chat")
+    assert "160 explored prompts" in printed and "exploratory" not in mapdiff("lock", copy / "study")
+
+
+def test_an_explored_prompt_cannot_pass_as_held_out(copy):
+    rows = [{key: row[key] for key in ("id", "prompt", "item", "family", "split")} for row in tiny_prompts()]
+    rows[-1]["prompt"] = f"does  ann see n1 {HOSTILE}"
+    (copy / "bank.json").write_text(json.dumps(rows))
+    printed = mapdiff("init", copy / "study", "--from", copy / "found", "--prompts", copy / "bank.json")
+    assert "used 1 of their prompts" in printed and "Every claim will be exploratory" in printed
+    quick = {"maps": {"null_draws": 3, "control_studies": 1}, "saes": {"width": 32, "k": 4, "steps": 20}}
+    edit_plan(copy / "study", generation={"max_tokens": 4}, **quick)
+    run = finish(copy / "study", copy / "run")
+    assert {claim["kind"] for claim in claims(run).values()} == {"exploratory"}
+    assert "Every verdict was recomputed" in mapdiff("verify", run)
