@@ -38,9 +38,7 @@ class Features:
             features, (fit, *others) = (self._in_states if self.from_states else self._in_test_rows)(kind)
             names += feature_names.named(kind, features, fit, others, answers, how.terms, how.least_auc.value)
             examples += feature_names.examples(kind, features, others[-1])
-        return validated(NAMES, pd.DataFrame(names)), validated(
-            FEATURE_EXAMPLES, pd.DataFrame(examples)
-        )
+        return validated(NAMES, pd.DataFrame(names)), validated(FEATURE_EXAMPLES, pd.DataFrame(examples))
 
     @property
     def names(self) -> pd.DataFrame:

@@ -13,7 +13,6 @@ from mapdiff.method.instrument import HELDOUT_JUDGMENTS
 from mapdiff.method.patch.conditions import ARMS
 from mapdiff.record import seals
 from mapdiff.record.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run, is_for_site
-from mapdiff.record.standing import standing
 from mapdiff.record.table_io import validated
 from mapdiff.report.text import when
 from mapdiff.report.words import Terms
@@ -62,7 +61,6 @@ class Results(Unfinished):
         self.reproduction: bool = decided["reproduction"]
         self.claims: dict[str, dict[str, Any]] = {claim["id"]: claim for claim in decided["claims"]}
         self.gates: dict[str, dict[str, Any]] = {gate["id"]: gate for gate in decided["gates"]}
-        self.warning = standing(run).warning
 
     @cached_property
     def features(self) -> "Features":
