@@ -108,7 +108,7 @@ def like(folder: Path, other: Path, post: str) -> list[str]:
         return _relative(target, folder) if target.exists() else path  # a hub name stays
 
     # The title, the caveats and any stored captures were of the other finetune.
-    left_out = {"title", "caveats", "demonstration", "planted", "stored"}
+    left_out = {"title", "caveats", "demonstration", "planted", "what_was_planted", "stored"}
     plan = with_paths(design.model_dump(exclude=left_out), moved)
     plan["checkpoints"]["post"] = _moved(named_source(post), folder)
     scorer = design.instrument

@@ -96,6 +96,7 @@ FROM_DISCOVERY = tuple(claim for claim in EVERY_CLAIM if claim != "behavior_chan
 # The claims that each part of a plan can touch. A part that is not listed touches all of them.
 TOUCHES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("comments", "title", "caveats", "review", "timestamp", "names", "smoke"), ()),
+    "what_was_planted": (),
     **dict.fromkeys(("maps", "saes", "swap", "relationships", "account"), FROM_DISCOVERY),
     **dict.fromkeys(
         ("gates.variance_explained", "gates.variance_gap", "gates.changed_direction"), FROM_DISCOVERY

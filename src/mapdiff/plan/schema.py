@@ -155,6 +155,8 @@ class Plan(Section):
     """Whether the study only shows the pipeline at work."""
     planted: bool = False
     """Whether post is a planted control. The report then never calls it a finetune."""
+    what_was_planted: str | None = unset()
+    """The known truth of a planted study, in plain words. The report sets it beside what was found."""
     seed: int = Field(0, ge=0)
     """The seed of every random choice."""
     behavior: Behavior | None = unset()
