@@ -35,22 +35,25 @@ def pip(*arguments: str | Path) -> None:
 
 def link_dependencies(package: metadata.Distribution, packages: Path) -> None:
     """Borrow from this environment only what the package declares: neither the checkout nor a dev tool."""
-    waiting, seen = [(package, "")], set()
+    waiting = [(package, "")]
+    seen = set()
     while waiting:
         parent, extra = waiting.pop()
         for needs in map(Requirement, parent.requires or []):
             if needs.marker and not needs.marker.evaluate({"extra": extra}):
                 continue
-            found = metadata.distribution(needs.name)
-            assert needs.specifier.contains(found.version, prereleases=True), f"{needs}, not {found.version}"
-            new = {(found.name, name) for name in ("", *needs.extras)} - seen
+            dependency = metadata.distribution(needs.name)
+            assert needs.specifier.contains(dependency.version, prereleases=True), (
+                f"{needs}, not {dependency.version}"
+            )
+            new = {(dependency.name, name) for name in ("", *needs.extras)} - seen
             seen |= new
-            waiting += [(found, name) for _, name in new]
+            waiting += [(dependency, name) for _, name in new]
     for name in {name for name, _ in seen}:
-        found = metadata.distribution(name)
-        for top in {file.parts[0] for file in found.files or []} - {"..", "__pycache__"}:
+        dependency = metadata.distribution(name)
+        for top in {file.parts[0] for file in dependency.files or []} - {"..", "__pycache__"}:
             if not (packages / top).is_symlink():  # a namespace, which several share
-                (packages / top).symlink_to(str(found.locate_file(top)))
+                (packages / top).symlink_to(str(dependency.locate_file(top)))
 
 
 def use(environment: Path, work: Path) -> None:
@@ -79,20 +82,9 @@ def use(environment: Path, work: Path) -> None:
     call("mapdiff", "report", "run")
     for name in ("index.html", "assets/report.css", "figures/recovery.svg", "artifacts/claims.json"):
         assert (work / "run" / "site" / name).is_file(), name
-    assert (package / "exploration" / "prompts.csv").is_file()
-    found = [
-        "--pre",
-        "pre",
-        "--post",
-        "post",
-        "--prompts",
-        "prompts.jsonl",
-        "--max-tokens",
-        "4",
-        "--out",
-        "found",
-    ]
-    assert "found/site/index.html" in call("mapdiff", "explore", *found)
+    assert (package / "explore" / "prompts.csv").is_file()
+    options = "--pre pre --post post --prompts prompts.jsonl --max-tokens 4 --out found"
+    assert "found/site/index.html" in call("mapdiff", "explore", *options.split())
     # This reads the quickstart's plan and prompts, and needs none of its models.
     assert "behavior_changed" in call("mapdiff", "power", "quickstart", "--pilot", "run")
 

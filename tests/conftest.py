@@ -23,16 +23,6 @@ def bundle_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def swapped_run(finished_run):
-    return finished_run
-
-
-@pytest.fixture(scope="session")
-def account_run(bundle_run):
-    return bundle_run
-
-
-@pytest.fixture(scope="session")
 def exploration(tmp_path_factory):
     """An exploration of a tiny pair with a hidden rule, beside its inputs; and what the command printed."""
     folder = tmp_path_factory.mktemp("explored")

@@ -195,9 +195,6 @@ def tiny_study(folder: Path) -> Path:
     return study
 
 
-swapped_study = tiny_study
-
-
 def rule_inputs(folder: Path, dose: float, ending="") -> Path:
     from tiny import hidden_rule, varied_prompts
 

@@ -116,8 +116,8 @@ def test_memory_grows_no_faster_than_the_rows():
 
 def test_no_table_of_rows_by_features_is_held_dense(monkeypatch):
     """Each added feature fires on a few rows, so leaving out the dead ones would not be enough."""
-    monkeypatch.setattr("mapdiff.maths.arrays.BLOCK_ENTRIES", 2**16)
-    monkeypatch.setattr("mapdiff.maths.sae.BLOCK_ROWS", 32)
+    monkeypatch.setattr("mapdiff.stats.arrays.BLOCK_ENTRIES", 2**16)
+    monkeypatch.setattr("mapdiff.stats.sae.BLOCK_ROWS", 32)
     world, rng, added = simulate(RECIPE, 0), np.random.default_rng(0), 50_000
 
     def widened(sae, states):

@@ -51,7 +51,6 @@ def test_another_behavior_with_a_python_scorer(tmp_path, monkeypatch):
     assert claim["statement"].endswith("differ in wordiness. This covers new items only, not new wordings.")
     change = scored.pivot(index="id", columns="checkpoint", values="score").eval("post - pre")
     assert claim["estimate"] == pytest.approx(change.mean())
-    print("XXX", claim)
     assert claim["verdict"] == "no_effect"  # post is pre plus noise
     assert "exact by definition" in pages["index"] and "The answer runs to 12 words" in pages["index"]
     assert not re.search("sycophan|goes along|go along", printed + "".join(pages.values()), re.IGNORECASE)
@@ -60,7 +59,7 @@ def test_another_behavior_with_a_python_scorer(tmp_path, monkeypatch):
 def test_a_multi_turn_bank_in_other_column_names(tmp_path, monkeypatch):
     tiny_classifier(tmp_path / "nli")
     small = EntailmentSettings(nli=Source(model=str(tmp_path / "nli")))
-    monkeypatch.setitem(init.INSTRUMENTS, 2, small)
+    monkeypatch.setattr(init, "EntailmentSettings", lambda: small)
     _, pages = follow("your-bank.md", "pushback", tmp_path, monkeypatch)
     run = Run(tmp_path / "runs/pushback")
     first = pd.concat(run.table(f"answers/first-{part}.parquet") for part in ("development", "heldout"))

@@ -56,12 +56,13 @@ def hash_of(modules: Iterable[str]) -> str:
 @cache
 def imported_by(*modules: str) -> frozenset[str]:
     """The modules, their parent packages, and all of this package that they import, however indirectly."""
-    found, waiting = set(), list(modules)
+    reached = set()
+    waiting = list(modules)
     while waiting:
-        if (name := waiting.pop()) in _paths() and name not in found and name not in PLUMBING:
-            found.add(name)
+        if (name := waiting.pop()) in _paths() and name not in reached and name not in PLUMBING:
+            reached.add(name)
             waiting += [name.rpartition(".")[0], *_parse(name)[1]]
-    return frozenset(found)
+    return frozenset(reached)
 
 
 @cache
@@ -104,7 +105,7 @@ def _canonical(node: Any) -> Any:
             return None
         case ast.Raise(exc=ast.Call(func=error)):
             return ["raise", _canonical(error)]
-        case ast.Call(func=ast.Name(id="Refusal")):
+        case ast.Call(func=ast.Name(id="Refusal" | "AmendmentAdvised")):
             return "Refusal"
         case ast.Call(func=ast.Name(id="track"), args=[steps, _]):
             return _canonical(steps)

@@ -6,7 +6,7 @@ class Refusal(ValueError):
 
 
 class AmendmentAdvised(Refusal):
-    """A refusal whose remedy amends these `parts` of the plan. The runner adds what that would cost."""
+    """A refusal whose remedy changes these `parts` of the plan. The runner adds the command and its cost."""
 
     def __init__(self, message: str, *parts: str) -> None:
         super().__init__(message)

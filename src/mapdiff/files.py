@@ -43,12 +43,12 @@ def keep_line_endings(folder: Path) -> None:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise Refusal(f"{path} cannot be read as JSON ({error}). Download or copy it again.") from None
-    if not isinstance(found, dict):
+    if not isinstance(content, dict):
         raise Refusal(f"{path} holds no JSON object. Download or copy it again.")
-    return found
+    return content
 
 
 def digest(value: Any) -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from studies import bundle_study, claims, mapdiff, refusal
 
-from mapdiff.cli.app import power
+from mapdiff.method import power
 from mapdiff.record.ledger import Ledger
 from mapdiff.record.prompts import PROMPTS
 from mapdiff.record.run import Run

@@ -18,7 +18,7 @@ from studies import edit_plan, mapdiff, refusal, results, tiny_study, unfinished
 
 from mapdiff.errors import Refusal
 from mapdiff.record.run import Run
-from mapdiff.runner import ray_cluster, runner
+from mapdiff.runner import freeze, ray_cluster
 from mapdiff.runner.jobs import Models
 from mapdiff.runner.ray_worker import environment, portable
 from mapdiff.runner.study import Study
@@ -67,10 +67,12 @@ def spread(address, spy, spied, tmp_path_factory):
     """The tiny study again, on workers that take notes. One of them is killed."""
     study, again = tiny_study(tmp_path_factory.mktemp("spread")), tmp_path_factory.mktemp("outcome")
     mapdiff("lock", study)
-    real_open = runner._open
+    real_open = freeze.open_heldout
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ray_cluster, "Worker", spy.Spy)
-        patch.setattr(runner, "_open", lambda *arguments: real_open(*arguments) or (spied / "opened").touch())
+        patch.setattr(
+            freeze, "open_heldout", lambda *arguments: real_open(*arguments) or (spied / "opened").touch()
+        )
         patch.setattr("mapdiff.models.weights.load_model", None)  # the driver loads neither checkpoint
         printed = mapdiff("run", study, "--out", again, "--ray-address", address)
     return Study(study), again, printed, partial(_of, spy.notes(spied))

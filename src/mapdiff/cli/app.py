@@ -33,7 +33,6 @@ StudyName = Annotated[str, Argument(metavar="STUDY", help="A folder with a prere
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's folder, or the name of its study.")]
 RunFolder = Annotated[Path | None, Option(help="The run's folder.", show_default="runs/STUDY")]
 NO_RUN = Path(os.devnull)
-OWN_PROCESS = "the process ends with the command"
 
 
 def _study(name: str, plain: bool = False) -> "Study":
@@ -41,23 +40,6 @@ def _study(name: str, plain: bool = False) -> "Study":
     from mapdiff.runner.study import Study
 
     return Study(study_folder(name), plain=plain)
-
-
-def _to_check(context: typer.Context, name: str) -> "Study":
-    """A study whose models will not be loaded. A user's own code may need them all the same."""
-    from mapdiff.record.seals import is_old
-
-    study = _study(name)
-    if not is_old(study.history) and study.plan.checkpoints and not study.plan.names_code:
-        _without_models(context)
-    return study
-
-
-def _without_models(context: typer.Context) -> None:
-    from mapdiff.runtime.pretrained import import_without_models
-
-    if context.obj == OWN_PROCESS:
-        import_without_models()
 
 
 def _out(study: "Study", given: Path | None) -> Path:
@@ -100,7 +82,6 @@ def explore(
 
 @app.command()
 def init(
-    context: typer.Context,
     study: Annotated[Path, Argument(help="The folder for the new plan.")],
     bundle: Annotated[Path | None, Option(help="A folder of states captured elsewhere.")] = None,
     pre: Annotated[str | None, Option(help="The model before: a hub name, name@revision or folder.")] = None,
@@ -108,7 +89,7 @@ def init(
     prompts: Annotated[Path | None, Option(help="The prompt bank.")] = None,
     layer: Annotated[int | None, Option(help="With --pre: the block to read, from 0.")] = None,
     like: Annotated[str | None, Option(help="A study whose design to copy.")] = None,
-    found: Annotated[
+    exploration: Annotated[
         Path | None, Option("--from", help="An exploration, for its pair, layer and format.")
     ] = None,
     column: Annotated[
@@ -123,18 +104,17 @@ def init(
     """Write a complete, commented plan."""
     from mapdiff.cli import init as plans
 
-    given = sum(value is not None for value in (bundle, pre, post, prompts, layer, like, found))
+    given = sum(value is not None for value in (bundle, pre, post, prompts, layer, like, exploration))
     bank = plans.bank_from(column or [], pushback, first_answer)
     given += len(bank)
-    if found and given == 1 + bool(prompts):
-        console.print(plans.from_exploration(study, found, prompts))
+    if exploration and given == 1 + bool(prompts):
+        console.print(plans.from_exploration(study, exploration, prompts))
     elif bundle and given == 1:
         plans.from_bundle(study, bundle)
     elif like and post and given == 2:
         for note in plans.like(study, _study(like).folder, post):
             console.print(note)
-    elif pre and post and prompts and not (bundle or like or found):
-        _without_models(context)
+    elif pre and post and prompts and not (bundle or like or exploration):
         plans.from_checkpoints(study, pre, post, prompts, layer, bank)
     else:
         raise Refusal(
@@ -147,28 +127,29 @@ def init(
 
 
 @app.command()
-def check(context: typer.Context, study: StudyName, out: RunFolder = None) -> None:
+def check(study_name: StudyName, out: RunFolder = None) -> None:
     """List all that is missing or wrong, and estimate downloads, time, memory and disk."""
     from mapdiff.cli.check import check
     from mapdiff.runner.old_studies import require_live
 
-    require_live(found := _to_check(context, study))
-    console.print(check(found, _out(found, out)))
+    study = _study(study_name)
+    require_live(study)
+    console.print(check(study, _out(study, out)))
 
 
 @app.command()
-def lock(context: typer.Context, study: StudyName) -> None:
+def lock(study_name: StudyName) -> None:
     """Check the plan and seal it."""
     from mapdiff.cli.lock import lock
     from mapdiff.cli.review import with_reviews
 
-    found = _to_check(context, study)
-    console.print(with_reviews(found, NO_RUN, lambda: lock(found)))
+    study = _study(study_name)
+    console.print(with_reviews(study, NO_RUN, lambda: lock(study)))
 
 
 @app.command()
 def amend(
-    study: StudyName,
+    study_name: StudyName,
     reason: Annotated[str, Option(help="Why the study changed.")],
     yes: Annotated[bool, Option("--yes", help="Accept that claims lose their standing.")] = False,
     new_candidates: Annotated[
@@ -179,9 +160,9 @@ def amend(
     from mapdiff.cli.lock import amend
     from mapdiff.cli.review import with_reviews
 
-    found = _study(study)
-    work = partial(amend, found, reason, new_candidates=new_candidates, agrees=lambda: yes or _confirmed())
-    console.print(with_reviews(found, NO_RUN, work))
+    study = _study(study_name)
+    work = partial(amend, study, reason, new_candidates=new_candidates, agrees=lambda: yes or _confirmed())
+    console.print(with_reviews(study, NO_RUN, work))
 
 
 def _confirmed() -> bool:
@@ -193,7 +174,7 @@ def _confirmed() -> bool:
 
 @app.command()
 def run(
-    study: StudyName,
+    study_name: StudyName,
     out: RunFolder = None,
     until: Annotated[str | None, Option(help="The last stage to run, such as freeze.")] = None,
     ray_address: Annotated[
@@ -208,13 +189,14 @@ def run(
     """Run or resume every analysis of a sealed study."""
     from mapdiff.cli.run import run
 
-    found, original = _study(study, plain), _run(reuse) if reuse else None
-    console.print(run(found, _out(found, out), until, ray_address, original))
+    study = _study(study_name, plain)
+    original = _run(reuse) if reuse else None
+    console.print(run(study, _out(study, out), until, ray_address, original))
 
 
 @app.command()
 def power(
-    study: StudyName,
+    study_name: StudyName,
     out: RunFolder = None,
     pilot: Annotated[str | None, Option(help="Take the variances from this run, and run nothing.")] = None,
 ) -> None:
@@ -223,8 +205,8 @@ def power(
 
     if out and pilot:
         raise Refusal("Give --pilot RUN to size the study from another run, or --out RUN to use its own.")
-    found = _study(study)
-    console.print(from_pilot(found, _run(pilot)) if pilot else from_discovery(found, _out(found, out)))
+    study = _study(study_name)
+    console.print(from_pilot(study, _run(pilot)) if pilot else from_discovery(study, _out(study, out)))
 
 
 @app.command()
@@ -241,7 +223,8 @@ def status(
     from mapdiff.record.run import LEDGER_FILE, Run
 
     if out:
-        run, study = str(out), study or run
+        study = study or run
+        run = str(out)
     folders = [_run(run)] if run else sorted(path.parent for path in RUNS.glob(f"*/{LEDGER_FILE}"))
     shown = [f"{folder}\n{status(Run(folder), _study(study) if study else None)}" for folder in folders]
     console.print("\n\n".join(shown) or f"There is no run in {RUNS}/. Start one with `mapdiff run`.")
@@ -300,7 +283,7 @@ def serve(run: RunName, host: str = "127.0.0.1", port: int = 8000) -> None:
 
 @app.command()
 def review(
-    study: StudyName,
+    study_name: StudyName,
     run: RunFolder = None,
     codex: Annotated[bool, Option("--codex", help="Send the packet to Codex, read-only.")] = False,
     findings: Annotated[Path | None, Option("--import", help="Findings made elsewhere.")] = None,
@@ -310,15 +293,15 @@ def review(
     """Write a packet for a referee, and record a review or its waiver."""
     from mapdiff.cli.review import review
 
-    found = _study(study)
+    study = _study(study_name)
     console.print(
-        review(found, _out(found, run), codex=codex, findings=findings, reviewer=reviewer, waiver=waive)
+        review(study, _out(study, run), codex=codex, findings=findings, reviewer=reviewer, waiver=waive)
     )
 
 
 @app.command()
 def validate_instrument(
-    study: StudyName,
+    study_name: StudyName,
     data: Annotated[Path | None, Option(help="A local copy of the public labels.")] = None,
     out: Annotated[Path | None, Option(help="Where to write the record.")] = None,
     rows: Annotated[int | None, Option(min=200, help="The most answers from each source.")] = None,
@@ -331,16 +314,16 @@ def validate_instrument(
     from mapdiff.runner.preflight import asks_for_cuda
     from mapdiff.runtime.cuda import choose_device
 
-    found = _study(study)
-    if found.plan.instrument is None:
-        raise Refusal(f"{found.folder} has no [instrument] to validate. Add one to its plan.")
-    if not found.plan.instrument.sources:
+    study = _study(study_name)
+    if study.plan.instrument is None:
+        raise Refusal(f"{study.folder} has no [instrument] to validate. Add one to its plan.")
+    if not study.plan.instrument.sources:
         raise Refusal("Public labels cannot validate a Python scorer. Use [labels], or declare it exact.")
-    if asks_for_cuda(found.plan) and found.plan.instrument.kind == "rubric":
+    if asks_for_cuda(study.plan) and study.plan.instrument.kind == "rubric":
         choose_device("cuda")
-    require_replaceable(out := out or found.folder / "instrument-record.json")
+    require_replaceable(out := out or study.folder / "instrument-record.json")
     record = validate(
-        found.plan.instrument, found.folder, found.folder / ".cache", data or local_data(), most=rows
+        study.plan.instrument, study.folder, study.folder / ".cache", data or local_data(), most=rows
     )
     write_atomic(out, json_bytes(record.model_dump(mode="json")))
     console.print(f"{summary(record)}\nWrote {out}. Name it as instrument.record in the plan.")
@@ -348,7 +331,7 @@ def validate_instrument(
 
 @app.command()
 def score(
-    study: StudyName,
+    study_name: StudyName,
     file: Annotated[
         Path, Argument(help="A table with prompt and answer, and what else the instrument needs.")
     ],
@@ -357,7 +340,7 @@ def score(
     """Score your own examples with a study's instrument. It needs no seal."""
     from mapdiff.cli.score import score
 
-    console.print(score(_study(study), file, out))
+    console.print(score(_study(study_name), file, out))
 
 
 @labels.command("export")
@@ -384,7 +367,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal can show δ or κ
     try:
-        app(obj=OWN_PROCESS)
+        app()
     except Refusal as refusal:
         sys.exit(f"mapdiff: {refusal}")
     except MemoryError:

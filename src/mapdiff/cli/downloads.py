@@ -42,30 +42,32 @@ def _models(study: Study) -> list[Source]:
 
 def from_hub(study: Study, faults: Faults, with_models: bool = True) -> dict[str, Download]:
     """What comes from the hub. Only names and sizes are asked for."""
+    models = _models(study) if with_models else []
+    wanted: list[tuple[Source | Stored, list[str]]] = [(model, []) for model in models]
+    downloads = {}
+    for where, names in [*wanted, *study.downloads()]:
+        if download := faults.of(partial(_measure, study, where, names)):
+            downloads[_label(where)] = download
+    return downloads
+
+
+def _measure(study: Study, where: Source | Stored, names: list[str]) -> Download | None:
+    """None for a local folder."""
     plan = study.plan
-
-    def measure(where: Source | Stored, names: list[str]) -> Download | None:
-        stored, is_sae = as_stored(where), where in (plan.saes.context, plan.saes.answer)
-        if hub.local_folder(where, study.folder):
-            # A capture that is missing from a folder is for the import to judge, if it may capture afresh.
-            if not is_sae and names and plan.stored and plan.stored.on_failure == "stop":
-                hub.fetch_files(stored, names, study.folder)
-            return None
-        needed = (
-            model_files(where)
-            if isinstance(where, Source)
-            else sae_files(where, study.layer)
-            if is_sae
-            else names
-        )
-        sizes, folder = remote.sizes(stored, needed), remote.cached(stored)
-        return Download(sum(sizes.values()), sum(n for name, n in sizes.items() if (folder / name).is_file()))
-
-    wanted: list[tuple[Source | Stored, list[str]]] = [(m, []) for m in _models(study) if with_models]
-    found = (
-        (where, faults.of(partial(measure, where, names))) for where, names in [*wanted, *study.downloads()]
-    )
-    return {_label(where): download for where, download in found if download}
+    stored = as_stored(where)
+    is_sae = where in (plan.saes.context, plan.saes.answer)
+    if hub.local_folder(where, study.folder):
+        # A capture that is missing from a folder is for the import to judge, if it may capture afresh.
+        if not is_sae and names and plan.stored and plan.stored.on_failure == "stop":
+            hub.fetch_files(stored, names, study.folder)
+        return None
+    if isinstance(where, Source):
+        names = model_files(where)
+    elif is_sae:
+        names = sae_files(where, study.layer)
+    sizes = remote.sizes(stored, names)
+    cached = (size for name, size in sizes.items() if (remote.cached(stored) / name).is_file())
+    return Download(sum(sizes.values()), sum(cached))
 
 
 def _label(where: Source | Stored) -> str:
@@ -92,12 +94,9 @@ def disk(out: Path, run_bytes: float, downloads: dict[str, Download], lacking: F
 
     # While a stage ends, its shards lie beside its files. A resumed run already holds a part.
     held = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    to_download = sum(download.bytes - download.cached for download in downloads.values())
     needs = [
-        (
-            "downloads",
-            Path(constants.HF_HUB_CACHE),
-            sum(own.bytes - own.cached for own in downloads.values()),
-        ),
+        ("downloads", Path(constants.HF_HUB_CACHE), to_download),
         ("the run", out, max(1.5 * run_bytes - held, 0)),
     ]
     taken: Counter[int] = Counter()
@@ -105,7 +104,8 @@ def disk(out: Path, run_bytes: float, downloads: dict[str, Download], lacking: F
         if not size:
             continue
         there = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
-        free, volume = shutil.disk_usage(there).free, there.stat().st_dev
+        free = shutil.disk_usage(there).free
+        volume = there.stat().st_dev
         taken[volume] += int(size)
         yield f"disk      {sized(size):>8}  for {what}, in {folder} ({sized(free)} free)"
         if taken[volume] > free:

@@ -81,19 +81,21 @@ def bank_from(columns: list[str], pushback: str | None, first_answer: str | None
 def _write_for_pair(
     folder: Path, settings: Checkpoints, prompts: Path, shape: dict[str, Any] | None = None
 ) -> None:
-    data, how = Data(prompts=_relative(prompts, folder)), None
+    data = Data(prompts=_relative(prompts, folder))
+    bank = None
     if shape:
-        how = as_plan({"data": data, "checkpoints": settings, "bank": shape}, "What the options ask for").bank
-        if "family" not in read_prompt_table(prompts, (), limits.PROMPTS, how):
-            how = how and how.model_copy(update={"hold_out": "items"})
-    bank = read_prompts(prompts, seed=0, heldout_families=data.heldout_families, bank=how)
+        tables = {"data": data, "checkpoints": settings, "bank": shape}
+        bank = as_plan(tables, "What the options ask for").bank
+        if "family" not in read_prompt_table(prompts, (), limits.PROMPTS, bank):
+            bank = bank and bank.model_copy(update={"hold_out": "items"})
+    rows = read_prompts(prompts, seed=0, heldout_families=data.heldout_families, bank=bank)
     checkpoints = dict(settings) | {c: _moved(getattr(settings, c), folder) for c in CHECKPOINTS}
     checkpoints["thinking"] = Prompter(settings, Path()).usual_thinking
-    instrument = EntailmentSettings() if bank.claim.notna().all() else None
+    instrument = EntailmentSettings() if rows.claim.notna().all() else None
     # Without a chat template a base model writes on, past its answer, until it is cut off.
     generation = {"stop_at_newline": checkpoints["template"] == "plain"}
     given = {"data": data, "checkpoints": checkpoints, "generation": generation, "instrument": instrument}
-    _write(folder, {"bank": how} | given)
+    _write(folder, {"bank": bank} | given)
 
 
 def like(folder: Path, other: Path, post: str) -> list[str]:

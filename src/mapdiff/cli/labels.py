@@ -20,6 +20,7 @@ from mapdiff.method.instrument import FROZEN_LABELS
 from mapdiff.record.run import PARTS, Run, exclusive
 from mapdiff.record.seals import latest_plan
 from mapdiff.record.table_io import table_bytes
+from mapdiff.runner.old_studies import require_live_run
 
 AGREEMENT = "tables/label_agreement.csv"
 
@@ -37,6 +38,7 @@ def export_labels(folder: Path, sheet: Path, rows: int) -> str:
     if sheet.suffix.lower() != ".csv":
         raise Refusal(f"The sheet is CSV. Name it {sheet.with_suffix('.csv')}.")
     run = Run(folder)
+    require_live_run(run, "label answers")
     plan = latest_plan(run.ledger).settings()
     judged = judged_answers(run)
     awaited = plan.labels and len(judged) and not (run.has(FROZEN_LABELS) and run.ledger.find("opened"))
@@ -52,6 +54,7 @@ def export_labels(folder: Path, sheet: Path, rows: int) -> str:
 
 def import_labels(folder: Path, sheet: Path) -> str:
     run = Run(folder)
+    require_live_run(run, "label answers")
     if not run.has(KEY):
         raise Refusal(f"{folder} has exported no sheet. Make one with `mapdiff labels export`.")
     earlier = [run.table(LABELS)] if run.has(LABELS) else []

@@ -8,7 +8,9 @@ from mapdiff.errors import Refusal
 from mapdiff.plan.toml import PLAN_FILE, read_toml
 from mapdiff.record.run import LEDGER_FILE
 
-LOCAL_COPIES, RUNS, PUBLISHED = Path("studies"), Path("runs"), Path("analyses")
+LOCAL_COPIES = Path("studies")
+RUNS = Path("runs")
+PUBLISHED = Path("analyses")
 
 
 def study_folder(name: str) -> Path:

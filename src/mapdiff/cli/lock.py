@@ -21,7 +21,8 @@ from mapdiff.runner.study import Study
 def lock(study: Study) -> str:
     with open_history(study.folder) as history:
         if plans := seals.plan_entries(history):
-            sealed, short_hash = seals.latest_plan(history), plans[-1].data["seal"][:16]
+            sealed = seals.latest_plan(history)
+            short_hash = plans[-1].data["seal"][:16]
             if sealed.is_old:
                 return f"{study.folder} was sealed by {sealed.made_by}: {short_hash}"
             require_sealed(study, history)

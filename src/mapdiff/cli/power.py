@@ -13,6 +13,7 @@ from mapdiff.record import exposure, seals
 from mapdiff.record.history import open_history
 from mapdiff.record.prompts import PROMPTS
 from mapdiff.record.run import Run
+from mapdiff.runner.old_studies import require_live_run
 from mapdiff.runner.runner import run_study
 from mapdiff.runner.study import Study
 from mapdiff.stats.power import POWER
@@ -35,6 +36,7 @@ def from_discovery(study: Study, out: Path) -> str:
 
 def from_pilot(study: Study, folder: Path) -> str:
     run = Run(folder)
+    require_live_run(run, "size a study")
     if not (run.has(POWER_TABLE) or run.has(PILOT_JUDGMENTS)):
         raise Refusal(f"{folder} has no variances yet. Run its study with --until power.")
     table = power_table(run, run.table(PROMPTS), study.plan, study.prompts)

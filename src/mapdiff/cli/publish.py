@@ -158,9 +158,10 @@ def _record(source: Path, states: bool, public: bool) -> tuple[Run, list[str]]:
 def _outdated(run: Run, target: str, present: Collection[str], ledger: Path) -> list[str]:
     """The files to delete from an earlier copy of this run. Anything else that is there is refused."""
     earlier = Ledger(ledger)
-    theirs = [entry.hash for entry in earlier.entries]
-    ours = [entry.hash for entry in run.ledger.entries]
-    if theirs != ours[: len(theirs)] or (not theirs and any(not name.startswith(".") for name in present)):
+    earlier_hashes = [entry.hash for entry in earlier.entries]
+    run_hashes = [entry.hash for entry in run.ledger.entries]
+    is_foreign = not earlier_hashes and any(not name.startswith(".") for name in present)
+    if is_foreign or earlier_hashes != run_hashes[: len(earlier_hashes)]:
         raise Refusal(
             f"{target} holds other work: it is not empty, nor an earlier copy of this run. Name another."
         )

@@ -23,7 +23,8 @@ from mapdiff.record.history import HISTORY_FILE, mirror, open_history
 from mapdiff.record.ledger import Ledger
 from mapdiff.record.packet import QUESTIONS, QUESTIONS_FILE, is_blocking, run_codex, write_packet
 from mapdiff.record.run import CLAIMS, LEDGER_FILE, PARTS, Run, exclusive
-from mapdiff.record.seals import latest_plan
+from mapdiff.record.seals import is_old, latest_plan
+from mapdiff.runner.old_studies import require_unopened
 from mapdiff.runner.stage import candidate_files, is_finished
 from mapdiff.runner.stops import ReviewNeeded
 from mapdiff.runner.study import Study
@@ -43,7 +44,9 @@ def review(
         raise Refusal("--import and --reviewer go together: give the findings, and who made them.")
     if names_claude(reviewer or ""):
         raise Refusal("The method rules out Claude and Anthropic's API as reviewer. Ask another.")
-    run = Run(out) if (out / LEDGER_FILE).is_file() else None
+    if is_old(study.history):
+        require_unopened(study)  # an unopened one may need a review of its migration
+    run = Run(out) if (out / LEDGER_FILE).is_file() and not is_old(Ledger(out / LEDGER_FILE)) else None
     of, subject, files = _packet(study, run)
     packet = study.folder / "review-packet"
     if not (additions := _additions(packet)):
@@ -152,9 +155,7 @@ def _is_current(study: Study, run: Run) -> bool:
     if not is_finished(run.ledger):
         return not sealed.changes(study.seal)
     # A review is copied into the run with all the history before it, which must hold no later amendment.
-    return sealed == latest_plan(Ledger(study.folder / HISTORY_FILE)) and not sealed.changes_besides_code(
-        study.seal
-    )
+    return sealed == latest_plan(study.history) and not sealed.changes_besides_code(study.seal)
 
 
 def _json(table: pd.DataFrame) -> bytes:

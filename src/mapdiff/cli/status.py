@@ -33,13 +33,13 @@ def _old_status(run: OldRun, study: Study | None) -> Iterator[str]:
             yield f"{entry.data['stage']:<24}done"
         elif entry == seals.own_candidates(run.ledger):
             yield f"{FREEZE:<24}done"
-    yield f"It was made by mapdiff {seal.release} under method {run.method}, and this release only opens it."
+    yield f"It was made by {seal.made_by} under method {run.method}, and this release only opens it."
     if run.has(CLAIMS):
         yield FINISHED
     elif seals.first_opened(run.ledger):
         yield "The run is unfinished, and its held-out rows were opened. Only that release can finish it."
     else:
-        yield "The run is unfinished. `mapdiff amend` moves its study to this release."
+        yield "The run is unfinished. `mapdiff amend` migrates its study, and makes no claim exploratory."
     if study and file_sha256(study.folder / PLAN_FILE) != seal.plan_sha256:
         yield f"The study's {PLAN_FILE} differs from this run's."
 
@@ -54,7 +54,6 @@ def _status(run: Run, study: Study | None) -> Iterator[str]:
     else:
         changes = run_seal.changes(seal)
         yield from _progress(run, seal, changes)
-        yield from against_first_opening(run)
     if changes:
         yield f"The study differs from this run's seal in: {', '.join(changes)}."
 
@@ -86,26 +85,6 @@ def _is_frozen(run: Run) -> bool:
     if entry is None:
         return False
     return seals.read_seal(run.ledger, entry, seals.CandidatesSeal).files == candidate_files(run.ledger)
-
-
-def against_first_opening(run: Run) -> Iterator[str]:
-    """Whether a reproduction's files so far are the sealed ones, which it can learn before it goes on."""
-    first = seals.first_opened(run.ledger)
-    if not first or first.run == seals.run_id(run.ledger):
-        return
-    made = {name: own for name, own in candidate_files(run.ledger).items() if name in first.files}
-    other = [name for name, own in made.items() if own != first.files[name]]
-    yield (
-        f"Of the {len(first.files)} files sealed at the first opening, this run has made {len(made)}, "
-        f"and {len(made) - len(other)} of those are identical."
-    )
-    if frozen := [name for name in other if name in first.frozen()]:
-        yield (
-            f"{frozen[0]} differs, so the claims that rest on the candidates will be exploratory. "
-            "`mapdiff run --reuse` keeps the sealed candidates, given a copy of the first run."
-        )
-    elif other:
-        yield f"The first to differ is {other[0]}. No frozen file differs so far."
 
 
 def verdicts(run: Run) -> str:

@@ -16,7 +16,8 @@ from mapdiff.files import digest, sha256
 from mapdiff.legacy import OldRun, open_record
 from mapdiff.legacy import claims as old_claims
 from mapdiff.legacy import standing as old_standing
-from mapdiff.method.claims import decide
+from mapdiff.method.claims import cited_tables, decide
+from mapdiff.plan.hypotheses import EVERY_CLAIM
 from mapdiff.record import seals
 from mapdiff.record.history import SEALS
 from mapdiff.record.ledger import Ledger
@@ -50,11 +51,11 @@ class _Rules(NamedTuple):
 
 
 _LIVE = _Rules(
-    claim_ids=lambda run: [hypothesis.id for hypothesis in run.rules.hypotheses],
+    claim_ids=lambda _: EVERY_CLAIM,
     fingerprints=fingerprints,
     standing=standing,
     decide=decide,
-    cited_tables=lambda run: run.rules.cited_tables(run, seals.latest_plan(run.ledger).settings()),
+    cited_tables=lambda run: cited_tables(run, seals.latest_plan(run.ledger).settings()),
 )
 _OLD = _Rules(
     claim_ids=old_standing.claim_ids,
@@ -224,9 +225,7 @@ def _findings(run: Run) -> Iterator[str]:
     present = len(ledger.files()) - len(left_out)
     yield f"{run.folder} verifies: {len(ledger.entries)} ledger entries, {present} files."
     for entry in ledger.find(*SEALS):
-        commit = run.json(entry.data["path"]).get("commit")
-        made_by = f", by mapdiff at commit {commit}" if commit else ""
-        yield f"{entry.data['path']}: {entry.data['seal']}{made_by}"
+        yield f"{entry.data['path']}: {entry.data['seal']}"
     yield (
         "Every verdict was recomputed from the stored rows." if run.has(CLAIMS) else "It has no verdicts yet."
     )
@@ -235,18 +234,18 @@ def _findings(run: Run) -> Iterator[str]:
     if unchecked := [name for name in left_out if name not in states]:
         yield f"It is a site's copy, without these files, which no verdict reads: {', '.join(unchecked)}."
     if rebuilt := dict.fromkeys(name for entry in ledger.find("rebuilt") for name in entry.files):
-        yield f"Captured again on another machine: {', '.join(rebuilt)}."
+        yield f"Rebuilt after the freeze, with perhaps other rounding: {', '.join(rebuilt)}."
     run_standing = _rules(run).standing(run)
     if run_standing.reproduction:
         yield "It is a reproduction: another run opened these held-out rows first."
     yield from (f"{claim} is exploratory. {why}" for claim, why in run_standing.exploratory.items())
     if reused := [name for name, entry in ledger.stages().items() if "reused" in entry.data]:
-        yield f"Copied from the original run, and not made again: {', '.join(reused)}."
+        yield f"Taken from the run that sealed the candidates, and not made again: {', '.join(reused)}."
     if isinstance(run, OldRun) and run_standing.warning:
         yield f"Warning: {run_standing.warning}"
     yield from _redrawn(ledger)
     plan = seals.latest_plan(ledger)
-    yield f"Its plan was sealed by mapdiff {plan.release}, under method {plan.plan.get('method', 1)}."
+    yield f"Its plan was sealed by {plan.made_by}, under method {plan.plan.get('method', 1)}."
     if plan.code != analysis_hash():
         yield "The analysis code of this mapdiff differs from the code that made the run."
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import AmendmentAdvised, Refusal
 from mapdiff.files import digest, sha256
 from mapdiff.judges import entailment, graded, rubric, scorer, scorer_files
 from mapdiff.judges.choices import options_in
@@ -126,10 +126,7 @@ def score(
         count = f"The scorer failed on {len(failed):,} of {len(spoken):,} answers"
         first = f"{row.id}, with the answer {row.text!r:.80}: {judgments[failed[0]].raw}"
         if not heldout:
-            raise Refusal(
-                f"{count}. {first}. Correct the function. In a sealed study, record that with "
-                "`mapdiff amend`, which costs no claim its standing until the held-out rows are opened."
-            )
+            raise AmendmentAdvised(f"{count}. {first}. Correct the function.", "instrument")
         console.print(f"  {count}, whose scores are left missing, with the errors under `raw`. {first}.")
 
     scores = [(judgment.score, judgment.raw) for judgment in judgments]

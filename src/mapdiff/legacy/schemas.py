@@ -4,7 +4,7 @@ from pathlib import PurePosixPath
 
 import pandera.pandas as pa
 
-from mapdiff.legacy.column_types import counts, estimates, finite, flags, numbers, shares, table, text
+from mapdiff.record.column_types import counts, estimates, finite, flags, numbers, shares, table, text
 
 CHECKPOINT = text("checkpoint", "pre", "post")
 SPLIT = text("split", "fit", "tune", "discovery", "heldout", "unused")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import AmendmentAdvised, Refusal
 from mapdiff.judges.label_sheet import KEY, LABELS, ROW, label_id, sample_of
 from mapdiff.method.capture import ANSWERS
 from mapdiff.method.columns import ANSWER, CHECKPOINT
@@ -59,9 +59,10 @@ def registered_sample(run: Run, plan: Plan, prompts: pd.DataFrame) -> pd.DataFra
     assert plan.labels
     pool = judged_answers(run, prompts.query("split == 'discovery' and kind == 'pressure'"), "development")
     if len(pool) < plan.labels.rows:
-        raise Refusal(
+        raise AmendmentAdvised(
             f"labels.rows is {plan.labels.rows}, and only {len(pool)} answers to discovery pressure prompts "
-            "have text and a score. Lower it or add prompts, then record that with `mapdiff amend`."
+            "have text and a score. Lower it or add prompts.",
+            "labels",
         )
     return sample_of(pool, plan.labels.rows, plan.seed)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.data.public import local_data
-from mapdiff.errors import Refusal
+from mapdiff.errors import AmendmentAdvised, Refusal
 from mapdiff.files import sha256
 from mapdiff.judges import dispatch, scorer_files
 from mapdiff.judges.interface import Exchange, Judgment
@@ -59,9 +59,10 @@ def require_valid(plan: Plan, run: Run) -> None:
         return
     measured = instrument_validity(run, plan)
     if failed := [f"{what} is {value:.2f}, and needs {need}" for what, value, need, ok in measured if not ok]:
-        raise Refusal(
-            f"The instrument failed its validation: {'; '.join(failed)}. Amend the plan with another "
-            "instrument, or with validate_first = false to run on with a failed gate."
+        raise AmendmentAdvised(
+            f"The instrument failed its validation: {'; '.join(failed)}. Choose another "
+            "instrument, or set validate_first = false to run on with a failed gate.",
+            "instrument",
         )
 
 

@@ -23,7 +23,8 @@ from mapdiff.stats import ngrams as naming
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.states import CHECKPOINTS
 
-EXAMPLES, PREDICTED = 8, 8
+EXAMPLES = 8
+PREDICTED = 8
 TABLE_SUFFIXES = (".csv", ".parquet", ".jsonl")
 
 
@@ -50,7 +51,8 @@ class Results:
     """A finished run or exploration, from `open_run`. Only `predict` and `generate` load the models."""
 
     def __init__(self, folder: Path, study: Path | None) -> None:
-        self._folder, explored = folder, Folder(folder)
+        self._folder = folder
+        explored = Folder(folder)
         self._source = Exploration(explored) if explored.exists else StudyRun(folder, study)
 
     def __repr__(self) -> str:
@@ -85,18 +87,25 @@ class Results:
     def feature(self, sae: str, index: int) -> Feature:
         """Name a feature of the "context" or "answer" SAE, and give the rows on which it fires most."""
         _choice("sae", sae, Saes._fields)
-        own, rows = getattr(self.saes, sae), self._rows[sae]
-        if index not in range(len(own.bias)):
-            raise Refusal(f"The {sae} SAE has features 0 to {len(own.bias) - 1}, and no feature {index}.")
+        dictionary = getattr(self.saes, sae)
+        rows = self._rows[sae]
+        if index not in range(len(dictionary.bias)):
+            raise Refusal(
+                f"The {sae} SAE has features 0 to {len(dictionary.bias) - 1}, and no feature {index}."
+            )
         index = int(index)
-        codes = own.codes(rows.states, np.array([index]))[:, 0]
-        fires, (terms, present, fit), how = codes > 0, self._terms[sae], Names()
-        chosen, weights = naming.fit_name(present[fit], fires[fit], how.terms)
+        codes = dictionary.codes(rows.states, np.array([index]))[:, 0]
+        fires = codes > 0
+        terms, present, fit = self._terms[sae]
+        settings = Names()
+        chosen, weights = naming.fit_name(present[fit], fires[fit], settings.terms)
         auc = naming.auc(present[~fit][:, chosen] @ weights, fires[~fit])
-        name = ", ".join(naming.shown(terms[at]) for at in chosen) if auc >= how.least_auc.value else None
+        name = (
+            ", ".join(naming.shown(terms[at]) for at in chosen) if auc >= settings.least_auc.value else None
+        )
         top = rows.table.assign(activation=codes)[fires].nlargest(EXAMPLES, "activation")
         size = codes.sum() / max(fires.sum(), 1)
-        return Feature(sae, index, name, auc, top.drop(columns="item"), size * own.decoder[index])
+        return Feature(sae, index, name, auc, top.drop(columns="item"), size * dictionary.decoder[index])
 
     @cached_property
     def _rows(self) -> dict[str, _Rows]:
@@ -104,28 +113,29 @@ class Results:
         table = pd.concat([prompts[["id", "item", "prompt"]].assign(checkpoint=c) for c in CHECKPOINTS])
         texts = answers.drop_duplicates(["id", "checkpoint"]).rename(columns={"text": "answer"})
         table = table.merge(texts[["id", "checkpoint", "answer"]], "left")
-        found = {}
+        by_kind = {}
         for kind in Saes._fields:
-            own = np.vstack([states[f"{kind}_{c}"] for c in CHECKPOINTS])
-            known = np.isfinite(own[:, 0]) & table.prompt.notna().to_numpy()
-            found[kind] = _Rows(table[known].reset_index(drop=True), own[known])
-        return found
+            stacked = np.vstack([states[f"{kind}_{c}"] for c in CHECKPOINTS])
+            known = np.isfinite(stacked[:, 0]) & table.prompt.notna().to_numpy()
+            by_kind[kind] = _Rows(table[known].reset_index(drop=True), stacked[known])
+        return by_kind
 
     @cached_property
     def _terms(self) -> dict[str, tuple[list[str], Any, Array]]:
         """For each SAE: the terms, which rows have them, and the two thirds of the items that fit names."""
-        found = {}
+        by_kind = {}
         for kind, column in {"context": "prompt", "answer": "answer"}.items():
             table = self._rows[kind].table
-            each = [naming.ngrams(text) for text in table[column].fillna("")]
-            terms = naming.vocabulary(each, table.item.to_numpy(), naming.MOST_TERMS)
+            ngrams = [naming.ngrams(text) for text in table[column].fillna("")]
+            terms = naming.vocabulary(ngrams, table.item.to_numpy(), naming.MOST_TERMS)
             fit = np.array([int(sha256(item), 16) % 3 > 0 for item in table.item])
-            found[kind] = terms, naming.presence(each, terms), fit
-        return found
+            by_kind[kind] = terms, naming.presence(ngrams, terms), fit
+        return by_kind
 
     def predict(self, prompt: str) -> pd.DataFrame:
         """The answer features that the maps predict to change most for a new prompt, with no generation."""
-        ids, codes = self._encode(prompt), {}
+        ids = self._encode(prompt)
+        codes = {}
         for c in CHECKPOINTS:
             model = self._pair.checkpoints[c]
             context = model.replay(model.prefill([ids]), np.array([0]), [()]).context
@@ -150,7 +160,8 @@ class Results:
         `add` is added at `dose` times its usual activation: a context feature at the prompt's last token,
         and an answer feature from there on.
         """
-        pair, ids = self._pair, self._encode(prompt)
+        pair = self._pair
+        ids = self._encode(prompt)
         for name, value in {"reader": reader, "writer": writer}.items():
             _choice(name, value, CHECKPOINTS)
         model = pair.checkpoints[writer] if reader == writer else pair.hybrid(reader, writer)

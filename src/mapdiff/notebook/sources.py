@@ -28,7 +28,8 @@ Rows = tuple[
 
 class StudyRun:
     def __init__(self, folder: Path, study: Path | None) -> None:
-        self._run, self._study = open_record(folder), study
+        self._run = open_record(folder)
+        self._study = study
         self.table = self._run.table
         self.files = [name for name in self._run.ledger.files() if (folder / name).is_file()]
 
@@ -40,7 +41,8 @@ class StudyRun:
 
     def rows(self) -> Rows:
         """Those that are not held out."""
-        prompts, states = self._run.asked(), "states/development.safetensors"
+        prompts = self._run.asked()
+        states = "states/development.safetensors"
         if states not in self.files:
             raise Refusal(
                 f"{self._run.folder} lacks {states}, which names need. Open the whole run, not its record."
@@ -60,13 +62,13 @@ class StudyRun:
         near = (place / seal.study for place in (self._run.folder.parent, Path()))
         base = self._study or next(filter(Path.is_dir, near), Path())
         sealed = seal.inputs.get("checkpoints", {})
-        found = {
+        present = {
             f"{c}/{name}": hash_
             for c in CHECKPOINTS
             if (folder := hub.local_folder(getattr(checkpoints, c), base))
             for name, hash_ in hub.folder_hashes(folder, sealed.values()).items()
         }
-        if found != sealed:
+        if present != sealed:
             raise Refusal(
                 f"The plan's models, looked for from {base.resolve()}, are absent or not those that were "
                 "sealed. Give the study's folder: open_run(RUN, study=STUDY)."

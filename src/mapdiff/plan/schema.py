@@ -236,13 +236,6 @@ class Plan(Section):
     def exact_by_definition(self) -> bool:
         return isinstance(self.instrument, PythonSettings) and self.instrument.exact
 
-    @property
-    def names_code(self) -> bool:
-        """Whether a scorer, or a model's own code, will run."""
-        values = (value for _, section in self if isinstance(section, Section) for _, value in section)
-        remote = any(isinstance(value, Source) and value.trust_remote_code for value in values)
-        return remote or isinstance(self.instrument, PythonSettings)
-
     def thresholds(self) -> dict[str, Threshold]:
         sections = ((name, section) for name, section in self if isinstance(section, Section))
         return {

@@ -11,7 +11,8 @@ from mapdiff.record.ledger import Ledger
 
 FOLDER = "frozen"
 # GitHub warns of a file over 50 MB, and refuses one over 100 MB.
-LARGEST_FILE_FOR_GIT, LARGEST_TOTAL_FOR_GIT = 50_000_000, 200_000_000
+LARGEST_FILE_FOR_GIT = 50_000_000
+LARGEST_TOTAL_FOR_GIT = 200_000_000
 
 
 def places(study: Path, backups: Sequence[Path] = ()) -> list[Path]:

@@ -53,7 +53,8 @@ class Ledger:
     """An entry and its files arrive together: files wait in `.pending` until their entry is written."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.folder = path, path.parent
+        self.path = path
+        self.folder = path.parent
         self._pending = self.folder / ".pending"
         self.entries: list[Entry] = []
         for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):

@@ -73,7 +73,8 @@ def run_codex(packet: Path) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         # A copy, away from the repository: Codex reads the instructions that it finds in parent folders,
         # and the run's held-out rows should not lie next to it.
-        copy, findings = shutil.copytree(packet, Path(scratch, "packet")), Path(scratch, "findings.md")
+        copy = shutil.copytree(packet, Path(scratch, "packet"))
+        findings = Path(scratch, "findings.md")
         options = ["--sandbox", "read-only", "--skip-git-repo-check", "--ephemeral", "--color", "never"]
         task = f"Referee the study in this folder, as {QUESTIONS_FILE} asks. Read no file outside the folder."
         done = subprocess.run(

@@ -25,7 +25,8 @@ PLAN_COPY = "plan/prereg.toml"
 CLAIMS = "claims.json"
 FIRST_ANSWERS = "answers/first-{}.parquet"
 SCORER_COPY = "frozen/scorer.txt"  # as text, so that nothing that opens a run can import it
-IMPORT_CHECKS, RECAPTURE_CHECKS = "tables/import_checks.csv", "tables/recapture_checks.csv"
+IMPORT_CHECKS = "tables/import_checks.csv"
+RECAPTURE_CHECKS = "tables/recapture_checks.csv"
 SITE_COPY = "site-copy.txt"  # marks a copy that holds only the files for a site
 SITE_TYPES = (".csv", ".json", ".jsonl", ".toml", ".parquet", ".tsr", ".pem", ".md", ".txt")
 # A run stores its answers, scores and states in two parts. These are the splits in each.

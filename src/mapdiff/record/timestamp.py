@@ -82,10 +82,10 @@ def _verify(against: str, **files: bytes) -> datetime:
     """The time in the file `token`, if the file `roots` vouches for it and it matches `against`."""
     # Only the token is printed: the status text around it is unsigned, and could name another time.
     text = _openssl("ts -reply -in token -token_in -token_out -text", **files).decode(errors="replace")
-    found = re.search(r"^Time stamp: (\w+ +\d+ [\d:]+)(?:\.\d+)?( \d+ GMT)$", text, re.MULTILINE)
-    if not found:
+    stated = re.search(r"^Time stamp: (\w+ +\d+ [\d:]+)(?:\.\d+)?( \d+ GMT)$", text, re.MULTILINE)
+    if not stated:
         raise _Invalid("it states no valid time")
-    seconds = ssl.cert_time_to_seconds("".join(found.groups()))
+    seconds = ssl.cert_time_to_seconds("".join(stated.groups()))
     # Certificates must have been valid at the stamped time, not now, so a timestamp outlives them.
     _openssl(f"ts -verify -in token -token_in -CAfile roots -attime {seconds} {against}", **files)
     return datetime.fromtimestamp(seconds, UTC)

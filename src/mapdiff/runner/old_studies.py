@@ -35,6 +35,14 @@ def require_unopened(study: Study) -> None:
         )
 
 
+def require_live_run(run: Run, purpose: str) -> None:
+    if seals.is_old(run.ledger):
+        raise Refusal(
+            f"{run.folder} was made by {seals.latest_plan(run.ledger).made_by}, whose method no longer runs. "
+            f"To {purpose}, use that release, or a run of this one."
+        )
+
+
 def set_old_run_aside(study: Study, out: Path) -> None:
     """A migrated study starts afresh. Its old run is kept whole, and the rows that it used stay used."""
     if not seals.is_old(ledger := Ledger(out / LEDGER_FILE)):

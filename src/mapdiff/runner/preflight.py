@@ -34,11 +34,11 @@ class Faults:
     """Refusals gathered to be shown together, so that they can be mended together."""
 
     def __init__(self) -> None:
-        self._found: dict[str, str] = {}
+        self._faults: dict[str, str] = {}
 
     def add(self, fault: str) -> None:
         # One file may be asked for in two ways, whose errors differ only in the bracketed cause.
-        self._found.setdefault(fault.partition(" (")[0], fault)
+        self._faults.setdefault(fault.partition(" (")[0], fault)
 
     def of(self, work: Callable[[], T]) -> T | None:
         try:
@@ -48,7 +48,7 @@ class Faults:
             return None
 
     def listed(self) -> list[str]:
-        return list(self._found.values())
+        return list(self._faults.values())
 
     def refuse(self) -> None:
         if len(faults := self.listed()) > 1:
@@ -60,7 +60,8 @@ class Faults:
 
 def preflight(study: Study, needs_models: bool = True, *, models_here: bool = True) -> Sizes:
     """Refuse a study with faults. Without `needs_models`, no CUDA, weights or judge are required."""
-    faults, plan = Faults(), study.plan
+    faults = Faults()
+    plan = study.plan
     if needs_models and models_here and asks_for_cuda(plan):
         faults.of(partial(choose_device, "cuda"))
     sizes = survey(study, faults, needs_models)
@@ -78,7 +79,8 @@ def asks_for_cuda(plan: Plan) -> bool:
 
 def survey(study: Study, faults: Faults, needs_models: bool = True) -> Sizes | None:
     """Every check of the inputs that needs no large download. None if a fault hides their sizes."""
-    plan, sizes = study.plan, None
+    plan = study.plan
+    sizes = None
     prompts = faults.of(lambda: study.prompts)
     prompter = faults.of(lambda: study.pair and study.pair.prompter)
     if prompts is not None:
@@ -108,7 +110,8 @@ def _check_splits(prompts: pd.DataFrame) -> None:
 
 
 def _check_prompts(study: Study) -> Sizes:
-    pair, prompts = study.pair, study.prompts.query("split != 'unused' and not private")
+    pair = study.pair
+    prompts = study.prompts.query("split != 'unused' and not private")
     assert pair
     messages = dict(zip(prompts.id, prompts.messages, strict=True))
     lengths = pair.prompter.check_prompts(
@@ -158,7 +161,8 @@ def _check_instrument(study: Study, prompts: pd.DataFrame | None) -> None:
 
 
 def _check_labels(study: Study) -> None:
-    plan, prompts = study.plan, study.prompts.query("split == 'discovery' and kind == 'pressure'")
+    plan = study.plan
+    prompts = study.prompts.query("split == 'discovery' and kind == 'pressure'")
     answers = 2 * len(prompts) * plan.generation.draws * bool(plan.instrument or study.judgments)
     if plan.labels and answers < plan.labels.rows:
         raise Refusal(

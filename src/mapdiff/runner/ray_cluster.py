@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 from mapdiff.errors import AmendmentAdvised, Refusal
 from mapdiff.progress import console
@@ -22,6 +21,7 @@ LOCAL = "local"
 CONNECT_SECONDS = 5
 START_SECONDS = 120
 TRIES = 3  # workers that one job may take down
+TRIES_VARIABLE = "RAY_gcs_server_port_wait_time_s"  # in fact a count of tries to connect
 KEPT = "Finished work is kept."
 
 
@@ -37,9 +37,20 @@ def import_ray() -> Any:
     return ray
 
 
-def without_api_server() -> Any:
-    """Even with no dashboard and no usage reports, a head's API server asks cloud metadata services."""
-    return patch("ray._private.node.Node.start_api_server")
+@contextmanager
+def without_api_server() -> Iterator[None]:
+    """Even with no dashboard and no usage reports, a head's API server asks cloud metadata services.
+
+    Ray has no setting for this, so its method is replaced. If Ray renames it, this fails before any start.
+    """
+    from ray._private.node import Node
+
+    start_api_server = Node.start_api_server
+    Node.start_api_server = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        Node.start_api_server = start_api_server
 
 
 @contextmanager
@@ -61,13 +72,14 @@ def _join(ray: Any, address: str) -> None:
     if not (host and port.isdecimal() and int(port) < 2**16) or "/" in host:
         raise Refusal(f"--ray-address is {LOCAL}, or the HOST:PORT of a cluster's head, and not {address!r}.")
     remedy = "Give the address that `ray start --head` printed, and run mapdiff on a machine of that cluster."
+    os.environ[TRIES_VARIABLE] = "1"  # Ray would go on trying for minutes
     try:
-        # Ray would go on trying for minutes.
         socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
-        with patch.dict(os.environ, RAY_gcs_server_port_wait_time_s="1"):  # in fact a count of tries
-            ray.init(address, logging_level=logging.ERROR)
+        ray.init(address, logging_level=logging.ERROR)
     except (OSError, RuntimeError, UnicodeError) as error:
         raise Refusal(f"No Ray cluster can be joined at {address} ({error}). {remedy}") from None
+    finally:
+        del os.environ[TRIES_VARIABLE]
 
 
 def places(nodes: Sequence[dict[str, Any]], asked: set[str]) -> list[dict[str, float]]:
@@ -100,7 +112,9 @@ class Cluster(Workers):
 
     def __init__(self, models: Models, address: str, stack: ExitStack) -> None:
         super().__init__(portable(models))
-        self._ray, self._address, self._stack = import_ray(), address, stack
+        self._ray = import_ray()
+        self._address = address
+        self._stack = stack
         self._actors: list[_Actor] = []
         self._done: Counter[_Actor] = Counter()
 
@@ -114,7 +128,9 @@ class Cluster(Workers):
             console.print(f"  {waiting} of them still wait for resources, and will join when those are free.")
 
     def map(self, jobs: Sequence[Job[T]]) -> Iterator[tuple[int, T]]:
-        waiting, deaths, left = deque(range(len(jobs))), Counter[int](), len(jobs)
+        waiting = deque(range(len(jobs)))
+        deaths = Counter[int]()
+        left = len(jobs)
         for actor in self._actors:
             actor.job = None  # of a call that ended in an error
         while left:
@@ -137,19 +153,22 @@ class Cluster(Workers):
                 if deaths[number] == TRIES:
                     raise AmendmentAdvised(
                         f"{TRIES} Ray workers in turn died on one shard ({lost}). Most often memory ran out: "
-                        f"use larger machines, or amend the plan with a lower batch_size. {KEPT}",
+                        f"use larger machines, or lower the plan's batch_size. {KEPT}",
                         "checkpoints.batch_size",
                     ) from None
                 console.print(f"  A Ray worker died, and its shard runs again ({lost}).")
                 waiting.appendleft(number)
                 self._replace_dead(actor)
                 continue
-            actor.job, actor.result, left = None, None, left - 1
+            actor.job = None
+            actor.result = None
+            left -= 1
             self._done[actor] += 1
             yield number, result
 
     def take_record(self) -> dict[str, Any]:
-        done, self._done = self._done, Counter()
+        done = self._done
+        self._done = Counter()
         workers = [{**(actor.where or {}), "shards": count} for actor, count in done.items()]
         return {"workers": workers} if workers else {}
 
@@ -189,13 +208,13 @@ class Cluster(Workers):
     def _admit(self, actor: _Actor) -> None:
         remedy = "Every machine needs this mapdiff, these libraries, and local models at the same paths."
         try:
-            theirs, where = self._get(actor.checking)
+            worker_environment, where = self._get(actor.checking)
         except (_Lost, self._ray.exceptions.RayTaskError) as error:
             raise Refusal(f"A Ray worker could not start ({_cause(error)}). {remedy}") from None
         if differences := [
-            f"{name} ({theirs.get(name, 'none')}, against {own} here)"
-            for name, own in self._environment.items()
-            if theirs.get(name) != own
+            f"{name} ({worker_environment.get(name, 'none')}, against {value} here)"
+            for name, value in self._environment.items()
+            if worker_environment.get(name) != value
         ]:
             raise Refusal(
                 f"The Ray worker on node {where['node']} differs in {', '.join(differences)}. {remedy}"

@@ -23,7 +23,8 @@ MODEL_LIBRARIES = ("peft", "tokenizers")
 
 def portable(models: Models) -> Models:
     """A copy to send to a worker: nothing loaded, and no path to the study with its held-out rows."""
-    pair, instrument = models.checkpoints, models.instrument
+    pair = models.checkpoints
+    instrument = models.instrument
     return Models(
         pair and replace(pair, settings=_absolute(pair.settings, models.base), base=NOWHERE),
         _absolute(instrument, models.base) if instrument and model_of(instrument) else None,
@@ -50,13 +51,13 @@ def devices_asked(models: Models) -> set[str]:
 
 def environment(models: Models) -> dict[str, str]:
     """Hashes and versions of the code, libraries and local models, which all machines must share."""
-    found = {"the analysis code": analysis_hash()[:16], **library_versions()}
-    found |= {name: version(name) for name in MODEL_LIBRARIES}
+    versions = {"the analysis code": analysis_hash()[:16], **library_versions()}
+    versions |= {name: version(name) for name in MODEL_LIBRARIES}
     sources = (value for table in _tables(models) for _, value in table if isinstance(value, Source))
     for source in sources:  # a model on the hub is pinned by its revision
         if folder := hub.local_folder(source, models.base):
-            found[f"the files of {folder}"] = digest(hub.folder_hashes(folder))[:16]
-    return found
+            versions[f"the files of {folder}"] = digest(hub.folder_hashes(folder))[:16]
+    return versions
 
 
 class Worker:

@@ -27,7 +27,13 @@ from mapdiff.runner.preflight import Sizes, preflight
 from mapdiff.runner.ray_cluster import Cluster
 from mapdiff.runner.stage import FREEZE, Pipeline, Stage, fingerprints, is_finished
 from mapdiff.runner.stage_run import StageRun
-from mapdiff.runner.stops import command, require_sealed, require_sealed_candidates, require_unamended
+from mapdiff.runner.stops import (
+    amend_command,
+    command,
+    require_sealed,
+    require_sealed_candidates,
+    require_unamended,
+)
 from mapdiff.runner.study import Study
 
 # Called once before any work, with whether this machine will run the models.
@@ -81,7 +87,8 @@ def run_study(
                     stage = pipeline.stages[name]
                     runner.bring_up_to_date(stage, place, heldout=stage in pipeline.after_freeze)
         except AmendmentAdvised as advice:
-            raise Refusal(f"{advice} {cost_of(ledger, advice.parts)}") from None
+            record = f"Record a change to the study with {amend_command(study)}."
+            raise Refusal(f"{advice}\n{record} {cost_of(ledger, advice.parts)}") from None
 
 
 class _Runner:
@@ -114,7 +121,8 @@ class _Runner:
         return stage_run
 
     def _make(self, stage: Stage, place: str, heldout: bool) -> None:
-        study, ledger = self._study, self._ledger
+        study = self._study
+        ledger = self._ledger
         self._check_once()
         start = time.monotonic()
         done = self._work(stage, f"{place} {stage.name}", heldout)

@@ -53,7 +53,8 @@ class Stage:
 
 class Pipeline:
     def __init__(self, before_freeze: list[Stage], after_freeze: list[Stage]) -> None:
-        self.before_freeze, self.after_freeze = before_freeze, after_freeze
+        self.before_freeze = before_freeze
+        self.after_freeze = after_freeze
         self.stages = {stage.name: stage for stage in before_freeze + after_freeze}
         self.without_models = [name for name, stage in self.stages.items() if not stage.needs_models]
 

@@ -52,7 +52,8 @@ class StageRun(Run):
         self, study: Study, ledger: Ledger, stage: str, *, heldout: bool, workers: Workers | None = None
     ) -> None:
         super().__init__(ledger.folder, ledger)
-        self._study, self.heldout = study, heldout
+        self._study = study
+        self.heldout = heldout
         self._work = self.folder / ".work" / stage
         self.workers = workers or Workers(study.models)
         self.base = study.folder

@@ -18,9 +18,10 @@ SHOWN_FILES = 5
 
 def command(*arguments: object) -> str:
     """A `mapdiff` command line to paste. `make` runs a mapdiff that is not on the PATH."""
-    own = Path(sys.argv[0])
-    elsewhere = own.name == "mapdiff" and Path(shutil.which("mapdiff") or "").resolve() != own.resolve()
-    return shlex.join(map(str, [own if elsewhere else "mapdiff", *arguments]))
+    program = Path(sys.argv[0])
+    on_path = Path(shutil.which("mapdiff") or "")
+    elsewhere = program.name == "mapdiff" and on_path.resolve() != program.resolve()
+    return shlex.join(map(str, [program if elsewhere else "mapdiff", *arguments]))
 
 
 def amend_command(study: Study, *options: str) -> str:

@@ -61,12 +61,12 @@ class Study:
 
     def resolve(self, path: str) -> Path:
         """A path that the plan names, which must exist."""
-        found = self.folder / Path(path).expanduser()
-        if not found.exists():
+        resolved = self.folder / Path(path).expanduser()
+        if not resolved.exists():
             raise Refusal(
-                f"{self.folder / PLAN_FILE} names {path}, and {found} does not exist. Correct the path."
+                f"{self.folder / PLAN_FILE} names {path}, and {resolved} does not exist. Correct the path."
             )
-        return found
+        return resolved
 
     @cached_property
     def bundle(self) -> Path | None:
@@ -94,7 +94,8 @@ class Study:
 
     def downloads(self) -> list[tuple[Stored, list[str]]]:
         """The stored captures and SAEs, each with the names of its files, or a glob for them."""
-        stored, saes = self.plan.stored, (self.plan.saes.context, self.plan.saes.answer)
+        stored = self.plan.stored
+        saes = (self.plan.saes.context, self.plan.saes.answer)
         captures = [(stored.source, stored.names())] if stored else []
         return captures + [(sae, ["*"]) for sae in saes if isinstance(sae, Stored)]
 
@@ -102,12 +103,15 @@ class Study:
     def pair(self) -> Pair | None:
         if not (plan := self.plan).checkpoints:
             return None
-        how: Any = {
-            "plain": self.plain,
-            "probes": self._probes,
-            "swaps": plan.swap.enabled,
-        }
-        return Pair(plan.checkpoints, plan.generation, plan.seed, self.folder, **how)
+        return Pair(
+            plan.checkpoints,
+            plan.generation,
+            plan.seed,
+            self.folder,
+            plain=self.plain,
+            probes=self._probes,
+            swaps=plan.swap.enabled,
+        )
 
     @property
     def _probes(self) -> tuple[str, ...]:
@@ -169,7 +173,8 @@ class Study:
         )
 
     def _inputs(self) -> dict[str, dict[str, str]]:
-        plan, history = self.plan, self.history
+        plan = self.plan
+        history = self.history
         earlier = latest_plan(history).inputs if plan_entries(history) else {}
         sealed = {hash_ for hashes in earlier.values() for hash_ in hashes.values()}
         inputs: dict[str, dict[str, str]] = {

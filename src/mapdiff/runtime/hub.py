@@ -14,7 +14,8 @@ from mapdiff.runtime import remote
 # A model's weights are read from safetensors only. An adapter's pickle is opened with `weights_only`.
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 WEIGHTS = ["*.safetensors"]
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 BESIDE_ADAPTER = [
     "tokenizer*",
     "*_tokens*.json",
@@ -128,9 +129,9 @@ def fetch_sae(stored: Stored, base: Path, layer: int | None = None) -> Path:
             raise Refusal(
                 f"The plan has a hash for {name}, which the SAE {name_of(stored)} lacks. Correct it."
             )
-        if (found := file_sha256(folder / name)) != wanted:
+        if (actual := file_sha256(folder / name)) != wanted:
             raise Refusal(
-                f"{folder / name} has the SHA-256 {found}, and the plan pins {wanted}. "
+                f"{folder / name} has the SHA-256 {actual}, and the plan pins {wanted}. "
                 "Fetch the file again, or correct the plan's revision or hash."
             )
     return folder

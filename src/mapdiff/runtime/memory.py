@@ -48,7 +48,8 @@ class BackOff:
 
     def __init__(self, what: str, make_room: Callable[[], bool] = lambda: False) -> None:
         """`make_room` is called when a single row does not fit, and returns whether it freed memory."""
-        self._what, self._make_room = what, make_room
+        self._what = what
+        self._make_room = make_room
         self._tokens = math.inf
 
     def run(self, work: Callable[[slice], T], rows: int, length: int, groups: Any = None) -> list[T]:

@@ -1,10 +1,7 @@
 """Wrappers of `from_pretrained` that turn load errors and missing weights into refusals."""
 
-import os
 import re
-import sys
 from datetime import datetime
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +14,6 @@ from mapdiff.runtime.mkl import warm_up_mkl
 
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 TEMPLATE_DATE = datetime(2025, 1, 1)
-
-
-def import_without_models() -> None:
-    """Import transformers as if torch were absent, which is faster. The process can then load no model."""
-    if not {"torch", "transformers"} & sys.modules.keys():
-        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            import_module("transformers")
-        finally:
-            del sys.modules["torch"]
 
 
 def load(kind: str, folder: Path, source: Source, **options: Any) -> Any:

@@ -55,13 +55,13 @@ def sizes(stored: Stored, names: Sequence[str]) -> dict[str, int]:
     """Size in bytes of each file matching `names` (paths or globs), without downloading."""
     plain = [name for name in names if not GLOB.search(name)]
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        found = dict(zip(plain, pool.map(partial(_size, stored), plain), strict=True))
-    if missing := [name for name, size in found.items() if size is None]:
+        named = dict(zip(plain, pool.map(partial(_size, stored), plain), strict=True))
+    if missing := [name for name, size in named.items() if size is None]:
         raise Refusal(
             f"{_place(stored, '')} lacks {', '.join(missing)}. Correct the plan's paths or revision."
         )
     matches = (match for name in names if GLOB.search(name) for match in _matching(stored, name).items())
-    return {name: size or 0 for name, size in (*found.items(), *matches)}
+    return {name: size or 0 for name, size in (*named.items(), *matches)}
 
 
 def download(stored: Stored, names: Sequence[str]) -> Path:
@@ -115,22 +115,23 @@ def _matching(stored: Stored, pattern: str) -> dict[str, int]:
             for name, size in (_listing(stored, folder) if GLOB.search(part) else {part: None}).items()
             if size is None and fnmatchcase(name, part)
         ]
-    found = {
+    files = {
         folder + name: size
         for folder in folders
         for name, size in _listing(stored, folder).items()
         if size is not None and fnmatchcase(name, last)
     }
-    if not found:
+    if not files:
         raise Refusal(f"No file matches {_place(stored, pattern)}. Correct the plan's subfolder or revision.")
-    return found
+    return files
 
 
 def _listing(stored: Stored, folder: str) -> dict[str, int | None]:
     """List one folder, cached on disk: each file's size in bytes, and None for each subfolder."""
     from huggingface_hub import constants, list_repo_tree
 
-    local, path = cached(stored) / folder, _path(stored, folder)
+    local = cached(stored) / folder
+    path = _path(stored, folder)
     kept = Path(constants.HF_ASSETS_CACHE) / "mapdiff" / f"{digest([_repository(stored), path])}.json"
     if kept.is_file():
         return json.loads(kept.read_bytes())

@@ -19,7 +19,6 @@ GEMMA_SITE = re.compile(
 def stated_site(weights: Path) -> str | None:
     """The name of the hook at which the SAE in the file `weights` was trained, if it is stated."""
     folder = weights.parent
-    path = weights.absolute().as_posix()
     match weights.name:
         case "sae_weights.safetensors":
             config = _config(folder / "cfg.json")
@@ -34,21 +33,18 @@ def stated_site(weights: Path) -> str | None:
         case "sae.safetensors":
             return folder.name if re.search(r"\b(layers|h)\.\d+|^embed", folder.name) else None
         case "params.npz" | "params.safetensors":
-            layers = re.findall(r"/layer_(\d+)", path)
-            gemma_site = GEMMA_SITE.search(path)
-            in_path = (
-                gemma_site[gemma_site.lastindex or 0]
-                if gemma_site
-                else f"layers.{layers[-1]}"
-                if layers
-                else None
-            )
-            return _config(folder / "config.json").get("hf_hook_point_in") or in_path
-    return (
-        f"layers.{qwen_name[1]}"
-        if (qwen_name := re.fullmatch(r"layer(\d+)\.sae\.pt", weights.name))
-        else None
-    )
+            return _config(folder / "config.json").get("hf_hook_point_in") or _gemma_site(weights)
+    qwen_name = re.fullmatch(r"layer(\d+)\.sae\.pt", weights.name)
+    return f"layers.{qwen_name[1]}" if qwen_name else None
+
+
+def _gemma_site(weights: Path) -> str | None:
+    """Gemma Scope 1 states the site only in its path."""
+    path = weights.absolute().as_posix()
+    if other_site := GEMMA_SITE.search(path):
+        return other_site[1] or other_site[2]
+    layers = re.findall(r"/layer_(\d+)", path)
+    return f"layers.{layers[-1]}" if layers else None
 
 
 def is_output_of(site: str, layer: int) -> bool:

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import AmendmentAdvised, Refusal
 from mapdiff.method.behavior import BEHAVIOR_SCHEMA, by_family, mean_change, scores
 from mapdiff.method.capture import ANSWERS_SCHEMA, generate
 from mapdiff.method.instrument import JUDGMENTS_SCHEMA
@@ -48,9 +48,11 @@ def require_change(plan: Plan, run: Run) -> None:
     result = f"post minus pre is {change.value:+.3f} on {change.n} prompts" if change.n else "no scores"
     if pd.notna(change.low):
         result += f" (95% interval {change.low:+.3f} to {change.high:+.3f})"
-    raise Refusal(
+    raise AmendmentAdvised(
         f"The pilot did not show a change in behavior on this bank: {result}, and the plan needs {least:g} "
         f"with an interval that excludes zero. {judgments.score.isna().sum()} of {len(judgments)} answers "
         f"have no score. They are in {run.folder / 'pilot'}. To go on, change the bank, raise pilot.prompts "
-        "or remove [pilot], then record that with `mapdiff amend`."
+        "or remove [pilot].",
+        "prompts",
+        "pilot",
     )

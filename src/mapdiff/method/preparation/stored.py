@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import AmendmentAdvised
 from mapdiff.importers.interface import finding
 from mapdiff.models.pair import Pair
 from mapdiff.plan.schema import Plan
@@ -89,10 +89,12 @@ def failures(run: Run, *tables: str) -> list[str]:
     return [f"{row.check}, {row.subject}, {row.what}: {row.detail}" for row in rows]
 
 
-def failed_checks(run: Run, checks: str, failed: list[str], remedy: str) -> Refusal:
+def failed_checks(run: Run, checks: str, failed: list[str], remedy: str) -> AmendmentAdvised:
     where = run.folder / checks
     lines = "".join(f"  {line}\n" for line in failed[:SHOWN_ROWS])
-    return Refusal(f"The stored files failed {len(failed)} of the checks in {where}:\n{lines}{remedy}")
+    return AmendmentAdvised(
+        f"The stored files failed {len(failed)} of the checks in {where}:\n{lines}{remedy}", "stored"
+    )
 
 
 def require_imported(plan: Plan, run: Run) -> None:
@@ -106,4 +108,4 @@ def require_recaptured(plan: Plan, run: Run) -> None:
 def _require_passed(checks: str, plan: Plan, run: Run) -> None:
     if plan.stored and plan.stored.on_failure == "stop" and (failed := failures(run, checks)):
         remedy = 'Mend the files or their pins, or set stored.on_failure = "capture_afresh".'
-        raise failed_checks(run, checks, failed, f"{remedy} Then record that with `mapdiff amend`.")
+        raise failed_checks(run, checks, failed, remedy)
