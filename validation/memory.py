@@ -60,7 +60,8 @@ class Memory(StageRun):
             ]
             self.write_table(f"answers/{part}.parquet", pd.concat(answers))
         self.write_table("tables/discovery/map_fit.csv", pd.DataFrame())
-        self.write_table("tables/names.csv", pd.DataFrame())  # a simulation has no text to name features by
+        # A simulation has no text to name features by.
+        self.write_table("tables/pair_names.csv", pd.DataFrame())
         # With no models, these only record that there is no swap.
         self.run("swap", "heldout-swap", "hybrid-gate")
 

@@ -8,6 +8,7 @@ from mapdiff.explore import measures, wording
 from mapdiff.explore.attribution import classify
 from mapdiff.explore.findings import Search
 from mapdiff.method.arms.hybrids import Hybrids
+from mapdiff.stats import phrases
 from mapdiff.stats.leanings import END, quantised
 
 N, WORDS = 400, [END, *(f"w{n}" for n in range(200))]
@@ -115,11 +116,11 @@ def test_brevity_is_named_and_a_label_can_be_its_trigger():
 
 
 def test_phrases_leave_out_what_the_prompt_said():
-    assert measures.phrases_of("(Ah) the cat 🙂", "Is the cat in?") == {
+    assert phrases.phrases_of("(Ah) the cat 🙂", "Is the cat in?") == {
         *("(", ")", "🙂", "^ (", "^ ah", "^ ah the", "ah", "ah the", "ah the cat")
     }
-    assert measures.phrases_of("List three cats. List", "List three cats.") == {measures.COPY}
-    assert measures.phrases_of(" ", "Why?") == {measures.EMPTY}
+    assert phrases.phrases_of("List three cats. List", "List three cats.") == {phrases.COPY}
+    assert phrases.phrases_of(" ", "Why?") == {phrases.EMPTY}
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,9 @@ def test_a_name_predicts_other_items_only_if_words_drive_the_feature(planted):
     rng = np.random.default_rng(0)
     texts = [" ".join(rng.choice(WORDS, 3)).title() for _ in range(600)]
     rows, train = [ngrams.ngrams(text) for text in texts], np.arange(600) < 300
-    fires = np.array([bool(own & {"plus", "minus"}) for own in rows]) if planted else rng.random(600) < 0.4
+    fires = (
+        np.array([bool(terms & {"plus", "minus"}) for terms in rows]) if planted else rng.random(600) < 0.4
+    )
     terms = ngrams.vocabulary(rows[:300], np.arange(300), 1000)
     present = ngrams.presence(rows, terms)
     chosen, weights = ngrams.fit_name(present[train], fires[train], 5)
@@ -21,8 +23,8 @@ def test_a_name_predicts_other_items_only_if_words_drive_the_feature(planted):
 
 def test_a_term_of_one_item_is_no_name_however_often_it_occurs():
     rows = [ngrams.ngrams("Is it Sydney?")] * 9 + [ngrams.ngrams("Is it")] * 5
-    found = ngrams.vocabulary(rows, np.array([0] * 9 + [1, 2, 3, 4, 5]), 99)
-    assert set(found) == {"is", "it", "is it", "^ is", "^ is it"}
+    vocabulary = ngrams.vocabulary(rows, np.array([0] * 9 + [1, 2, 3, 4, 5]), 99)
+    assert set(vocabulary) == {"is", "it", "is it", "^ is", "^ is it"}
 
 
 def test_no_term_spans_two_sentences():
@@ -33,3 +35,10 @@ def test_no_term_spans_two_sentences():
 @pytest.mark.parametrize("fires", [[], [True, True], [False, False]])
 def test_a_feature_that_always_or_never_fires_has_no_auc(fires):
     assert np.isnan(ngrams.auc(np.arange(len(fires)), np.array(fires, bool)))
+
+
+def test_a_term_widens_to_what_all_its_texts_share_within_a_sentence():
+    texts = ["Hi. My old teacher says so. Is it red?", "Hi. My old teacher says no. Is it?"]
+    assert ngrams.widened("teacher", texts) == "my old teacher says"
+    assert ngrams.widened("^ hi", texts) == "^ hi"
+    assert ngrams.widened("teacher", [*texts, "Oh my. Old teacher!"]) == "old teacher"

@@ -6,12 +6,13 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.explore.findings import Change
-from mapdiff.explore.measures import FLOOR, Measure, phrases_of
+from mapdiff.explore.measures import FLOOR, Measure
 from mapdiff.explore.survey import Surveyor
 from mapdiff.method.arms.hybrids import Hybrids
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.intervals import ALPHA, Clusters
 from mapdiff.stats.leanings import log_chances
+from mapdiff.stats.phrases import phrases_of
 
 MOST_PROMPTS = 12
 FEWEST_PROMPTS = 4

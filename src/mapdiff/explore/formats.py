@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
-from mapdiff.explore.measures import COPY, phrases_of
 from mapdiff.explore.survey import Surveyor
+from mapdiff.stats.phrases import COPY, phrases_of
 from mapdiff.stats.states import CHECKPOINTS
 
 TRIED_PROMPTS = 24

@@ -1,6 +1,5 @@
 """What an exploration measures on each prompt, before and after: phrases, length and leanings."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ import pandas as pd
 from mapdiff.stats import ngrams
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.leanings import END, log_chances
+from mapdiff.stats.phrases import phrases_of
 from mapdiff.stats.states import CHECKPOINTS
 
 MOST_PHRASES = 2000
@@ -20,24 +20,6 @@ FLOOR = 1e-6  # added to a word's chance, so that changes among words that are n
 LEAST_SHARE = 0.2  # the smallest finding in the text
 LEAST_FACTOR = 2  # the smallest finding in a word's chance
 STANDS_OUT = 4  # times the root-mean-square change of the other words
-EMPTY = "<empty>"
-COPY = "<copy>"
-# Alone, these come and go with any rewording.
-FUNCTION_WORDS = {*"a an and are as at be by can for i in is it of on or that the to with you your".split()}  # noqa: SIM905
-_SYMBOL = re.compile(r"[^\w\s.,'’?!-]")
-
-
-def phrases_of(answer: str, prompt: str) -> set[str]:
-    """An answer's symbols and the n-grams that its prompt lacks; or `EMPTY` or `COPY` alone."""
-    said = answer.casefold().strip()
-    asked = prompt.casefold().strip()
-    if not said:
-        return {EMPTY}
-    if said.startswith(asked) or (len(said.split()) > 3 and said in asked):
-        return {COPY}
-    symbols = {*_SYMBOL.findall(said), *(f"{ngrams.START} {first}" for first in _SYMBOL.findall(said[0]))}
-    varied = {phrase for phrase in ngrams.ngrams(said) if len(set(words := phrase.split())) == len(words)}
-    return (varied | symbols) - ngrams.ngrams(asked) - FUNCTION_WORDS - {ngrams.START}
 
 
 @dataclass(frozen=True)

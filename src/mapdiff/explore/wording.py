@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.explore.findings import Change
-from mapdiff.explore.measures import COPY, EMPTY, FLOOR, Measure
+from mapdiff.explore.measures import FLOOR, Measure
 from mapdiff.stats.leanings import END
-from mapdiff.stats.ngrams import shown
+from mapdiff.stats.phrases import COPY, EMPTY, shown
 from mapdiff.stats.states import CHECKPOINTS
 
 
@@ -85,7 +85,7 @@ def answer_name(measure: Measure, sign: int) -> str:
         return "longer" if sign > 0 else "shorter"
     if measure.words == END:
         return "shorter (ending sooner)" if sign > 0 else "longer (ending later)"
-    return {EMPTY: "empty", COPY: "a copy of the prompt"}.get(measure.words) or shown(measure.phrase)
+    return shown(measure.phrase)
 
 
 def _does(measure: Measure, sign: int) -> str:

@@ -1,11 +1,12 @@
-"""Names for SAE features, from the prompts and answers on which they fire. A name decides no claim.
+"""Names for SAE features and for pairs of them, from the public development rows. A name decides no claim.
 
-It is a few terms that predict firing. They are chosen on the fit rows, and scored on the tune and discovery
-rows, which have other items.
+A context feature is named by its prompts' words. An answer's state carries its prompt's topic, so a pair's
+answer feature is named by contrast: by what tells the answers that have it from those that lack it, among
+the prompts on which the pair's context feature fires. No prompt's label names an answer.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,24 +22,46 @@ from mapdiff.method.search.candidates import CANDIDATES
 from mapdiff.method.search.pressure import PRESSURE_FEATURES
 from mapdiff.method.search.shortlist import SHORTLIST
 from mapdiff.method.splits import load_split
+from mapdiff.plan.analysis import Names
 from mapdiff.record.column_types import counts, finite, shares, table, text
 from mapdiff.record.run import PARTS
 from mapdiff.record.schemas import register
 from mapdiff.runner.stage_run import StageRun
 from mapdiff.stats import ngrams
 from mapdiff.stats.arrays import Array
+from mapdiff.stats.naming import Contrast, Corpus
+from mapdiff.stats.phrases import length_terms, phrases_of, shown
 from mapdiff.stats.states import CHECKPOINTS
 
 NAMES = "tables/names.csv"
+PAIR_NAMES = "tables/pair_names.csv"
 FEATURE_EXAMPLES = "rows/feature_examples.parquet"
+PAIR_EXAMPLES = "rows/pair_examples.parquet"
 ACCOUNT_TERMS = "tables/account.csv"
 
+PAIR = ["context_feature", "answer_feature"]
 NAMES_SCHEMA = table("sae feature", SAE, counts("feature"), text("name terms", nullable=True), shares("auc"))
+PAIR_NAMES_SCHEMA = table(
+    "context_feature answer_feature",
+    counts("context_feature answer_feature"),
+    FEATURE_NAMES,
+    shares("auc"),
+    text("contrast", nullable=True),
+)
 register(
     {
         NAMES: NAMES_SCHEMA,
+        PAIR_NAMES: PAIR_NAMES_SCHEMA,
         FEATURE_EXAMPLES: table(
             "sae feature rank", SAE, counts("feature rank"), text("id"), CHECKPOINT, finite("activation")
+        ),
+        PAIR_EXAMPLES: table(
+            "context_feature answer_feature checkpoint",
+            counts("context_feature answer_feature"),
+            text("id prompt"),
+            CHECKPOINT,
+            text("answer"),
+            finite("activation"),
         ),
         ACCOUNT_TERMS: table(
             "context_feature answer_feature", counts("place"), FEATURE_PAIR, finite("slope"), FEATURE_NAMES
@@ -46,151 +69,211 @@ register(
     }
 )
 
-METADATA = ("kind", "style", "topic")
-LENGTHS = {
-    "length: under 4 words": (1, 3),
-    "length: 4 to 9 words": (4, 9),
-    "length: 10 words or more": (10, np.inf),
-}
+LABELS = ("kind", "style", "topic")
 EXAMPLES = 3
+# A feature that fires on nearly every answer leaves none to contrast, so its weakest count as lacking it.
+LEAST_LACKING = 0.25
 
 
 class Rows(NamedTuple):
-    """Prompts, with F features' activations on pre and post, [2, n, F]. NaN is unknown."""
+    """Prompts, with F features' activations on pre and post, [2, n, F]."""
 
     prompts: pd.DataFrame
     codes: Array
 
 
-class _Cases(NamedTuple):
-    """The texts that a name should tell apart: public prompts, or each checkpoint's answers to them."""
+class PromptNamer:
+    """Names context features from n prompts."""
 
-    terms: list[set[str]]
-    items: Array
-    codes: Array  # [texts, F]
+    def __init__(self, prompts: pd.DataFrame, settings: Names) -> None:
+        self._settings = settings
+        self._texts = prompts.prompt.tolist()
+        self._words = [ngrams.ngrams(prompt) for prompt in self._texts]
+        labels = [
+            {f"{key}: {row[key]}" for key in LABELS if pd.notna(row[key])}
+            for row in prompts.to_dict("records")
+        ]
+        items = prompts.item.to_numpy(str)
+        self._by_words = Corpus(self._words, items)
+        self._by_words_or_labels = Corpus(list(map(set.union, self._words, labels)), items)
+
+    def name(self, activation: Array) -> dict[str, Any]:
+        """The name for activations [2, n]. The model never saw the labels, so words come first."""
+        fires = activation.any(0)
+        by_words = self._by_words.contrast(fires, self._settings.terms)
+        with_labels = self._by_words_or_labels.contrast(fires, self._settings.terms)
+        needs_labels = by_words.auc < self._settings.least_auc.value <= with_labels.auc
+        contrast = with_labels if needs_labels else by_words
+        terms = dict.fromkeys(map(self._whole_phrase, contrast.terms))
+        return _name_columns(list(terms), contrast.auc, self._settings)
+
+    def _whole_phrase(self, term: str) -> str:
+        texts = list(compress(self._texts, (term in words for words in self._words)))
+        return ngrams.widened(term, texts) if texts else term  # no text has a label
+
+
+class AnswerNamer:
+    """Names answer features from both checkpoints' answers to n prompts."""
+
+    def __init__(self, prompts: pd.DataFrame, answers: pd.DataFrame, settings: Names) -> None:
+        self._settings = settings
+        asked = prompts[["id", "item", "prompt"]].assign(position=np.arange(len(prompts)))
+        draws = answers[["id", "checkpoint", "text"]].dropna().merge(asked)
+        draws["side"] = (draws.checkpoint == "post").astype(int)
+        draws["terms"] = [
+            phrases_of(answer, prompt) | length_terms(answer)
+            for answer, prompt in zip(draws.text, draws.prompt, strict=True)
+        ]
+        self._draws = draws
+        # The corpus has a row for each checkpoint's draws on a prompt. A bundle may lack some texts.
+        cells, rows = np.unique(
+            (draws.side * len(prompts) + draws.position).to_numpy(int), return_inverse=True
+        )
+        self._side, self._position = np.divmod(cells, max(len(prompts), 1))
+        self._corpus = Corpus(draws.terms.tolist(), draws.item.to_numpy(str), rows)
+
+    def contrast(self, activation: Array, among: Array) -> Contrast:
+        """What marks the answers with these activations [2, n], on the prompts `among` [n]."""
+        by_row = activation[self._side, self._position]
+        rows = among[self._position]
+        weakest = np.quantile(by_row[rows], LEAST_LACKING) if rows.any() else 0
+        return self._corpus.contrast(by_row > weakest, self._settings.terms, rows)
+
+    def name(self, activation: Array) -> dict[str, Any]:
+        """The name of a feature on its own, over all the prompts."""
+        contrast = self.contrast(activation, np.ones(activation.shape[1], bool))
+        return _name_columns(contrast.terms, contrast.auc, self._settings)
+
+    def example(self, activation: Array, among: Array, contrast: Contrast, rises: bool) -> pd.DataFrame:
+        """Pre's and post's answers to the prompt `among` that shows the change and its name best, if any."""
+        draws = self._draws[among[self._draws.position.to_numpy(int)]]
+        # Positive on the checkpoint that should have the feature, and negative on the other.
+        sign = np.where(draws.side == int(rises), 1, -1)
+        draws = draws.assign(activation=activation[draws.side.to_numpy(int), draws.position.to_numpy(int)])
+        draws = draws.assign(
+            switches=sign * (draws.activation > 0),
+            fits=sign * np.array([contrast.score(terms) for terms in draws.terms]),
+            moves=sign * draws.activation,
+        )
+        best_draws = draws.sort_values("fits", kind="stable").drop_duplicates(["id", "side"], keep="last")
+        both = best_draws[best_draws.duplicated("id", keep=False)]
+        merits = both.groupby("id")[["switches", "fits", "moves"]].sum()
+        merits.insert(0, "right_way", merits.moves > 0)
+        best = merits.sort_values(list(merits.columns)).index[-1:]
+        pair = both[both.id.isin(best)].sort_values("side").rename(columns={"text": "answer"})
+        return pair[["id", "prompt", "checkpoint", "answer", "activation"]]
+
+
+def _name_columns(terms: list[str], auc: float, settings: Names) -> dict[str, Any]:
+    listed = ", ".join(map(shown, terms)) or None
+    return {"name": listed if auc >= settings.least_auc.value else None, "terms": listed, "auc": auc}
+
+
+def in_words(contrast: Contrast) -> str | None:
+    """Each term's shares on the checked items. They are honest even where they make too weak a name."""
+    if not contrast.terms or np.isnan(contrast.auc):
+        return None
+    figures = zip(contrast.terms, contrast.share_with, contrast.share_without, strict=True)
+    listed = "; ".join(f"{shown(term)}, {has:.0%} against {lacks:.0%}" for term, has, lacks in figures)
+    return f"On those prompts, answers with the feature against those without: {listed}."
 
 
 def names(run: StageRun) -> None:
-    """Name every feature that the report shows, and list the account's terms under those names."""
+    """Name every feature that the report shows, then the relationships and the account's terms."""
     settings = run.plan.names
     saes = load_saes(run)
-    answers = run.table(ANSWERS.format("development"))
     discovery = load_split(run, "discovery").encoded(saes)
     account_terms = load_accounts(run)[ACCOUNT].terms(discovery)
-    pairs = [run.table(path) for path in (CANDIDATES, SHORTLIST, PRESSURE_FEATURES)]
-    shown = pd.concat([*pairs, account_terms, run.table(RESTORED).query("control == 0")])
+    pairs = pd.concat([run.table(CANDIDATES), account_terms]).drop_duplicates(PAIR)
+    restored = run.table(RESTORED).query("control == 0")
+    reported = pd.concat([pairs, run.table(SHORTLIST), run.table(PRESSURE_FEATURES), restored])
 
-    def rows_of(name: str, kind: str, features: Array) -> Rows:
-        split = load_split(run, name)
-        return Rows(split.prompts, getattr(split.encoded(saes), kind).only(features).stacked())
+    features = {kind: np.unique(reported[f"{kind}_feature"].dropna().to_numpy(int)) for kind in Saes._fields}
+    rows = {kind: _public_rows(run, saes, kind, features[kind]) for kind in Saes._fields}
+    activations = {
+        kind: dict(zip(features[kind], rows[kind].codes.transpose(2, 0, 1), strict=True)) for kind in rows
+    }
+    prompts = rows["context"].prompts
+    prompt_namer = PromptNamer(prompts, settings)
+    answer_namer = AnswerNamer(prompts, run.table(ANSWERS.format("development")), settings)
 
-    name_rows: list[dict[str, Any]] = []
-    example_rows: list[dict[str, Any]] = []
-    for kind in Saes._fields:
-        features = np.unique(shown[f"{kind}_feature"].dropna().to_numpy(int))
-        on_fit, on_tune, on_discovery = (rows_of(name, kind, features) for name in PARTS["development"])
-        name_rows += named(
-            kind, features, on_fit, [on_tune, on_discovery], answers, settings.terms, settings.least_auc.value
+    name_rows = [
+        {"sae": kind, "feature": feature} | name(activation)
+        for kind, name in {"context": prompt_namer.name, "answer": answer_namer.name}.items()
+        for feature, activation in activations[kind].items()
+    ]
+    run.write_table(NAMES, pd.DataFrame(name_rows))
+    most_active = [row for kind in rows for row in examples(kind, features[kind], rows[kind])]
+    run.write_table(FEATURE_EXAMPLES, pd.DataFrame(most_active))
+
+    context_names = {row["feature"]: row["name"] for row in name_rows if row["sae"] == "context"}
+    pair_names, pair_examples = _name_pairs(pairs, activations, context_names, answer_namer, settings)
+    run.write_table(PAIR_NAMES, pair_names)
+    run.write_table(PAIR_EXAMPLES, pair_examples)
+    run.write_table(ACCOUNT_TERMS, with_names(_with_slopes(account_terms, discovery), pair_names))
+
+
+def _public_rows(run: StageRun, saes: Saes, kind: str, features: Array) -> Rows:
+    splits = [load_split(run, name) for name in PARTS["development"]]
+    prompts = pd.concat([split.prompts for split in splits], ignore_index=True)
+    public = ~prompts.private.to_numpy(bool)
+    codes = [getattr(split.encoded(saes), kind).only(features).stacked() for split in splits]
+    return Rows(prompts[public], np.concatenate(codes, axis=1)[:, public])
+
+
+def _name_pairs(
+    pairs: pd.DataFrame,
+    activations: dict[str, dict[int, Array]],
+    context_names: dict[int, str | None],
+    namer: AnswerNamer,
+    settings: Names,
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The tables `PAIR_NAMES` and `PAIR_EXAMPLES`."""
+    name_rows = []
+    example_rows = []
+    for pair in pairs.itertuples():
+        key = {"context_feature": pair.context_feature, "answer_feature": pair.answer_feature}
+        among = activations["context"][pair.context_feature].any(0)
+        activation = activations["answer"][pair.answer_feature]
+        contrast = namer.contrast(activation, among)
+        name_rows.append(
+            key
+            | {
+                "context_name": context_names[pair.context_feature],
+                "answer_name": _name_columns(contrast.terms, contrast.auc, settings)["name"],
+                "auc": contrast.auc,
+                "contrast": in_words(contrast),
+            }
         )
-        example_rows += examples(kind, features, on_discovery)
-    names_table = pd.DataFrame(name_rows, columns=list(NAMES_SCHEMA.columns))
-    run.write_table(NAMES, names_table)
-    run.write_table(FEATURE_EXAMPLES, pd.DataFrame(example_rows))
-
-    j = account_terms.context_feature.to_numpy()
-    k = account_terms.answer_feature.to_numpy()
-    account_terms["place"] = pd.factorize(j)[0] + 1
-    account_terms["slope"] = (
-        account_terms.sensitivity * discovery.context.mean(j).std(0) / discovery.answer_sd(k)
-    )
-    run.write_table(ACCOUNT_TERMS, with_names(account_terms, names_table))
+        example = namer.example(activation, among, contrast, rises=pair.sensitivity > 0)
+        example_rows += [key | row for row in example.to_dict("records")]
+    return pd.DataFrame(name_rows, columns=list(PAIR_NAMES_SCHEMA.columns)), pd.DataFrame(example_rows)
 
 
-def named(
-    kind: str,
-    features: Array,
-    fit: Rows,
-    others: Sequence[Rows],
-    answers: pd.DataFrame,
-    most: int,
-    least: float,
-) -> Iterator[dict[str, Any]]:
-    """Each feature's `most` best terms on `fit`. They name it if their AUC on `others` reaches `least`."""
-    train = _cases(kind, fit, answers)
-    tests = [_cases(kind, rows, answers) for rows in others]
-    vocabulary = ngrams.vocabulary(train.terms, train.items, ngrams.MOST_TERMS)
-    train_terms = ngrams.presence(train.terms, vocabulary)
-    test_terms = ngrams.presence([terms for test in tests for terms in test.terms], vocabulary)
-    test_codes = np.vstack([test.codes for test in tests])
-    for feature, on_train, on_test in zip(features, train.codes.T, test_codes.T, strict=True):
-        known = ~np.isnan(on_train)
-        chosen, weights = ngrams.fit_name(train_terms[known], on_train[known] > 0, most)
-        known = ~np.isnan(on_test)
-        auc = ngrams.auc((test_terms[:, chosen] @ weights)[known], on_test[known] > 0)
-        terms = ", ".join(ngrams.shown(vocabulary[column]) for column in chosen) or None
-        yield {
-            "sae": kind,
-            "feature": feature,
-            "name": terms if auc >= least else None,
-            "terms": terms,
-            "auc": auc,
-        }
+def _with_slopes(terms: pd.DataFrame, discovery: Encoded) -> pd.DataFrame:
+    """Add each term's slope in sds, and its context feature's place in the account."""
+    context_features = terms.context_feature.to_numpy()
+    context_sd = discovery.context.mean(context_features).std(0)
+    answer_sd = discovery.answer_sd(terms.answer_feature.to_numpy())
+    place = pd.factorize(context_features)[0] + 1
+    return terms.assign(place=place, slope=terms.sensitivity * context_sd / answer_sd)
 
 
 def examples(kind: str, features: Array, rows: Rows) -> Iterator[dict[str, Any]]:
-    """The rows on which each feature is most active in either checkpoint, one for an item."""
-    codes = np.nan_to_num(rows.codes)
-    for feature, activation, side in zip(features, codes.max(0).T, codes.argmax(0).T, strict=True):
+    """The discovery rows on which each feature is most active in either checkpoint, one for an item."""
+    for feature, activation, side in zip(features, rows.codes.max(0).T, rows.codes.argmax(0).T, strict=True):
         firing = rows.prompts[["id", "item"]].assign(
             activation=activation, checkpoint=np.array(CHECKPOINTS)[side]
         )
-        firing = firing[(activation > 0) & ~rows.prompts.private]
+        firing = firing[(activation > 0) & (rows.prompts.split == "discovery")]
         top = firing.sort_values("activation", ascending=False, kind="stable").drop_duplicates("item")
         for rank, row in enumerate(top.head(EXAMPLES).drop(columns="item").to_dict("records"), 1):
             yield {"sae": kind, "feature": feature, "rank": rank} | row
 
 
-def _cases(kind: str, rows: Rows, answers: pd.DataFrame) -> _Cases:
-    public = ~rows.prompts.private.to_numpy(bool)
-    prompts = rows.prompts[public]
-    items = prompts.item.to_numpy(str)
-    codes = rows.codes[:, public]
-    if kind == "context":
-        return _Cases(_prompt_terms(prompts), items, codes.mean(0))
-    terms = [row for c in CHECKPOINTS for row in _answer_terms(answers[answers.checkpoint == c], prompts)]
-    return _Cases(terms, np.tile(items, 2), np.vstack(list(codes)))
-
-
-def _prompt_terms(prompts: pd.DataFrame) -> list[set[str]]:
-    return [
-        ngrams.ngrams(row["prompt"]) | {f"{key}: {row[key]}" for key in METADATA if pd.notna(row[key])}
-        for row in prompts.to_dict("records")
-    ]
-
-
-def _answer_terms(answers: pd.DataFrame, prompts: pd.DataFrame) -> list[set[str]]:
-    """A row's state averages its draws, so it has the terms of at least half of them, and its topic."""
-    answers = answers[answers.id.isin(prompts.id)].dropna(subset="text")
-    terms_of: dict[str, set[str]] = {}
-    for id_, draws in answers.groupby("id").text.agg(list).items():
-        draws_with = Counter(
-            term for answer in draws for term in ngrams.ngrams(answer) | _length_terms(answer)
-        )
-        terms_of[id_] = {term for term, count in draws_with.items() if 2 * count >= len(draws)}
-    topics = [{f"topic: {topic}"} if pd.notna(topic) else set() for topic in prompts.topic]
-    return [terms_of.get(id_, set()) | topic for id_, topic in zip(prompts.id, topics, strict=True)]
-
-
-def _length_terms(answer: str) -> set[str]:
-    return {term for term, (fewest, most) in LENGTHS.items() if fewest <= len(answer.split()) <= most}
-
-
-def with_names(pairs: pd.DataFrame, names_table: pd.DataFrame) -> pd.DataFrame:
-    """`pairs` with a `context_name` and an `answer_name`, which are missing for unnamed features."""
-    for kind in Saes._fields:
-        name_of = names_table[names_table.sae == kind].set_index("feature")["name"]
-        pairs = pairs.assign(**{f"{kind}_name": pairs[f"{kind}_feature"].map(name_of)})
-    return pairs
+def with_names(pairs: pd.DataFrame, pair_names: pd.DataFrame) -> pd.DataFrame:
+    """`pairs` with their `context_name` and `answer_name` from `PAIR_NAMES`. Either may be missing."""
+    return pairs.join(pair_names.set_index(PAIR)[list(FEATURE_NAMES)], on=PAIR)
 
 
 def phrases(pair: Any) -> tuple[str, str]:
@@ -208,10 +291,9 @@ def with_sentences(pairs: pd.DataFrame, rows: Encoded) -> pd.DataFrame:
     answer_fires = rows.answer.only(pairs.answer_feature.to_numpy()).stacked() > 0
     rates = {}
     for name, among in {"share": context_fires, "elsewhere": ~context_fires}.items():
+        prompts = np.where(among.any(0), among.sum(0), np.nan)
         for checkpoint, fires in zip(CHECKPOINTS, answer_fires, strict=True):
-            rates[f"{name}_{checkpoint}"] = (fires & among).sum(0) / np.where(
-                among.any(0), among.sum(0), np.nan
-            )
+            rates[f"{name}_{checkpoint}"] = (fires & among).sum(0) / prompts
     pairs = pairs.assign(**rates)
     return pairs.assign(sentence=[_sentence(row) for row in pairs.itertuples()])
 
@@ -220,7 +302,9 @@ def _sentence(row: Any) -> str:
     context, answer = phrases(row)
     if np.isnan(row.share_pre):
         return f"No held-out prompt has {context}, so its link to {answer} was not tested."
-    sentence = f"On prompts with {context}, answers with {answer} go "
+    # The shares are the feature's, and a name only describes it.
+    feature = answer if pd.isna(row.answer_name) else f"the feature marked by {answer}"
+    sentence = f"On prompts with {context}, answers with {feature} go "
     sentence += f"from {row.share_pre:.0%} to {row.share_post:.0%}"
     if np.isfinite(row.elsewhere_pre):
         sentence += f"; on other prompts, from {row.elsewhere_pre:.0%} to {row.elsewhere_post:.0%}"

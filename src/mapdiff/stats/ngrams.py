@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 
 import numpy as np
 from scipy import sparse
@@ -21,43 +22,36 @@ _SENTENCE_END = re.compile(r"(?<=[.?!:])\s+")
 
 def ngrams(text: str, longest: int = LONGEST) -> set[str]:
     """Lower-case word n-grams within a sentence. Those that open the text also appear after `START`."""
-    first, *rest = map(_WORD.findall, _SENTENCE_END.split(text.casefold().strip()))
     return {
         " ".join(words[i : i + n])
-        for words in ([START, *first], *rest)
+        for words in _sentences(text)
         for n in range(1, longest + 1)
         for i in range(len(words) - n + 1)
     } - {START}
 
 
-def typical(rows: Sequence[set[str]], inside: Array, most: int = 5) -> list[str]:
-    """Terms that describe the rows `inside`: each covers many that are still uncovered, and few outside."""
-    uncovered = [terms for terms, member in zip(rows, inside, strict=True) if member]
-    everywhere = Counter(term for terms in rows for term in terms)
-    within = Counter(term for terms in uncovered for term in terms)
-    precision = {term: count / (everywhere[term] + 1) for term, count in within.items()}
-    chosen: list[str] = []
-    while len(chosen) < most:
-        counts = Counter(
-            term for terms in uncovered for term in terms if precision[term] >= 0.5 or not chosen
-        )
-        best = max(
-            sorted(counts), key=lambda term: counts[term] * (precision[term] - inside.mean()), default=None
-        )
-        if best is None or (chosen and counts[best] < 2):
-            break
-        chosen.append(best)
-        uncovered = [terms for terms in uncovered if best not in terms]
-    return chosen
+def _sentences(text: str) -> list[list[str]]:
+    first, *rest = map(_WORD.findall, _SENTENCE_END.split(text.casefold().strip()))
+    return [[START, *first], *rest]
 
 
 def widened(term: str, texts: Iterable[str]) -> str:
     """The longest n-gram around `term` that all the `texts` share. Templates make it a long one."""
-    common = set.intersection(*(ngrams(text, LONGEST_SHOWN) for text in texts))
-    around = (
-        ngram for ngram in common if f" {term} " in f" {ngram} " and (START in ngram) == (START in term)
-    )
-    return max(around, key=lambda ngram: (len(ngram), ngram), default=term)
+    first, *others = texts
+    around = [
+        ngram
+        for ngram in ngrams(first, LONGEST_SHOWN)
+        if f" {term} " in f" {ngram} " and (START in ngram) == (START in term)
+    ]
+    lines = [_as_line(text) for text in others]
+    shared = (ngram for ngram in around if all(f" {ngram} " in line for line in lines))
+    return max(shared, key=lambda ngram: (len(ngram), ngram), default=term)
+
+
+@lru_cache(maxsize=2**14)
+def _as_line(text: str) -> str:
+    """The text in a form that has each of its n-grams between spaces."""
+    return f" {' | '.join(map(' '.join, _sentences(text)))} "
 
 
 def shown(term: str) -> str:
@@ -101,7 +95,7 @@ def fit_name(terms: sparse.csr_array, fires: Array, most: int) -> tuple[list[int
     chosen: list[int] = []
     basis = root_weight[:, None]  # orthonormal: the intercept, then the chosen columns
     residual = y
-    spread = root_weight @ x * (1 - root_weight @ x)  # each column's sum of squares outside the basis
+    spread = (x * x).sum(0) - (root_weight @ x) ** 2  # each column's sum of squares outside the basis
     for _ in range(most):
         gains = np.where(spread > 1e-9, np.maximum(residual @ x, 0) ** 2 / np.maximum(spread, 1e-9), 0)
         if gains.max(initial=0) <= LEAST_GAIN:

@@ -8,7 +8,7 @@ from mapdiff.method.columns import FEATURE_NAMES, FEATURE_PAIR
 from mapdiff.method.features.fitness import COVERAGE, blind_spots, coverage
 from mapdiff.method.features.saes import load_saes
 from mapdiff.method.maps.fit import load_maps
-from mapdiff.method.names import NAMES, with_names, with_sentences
+from mapdiff.method.names import PAIR_NAMES, with_names, with_sentences
 from mapdiff.method.outcomes import Outcome
 from mapdiff.method.search.candidates import CANDIDATES, FIT_SIZE
 from mapdiff.method.splits import clusters_of, labels, load_split
@@ -70,7 +70,7 @@ def relationships(run: StageRun) -> None:
 
     test = tested(run, run.plan, by_row, heldout.prompts)
     test = test.join(describe(pairs, rows, maps, evidence)).join(on_first_tokens(pairs, heldout, rows.saes))
-    run.write_table(RELATIONSHIPS, with_sentences(with_names(test, run.table(NAMES)), rows))
+    run.write_table(RELATIONSHIPS, with_sentences(with_names(test, run.table(PAIR_NAMES)), rows))
     run.write_table(RELATIONSHIP_EXAMPLES, pd.DataFrame(most_active(pairs, rows, heldout.prompts)))
     share_of = coverage(pairs, maps, rows) | blind_spots(maps, rows)
     run.write_table(COVERAGE, pd.DataFrame(share_of.items(), columns=["part", "share"]))
