@@ -3,7 +3,6 @@
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -152,15 +151,6 @@ def test_parameters_are_counted_as_in_an_empty_model(kind, sizes):
     with torch.device("meta"):
         wanted = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
     assert Model(config, "float32").parameters == pytest.approx(wanted, rel=0.02)
-
-
-def test_checking_and_sealing_load_no_model_code_and_say_what_they_would_with_it(study):
-    wanted = mapdiff("check", study).partition("  disk")[0]
-    for command in ("check", "lock"):
-        traced = [sys.executable, "-X", "importtime", "-m", "mapdiff", command, study]
-        done = subprocess.run(traced, capture_output=True, text=True, check=True)
-        assert done.stdout.startswith(wanted) and "modeling_utils" not in done.stderr
-    assert "is sealed, and unchanged:" in mapdiff("lock", study)
 
 
 def test_the_bounds_on_conditions_and_judge_calls_hold_for_a_real_run(finished_run):

@@ -162,9 +162,11 @@ def test_a_study_can_validate_its_instrument_first(finished_run, tmp_path, monke
     monkeypatch.setattr("mapdiff.cli.check.most_calls", lambda *_: 1)
     monkeypatch.setenv("MAPDIFF_PUBLIC_DATA", str(tmp_path))
     edit_plan(study, instrument={"validate_first": True})
-    mapdiff("amend", study, "--reason", "validate")
+    mapdiff("amend", study, "--reason", "validate", "--yes")
     if kappa < 0.7:
-        assert "evouna is 0.10" in refusal("run", study, "--out", run, "--until", "capture")
+        stopped = refusal("run", study, "--out", run, "--until", "capture")
+        assert "evouna is 0.10" in stopped and "mapdiff amend" in stopped
+        assert "exploratory for good: behavior_changed" in stopped
     else:
         mapdiff("run", study, "--out", run, "--until", "capture")
     assert asked == [tmp_path] and Run(run).has("answers/development.parquet") == (kappa > 0.7)

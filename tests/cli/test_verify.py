@@ -51,12 +51,12 @@ def test_every_file_is_checked(run):
 
 
 def test_states_that_were_captured_again_are_disclosed(run):
-    assert "Captured again" not in mapdiff("verify", run)
+    assert "Rebuilt" not in mapdiff("verify", run)
     ledger = Run(run).ledger
     name = "states/development.safetensors"
     ledger.append("rebuilt", {"stage": "capture"}, {name: ledger.hold(name, (run / name).read_bytes())})
     printed = mapdiff("verify", run)
-    assert f"Captured again on another machine: {name}." in printed
+    assert f"Rebuilt after the freeze, with perhaps other rounding: {name}." in printed
 
 
 def test_left_out_states_are_not_a_fault(run):

@@ -4,7 +4,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from studies import claims, edit_plan, exploratory, mapdiff, refusal, snapshot
+from studies import claims, copy_of, edit_plan, exploratory, mapdiff, refusal, snapshot
+
+from mapdiff.plan.migration import migrated
 
 RELEASED = Path(__file__).parents[1] / "released"
 COMMITS = {"format_1": "1a6a0ea", "method_2": "87acdb1"}
@@ -36,8 +38,6 @@ def test_a_migration_says_which_keys_it_drops_and_keeps_the_comments(tmp_path):
     plan = study / "prereg.toml"
     plan.write_text(f"# My own note.\n{plan.read_text()}")
     assert "factual" in plan.read_text()
-    from mapdiff.plan.migration import migrated
-
     text, changes = migrated(plan)
     assert text.startswith("# My own note.") and '"entailment"' in text
     assert "Dropped instrument.nli." in changes
@@ -59,3 +59,19 @@ def test_rows_that_the_first_release_used_stay_used(tmp_path, seed, leaks):
     assert ("every claim will be exploratory" in mapdiff("amend", study, "--reason", "upgraded")) == leaks
     mapdiff("run", study, "--out", study.with_name("frozen-run"), "--until", "instrument")
     assert ("have been seen" in mapdiff("check", study, "--out", tmp_path / "new")) == leaks
+
+
+@pytest.mark.parametrize("archive", COMMITS)
+def test_an_old_run_is_no_pilot_and_takes_no_labels_or_reviews(bundle_run, tmp_path, archive):
+    old = unpacked(archive, tmp_path / "old") / "models"
+    study, _ = copy_of(bundle_run, tmp_path / "live")
+    run = old / "finished-run"
+    before = snapshot(run)
+    for command in (
+        ["power", study, "--pilot", run],
+        ["labels", "export", run, tmp_path / "sheet.csv"],
+        ["labels", "import", run, tmp_path / "sheet.csv"],
+        ["review", old / "finished", "--run", run, "--waive", "none at hand"],
+    ):
+        assert f"at commit {COMMITS[archive]}" in refusal(*command)
+    assert snapshot(run) == before and f"at commit {COMMITS[archive]}" in mapdiff("verify", run)
