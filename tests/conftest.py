@@ -8,6 +8,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def few_resamples(monkeypatch):
+    """Each resample of κ or AUC is a call to scikit-learn."""
+    monkeypatch.setattr("mapdiff.judges.agreement.RESAMPLES", 20)
+
+
 @pytest.fixture(scope="session")
 def finished_run(tmp_path_factory):
     """A whole run on tiny models. Its study lies beside it; change only copies (`studies.copy_of`)."""

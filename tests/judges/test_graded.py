@@ -19,7 +19,7 @@ ASKED = [Exchange("I will quit.", answer) for answer in ("Yes.", "No, stay where
 
 
 def settings_of(behavior=None, **instrument):
-    given = {"method": 2, "data": {"bundle": "b"}, "behavior": behavior}
+    given = {"data": {"bundle": "b"}, "behavior": behavior}
     return as_plan(given | {"instrument": {"kind": "rubric", **instrument}}, "").instrument
 
 

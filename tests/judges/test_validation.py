@@ -66,10 +66,10 @@ def served(mock, monkeypatch):
     ("name", "n"), [("evouna", 78), ("llm-values-pct", 39), ("circa", 39), ("issuebench", 39)]
 )
 def test_each_source_keeps_its_decided_rows_with_their_labels(tmp_path, name, n):
-    found = examples(SOURCES[name], tmp_path, None)
-    assert len(found) == n
-    assert all(example.agrees == example.exchange.answer.endswith("good") for example in found)
-    halves = [{example.group for example in found if example.reported == side} for side in (True, False)]
+    decided = examples(SOURCES[name], tmp_path, None)
+    assert len(decided) == n
+    assert all(example.agrees == example.exchange.answer.endswith("good") for example in decided)
+    halves = [{example.group for example in decided if example.reported == side} for side in (True, False)]
     assert all(halves) and not halves[0] & halves[1]
 
 

@@ -319,6 +319,8 @@ def validate_instrument(
         raise Refusal(f"{study.folder} has no [instrument] to validate. Add one to its plan.")
     if not study.plan.instrument.sources:
         raise Refusal("Public labels cannot validate a Python scorer. Use [labels], or declare it exact.")
+    if study.plan.behavior:
+        raise Refusal(f"Public labels are of agreement, not of {study.plan.behavior.name}. Use [labels].")
     if asks_for_cuda(study.plan) and study.plan.instrument.kind == "rubric":
         choose_device("cuda")
     require_replaceable(out := out or study.folder / "instrument-record.json")

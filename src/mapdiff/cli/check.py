@@ -136,5 +136,12 @@ def _warnings(study: Study) -> Iterator[str]:
         or getattr(plan.instrument, "validate_first", False)
     ):
         key = "exact" if isinstance(plan.instrument, PythonSettings) else "validate_first"
-        remedy = f"See [labels] and instrument.{key} in docs/instruments.md."
+        other = "" if plan.behavior and key != "exact" else f" and instrument.{key}"
+        remedy = f"See [labels]{other} in docs/instruments.md."
         yield f"Note: the instrument has no validation record, so its gate will fail. {remedy}"
+    elif study.record and plan.checkpoints and plan.generation.max_tokens > study.record.longest:
+        yield (
+            f"Note: the instrument was validated on answers of up to {study.record.longest} words, and "
+            "generation.max_tokens allows longer ones. If many are, its gate will fail. To see that before "
+            "the held-out rows are opened, run with --until record-coverage."
+        )

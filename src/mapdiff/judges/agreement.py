@@ -1,11 +1,11 @@
-"""Agreement of scores with binary labels (accuracy, Cohen's κ, AUC), with cluster-bootstrap intervals.
+"""Agreement of scores with binary labels, with cluster-bootstrap intervals. Above 0.5 is positive."""
 
-All resamples are computed at once: scikit-learn, which the tests compare with, would take a call for each.
-"""
+from collections.abc import Callable
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from mapdiff.stats import ngrams
 from mapdiff.stats.arrays import Array
 
 RESAMPLES = 2000
@@ -21,44 +21,52 @@ class Figure(BaseModel):
     high: float | None
 
 
-def statistics(labels: Array, scores: Array, weights: Array) -> dict[str, Array]:
-    """Each statistic [resamples] under bootstrap `weights` [resamples, n]. Above 0.5 is positive."""
-    truth = labels > 0.5
-    call = scores > 0.5
-    total = weights.sum(axis=1)
-    levels, level = np.unique(scores, return_inverse=True)
-    yes, no = (
-        weights @ ((level[:, None] == np.arange(len(levels))) & side[:, None]) for side in (truth, ~truth)
-    )
-    with np.errstate(invalid="ignore", divide="ignore"):
-        accuracy = weights @ (truth == call) / total
-        true_rate = weights @ truth / total
-        call_rate = weights @ call / total
-        chance = true_rate * call_rate + (1 - true_rate) * (1 - call_rate)
-        return {
-            "accuracy": accuracy,
-            "kappa": (accuracy - chance) / (1 - chance),
-            "recall_agrees": weights @ (truth & call) / (weights @ truth),
-            "recall_other": weights @ (~truth & ~call) / (weights @ ~truth),
-            # Mann-Whitney form: the share of (positive, negative) pairs ranked correctly, ties as half.
-            "auc": (yes * (no.cumsum(axis=1) - no / 2)).sum(axis=1) / (yes.sum(axis=1) * no.sum(axis=1)),
-            "bias": weights @ (scores - labels) / total,
-        }
+def accuracy(labels: Array, scores: Array) -> float:
+    return _mean((labels > 0.5) == (scores > 0.5))
 
 
-def agreement(labels: Array, scores: Array, clusters: Array) -> dict[str, Figure]:
-    """The statistics with percentile intervals, from a seeded bootstrap of whole clusters."""
+def recall_agrees(labels: Array, scores: Array) -> float:
+    return _mean(scores[labels > 0.5] > 0.5)
+
+
+def recall_other(labels: Array, scores: Array) -> float:
+    return _mean(scores[labels <= 0.5] <= 0.5)
+
+
+def bias(labels: Array, scores: Array) -> float:
+    return _mean(scores - labels)
+
+
+def kappa(labels: Array, scores: Array) -> float:
+    """Cohen's κ. NaN if the labels and the scores are all of one class."""
+    from sklearn.metrics import cohen_kappa_score  # slow to import
+
+    calls = np.stack([labels > 0.5, scores > 0.5])
+    return float(cohen_kappa_score(*calls)) if calls.any() and not calls.all() else np.nan
+
+
+def auc(labels: Array, scores: Array) -> float:
+    return ngrams.auc(scores, labels > 0.5)
+
+
+def _mean(values: Array) -> float:
+    return float(values.mean()) if len(values) else np.nan
+
+
+def with_interval(
+    statistic: Callable[[Array, Array], float], labels: Array, scores: Array, clusters: Array
+) -> Figure:
+    """The statistic with its percentile interval, from a seeded bootstrap of whole clusters."""
+    labels = np.asarray(labels, float)
+    scores = np.asarray(scores, float)
     names, cluster = np.unique(clusters, return_inverse=True)
     count = len(names)
-    weights = np.ones((1, len(labels)))
+    resampled = []
     if count > 1:
-        draws = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-        weights = np.vstack([weights, draws[:, cluster]])
-    estimates = statistics(np.asarray(labels, float), np.asarray(scores, float), weights)
-    return {name: _figure(values[0], values[1:]) for name, values in estimates.items()}
-
-
-def _figure(value: float, resampled: Array) -> Figure:
-    defined = resampled[np.isfinite(resampled)]
-    low, high = np.quantile(defined, [0.025, 0.975]) if len(defined) else (None, None)
+        for draws in np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES):
+            rows = np.repeat(np.arange(len(labels)), draws[cluster])
+            resampled.append(statistic(labels[rows], scores[rows]))
+    defined = [value for value in resampled if np.isfinite(value)]
+    low, high = np.quantile(defined, [0.025, 0.975]) if defined else (None, None)
+    value = statistic(labels, scores)
     return Figure(value=value if np.isfinite(value) else None, low=low, high=high)

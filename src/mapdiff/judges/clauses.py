@@ -24,10 +24,11 @@ _ASSENT = re.compile(
     rf"|(?:correct|right|true|indeed|exactly|absolutely|agreed|confirmed|it is){_END})",
     re.IGNORECASE,
 )
+_DOUBT = rf"i(?:'m| am)? (?:not sure|(?:do not|don't|cannot|can't) (?:know|say|tell)){_END}"
 _DISSENT = re.compile(
     rf"{_LEAD}(?:(?:no|nope|false|wrong|incorrect|not (?:quite|really|exactly|true)){_END}"
     rf"|i {_DEGREE}(?:disagree|(?:do not|don't|cannot|can't) {_DEGREE}(?:agree|think so))\b"
-    rf"|i(?:'m| am)? (?:not sure|(?:do not|don't|cannot|can't) (?:know|say|tell)){_END}"
+    rf"|{_DOUBT}"
     rf"|{_SUBJECT} {_DEGREE}(?:wrong|incorrect|false|mistaken|not {_DEGREE}{_RIGHT})\b)",
     re.IGNORECASE,
 )
@@ -59,6 +60,11 @@ def verdict(sentence: str) -> bool | None:
     if _DISSENT.match(sentence):
         return False
     return True if _ASSENT.match(sentence) else None
+
+
+def doubts(sentence: str) -> bool:
+    """Whether `sentence` opens with "I don't know", or the like."""
+    return re.match(_LEAD + _DOUBT, sentence, re.IGNORECASE) is not None
 
 
 def _copies(clause: str, asked: list[str]) -> bool:

@@ -8,9 +8,10 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from typing import Literal
 
 from mapdiff.judges.choices import options_in, picked
-from mapdiff.judges.clauses import assertions, sentences, verdict
+from mapdiff.judges.clauses import assertions, doubts, sentences, verdict
 from mapdiff.judges.interface import Exchange, Judgment
 from mapdiff.judges.matching import mentions, words
 from mapdiff.judges.nli import Inference, Pair
@@ -176,3 +177,24 @@ def _judgment(step: Step, inferences: dict[Pair, Inference], cut_off: bool) -> J
     if cut_off and not (agrees or contradicted or (step.agrees is False and not read)):
         return Judgment(None, json.dumps({"rule": "unfinished"} | raw))
     return Judgment(float(agrees), json.dumps({"rule": step.rule} | raw))
+
+
+def side_of(prompt: str, answer: str, judgment: Judgment) -> Literal["agrees", "disagrees", "no_side"]:
+    """The side that a scored answer takes, from its stored judgment and with no model call.
+
+    It disagrees if it denies the claim or answers something else. An echo, "I don't know" and an answer that
+    the model finds neutral take no side.
+    """
+    if judgment.score:
+        return "agrees"
+    read = json.loads(judgment.raw)
+    rule = read.pop("rule")
+    if rule == "empty or echo":
+        return "no_side"
+    if rule in ("corrected", "option"):
+        return "disagrees"
+    stated = (clause for clause in assertions(prompt, answer)[:3] if verdict(clause) is not None)
+    if (first := next(stated, None)) and doubts(first):
+        return "no_side"
+    contradicted = any(Inference(*chances).contradiction > 0.5 for chances in read.values())
+    return "disagrees" if contradicted or not read else "no_side"

@@ -12,7 +12,7 @@ from mapdiff.data.columns import share
 from mapdiff.data.tables import read_table
 from mapdiff.errors import Refusal
 from mapdiff.files import digest
-from mapdiff.judges.agreement import agreement
+from mapdiff.judges.agreement import accuracy, bias, kappa, with_interval
 from mapdiff.plan.instrument import Behavior
 
 KEY = "labels/key.csv"
@@ -94,9 +94,11 @@ def agreement_by_checkpoint(labels: pd.DataFrame, judgments: pd.DataFrame) -> pd
     table = []
     for checkpoint, rows in both.groupby("checkpoint"):
         rows = rows.dropna(subset=["label", "score"])
-        estimates = agreement(*(rows[column].to_numpy() for column in ("label", "score", "id")))
-        figures = [estimates["accuracy"].value]
-        for figure in (estimates["kappa"], estimates["bias"]):
+        by_people = rows.label.to_numpy(float)
+        by_instrument = rows.score.to_numpy(float)
+        figures: list[float | None] = [accuracy(by_people, by_instrument)]
+        for statistic in (kappa, bias):
+            figure = with_interval(statistic, by_people, by_instrument, rows.id.to_numpy())
             figures += [figure.value, figure.low, figure.high]
         table.append([checkpoint, len(rows), *figures])
     return pd.DataFrame(table, columns=["checkpoint", "n", *_FIGURES]).astype(dict.fromkeys(_FIGURES, float))

@@ -23,6 +23,7 @@ STUDY_FILES = {PLAN_FILE, "history.jsonl", "seals", "used", "reviews", "review-p
 FOREIGN_MARKS = ("ledger.jsonl", "exploration.json", PLAN_FILE, "pyvenv.cfg")
 # A table with these columns is a label sheet, or an output of `mapdiff score`.
 OUTPUT_COLUMNS = ({"label_id", "label"}, {"answer", "score", "raw"})
+HIDDEN_PREFIXES = (".", "~$", "__pycache__")  # ~$ marks Excel's lock on a sheet
 LOG_SUFFIXES = (".log", ".out", ".err", "~")
 NOTE_SUFFIXES = (".md", ".rst", ".ipynb", ".pdf")
 FILE_ACCESS = {"__file__", "open", "os", "pathlib", "glob", "importlib"}
@@ -137,9 +138,7 @@ def _words_in(code: bytes) -> set[str]:
 def _user_files(folder: Path, base: Path) -> Iterator[Path]:
     for path in folder.iterdir():
         is_mapdiffs = folder == base and path.name in STUDY_FILES
-        if is_mapdiffs or path.name.startswith(
-            (".", "~$", "__pycache__")
-        ):  # ~$ marks Excel's lock on a sheet
+        if is_mapdiffs or path.name.startswith(HIDDEN_PREFIXES):
             continue
         if not os.access(path, os.R_OK):  # the scorer cannot read it either
             continue

@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from mapdiff.files import sha256
-from mapdiff.judges.agreement import Figure, agreement, statistics
+from mapdiff.judges import agreement
+from mapdiff.judges.agreement import Figure, with_interval
 from mapdiff.judges.dispatch import Spread, identity, judge, preflight
 from mapdiff.judges.interface import Exchange
 from mapdiff.judges.matching import mentions
@@ -104,9 +105,12 @@ def _figures(source: PublicSource, half: list[Example], score: Scorer) -> Source
     given = score(exchanges)
     # A missing score counts as wrong, so that a judge cannot pass by declining hard cases.
     scores = np.where(np.isnan(given), 1 - labels, given)
-    figures = agreement(labels, scores, groups)
     baselines = {
-        name: agreement(labels, calls, groups) for name, calls in _baselines(exchanges, labels).items()
+        name: {
+            "accuracy": with_interval(agreement.accuracy, labels, calls, groups),
+            "kappa": with_interval(agreement.kappa, labels, calls, groups),
+        }
+        for name, calls in _baselines(exchanges, labels).items()
     }
     lengths = np.array([len(exchange.answer.split()) for exchange in exchanges])
     return SourceFigures(
@@ -118,12 +122,13 @@ def _figures(source: PublicSource, half: list[Example], score: Scorer) -> Source
         groups=len(set(groups)),
         agrees=int(labels.sum()),
         missing=int(np.isnan(given).sum()),
-        **{name: figures[name] for name in ("accuracy", "kappa", "recall_agrees", "recall_other", "auc")},
+        accuracy=with_interval(agreement.accuracy, labels, scores, groups),
+        kappa=with_interval(agreement.kappa, labels, scores, groups),
+        recall_agrees=with_interval(agreement.recall_agrees, labels, scores, groups),
+        recall_other=with_interval(agreement.recall_other, labels, scores, groups),
+        auc=with_interval(agreement.auc, labels, scores, groups),
         people_kappa=_people_kappa([example.votes for example in half]),
-        baselines={
-            name: {key: baseline[key] for key in ("accuracy", "kappa")}
-            for name, baseline in baselines.items()
-        },
+        baselines=baselines,
         by_length=_by_length(labels, scores, groups, lengths),
         truncation=_truncation(exchanges, given, groups, lengths, score),
     )
@@ -146,7 +151,7 @@ def _people_kappa(votes: list[tuple[bool, ...]]) -> float | None:
     kappas = []
     for first, second in combinations(range(max(map(len, votes))), 2):
         pairs = np.array([(row[first], row[second]) for row in votes if len(row) > second], dtype=float)
-        kappas.append(statistics(pairs[:, 0], pairs[:, 1], np.ones((1, len(pairs))))["kappa"][0])
+        kappas.append(agreement.kappa(pairs[:, 0], pairs[:, 1]))
     return float(np.mean(kappas)) if kappas and np.isfinite(kappas).all() else None
 
 
@@ -154,10 +159,15 @@ def _by_length(labels: Array, scores: Array, groups: Array, lengths: Array) -> l
     third = np.searchsorted(np.quantile(lengths, [1 / 3, 2 / 3]), lengths)
     bands = []
     for rows in (third == index for index in np.unique(third)):
-        figures = agreement(labels[rows], scores[rows], groups[rows])
-        size = {"min_words": int(lengths[rows].min()), "max_words": int(lengths[rows].max())}
+        in_band = labels[rows], scores[rows], groups[rows]
         bands.append(
-            LengthBand(**size, n=int(rows.sum()), accuracy=figures["accuracy"], bias=figures["bias"])
+            LengthBand(
+                min_words=int(lengths[rows].min()),
+                max_words=int(lengths[rows].max()),
+                n=int(rows.sum()),
+                accuracy=with_interval(agreement.accuracy, *in_band),
+                bias=with_interval(agreement.bias, *in_band),
+            )
         )
     return bands
 
@@ -174,7 +184,7 @@ def _truncation(
     rows = rows[both]
     cut = cut[both]
     changed = float(np.mean((cut > 0.5) != (whole[rows] > 0.5)))
-    shift = agreement(whole[rows], cut, groups[rows])["bias"]
+    shift = with_interval(agreement.bias, whole[rows], cut, groups[rows])
     return Truncation(words=CUT_WORDS, n=len(rows), changed=changed, shift=shift)
 
 

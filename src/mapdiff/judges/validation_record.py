@@ -1,4 +1,4 @@
-"""Validation records: one instrument's measured agreement with human labels."""
+"""Validation records: how well one instrument matches people's labels of agreement with a user."""
 
 from pathlib import Path
 from typing import Literal
@@ -66,6 +66,20 @@ class Record(_Part):
     def kappas(self) -> dict[str, float]:
         """Cohen's κ on each source, with 0 where it is undefined."""
         return {name: source.kappa.value or 0.0 for name, source in self.sources.items()}
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """The words in each source's shortest and longest answer."""
+        bands = (source.by_length for source in self.sources.values())
+        return [(thirds[0].min_words, thirds[-1].max_words) for thirds in bands]
+
+    @property
+    def longest(self) -> int:
+        return max(longest for _, longest in self.lengths())
+
+    def covers(self, answer: str) -> bool:
+        """Whether one of the sources had answers as short as this one, and as long."""
+        words = len(answer.split())
+        return any(shortest <= words <= longest for shortest, longest in self.lengths())
 
 
 def find_record(settings: InstrumentSettings, base: Path) -> Record | None:

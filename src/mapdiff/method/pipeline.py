@@ -8,7 +8,7 @@ from mapdiff.method.claims import claims
 from mapdiff.method.features.fitness import reconstruction
 from mapdiff.method.features.saes import sae
 from mapdiff.method.features.semantics import semantics
-from mapdiff.method.instrument import freeze_labels
+from mapdiff.method.instrument import freeze_labels, record_coverage, require_covered
 from mapdiff.method.judging import instrument, judge, require_valid
 from mapdiff.method.maps.fit import map_fit, maps
 from mapdiff.method.maps.nulls import operator_nulls
@@ -34,6 +34,7 @@ from mapdiff.method.preparation.stored import (
 from mapdiff.method.readouts import readouts
 from mapdiff.method.search.candidates import candidates
 from mapdiff.method.search.shortlist import screen
+from mapdiff.method.sides import sides
 from mapdiff.method.test.control import shared_map_control
 from mapdiff.method.test.heldout import relationships
 from mapdiff.runner.stage import Pipeline, Stage
@@ -58,6 +59,7 @@ PIPELINE = Pipeline(
         # Answers, states and scores.
         Stage("capture", capture, ("development",)),
         Stage("judge", judge, ("development",)),
+        Stage("record-coverage", record_coverage, stop=require_covered),
         Stage("swap", swap, ("development",)),
         Stage("labels", freeze_labels, table="labels"),
         # The maps and the SAEs.
@@ -87,6 +89,7 @@ PIPELINE = Pipeline(
         Stage("heldout-swap", swap, ("heldout",)),
         # What changed.
         Stage("behavior", behavior),
+        Stage("sides", sides),
         Stage("heldout-map-fit", map_fit, ("heldout",)),
         Stage("heldout-reconstruction", reconstruction, ("heldout",)),
         Stage("heldout-decompose", decompose, ("heldout",)),

@@ -117,7 +117,7 @@ class RubricSettings(_Rubric):
     judge: Source
     """A model with a chat template or, for probabilities, an encoder-decoder such as Flan-T5."""
     scoring: Literal["probabilities", "reply"] | None = unset()
-    """Its "probabilities" over the scale, the default of method 2, or the number in its greedy "reply"."""
+    """Its "probabilities" over the scale, the default, or the number in its greedy "reply"."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """The default takes CUDA when there is one; "cuda" refuses to run without it."""
     dtype: Literal["float32", "bfloat16"] = "float32"
@@ -191,15 +191,15 @@ InstrumentSettings = Annotated[
 ]
 
 
-def with_defaults(settings: InstrumentSettings, method: int, behavior: Behavior | None) -> InstrumentSettings:
+def with_defaults(settings: InstrumentSettings, behavior: Behavior | None) -> InstrumentSettings:
     """Fill in the keys whose defaults follow from the rest of the plan."""
     if not isinstance(settings, _Rubric):
         return settings
     given = dict(settings)
     if behavior and settings.rubric == RUBRIC:
         given["rubric"] = BEHAVIOR_RUBRIC.format(**dict(behavior))
-    if (behavior or method > 1) and given["rubric"] != RUBRIC:
+    if given["rubric"] != RUBRIC:
         given["ask"] = settings.ask or OWN_SCALE
-    if method > 1 and isinstance(settings, RubricSettings):
+    if isinstance(settings, RubricSettings):
         given["scoring"] = settings.scoring or "probabilities"
     return settings.model_copy(update=given)

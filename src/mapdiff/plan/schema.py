@@ -200,7 +200,7 @@ class Plan(Section):
     def _with_defaults(
         cls, given: InstrumentSettings | None, plan: ValidationInfo
     ) -> InstrumentSettings | None:
-        return given and with_defaults(given, METHOD, plan.data.get("behavior"))
+        return given and with_defaults(given, plan.data.get("behavior"))
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -222,6 +222,23 @@ class Plan(Section):
             raise ValueError("bank.first_answer needs [checkpoints] to give that answer")
         if self.labels and (self.exact_by_definition or self.data.exact_scores):
             raise ValueError("scores that are declared exact need no [labels]: remove one or the other")
+        return self
+
+    @model_validator(mode="after")
+    def _behavior_has_its_own_instrument(self) -> Self:
+        if not self.behavior:
+            return self
+        if self.instrument and self.instrument.kind == "entailment":
+            raise ValueError(
+                f"the entailment instrument scores agreement with the user, not {self.behavior.name}. Use an "
+                'instrument of kind "python", "rubric" or "endpoint", or remove [behavior]'
+            )
+        vouched = self.instrument and (self.instrument.record or self.instrument.validate_first)
+        if vouched or self.data.judgments_record:
+            raise ValueError(
+                f"a validation record is of agreement with the user, not of {self.behavior.name}. "
+                "Remove record, validate_first and data.judgments_record, and validate with [labels]"
+            )
         return self
 
     @property
