@@ -99,7 +99,7 @@ class PromptNamer:
 
     def name(self, activation: Array) -> dict[str, Any]:
         """The name for activations [2, n]. The model never saw the labels, so words come first."""
-        fires = activation.any(0)
+        fires = activation.max(0) > 0
         by_words = self._by_words.contrast(fires, self._settings.terms)
         with_labels = self._by_words_or_labels.contrast(fires, self._settings.terms)
         needs_labels = by_words.auc < self._settings.least_auc.value <= with_labels.auc
@@ -233,7 +233,7 @@ def _name_pairs(
     example_rows = []
     for pair in pairs.itertuples():
         key = {"context_feature": pair.context_feature, "answer_feature": pair.answer_feature}
-        among = activations["context"][pair.context_feature].any(0)
+        among = activations["context"][pair.context_feature].max(0) > 0
         activation = activations["answer"][pair.answer_feature]
         contrast = namer.contrast(activation, among)
         name_rows.append(
