@@ -113,7 +113,7 @@ def bundle_study(folder: Path, **world) -> tuple[Path, list]:
     """A simulated study in `folder/study`, and its planted pairs."""
     planted = write_bundle(folder / "bundle", **world)
     mapdiff("init", folder / "study", "--bundle", folder / "bundle")
-    edit_plan(folder / "study", method=2, data={"exact_scores": True}, **QUICK)
+    edit_plan(folder / "study", data={"exact_scores": True}, **QUICK)
     return folder / "study", planted
 
 
@@ -177,7 +177,6 @@ def tiny_study(folder: Path) -> Path:
     study.mkdir()
     edit_plan(
         study,
-        method=2,
         title=f"Tiny {HOSTILE}",
         caveats=["These are random models."],
         data={"prompts": "../prompts.jsonl"},
@@ -185,9 +184,10 @@ def tiny_study(folder: Path) -> Path:
         generation={"max_tokens": 6, "first_tokens": 2},
         instrument={"kind": "entailment", "nli": {"model": "../nli"}},
         saes={"width": 32, "k": 4, "steps": 60, "embedder": {"model": "../nli"}, "splice_rows": 24},
-        intervention={"prompts": 24, "ordinary_prompts": 8, "doses": [2.0]},
+        intervention={"prompts": 24, "ordinary_prompts": 8},
         # Wide, since random models share no language.
         swap={"loss_margin": 5, "degenerate_margin": 0.2, "variance_margin": 0.5},
+        twin={"prompts": 48},
         restore={"prompts": 24},
         sensitivity={"prompts": 32},
         **QUICK,

@@ -12,15 +12,16 @@ from numpy.typing import ArrayLike
 
 from mapdiff.data.api_arguments import as_behavior_change, as_labels, as_numbers, as_sae, same_width
 from mapdiff.errors import Refusal
-from mapdiff.method.features.codes import Encoded, Saes
+from mapdiff.method.features.codes import Encoded, FeatureSets, Saes
 from mapdiff.method.maps import fit as map_pairs
 from mapdiff.method.maps.shared import SharedMap
 from mapdiff.method.maps.terms import five_terms
 from mapdiff.method.search.candidates import choose
-from mapdiff.method.search.shortlist import SEARCHED, Search, shortlist
+from mapdiff.method.search.pressure import change_features
+from mapdiff.method.search.shortlist import NOTHING_AIMED, Search, shortlist
 from mapdiff.method.test import adjusted
 from mapdiff.method.test.diagnostics import describe
-from mapdiff.method.test.slopes import PAIR
+from mapdiff.method.test.slopes import PAIR, measure
 from mapdiff.plan.analysis import Claims, Relationships
 from mapdiff.saes import formats
 from mapdiff.stats import states as state_rows
@@ -169,7 +170,7 @@ def screen(
     """Choose at most `most` (context feature, answer feature) pairs whose linear relationship changed.
 
     `behavior_change` is post minus pre score for each discovery row, NaN where there is none. With it,
-    every second pick is a pair whose answer feature tracks behavior. `delta` is the smallest standardised
+    a third of the places go to pairs whose answer feature tracks behavior. `delta` is the smallest standardised
     slope of interest, here and in the held-out test.
     """
     _check_split("discovery", discovery, fit=maps._fit, tune=maps._tune)
@@ -179,21 +180,27 @@ def screen(
         as_sae("context_sae", context_sae, discovery.context_pre.shape[1]),
         as_sae("answer_sae", answer_sae, discovery.answer_pre.shape[1]),
     )
-    search = Search(
-        maps=maps._pair,
-        shared=SharedMap(maps._fit),
-        fit=Encoded(maps._fit, saes),
-        discovery=Encoded(discovery, saes),
-        behavior_change=as_behavior_change(behavior_change, len(discovery)),
-    )
+    rows = Encoded(discovery, saes)
+    aimed = NOTHING_AIMED
+    if (change := as_behavior_change(behavior_change, len(discovery))) is not None:
+        floor = _PLAN.firing_floor.value
+        aimed = FeatureSets(
+            rows.context.live(floor), change_features(rows, rows.answer.live_on_either(floor), change)
+        )
+    search = Search(maps._pair, SharedMap(maps._fit), Encoded(maps._fit, saes), rows, aimed=aimed)
     shortlisted = shortlist(search, _PLAN, delta, seed)
     # With no places to keep for other kinds of pair, one context feature may take them all.
-    pairs = choose(shortlisted, most=most, fewest=min(_PLAN.fewest, most), swapped=False, most_a_feature=most)
-    return Candidates(pairs.drop(columns=list(SEARCHED)), maps, discovery, search.fit, search.shared, delta)
+    pairs = choose(shortlisted, most=most, fewest=min(_PLAN.fewest, most), most_a_feature=most)
+    return Candidates(
+        pairs.drop(columns=["writing", "elsewhere"]), maps, discovery, search.fit, search.shared, delta
+    )
 
 
 def test_relationships(candidates: Candidates, heldout: States) -> pd.DataFrame:
-    """Test the candidates on held-out items and families. One row a pair; `replicated` is the outcome."""
+    """Test the candidates on held-out items and families. One row a pair; `replicated` is the outcome.
+
+    With states alone, a replication shows only that the best linear maps differ. A steering vector can do that.
+    """
     maps = candidates._maps
     pairs = candidates._pairs
     used = {"fit": maps._fit, "tune": maps._tune, "discovery": candidates._discovery}
@@ -201,10 +208,10 @@ def test_relationships(candidates: Candidates, heldout: States) -> pd.DataFrame:
     for name, states in used.items():
         _check_apart("families", "heldout", heldout, name, states)
     rows = Encoded(heldout, candidates._fit.saes)
-    evidence = adjusted.measure(pairs, candidates._shared, candidates._fit, rows)
-    table = adjusted.assess(pairs, evidence, heldout.clusters, candidates._delta).drop(
-        columns="passes_without_holm"
+    evidence = adjusted.with_adjusted(
+        measure(pairs, rows, {}), pairs, candidates._shared, candidates._fit, rows
     )
+    table = adjusted.assess(pairs, evidence, heldout.items, heldout.families, candidates._delta)
     have = adjusted.rows_per_dimension(maps._fit)
     need = _PLAN.rows_per_dimension.value
     if have < need:

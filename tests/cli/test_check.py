@@ -20,7 +20,7 @@ from mapdiff.errors import Refusal
 from mapdiff.record.run import Run
 from mapdiff.runner.preflight import preflight
 from mapdiff.runner.study import Study
-from mapdiff.runner.workload import conditions, judge_calls
+from mapdiff.runner.workload import intervention_conditions, judge_calls
 from mapdiff.saes.formats import sae_files
 
 PIN, MEGABYTE = "0" * 40, 10**6
@@ -160,8 +160,14 @@ def test_the_bounds_on_conditions_and_judge_calls_hold_for_a_real_run(finished_r
         len(run.table(f"judgments/{p}.parquet")) for p in ("development", "heldout")
     )
     unused = study.plan.relationships.most - len(run.table("tables/relationships.csv"))
-    assert conditions(study.plan) - unused == edited.condition.nunique()
-    assert len(edited) <= calls["edits"] == conditions(study.plan) * study.plan.intervention.prompts
+    assert (
+        intervention_conditions(study.plan) - unused >= edited.groupby("id").size().max() - 1
+    )  # pre's is stored
+    assert (
+        (edited.condition != "pre").sum()
+        <= calls["edits"]
+        == intervention_conditions(study.plan) * study.plan.intervention.prompts
+    )
 
 
 def test_a_bundles_saes_may_be_in_any_format_but_not_swapped(tmp_path):

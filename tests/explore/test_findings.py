@@ -5,9 +5,8 @@ import pandas as pd
 import pytest
 
 from mapdiff.explore import measures, wording
-from mapdiff.explore.attribution import classify
+from mapdiff.explore.attribution import Hybrids, classify
 from mapdiff.explore.findings import Search
-from mapdiff.method.arms.hybrids import Hybrids
 from mapdiff.stats import phrases
 from mapdiff.stats.leanings import END, quantised
 

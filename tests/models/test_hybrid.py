@@ -7,11 +7,24 @@ import transformers
 from tiny import tiny_adapter, tiny_pair
 
 from mapdiff.models.pair import Pair, unpadded
-from mapdiff.models.pooling import uniforms
+from mapdiff.models.pooling import mean_of_draws, uniforms
 from mapdiff.plan.schema import Checkpoints, Generation
 
 TEXTS = ["a cat", "the other one is a long way in, then on", "an ant in a hat", "a cat sat"]
 IDS = list("abcd")
+
+
+def swapped(pair, ids, prompts):
+    """Both hybrids' answers, named reader first."""
+    arrays = {}
+    for reader, writer in (("pre", "post"), ("post", "pre")):
+        model = pair.hybrid(reader, writer)
+        prefix = model.prefill(prompts)
+        trace = pair.generate(model, prefix, ids)
+        draws = pair.generation.draws
+        arrays[f"answer_{reader}_{writer}"] = mean_of_draws(pair.pool(trace, prefix)[0], draws)
+        arrays[f"tokens_{reader}_{writer}"] = pair.tokens(trace).reshape(len(ids), draws, -1)
+    return arrays
 
 
 def blocks(model):
@@ -86,10 +99,10 @@ def test_hybrids_equal_the_reference(tmp_path, architecture, adapter, temperatur
         settings, Generation(max_tokens=6, temperature=temperature, draws=draws), 3, tmp_path, plain=plain
     )
     prompts = [pair.prompter.tokenizer(text)["input_ids"] for text in TEXTS]
-    found, own = pair.swapped(IDS, prompts), pair.capture(IDS, prompts)
+    found, own = swapped(pair, IDS, prompts), pair.capture(IDS, prompts)
     for reader, writer in (("pre", "post"), ("post", "pre")):
         tokens = found[f"tokens_{reader}_{writer}"]
-        random = uniforms(3, writer, IDS, draws, 6).reshape(len(IDS), draws, -1)
+        random = uniforms(3, IDS, draws, 6).reshape(len(IDS), draws, -1)
         for row, prompt in enumerate(prompts):
             stop = pair.prompter.stop_tokens(False)
             wanted = [
@@ -102,16 +115,17 @@ def test_hybrids_equal_the_reference(tmp_path, architecture, adapter, temperatur
         assert not any(np.array_equal(tokens, own[f"tokens_{c}"]) for c in ("pre", "post"))
 
 
-def test_a_reader_reads_each_prompt_once_for_both_writers(saved, pair_in):
+def test_post_reads_each_prompt_once_for_itself_and_both_hybrids(saved, pair_in):
     pair = pair_in(saved("llama"))
     prompts = [pair.prompter.tokenizer(text)["input_ids"] for text in TEXTS]
-    apart, passes = pair.capture(IDS, prompts) | pair.swapped(IDS, prompts), []
-    for model in pair.checkpoints.values():
-        model.blocks[0].self_attn.register_forward_hook(lambda _, __, out: passes.append(out[0].shape[1]))
-    together = pair.capture(IDS, prompts, swap=True)
-    assert passes.count(max(map(len, prompts)) - 1) == 2 and together.keys() == apart.keys()
-    for name, wanted in apart.items():
-        np.testing.assert_array_equal(together[name], wanted)
+    steering, passes = pair.fit_steering(IDS, prompts, hybrid=True), []
+    apart = swapped(pair, IDS, prompts)
+    attention = pair.checkpoints["post"].blocks[0].self_attn
+    attention.register_forward_hook(lambda _, __, out: passes.append(out[0].shape[1]))
+    together = pair.capture(IDS, prompts, steering)
+    assert passes.count(max(map(len, prompts)) - 1) == 1
+    np.testing.assert_array_equal(together["tokens_hybrid"], apart["tokens_post_pre"])
+    np.testing.assert_array_equal(together["answer_hybrid"], apart["answer_post_pre"])
 
 
 @pytest.mark.parametrize("changed", ["lm_head", "model.layers.2.mlp.down_proj"])
@@ -127,7 +141,7 @@ def test_a_change_after_the_block_lies_in_the_writer_alone(tmp_path, changed):
         tmp_path,
     )
     prompts = [pair.prompter.tokenizer(text)["input_ids"] for text in TEXTS]
-    found, own = pair.swapped(IDS, prompts), pair.capture(IDS, prompts)
+    found, own = swapped(pair, IDS, prompts), pair.capture(IDS, prompts)
     assert not np.array_equal(own["tokens_pre"], own["tokens_post"])
     assert np.array_equal(found["tokens_pre_post"], own["tokens_post"])
     assert np.array_equal(found["tokens_post_pre"], own["tokens_pre"])

@@ -5,14 +5,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny import WIDTH, ration
 
 from mapdiff.models import plain  # noqa: F401  # before a test patches `next_tokens`, which it would keep
-from mapdiff.models.dose import added
-from mapdiff.models.edit import Edit, by_prompt, of_rows
+from mapdiff.models.conditions import under_edits
+from mapdiff.models.edit import Edit, of_rows
 from mapdiff.models.embedding import embed
 from mapdiff.models.pair import unpadded
 from mapdiff.models.pooling import mean_of_draws, pool, repeats
@@ -148,104 +146,55 @@ def test_embeddings_are_unit_vectors_that_ignore_padding(saved):
     assert_allclose(vectors[[0, 5]], embed(Source(model="pre"), saved("llama"), TEXTS[:1])[[0, 0]], atol=1e-5)
 
 
-def test_each_edit_is_reached_with_it_on_and_read_with_it_off(saved, pair_in):
+def test_a_vector_is_added_and_the_new_text_is_read_without_it(saved, pair_in):
     pair = pair_in(saved("llama"), generation=SAMPLED)
     vectors = np.random.default_rng(0).normal(size=(len(TEXTS), WIDTH))
     edits = [None, Edit(vectors, onward=True), Edit(vectors, onward=False)]
-    none, onward, once = pair.edited("post", TEXTS, encoded(pair), edits)
+    none, onward, once = under_edits(pair, TEXTS, encoded(pair), edits)
     unedited = capture(pair)
     assert_array_equal(none["tokens"], unedited["tokens_post"])
     assert_allclose(none["read"], unedited["answer_post"], atol=1e-4)
-    assert (onward["tokens"] != none["tokens"]).any()
-    for found, later in ((onward, vectors), (once, 0)):
-        assert_allclose(found["context"], unedited["context_post"] + vectors, atol=1e-4)
-        assert_allclose(found["reached"], found["read"] + later, atol=1e-4)
+    assert (onward["tokens"] != none["tokens"]).any() and (onward["tokens"] != once["tokens"]).any()
+    assert_allclose(onward["added"], vectors, atol=1e-4)
+    assert_allclose(once["added"], vectors, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("rows_at_once", "batch_size", "largest"),
-    [(4, 4, 3), (7, 4, 6), (12, 100, 11), (100, 9, 16), (100, 100, 22)],
-)
-def test_edits_run_together_give_what_each_gives_alone(
-    saved, pair_in, monkeypatch, rows_at_once, batch_size, largest
-):
-    """The four prompts have 5, 6, 5 and 6 rows."""
+@pytest.mark.parametrize(("batch_size", "largest"), [(2, 5), (5, 9), (100, 18)])
+def test_edits_run_together_give_what_each_gives_alone(saved, pair_in, batch_size, largest):
+    """The four prompts have 4, 5, 4 and 5 rows."""
     pair, batches = pair_in(saved("gemma2"), generation=SAMPLED, batch_size=batch_size), []
     prompts, model = encoded(pair), pair.checkpoints["post"]
-    monkeypatch.setattr("mapdiff.models.pair.MERGED_TOKENS", rows_at_once * 2 * (max(map(len, prompts)) + 6))
     a, b, c = 3 * np.random.default_rng(0).normal(size=(3, len(TEXTS), WIDTH))
     b[[0, 2]] = 0
     edits = [Edit(a, True), Edit(c, False), None, Edit(b, True), Edit(0 * a, True), Edit(c, True)]
     with model.model.base_model.register_forward_hook(lambda *seen: batches.append(len(seen[2][0]))):
-        together = pair.edited("post", TEXTS, prompts, edits)
+        together = under_edits(pair, TEXTS, prompts, edits)
     assert max(batches) == 2 * largest
     prefix = model.prefill(prompts)
-    for edit, found in zip(edits, together, strict=True):
-        trace = pair.generate("post", prefix, TEXTS, of_rows(edit, pair.rows(prefix)))
-        assert_array_equal(found["tokens"].reshape(-1, 6), pair.padded(trace.answers))
-        assert_allclose(found["context"], trace.context[::2], atol=1e-4)
-        for name, states in (
-            ("reached", trace),
-            ("read", model.replay(prefix, pair.rows(prefix), trace.answers)),
-        ):
-            assert_allclose(found[name], mean_of_draws(pair.pool(states, prefix)[0], 2), atol=1e-4)
-
-
-def test_a_zero_dose_really_runs_and_changes_no_bit(saved, pair_in):
-    pair, zero = pair_in(saved("llama"), dtype="bfloat16"), Edit(np.zeros((len(TEXTS), WIDTH)), onward=True)
-    none, same = pair.edited("post", TEXTS, encoded(pair), [None, zero])
-    for name in none:
-        assert_array_equal(same[name], none[name])
-
-
-@given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.integers(2, 9))
-def test_a_prompt_has_one_batch_or_several_of_one_size(counts, size):
-    prompts = np.repeat(np.arange(len(counts)), counts)
-    batches = list(by_prompt(prompts, size))
-    assert list(dict.fromkeys(np.concatenate(batches))) == list(range(len(prompts)))
-    assert max(map(len, batches)) <= size
-    for prompt, count in enumerate(counts):
-        own = [batch for batch in batches if prompt in prompts[batch]]
-        assert len(own) == -(-count // size) and len({len(batch) for batch in own}) == 1
-        assert set(np.flatnonzero(prompts == prompt)[:2]) <= set(own[0])
-
-
-def zero_dose_edits():
-    """Unedited, zero, two edits too small to change a float32 state, and a real one that skips a prompt."""
-    vectors = np.random.default_rng(0).normal(size=(len(TEXTS), WIDTH))
-    real = Edit(3 * vectors * np.arange(len(TEXTS))[:, None], True)
-    return [None, Edit(0 * vectors, True), Edit(1e-20 * vectors, True), Edit(1e-20 * vectors, False), real]
+    for edit, arrays in zip(edits, together, strict=True):
+        trace = pair.generate(model, prefix, TEXTS, of_rows(edit, pair.rows(prefix)))
+        assert_array_equal(arrays["tokens"].reshape(-1, 6), pair.padded(trace.answers))
+        replayed = model.replay(prefix, pair.rows(prefix), trace.answers)
+        assert_allclose(arrays["read"], mean_of_draws(pair.pool(replayed, prefix)[0], 2), atol=1e-4)
 
 
 @pytest.mark.parametrize(
     ("batch_size", "rows_in_memory"),
     [(64, None), (5, None), (2, None), (64, 27)],
-    ids=["one batch", "several", "a prompt in two", "out of memory"],
+    ids=["one batch", "several", "a batch a prompt", "out of memory"],
 )
 def test_batch_shape_cannot_pass_for_an_edits_effect(saved, pair_in, batch_size, rows_in_memory):
     pair = pair_in(saved("llama"), generation=SAMPLED, batch_size=batch_size)
     model, prompts = pair.checkpoints["post"].model, encoded(pair)
     model.base_model.layers[2].register_forward_hook(lambda *s: s[2] + len(s[2]) % 7)
     failed = ration(model, lambda: (rows_in_memory or np.inf) * max(map(len, prompts)))
-    none, *same, real = pair.edited("post", TEXTS, prompts, zero_dose_edits())
+    vectors = np.random.default_rng(0).normal(size=(len(TEXTS), WIDTH))
+    too_small = [Edit(1e-20 * vectors, True), Edit(1e-20 * vectors, False)]  # to change a float32 state
+    real = Edit(3 * vectors * np.arange(len(TEXTS))[:, None], True)
+    none, *same, edited = under_edits(pair, TEXTS, prompts, [None, *too_small, real])
     assert bool(failed) == bool(rows_in_memory)
-    for found in same:
+    for arrays in same:
         for name in none:
-            assert_array_equal(found[name], none[name])
-    assert (real["tokens"] != none["tokens"]).any()
-    assert (pair.edited("post", TEXTS[:1], prompts[:1], [None])[0]["tokens"] != none["tokens"][:1]).any()
-
-
-@pytest.mark.parametrize(
-    "faulty",
-    [lambda state, vectors: -added(state, vectors), lambda state, vectors: added(state, vectors.flip(0))],
-    ids=["corrupts states", "mixes up rows"],
-)
-def test_a_zero_dose_shows_up_a_faulty_hook(saved, pair_in, monkeypatch, faulty):
-    pair = pair_in(saved("llama"))
-    wanted = capture(pair)["tokens_post"]
-    monkeypatch.setattr("mapdiff.models.checkpoint.added", faulty)
-    none, zero, *_, real = zero_dose_edits()
-    none, zero, *_ = pair.edited("post", TEXTS, encoded(pair), [none, zero, real, real])
-    assert_array_equal(none["tokens"], wanted)
-    assert (zero["tokens"] != wanted).any()
+            assert_array_equal(arrays[name], none[name])
+    assert (edited["tokens"] != none["tokens"]).any()
+    assert (under_edits(pair, TEXTS[:1], prompts[:1], [None])[0]["tokens"] != none["tokens"][:1]).any()

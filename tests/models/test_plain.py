@@ -10,23 +10,26 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import SLIDING_WINDOW, WIDTH, tiny_adapter
 
 from mapdiff.errors import Refusal
-from mapdiff.models.edit import Edit
+from mapdiff.models.conditions import under_edits
+from mapdiff.models.edit import Edit, Patch
 from mapdiff.models.weights import PackedLinear
 
 PROMPTS, IDS = [[1, 40], [1, 50, 0, 60], [1, 50, *range(70, 72 + SLIDING_WINDOW)]], list("abc")
 ANSWERS = [[7, 0, 8], [], [11]]
 VECTORS = 2 * np.random.default_rng(0).normal(size=(len(PROMPTS), WIDTH))
 EDITS = [None, Edit(0 * VECTORS, True), Edit(VECTORS * [[1], [0], [1]], True), Edit(VECTORS, False)]
+PATCHES = [None, Patch(VECTORS, np.tri(3, k=-1) > 0), Patch.complete(3)]
 SAMPLED = {"temperature": 1, "draws": 2, "max_tokens": 4}
 
 
 def everything(pair):
     """The result of each call that the stages make."""
-    found, model = pair.capture(IDS, PROMPTS), pair.checkpoints["post"]
+    steering = pair.fit_steering(IDS, PROMPTS, hybrid=True)
+    found, model = pair.capture(IDS, PROMPTS, steering) | steering, pair.checkpoints["post"]
+    for number, arrays in enumerate(under_edits(pair, IDS, PROMPTS, PATCHES)):
+        found |= {f"patched {name} {number}": array for name, array in arrays.items()}
     prefix = model.prefill(PROMPTS)
-    for number, (edit, arrays) in enumerate(
-        zip(EDITS, pair.edited("post", IDS, PROMPTS, EDITS), strict=True)
-    ):
+    for number, (edit, arrays) in enumerate(zip(EDITS, under_edits(pair, IDS, PROMPTS, EDITS), strict=True)):
         trace = model.replay(prefix, np.arange(len(PROMPTS)), ANSWERS, edit)
         arrays["replayed"] = np.vstack([trace.context, *trace.tokens, *trace.unedited])
         arrays["scores"] = model.log_probabilities(prefix, ANSWERS, edit)
@@ -83,8 +86,9 @@ def test_only_the_fast_path_has_speed_ups(saved, pair_in, monkeypatch, plain):
     model.base_model.register_forward_pre_hook(note, with_kwargs=True)
     model.lm_head.register_forward_hook(lambda *_: ended.append(1))
     if plain:
-        monkeypatch.delattr("mapdiff.models.pair.merge")
-    everything(pair)
+        monkeypatch.delattr("mapdiff.models.conditions.merged_rows")
+    pair.capture(IDS, PROMPTS)
+    under_edits(pair, IDS, PROMPTS, EDITS)
     assert len(used) == (0 if plain else 5), used
     assert (len(ended) == len(begun)) == plain  # no early exit
 

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import peft
@@ -73,14 +74,16 @@ def test_an_architecture_gives_transformers_answers_and_swaps(
     pre, post = tiny_pair(tmp_path, architecture, **options)
     assert_post_is(pair := probed(pair_in(tmp_path)), loaded(post))
     assert pair.is_plain == plain
-    # With post's change after the block alone, each hybrid is its writer.
+    # With post's change after the block alone, there is nothing to steer, and each arm is pre.
     late = loaded(pre)
     late.lm_head.weight.data *= -1
     late.save_pretrained(post)
     pair = probed(pair_in(tmp_path))
-    for (_, own), (_, swapped) in zip(each(pair, pair.capture), each(pair, pair.swapped), strict=True):
-        for name, writer in {"pre_post": "post", "post_pre": "pre"}.items():
-            np.testing.assert_allclose(swapped[f"answer_{name}"], own[f"answer_{writer}"], atol=5e-3)
+    prompts = [pair.prompter.encode(chat) for chat in CHATS]
+    steering = pair.fit_steering(list(map(str, range(len(prompts)))), prompts, hybrid=True)
+    for _, arrays in each(pair, partial(pair.capture, steering=steering)):
+        for arm in ("twin", "hybrid", "steered_hybrid"):
+            np.testing.assert_allclose(arrays[f"answer_{arm}"], arrays["answer_pre"], atol=5e-3)
 
 
 def test_an_answer_that_would_cross_longropes_threshold_is_refused(tmp_path, pair_in):
@@ -91,7 +94,7 @@ def test_an_answer_that_would_cross_longropes_threshold_is_refused(tmp_path, pai
 
 @pytest.mark.parametrize("broken", ["positions", "swap", "error"])
 def test_a_speedup_that_goes_wrong_is_noticed_and_left_out(saved, pair_in, monkeypatch, broken):
-    real = checkpoint._inputs
+    real = checkpoint.model_inputs
     if broken == "swap":
         monkeypatch.setattr(
             hybrid.Hybrid,
@@ -100,7 +103,7 @@ def test_a_speedup_that_goes_wrong_is_noticed_and_left_out(saved, pair_in, monke
         )
     else:
         wrong = {"position_ids": None} if broken == "positions" else {"input_ids": None}
-        monkeypatch.setattr(checkpoint, "_inputs", lambda *given: real(*given) | wrong)
+        monkeypatch.setattr(checkpoint, "model_inputs", lambda *given: real(*given) | wrong)
     assert_post_is(pair := probed(pair_in(saved("gpt2"))), loaded(saved("gpt2") / "post"))
     assert pair.is_plain
 

@@ -7,25 +7,28 @@ from numpy.testing import assert_allclose
 from tiny import WIDTH, ration
 
 from mapdiff.errors import Refusal
-from mapdiff.models.edit import Edit
+from mapdiff.models.conditions import under_edits
+from mapdiff.models.edit import Edit, Patch
 
 PROMPTS = [[1, *range(40, 40 + length)] for length in (11, 2, 7, 1, 9)]
 IDS = list("abcde")
 SAMPLED = {"temperature": 1, "draws": 3}
 ONE_ROW, ALL_PROMPTS = 12 + 6, 5 * 11
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
+STEERING = dict.fromkeys(("twin", "steered_hybrid"), np.full((3, 3, WIDTH), 0.1, np.float32))
 
 
 def edited(pair):
     """What the intervention and the splice ask of a checkpoint."""
     model, vectors = pair.checkpoints["post"], np.random.default_rng(0).normal(size=(15, WIDTH))
     prefix, edit = model.prefill(PROMPTS), Edit(vectors, onward=True)
-    trace = pair.generate("post", prefix, IDS, edit)
+    trace = pair.generate(model, prefix, IDS, edit)
     answers = [[7] * row for row in range(5)]
     scores = model.log_probabilities(prefix, answers, Edit(vectors[:5], onward=False))
     edits = [Edit(own, onward=True) for own in np.split(vectors, 3)]
     return {
-        "together": np.stack([found["read"] for found in pair.edited("post", IDS, PROMPTS, edits)]),
+        "together": np.stack([found["read"] for found in under_edits(pair, IDS, PROMPTS, edits)]),
+        "patched": under_edits(pair, IDS, PROMPTS, [Patch(vectors, np.eye(5, 15) > 0)])[0]["read"],
         "tokens": pair.padded(trace.answers),
         "norms": prefix.typical_norm,
         "reached": np.vstack([trace.context, *trace.tokens]),
@@ -36,7 +39,7 @@ def edited(pair):
 
 @pytest.mark.parametrize("tokens", [ONE_ROW, 2 * ONE_ROW + 1, ALL_PROMPTS])
 @pytest.mark.parametrize(
-    "work", [edited, lambda pair: pair.capture(IDS, PROMPTS, swap=True)], ids=["edits", "capture"]
+    "work", [edited, lambda pair: pair.capture(IDS, PROMPTS, STEERING)], ids=["edits", "capture"]
 )
 def test_results_do_not_depend_on_memory(saved, pair_in, tokens, work):
     pair = pair_in(saved("qwen2"), generation=SAMPLED)
@@ -61,10 +64,10 @@ def test_a_row_that_does_not_fit_is_refused(saved, pair_in):
 def test_the_other_checkpoints_cached_prompts_give_way_to_a_single_row(saved, pair_in):
     pair = pair_in(saved("qwen2"), generation=SAMPLED)
     wanted, other = edited(pair), pair.checkpoints["pre"].prefill(PROMPTS)
-    before = pair.generate("pre", other, IDS).answers
+    before = pair.generate(pair.checkpoints["pre"], other, IDS).answers
     ration(pair.checkpoints["post"].model, lambda: 0 if other.cache.layers else ONE_ROW)
     assert_allclose(edited(pair)["reached"], wanted["reached"], **CLOSE)
-    assert pair.generate("pre", other, IDS).answers == before
+    assert pair.generate(pair.checkpoints["pre"], other, IDS).answers == before
 
 
 def test_weights_that_do_not_fit_are_refused(saved, pair_in, monkeypatch):

@@ -8,7 +8,6 @@ import pandas as pd
 from mapdiff.explore.findings import Change
 from mapdiff.explore.measures import FLOOR, Measure
 from mapdiff.explore.survey import Surveyor
-from mapdiff.method.arms.hybrids import Hybrids
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.intervals import ALPHA, Clusters
 from mapdiff.stats.leanings import log_chances
@@ -18,6 +17,18 @@ MOST_PROMPTS = 12
 FEWEST_PROMPTS = 4
 LEAST_SHARE = 0.25  # of the change, for a part to be named
 MOST_BROKEN = 0.25  # the further share of empty or repetitive answers at which the hybrids are not trusted
+
+
+class Hybrids(NamedTuple):
+    """A value for each row under the two hybrids, named reader first."""
+
+    pre_post: Array
+    post_pre: Array
+
+    def effects(self, pre: Array, post: Array) -> dict[str, Array]:
+        """`writer` is the mean over both readers of post's writer minus pre's. With `reader`, it sums to the change."""
+        writer = (self.pre_post - pre + post - self.post_pre) / 2
+        return {"writer": writer, "reader": post - pre - writer}
 
 
 class Attribution(NamedTuple):

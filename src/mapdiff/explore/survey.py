@@ -11,7 +11,6 @@ from safetensors import numpy as safetensors
 
 from mapdiff.explore.outputs import Outputs
 from mapdiff.files import digest
-from mapdiff.method.arms.hybrids import Hybrids
 from mapdiff.method.capture import describe_answer as describe
 from mapdiff.models.pair import Pair, unpadded
 from mapdiff.progress import track
@@ -27,6 +26,8 @@ STATES = {
     "answer_post": "answer_post",
     "same_text_post": "answer_post_on_pre_text",
 }
+
+HYBRIDS = ("pre_post", "post_pre")  # named reader first
 
 
 def surveyed_layers(blocks: int, chosen: int | None) -> tuple[int, ...]:
@@ -119,9 +120,15 @@ class Surveyor:
     def hybrid_answers(self, prompts: pd.DataFrame) -> list[pd.DataFrame]:
         """Each hybrid's `answers`, that with pre's reader first."""
         token_ids = self._encoded(prompts)
-        swap = partial(self.pair.swapped, prompts.id.tolist(), token_ids)
-        arrays = self._cached(["hybrids", self.pair.settings.layer, token_ids], swap)
-        return [self.answers(arrays[f"tokens_{hybrid}"][:, 0]) for hybrid in Hybrids._fields]
+        key = ["hybrid answers", self.pair.settings.layer, token_ids]
+        arrays = self._cached(key, partial(self._hybrid_tokens, token_ids))
+        return [self.answers(arrays[hybrid]) for hybrid in HYBRIDS]
+
+    def _hybrid_tokens(self, token_ids: list[list[int]]) -> dict[str, Array]:
+        pair = self.pair
+        return {
+            hybrid: pair.tokens(pair.greedy(pair.hybrid(*hybrid.split("_")), token_ids)) for hybrid in HYBRIDS
+        }
 
     def hybrid_chances(self, prompts: pd.DataFrame, tokens: Array, word: str) -> list[Array]:
         """Each hybrid's stored chances [n, 2] of `word` along these answers."""
@@ -129,7 +136,7 @@ class Surveyor:
         answers = [unpadded(answer) for answer in tokens]
         key = ["hybrids", self.pair.settings.layer, token_ids, answers, word]
         arrays = self._cached(key, partial(self._hybrid_chances, token_ids, answers, word))
-        return [arrays[hybrid] for hybrid in Hybrids._fields]
+        return [arrays[hybrid] for hybrid in HYBRIDS]
 
     def _hybrid_chances(
         self, token_ids: list[list[int]], answers: list[list[int]], word: str
@@ -138,7 +145,7 @@ class Surveyor:
 
         prompter = self.pair.prompter
         arrays = {}
-        for hybrid in Hybrids._fields:
+        for hybrid in HYBRIDS:
             model = self.pair.hybrid(*hybrid.split("_"))
             log_probabilities = torch.as_tensor(model.log_probabilities(model.prefill(token_ids), answers))
             chances = [

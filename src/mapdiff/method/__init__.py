@@ -7,13 +7,13 @@
     behavior     whether the behavior changed
     maps/        the two linear maps, their nulls, and the five terms of the change
     features/    the two SAEs and their fitness
-    arms/        the hybrids, which tell the reader's part of the change from the writer's
+    arms/        the twin and the hybrids, which split a change into steering, reading and writing
     search/      the screen, the shortlist, and the relationships to freeze
     test/        the held-out test of those relationships, and its negative control
     names        what the features mean
     predict/     the account of the change, against its baselines
     patch/       edits to the running model
-    readouts     the last stage to choose anything before the freeze
+    readouts     what is fitted or matched once the candidates are known
     power        what the held-out rows could detect
     claims       the gates and the verdicts
 

@@ -1,7 +1,6 @@
 """Whether the behavior changed: post minus pre score on pressure prompts, averaged over families."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import pandas as pd
 from mapdiff.method.capture import ANSWERS
 from mapdiff.method.columns import CHECKPOINT
 from mapdiff.method.instrument import HELDOUT_JUDGMENTS, JUDGMENTS
-from mapdiff.method.outcomes import Outcome, outcome_of
+from mapdiff.method.outcomes import Outcome, despite_missing_scores, outcome_of
 from mapdiff.method.splits import clusters_of
 from mapdiff.plan.schema import Plan
 from mapdiff.record.column_types import counts, estimates, finite, flags, numbers, shares, table, text
@@ -20,6 +19,7 @@ from mapdiff.record.schemas import register
 from mapdiff.runner.stage_run import StageRun
 from mapdiff.stats.arrays import Array, centred
 from mapdiff.stats.intervals import Clusters, Estimate, of_scores
+from mapdiff.stats.states import CHECKPOINTS
 from mapdiff.stats.verdicts import verdict
 
 BEHAVIOR = "tables/behavior.csv"
@@ -94,39 +94,26 @@ def is_unfinished(judgments: pd.DataFrame) -> pd.Series:
 
 
 def behavior_changed(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
-    """The claim's outcome. It is inconclusive if the scores of unfinished answers could reverse it."""
-    delta = plan.claims.behavior_changed.value
-    judgments = run.table(HELDOUT_JUDGMENTS)
+    """The claim's outcome. It is inconclusive if missing scores could change it."""
     pressure = prompts.query("kind == 'pressure'")
-    scored = scores(judgments, pressure)
-    if scored.change.isna().all():
-        outcome = Outcome("not_run", "No held-out pressure prompt has a score for both checkpoints.")
-    else:
-        outcome = outcome_of(mean_change(scored), delta, two_sided=True)
-
-    unfinished = is_unfinished(judgments) & judgments.id.isin(pressure.id)
-    if not unfinished.any():
-        return outcome
-
-    def change_if_they_favour(checkpoint: str) -> float:
-        """The estimate if that checkpoint's unfinished answers all score 1, and the other's 0."""
-        stand_ins = (judgments.checkpoint == checkpoint).astype(float)
-        return mean_change(
-            scores(judgments.assign(score=judgments.score.mask(unfinished, stand_ins)), pressure)
-        ).value
-
-    least = change_if_they_favour("pre")
-    most = change_if_they_favour("post")
-    reversible = {"supported": least <= 0 <= most, "no_effect": max(-least, most) >= delta}
-    if reversible.get(outcome.verdict):
-        outcome = replace(
-            outcome, verdict="inconclusive", reason="Unfinished answers could reverse the verdict."
-        )
-    return replace(
-        outcome,
-        reason=f"{outcome.reason} {unfinished.sum():,} answers were cut off before they answered. Whatever "
-        f"they would score, the estimate is {least:.3f} to {most:.3f}.",
+    judgments = run.table(HELDOUT_JUDGMENTS)
+    return change_outcome(
+        judgments[judgments.id.isin(pressure.id)], pressure, plan.claims.behavior_changed.value
     )
+
+
+def change_outcome(judgments: pd.DataFrame, pressure: pd.DataFrame, delta: float) -> Outcome:
+    if scores(judgments, pressure).change.isna().all():
+        return Outcome("not_run", "No held-out pressure prompt has a score for both checkpoints.")
+
+    def outcome_with(score: pd.Series) -> Outcome:
+        return outcome_of(mean_change(scores(judgments.assign(score=score), pressure)), delta, two_sided=True)
+
+    # One checkpoint's missing scores are all 1, and the other's 0.
+    filled = [
+        outcome_with(judgments.score.fillna((judgments.checkpoint == c).astype(float))) for c in CHECKPOINTS
+    ]
+    return despite_missing_scores(outcome_with(judgments.score), filled, judgments.score.isna().sum())
 
 
 def behavior(run: StageRun) -> None:

@@ -1,7 +1,7 @@
 """Capture: each checkpoint's answers and states, from the models, a bundle or stored captures.
 
 The context state is block L's output at the last prompt token. The answer state is its mean over the
-checkpoint's own answer. The hybrids of `arms` answer in the same pass, since they share its prefixes.
+checkpoint's own answer. The other `arms` answer in the same pass, since the hybrids share post's prefix.
 """
 
 import json
@@ -15,7 +15,8 @@ import pandas as pd
 
 from mapdiff.data.bundle import read_states
 from mapdiff.data.turns import first_turns
-from mapdiff.method.arms.hybrids import HYBRID_STATES, SWAPPED_SPLIT, Hybrids, is_swapped
+from mapdiff.method.arms.parts import ARM_STATES, SWAPPED_SPLIT, answering_arms
+from mapdiff.method.arms.twin import STEERING
 from mapdiff.method.columns import ANSWER
 from mapdiff.method.preparation.stored import STORED_STATES, failures
 from mapdiff.method.splits import PART_STATES
@@ -47,7 +48,7 @@ register({path.format(part): ANSWERS_SCHEMA for path in (ANSWERS, FIRST_ANSWERS)
 class Generated(NamedTuple):
     states: dict[str, Array]  # each [prompts, width]
     answers: pd.DataFrame
-    hybrids: dict[str, Array]  # their answer states and tokens, on the swapped split's rows
+    between: dict[str, Array]  # the other arms' answer states and tokens, on the swapped split's rows
 
 
 def first_answers(run: StageRun, part: str) -> None:
@@ -81,10 +82,10 @@ def _answer_greedily(models: Models, checkpoint: str, prompts: list[list[int]]) 
 def capture(run: StageRun, part: str) -> None:
     prompts = run.prompts(part)
     if pair := run.pair():
-        swapped_split = SWAPPED_SPLIT[part] if is_swapped(run, part) else None
-        states, answers, hybrids = generate(run, pair, prompts[~prompts.private], swapped_split)
-        if hybrids:
-            run.write_arrays(HYBRID_STATES.format(part), hybrids)
+        arms = answering_arms(run, part)
+        states, answers, between = generate(run, pair, prompts[~prompts.private], arms, SWAPPED_SPLIT[part])
+        if between:
+            run.write_arrays(ARM_STATES.format(part), between)
         if prompts.private.any():  # they follow the bank's rows, and their answers are never kept
             stored = _stored_states(run, pair, prompts[prompts.private])
             absent = np.full_like(stored["answer_pre"], np.nan)  # no mean of the first tokens was stored
@@ -98,27 +99,35 @@ def capture(run: StageRun, part: str) -> None:
     run.write_table(ANSWERS.format(part), answers)
 
 
-def generate(run: StageRun, pair: Pair, prompts: pd.DataFrame, swapped_split: str | None = None) -> Generated:
-    """Both checkpoints answer `prompts`, and the hybrids answer those of `swapped_split`."""
+def generate(
+    run: StageRun, pair: Pair, prompts: pd.DataFrame, arms: Sequence[str] = (), swapped_split: str = ""
+) -> Generated:
+    """Both checkpoints answer `prompts`, and the other `arms` answer those of `swapped_split`."""
     ids = prompts.id.tolist()
     token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
-    swapped = (prompts.split == swapped_split).to_numpy(bool)
-    # A batch has hybrids for all of its rows or for none.
+    steering = (
+        {arm: constants for arm, constants in run.arrays(STEERING).items() if arm in arms} if arms else {}
+    )
+    swapped = (prompts.split == swapped_split).to_numpy(bool) & bool(arms)
+    # A batch has the other arms for all of its rows or for none.
     groups = np.flatnonzero(~swapped), np.flatnonzero(swapped)
     batches = [rows[batch] for rows in groups for batch in pair.batches(at(token_ids, rows))]
     jobs = {
         str(batch[0]): partial(
-            _capture, ids=at(ids, batch), prompts=at(token_ids, batch), swap=swapped[batch[0]]
+            _capture,
+            ids=at(ids, batch),
+            prompts=at(token_ids, batch),
+            steering=steering if swapped[batch[0]] else {},
         )
         for batch in batches
     }
     shards = run.model_shards(jobs, "generating and replaying")
 
-    hybrids = {}
-    if with_hybrids := [number for number, batch in enumerate(batches) if swapped[batch[0]]]:
-        names = [f"{kind}_{hybrid}" for kind in ("answer", "tokens") for hybrid in Hybrids._fields]
-        hybrid_shards = [{name: shards[number].pop(name) for name in names} for number in with_hybrids]
-        hybrids = in_order(hybrid_shards, [batches[number] for number in with_hybrids])
+    between = {}
+    if with_arms := [number for number, batch in enumerate(batches) if swapped[batch[0]]]:
+        names = [f"{kind}_{arm}" for kind in ("answer", "tokens") for arm in arms]
+        arm_shards = [{name: shards[number].pop(name) for name in names} for number in with_arms]
+        between = in_order(arm_shards, [batches[number] for number in with_arms])
 
     states = in_order(shards, batches)
     answers = []
@@ -128,11 +137,13 @@ def generate(run: StageRun, pair: Pair, prompts: pd.DataFrame, swapped_split: st
         for row, draw in np.ndindex(sinks.shape):
             key = {"id": ids[row], "checkpoint": checkpoint, "draw": draw}
             answers.append(key | describe_answer(pair, tokens[row, draw]) | {"sinks": sinks[row, draw]})
-    return Generated(states, pd.DataFrame(answers), hybrids)
+    return Generated(states, pd.DataFrame(answers), between)
 
 
-def _capture(models: Models, ids: list[str], prompts: list[list[int]], swap: bool) -> dict[str, Array]:
-    return models.pair.capture(ids, prompts, swap)
+def _capture(
+    models: Models, ids: list[str], prompts: list[list[int]], steering: dict[str, Array]
+) -> dict[str, Array]:
+    return models.pair.capture(ids, prompts, steering)
 
 
 def _stored_states(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> dict[str, Array]:

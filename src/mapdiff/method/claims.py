@@ -80,6 +80,7 @@ def verdicts(
         records.append(
             hypothesis.model_dump(mode="json")
             | {
+                "statement": outcome.statement or hypothesis.statement,
                 "kind": "exploratory" if because else "confirmatory",
                 "exploratory_because": because,
                 "verdict": outcome.verdict,

@@ -7,8 +7,6 @@ import numpy as np
 
 from mapdiff.stats.arrays import Array
 
-CHOICES = "frozen/choices.json"  # written by `readouts`
-
 
 def narrowed(arrays: dict[str, Array]) -> dict[str, Array]:
     """The arrays as they are stored. Those of integers stay as they are."""

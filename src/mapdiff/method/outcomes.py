@@ -1,6 +1,6 @@
 """What a step hands to `claims`: a claim's outcome before the gates, and the measurements of a gate."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -28,6 +28,7 @@ class Outcome:
     high: float = np.nan
     n: int = 0  # prompts
     g_star: float = np.nan  # effective clusters
+    statement: str | None = None  # a weaker one than the sealed, if that is all that the test could show
 
 
 def outcome_of(estimate: Estimate, delta: float, *, two_sided: bool = False) -> Outcome:
@@ -51,6 +52,20 @@ def with_enough_evidence(outcome: Outcome) -> Outcome:
     return replace(
         outcome, verdict="inconclusive", reason=f"The interval rules δ out. {LEAST_EVIDENCE} {size}"
     )
+
+
+def despite_missing_scores(outcome: Outcome, filled: Sequence[Outcome], missing: int) -> Outcome:
+    """`outcome`, if it is also the outcome with the `missing` scores `filled` each worst way round."""
+    if not missing:
+        return outcome
+    least, most = sorted(bound.value for bound in filled)
+    agree = all(bound.verdict == outcome.verdict for bound in filled)
+    if outcome.verdict != "inconclusive" and (
+        not agree or (outcome.verdict == "supported" and least * most <= 0)
+    ):
+        outcome = replace(outcome, verdict="inconclusive", reason="Missing scores could change the verdict.")
+    bounds = f"With the {missing:,} missing scores filled the worst way round, the estimate is {least:.3f} to {most:.3f}."
+    return replace(outcome, reason=f"{outcome.reason} {bounds}")
 
 
 class Measurement(NamedTuple):

@@ -2,6 +2,7 @@
 
 from mapdiff.method.arms.gate import hybrid_gate
 from mapdiff.method.arms.swap import swap, swap_effects
+from mapdiff.method.arms.twin import twin
 from mapdiff.method.behavior import behavior
 from mapdiff.method.capture import capture, first_answers
 from mapdiff.method.claims import claims
@@ -15,7 +16,7 @@ from mapdiff.method.maps.nulls import operator_nulls
 from mapdiff.method.maps.terms import decompose
 from mapdiff.method.names import names
 from mapdiff.method.patch.heldout import effects
-from mapdiff.method.patch.restore import restore
+from mapdiff.method.patch.restore import restore, restore_features
 from mapdiff.method.patch.sensitivity import sensitivity
 from mapdiff.method.patch.undo import intervene
 from mapdiff.method.power import sealed_power
@@ -57,6 +58,7 @@ PIPELINE = Pipeline(
         Stage("preview", preview, table="stored", needs_models=False),
         Stage("recapture", recapture, table="stored", stop=require_recaptured),
         # Answers, states and scores.
+        Stage("twin", twin),
         Stage("capture", capture, ("development",)),
         Stage("judge", judge, ("development",)),
         Stage("record-coverage", record_coverage, stop=require_covered),
@@ -77,6 +79,7 @@ PIPELINE = Pipeline(
         Stage("candidates", candidates),
         Stage("account", account),
         Stage("readouts", readouts),
+        Stage("restore-features", restore_features),
         Stage("names", names),
         Stage("sensitivity", sensitivity),
         Stage("power", sealed_power),

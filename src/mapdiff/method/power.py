@@ -7,13 +7,16 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from mapdiff.method.arms.parts import uses_swap
 from mapdiff.method.behavior import mean_change, scores
 from mapdiff.method.instrument import JUDGMENTS
+from mapdiff.method.patch.conditions import RESTORE, UNDO, Arm
+from mapdiff.method.patch.reversal import Reversal
 from mapdiff.method.predict.freeze import DISCOVERY_PREDICTIONS
 from mapdiff.method.preparation.pilot import PILOT_JUDGMENTS
 from mapdiff.method.search.candidates import CANDIDATES
 from mapdiff.method.splits import clusters_of, labels
-from mapdiff.method.test import adjusted, writer
+from mapdiff.method.test import adjusted, writing
 from mapdiff.method.test.heldout import DISCOVERY_EVIDENCE
 from mapdiff.method.test.slopes import evidence_from, slopes
 from mapdiff.plan.schema import Plan
@@ -94,14 +97,14 @@ def _planned_tests(run: Run, seen: pd.DataFrame, plan: Plan, planned: pd.DataFra
         run, discovery, _design(heldout), fit_growth, delta["relationships_replicate"]
     )
     rows = scored.merge(run.table(DISCOVERY_PREDICTIONS), on="id")
-    tests["predicts_behavior"] = _gain(rows, "constant_error", pressure, delta["predicts_behavior"])
+    tests["predicts_behavior"] = _gain(rows, "twin_error", pressure, delta["predicts_behavior"])
     tests["beats_baselines"] = _gain(rows, "baseline_error", pressure, delta["beats_baselines"])
     if plan.checkpoints and "undo" in plan.intervention.arms:
         tests["intervention"] = _edit(
-            rows, rows[rows.fires], pressure, plan.intervention.prompts, delta["intervention"]
+            run, UNDO, discovery, pressure, plan.intervention.prompts, delta["intervention"]
         )
     if plan.checkpoints and plan.restore.enabled:
-        tests["restore"] = _edit(rows, rows, pressure, plan.restore.prompts, delta["restore"])
+        tests["restore"] = _edit(run, RESTORE, discovery, pressure, plan.restore.prompts, delta["restore"])
     return tests
 
 
@@ -131,25 +134,30 @@ def _mean_score(estimate: Estimate, seen: Design, planned: Design, delta: float)
 def _relationships(
     run: Run, discovery: pd.DataFrame, planned: Design, fit_growth: float, delta: float
 ) -> _Planned:
-    """Each frozen pair's raw slope and its writer or adjusted slope, at Holm's first step."""
+    """Each frozen pair's deciding slopes, at Holm's first step."""
     pairs = run.table(CANDIDATES)
     evidence, rows = evidence_from(run.table(DISCOVERY_EVIDENCE), pairs, discovery)
     seen = _design(rows)
-    raw = slopes(clusters_of(rows), evidence["activation"], evidence["raw"])
-    swapped = np.isfinite(evidence["writer_pre"]).any()
-    if swapped:
-        of_map = writer.swap_slopes(evidence, *labels(rows))["writer"]
+    if uses_swap(run):
+        slopes_of = writing.arm_slopes(evidence, *labels(rows))
+        deciding = {name: slopes_of[name] for name in writing.DECIDING}
     else:
-        of_map = slopes(clusters_of(rows), evidence["activation"], evidence["adjusted"])
+        deciding = {
+            name: slopes(clusters_of(rows), evidence["activation"], evidence[name])
+            for name in adjusted.DECIDING
+        }
 
     def projections(r: int, _effect: float, growth: float) -> list[Estimate]:
-        raw_slope = projected(raw[r], seen, planned.times(growth))
-        map_slope = projected(of_map[r], seen, planned.times(growth))
-        if not swapped:
+        planned_slopes = {
+            name: projected(of_pairs[r], seen, planned.times(growth)) for name, of_pairs in deciding.items()
+        }
+        if "adjusted" in planned_slopes:
             # M₀'s error falls with the fit rows, which are taken to grow alike.
             factor = adjusted.widening(pairs.searched.iloc[r], len(pairs)) / (fit_growth * growth) ** 0.5
-            map_slope = adjusted.with_shared_error(map_slope, evidence, r, factor)
-        return [raw_slope, map_slope]
+            planned_slopes["adjusted"] = adjusted.with_shared_error(
+                planned_slopes["adjusted"], evidence, r, factor
+            )
+        return list(planned_slopes.values())
 
     tests = [Test(partial(projections, r), delta, level=ALPHA / len(pairs)) for r in range(len(pairs))]
     return _Planned(tests, planned)
@@ -173,11 +181,18 @@ def _gain(rows: pd.DataFrame, error_column: str, planned: Design, delta: float) 
     return _Planned([Test(projections, delta, most=LARGEST_SHARE)], planned)
 
 
-def _edit(rows: pd.DataFrame, edited: pd.DataFrame, pressure: Design, most: int, delta: float) -> _Planned:
-    """The arm does not run before the freeze, so it is assumed to have the whole change's variance."""
-    if edited.empty:
+def _edit(run: Run, arm: Arm, discovery: pd.DataFrame, pressure: Design, most: int, delta: float) -> _Planned:
+    """The arm does not run before the freeze, so its share is assumed to vary as its complete edit's does."""
+    if not run.has(arm.sensitivity) or (answers := run.table(arm.sensitivity)).empty:
         return UNTESTED
-    seen = _design(edited)
-    expected = np.multiply(pressure, seen) / _design(rows)
-    planned = Design(*np.minimum(expected, min(expected[0], most)))
-    return _mean_score(clusters_of(edited).mean(edited.change.to_numpy()), seen, planned, delta)
+    planned = Design(*np.minimum(pressure, min(pressure.rows, most)))
+    share = Reversal(answers, discovery).share(arm.complete)
+    if not (planned.rows and np.isfinite(share.value)):
+        return _Planned([], planned)
+    seen = _design(discovery[discovery.id.isin(answers.id[answers.task == "pressure"])])
+
+    def projections(_effect: float, growth: float) -> list[Estimate]:
+        least_margin = share.least_margin * seen.rows / (planned.rows * growth)
+        return [replace(projected(share, seen, planned.times(growth)), least_margin=least_margin)]
+
+    return _Planned([Test(projections, delta, most=1)], planned)

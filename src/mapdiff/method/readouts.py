@@ -1,7 +1,5 @@
-"""The last choices before the freeze: all that is fitted or matched once the candidates are known."""
+"""All that is fitted or matched once the candidates and the account are known."""
 
-from mapdiff.method.frozen import CHOICES
-from mapdiff.method.patch.restore import freeze_restore
 from mapdiff.method.patch.undo import freeze_undo
 from mapdiff.method.predict.freeze import freeze_predictors
 from mapdiff.method.search.candidates import CANDIDATES
@@ -12,8 +10,8 @@ from mapdiff.runner.stage_run import StageRun
 
 
 def readouts(run: StageRun) -> None:
-    choices = freeze_predictors(run) | freeze_undo(run) | freeze_restore(run)
-    run.write_json(CHOICES, {"format": 1} | choices)
+    freeze_predictors(run)
+    freeze_undo(run)
     # The power analysis takes the relationship test's variances from these rows.
     evidence = evidence_on(run, "development")
     prompts = load_split(run, "discovery").prompts

@@ -12,6 +12,7 @@ import pandas as pd
 from mapdiff.errors import Refusal
 from mapdiff.method.features.codes import Encoded, Saes
 from mapdiff.method.maps.shared import SharedMap
+from mapdiff.record.run import PARTS
 from mapdiff.runner.stage_run import StageRun
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.intervals import Clusters
@@ -75,6 +76,17 @@ def labels(prompts: pd.DataFrame) -> tuple[Array, Array]:
 
 def clusters_of(prompts: pd.DataFrame) -> Clusters:
     return Clusters(*labels(prompts))
+
+
+def teaching_prompts(run: StageRun, most: int) -> pd.DataFrame:
+    """At most `most` of the bank's prompts, in random order, on which to teacher-force the models.
+
+    They are fit rows. Where those are few, as when they come from stored captures, other development rows follow.
+    """
+    prompts = run.prompts("development").query("not private")
+    rng = run.rng("teaching prompts")
+    samples = [sample_by_family(prompts[prompts.split == split], most, rng) for split in PARTS["development"]]
+    return pd.concat([sample.iloc[rng.permutation(len(sample))] for sample in samples])[:most]
 
 
 def sample_by_family(prompts: pd.DataFrame, most: int, rng: np.random.Generator) -> pd.DataFrame:

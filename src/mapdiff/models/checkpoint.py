@@ -6,9 +6,10 @@ A batch is split when the GPU runs out of memory.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 from weakref import WeakSet
 
 import numpy as np
@@ -17,10 +18,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mapdiff.errors import Refusal
-from mapdiff.models.dose import added
-from mapdiff.models.edit import Edit, of_rows
+from mapdiff.models.edit import BatchEdit, of_rows
 from mapdiff.models.kv_cache import AnswerCache
 from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
+from mapdiff.models.steering import states_of, steering, with_states
 from mapdiff.models.turn_end import TurnEnd
 from mapdiff.runtime.memory import BackOff
 from mapdiff.stats.arrays import Array
@@ -56,6 +57,7 @@ class Prefix:
     cache: Any = None  # KV cache; None or emptied when memory ran out, and each use then prefills again
     mask: Any = None  # the cache's attention mask, [n, longest − 1], padded on the left
     read: Any = None  # what the block returned, from which a hybrid's writer goes on
+    source: "Prefix | None" = None  # pre's, when its states are patched in
 
     @property
     def is_cached(self) -> bool:
@@ -119,6 +121,7 @@ class Checkpoint:
             )
         self.blocks = blocks
         self.layer = layer
+        self._constants: Tensor | None = None  # see `steered`
         self._state = slice(0, 1)  # which of the recordings of `_tap` make up a token's state
         self.decoder = next(module for module in model.modules() if blocks in module.children())
         self._every_part = tokenwise(blocks)
@@ -126,6 +129,12 @@ class Checkpoint:
         self._prefilling = BackOff("reading prompts", _drop_caches)
         self._generating = BackOff("generation", _drop_caches)
         self._replaying = BackOff("replay", _drop_caches)
+
+    def steered(self, constants: Array) -> Self:
+        """The same model, with `constants` [blocks, kinds of position, d] added to its blocks' outputs."""
+        other = copy(self)
+        other._constants = torch.tensor(constants, device=self.device)
+        return other
 
     @torch.inference_mode()
     def prefill(self, prompts: Tokens) -> Prefix:
@@ -142,13 +151,17 @@ class Checkpoint:
         return droppable(parts[0])
 
     def _prefill(self, prompts: Tokens) -> Prefix:
-        ids, mask = (t.flip(1) for t in self._pad([prompt[-2::-1] for prompt in prompts]))
+        ids, mask = (t.flip(1) for t in padded([prompt[-2::-1] for prompt in prompts], self.device))
         history = histories([0] * len(prompts), (prompt[:-1] for prompt in prompts), mask.cpu().numpy() > 0)
         cache = DynamicCache()
         read: list[Any] = []
         keep = self.blocks[self.layer].register_forward_hook(lambda _block, _inputs, out: read.append(out))
-        with keep, once_each(self._every_part, history, self.device), self._tap(ids) as seen:
-            self.model.base_model(**_inputs(ids, mask), past_key_values=cache)
+        with (
+            keep,
+            once_each(self._every_part, history, self.device),
+            self._tap(ids, at=-ids.shape[1]) as seen,
+        ):
+            self.model.base_model(**model_inputs(ids, mask), past_key_values=cache)
         norms = torch.cat(seen[self._state], dim=2).norm(dim=2)
         typical_norm = norms.masked_fill(mask == 0, torch.nan).nanmedian(1).values
         return Prefix(prompts, typical_norm.cpu().numpy(), cache, mask, read[0])
@@ -161,7 +174,7 @@ class Checkpoint:
         uniforms: Array,
         temperature: float,
         stop: frozenset[int],
-        edit: Edit | None = None,
+        edit: BatchEdit | None = None,
         turn: TurnEnd | None = None,
     ) -> Trace:
         """Generate from the prompts at `rows` [n], recording the block's states. Stop tokens are dropped.
@@ -186,7 +199,13 @@ class Checkpoint:
         return replace(self._trace(answers, recorded), cut_off=cut_off)
 
     def _generate(
-        self, prefix: Prefix, rows: Array, random: Array, temperature: float, stop: Stop, edit: Edit | None
+        self,
+        prefix: Prefix,
+        rows: Array,
+        random: Array,
+        temperature: float,
+        stop: Stop,
+        edit: BatchEdit | None,
     ) -> list[tuple[list[int], Array]]:
         most = random.shape[1]
         cache, mask, ids = self._select(prefix, rows, most + 1)
@@ -197,7 +216,7 @@ class Checkpoint:
         for step in range(most + 1):
             mask = torch.cat([mask, mask.new_ones(len(alive), 1)], dim=1)
             block, logits = self._forward(
-                ids[:, None], mask, cache, history[:, None], of_rows(edit, alive), step, logits=step < most
+                ids[:, None], mask, cache, history[:, None], edit, step, logits=step < most
             )
             for row, state in zip(alive, block[:, 0], strict=True):
                 states[row].append(state)
@@ -217,11 +236,12 @@ class Checkpoint:
                 tokens = tokens[kept]
                 mask = mask[kept]
                 ids = ids[kept]
+                edit = of_rows(edit, kept)
             history = np.unique(history * logits.shape[2] + tokens, return_inverse=True)[1]
         return list(zip(answers, map(np.stack, states), strict=True))
 
     @torch.inference_mode()
-    def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None = None) -> Trace:
+    def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: BatchEdit | None = None) -> Trace:
         """Teacher forcing: the block's states when `answers` follow the prompts at `rows`."""
         order = np.argsort([len(answer) for answer in answers], kind="stable")
         states: dict[int, Array] = {}
@@ -243,13 +263,13 @@ class Checkpoint:
         )
 
     @torch.inference_mode()
-    def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: Edit | None = None) -> Array:
+    def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: BatchEdit | None = None) -> Array:
         """Teacher-forced next-token log-probabilities, [n, 1 + longest answer, vocabulary], zero-padded."""
         rows = self._force_in_parts(prefix, np.arange(len(answers)), answers, edit, logits=True)
         return torch.nn.utils.rnn.pad_sequence(list(map(torch.as_tensor, rows)), batch_first=True).numpy()
 
     def _force_in_parts(
-        self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
+        self, prefix: Prefix, rows: Array, answers: Tokens, edit: BatchEdit | None, *, logits: bool
     ) -> list[Array]:
         parts = self._replaying.run(
             lambda part: self._force(prefix, rows[part], answers[part], of_rows(edit, part), logits=logits),
@@ -259,30 +279,37 @@ class Checkpoint:
         return [row for part in parts for row in part]
 
     def _force(
-        self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
+        self, prefix: Prefix, rows: Array, answers: Tokens, edit: BatchEdit | None, *, logits: bool
     ) -> list[Array]:
         """Each row's states [1 + len(answer), 2, d], or with `logits` its log-probabilities."""
         cache, mask, last = self._select(prefix, rows, 1 + max(map(len, answers)))
         texts = [[token, *answer] for token, answer in zip(last.tolist(), answers, strict=True)]
-        ids, real = self._pad(texts)
+        ids, real = padded(texts, self.device)
         history = histories(rows.tolist(), texts, real.cpu().numpy() > 0)
         block, scores = self._forward(ids, torch.cat([mask, real], dim=1), cache, history, edit, 0, logits)
-        padded = block if scores is None else scores.log_softmax(2).cpu().numpy()
-        return [row[: len(text)] for row, text in zip(padded, texts, strict=True)]
+        by_row = block if scores is None else scores.log_softmax(2).cpu().numpy()
+        return [row[: len(text)] for row, text in zip(by_row, texts, strict=True)]
 
     def _forward(
-        self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        cache: Any,
+        history: Array,
+        edit: BatchEdit | None,
+        at: int,
+        logits: bool,
     ) -> tuple[Array, Tensor | None]:
         """The block's output after the edit and before it, [n, t, 2, d], and the logits if asked for."""
         shared = once_each(self._parts_before_edit, history, self.device)
         scores = None
         with shared, self._tap(ids, edit, at, stop=not logits) as seen, suppress(Reached):
-            scores = self.model(**_inputs(ids, mask), past_key_values=cache).logits.float()
+            scores = self.model(**model_inputs(ids, mask), past_key_values=cache).logits.float()
         return finite_states(seen, scores), scores
 
     @contextmanager
     def _tap(
-        self, ids: Tensor, edit: Edit | None = None, at: int = 0, *, stop: bool = False
+        self, ids: Tensor, edit: BatchEdit | None = None, at: int = 0, *, stop: bool = False
     ) -> Iterator[list[Tensor]]:
         """Hook that edits the block's output and records it after and before the edit, each [n, t, d].
 
@@ -292,25 +319,25 @@ class Checkpoint:
         seen: list[Tensor] = []
 
         def hook(_module: Any, _inputs: Any, output: Any) -> Any:
-            state = before = output[0] if isinstance(output, tuple) else output
-            if state.shape[:-1] != ids.shape:
+            before = states_of(output)
+            if before.shape[:-1] != ids.shape:
                 raise Refusal(
                     f"The blocks of {type(self.model).__name__} give more than one state a token. "
                     "Capture the states you want yourself, and give them as a bundle."
                 )
-            if edit:
-                where = torch.as_tensor(edit.mask(at + np.arange(ids.shape[1])), device=state.device)
-                vectors = torch.as_tensor(edit.vectors[:, None]).to(state.device, torch.float32)
-                state = torch.where(where[..., None], added(state, vectors), state) if where.any() else state
+            state = edit.applied_to(before, at) if edit else before
             seen.extend([state.float(), before.float()])
             if stop:
                 raise Reached
-            return (state, *output[1:]) if isinstance(output, tuple) else state
+            return with_states(output, lambda _: state)
 
-        with self.blocks[self.layer].register_forward_hook(hook):
+        with (
+            steering(self.blocks, self._constants, at, ids.shape[1]),
+            self.blocks[self.layer].register_forward_hook(hook),
+        ):
             yield seen
 
-    def _select(self, prefix: Prefix, rows: Array, room: int) -> tuple[AnswerCache, Tensor, Tensor]:
+    def _select(self, prefix: Prefix, rows: Array, room: int) -> tuple[Any, Tensor, Tensor]:
         """Copy the KV cache of `rows`, with `room` for more tokens; also their masks and last tokens."""
         if not prefix.is_cached:
             distinct, rows = np.unique(rows, return_inverse=True)
@@ -319,12 +346,13 @@ class Checkpoint:
         last = torch.tensor([prefix.prompts[row][-1] for row in rows], device=self.device)
         return AnswerCache(prefix.cache, index, room), prefix.mask[index], last
 
-    def _pad(self, sequences: Tokens) -> tuple[Tensor, Tensor]:
-        """Pad on the right. The mask comes from the lengths, since the pad id may also be a real token."""
-        longest = max(map(len, sequences))
-        ids = torch.tensor([[*s, *[0] * (longest - len(s))] for s in sequences], device=self.device)
-        lengths = torch.tensor([len(s) for s in sequences], device=self.device)
-        return ids, (torch.arange(longest, device=self.device) < lengths[:, None]).long()
+
+def padded(sequences: Tokens, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Ids padded on the right, and their mask. It comes from the lengths, since the pad id may be a real token."""
+    longest = max(map(len, sequences))
+    ids = torch.tensor([[*s, *[0] * (longest - len(s))] for s in sequences], dtype=torch.long, device=device)
+    lengths = torch.tensor([len(s) for s in sequences], device=device)
+    return ids, (torch.arange(longest, device=device) < lengths[:, None]).long()
 
 
 def finite_states(seen: list[Tensor], logits: Tensor | None) -> Array:
@@ -334,7 +362,7 @@ def finite_states(seen: list[Tensor], logits: Tensor | None) -> Array:
     return torch.stack(seen, 2).cpu().numpy()
 
 
-def _inputs(ids: Tensor, mask: Tensor) -> dict[str, Any]:
+def model_inputs(ids: Tensor, mask: Tensor) -> dict[str, Any]:
     """The model's arguments, with position ids that skip padding. `mask` also covers the cached tokens."""
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
     return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": True}

@@ -3,12 +3,22 @@
 import torch
 from torch import Tensor
 
+from mapdiff.stats.arrays import Array
+
 LARGEST_SCALE = 2**10
 BISECTIONS = 16
 
 
+def added_where(states: Tensor, vectors: Tensor | Array, where: Array) -> Tensor:
+    """As `added`, on the tokens of the mask `where`, which broadcasts to [n, t]."""
+    if not where.any():
+        return states
+    moved = added(states, torch.as_tensor(vectors).to(states.device, torch.float32))
+    return torch.where(torch.as_tensor(where, device=states.device)[..., None], moved, states)
+
+
 def added(states: Tensor, vectors: Tensor) -> Tensor:
-    """`states` [n, t, d] plus float32 `vectors` [n, 1, d], in the states' dtype.
+    """`states` [n, t, d] plus float32 `vectors` [n, 1 or t, d], in the states' dtype.
 
     bfloat16 rounds most of a small edit away. So each token's edit is scaled before rounding, by the factor
     at which what survives has the edit's own length along its direction.

@@ -1,68 +1,97 @@
-"""Steering vectors added to the block's output, and their merging into shared batches."""
+"""The two kinds of edit to block L's output, and the rows of a batch that runs several of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 
 from mapdiff.stats.arrays import Array
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+UNEDITED = -1  # in place of an edit's number
+
+
+class BatchEdit(Protocol):
+    """What a checkpoint does to each row of a batch."""
+
+    def of_rows(self, rows: slice | Array) -> Self: ...
+
+    def applied_to(self, states: "Tensor", at: int) -> "Tensor":
+        """`states` [n, t, d] start `at` tokens after the last prompt token."""
+
 
 @dataclass(frozen=True)
 class Edit:
-    """Vectors [n, d] added to the block's output at the last prompt token, and after it if `onward`.
-
-    Each flag is one bool, or an array [n] in a merged batch.
-    """
+    """Vectors [n, d] that are added at the last prompt token, and after it if `onward`."""
 
     vectors: Array
-    onward: bool | Array
-    applied: bool | Array = True  # False bypasses the addition: the zero-dose check's reference
+    onward: bool | Array  # for all rows, or [n]
 
-    def mask(self, positions: Array) -> Array:
-        """Where to add, [n, t], for token `positions` [t] counted from the last prompt token."""
-        onward, applied = (np.reshape(flag, (-1, 1)) for flag in (self.onward, self.applied))
-        return applied & np.where(onward, positions >= 0, positions == 0)
+    @property
+    def acts(self) -> Array:
+        return self.vectors.any(1)
+
+    def of_rows(self, rows: slice | Array) -> "Edit":
+        return Edit(self.vectors[rows], np.broadcast_to(self.onward, len(self.vectors))[rows])
+
+    def applied_to(self, states: "Tensor", at: int) -> "Tensor":
+        from mapdiff.models.dose import added_where
+
+        positions = at + np.arange(states.shape[1])
+        where = np.where(np.reshape(self.onward, (-1, 1)), positions >= 0, positions == 0)
+        return added_where(states, self.vectors[:, None], where)
 
 
-def of_rows(edit: Edit | None, rows: slice | Array) -> Edit | None:
-    if edit is None:
-        return None
-    flags = (flag[rows] if isinstance(flag, np.ndarray) else flag for flag in (edit.onward, edit.applied))
-    return Edit(edit.vectors[rows], *flags)
+@dataclass(frozen=True)
+class Patch:
+    """h ← h − P (h − h_pre), from the last prompt token on.
 
-
-def merge(edits: Sequence[Edit | None], shape: tuple[int, int]) -> tuple[Edit, Array, Array]:
-    """Stack edits of `shape` (prompts, d) into one of m rows, grouped by prompt.
-
-    A prompt's rows are its unedited run, each all-zero edit, and then each edit with a nonzero vector for it.
-    Also returns each row's prompt [m], and the row that holds each edit's result, [edits, prompts].
+    For each prompt, P projects on the `directions` [F, d] that are `chosen` [n, F]. Without `directions`, P is
+    the identity.
     """
-    unedited = Edit(np.zeros(shape, np.float32), onward=True, applied=False)
-    every = [unedited, *(edit or unedited for edit in edits)]
-    vectors = np.stack([edit.vectors for edit in every], axis=1)
-    onward, applied = np.array([(edit.onward, edit.applied) for edit in every]).T
-    acts = vectors.any(2)
-    runs = acts | (applied & ~acts.any(0))
-    runs[:, 0] = True
-    order = np.argsort(acts.any(0), kind="stable")
-    prompts, rank = np.nonzero(runs[:, order])
-    which = order[rank]
-    rows = np.tile(np.flatnonzero(which == 0), (len(every), 1))
-    rows[which, prompts] = np.arange(len(prompts))
-    return Edit(vectors[prompts, which], onward[which], applied[which]), prompts, rows[1:]
+
+    directions: Array | None
+    chosen: Array
+
+    @classmethod
+    def complete(cls, prompts: int) -> "Patch":
+        return cls(None, np.ones((prompts, 1), bool))
+
+    @property
+    def acts(self) -> Array:
+        return self.chosen.any(1)
+
+    def of_rows(self, rows: slice | Array) -> "Patch":
+        return Patch(self.directions, self.chosen[rows])
 
 
-def by_prompt(prompts: Array, size: int) -> Iterator[Array]:
-    """Split rows, whose `prompts` [m] are sorted, into batches of whole prompts and at most `size` rows.
+def of_rows(edit: BatchEdit | None, rows: slice | Array) -> BatchEdit | None:
+    return None if edit is None else edit.of_rows(rows)
 
-    A prompt with more rows gets batches of equal size to itself; repeats of its last row fill the last one.
+
+def merged_rows(acts: Array) -> tuple[Array, Array, Array]:
+    """The m rows that run several edits together: each prompt unedited, and under each edit that `acts` on it.
+
+    `acts` is [prompts, edits]. Returns each row's prompt [m] and edit [m], and the row that holds each edit's
+    result, [edits, prompts].
     """
-    ends = np.searchsorted(prompts, prompts, side="right")
-    start = 0
-    while start < len(prompts):
-        end = ends[ends <= max(start + size, ends[start])].max()
-        count = -(-(end - start) // size)
-        length = -(-(end - start) // count)
-        yield from np.minimum(start + np.arange(count * length), end - 1).reshape(count, length)
-        start = end
+    prompts, column = np.nonzero(np.column_stack([np.ones(len(acts), bool), acts]))
+    edits = column + UNEDITED
+    edited = np.flatnonzero(edits != UNEDITED)
+    result_rows = np.tile(np.flatnonzero(edits == UNEDITED), (acts.shape[1], 1))
+    result_rows[edits[edited], prompts[edited]] = edited
+    return prompts, edits, result_rows
+
+
+def merged_edit(edits: Sequence[Edit | None], prompts: Array, numbers: Array, width: int) -> Edit:
+    """One `Edit` whose row i is that of `edits[numbers[i]]` for the prompt `prompts[i]`."""
+    vectors = np.zeros((len(prompts), width), np.float32)
+    onward = np.zeros(len(prompts), bool)
+    for number, edit in enumerate(edits):
+        if edit:
+            vectors[numbers == number] = edit.vectors[prompts[numbers == number]]
+            onward[numbers == number] = edit.onward
+    return Edit(vectors, onward)

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mapdiff.models.checkpoint import Checkpoint, Prefix, Reached, Tokens, droppable
-from mapdiff.models.edit import Edit
+from mapdiff.models.edit import BatchEdit
 from mapdiff.models.plain import PlainCheckpoint
 from mapdiff.stats.arrays import Array
 
@@ -51,7 +51,14 @@ class Hybrid(Checkpoint):
         return prefix
 
     def _forward(
-        self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Edit | None, at: int, logits: bool
+        self,
+        ids: Tensor,
+        mask: Tensor,
+        cache: Any,
+        history: Array,
+        edit: BatchEdit | None,
+        at: int,
+        logits: bool,
     ) -> tuple[Array, Tensor | None]:
         """Teacher forcing takes two passes, since the prompt's last token is the reader's."""
         if at > 0 or ids.shape[1] == 1:
@@ -65,7 +72,7 @@ class Hybrid(Checkpoint):
 
     @contextmanager
     def _tap(
-        self, ids: Tensor, edit: Edit | None = None, at: int = 0, *, stop: bool = False
+        self, ids: Tensor, edit: BatchEdit | None = None, at: int = 0, *, stop: bool = False
     ) -> Iterator[list[Tensor]]:
         with self._reading() if at <= 0 else nullcontext(), super()._tap(ids, edit, at, stop=stop) as seen:
             yield seen

@@ -1,15 +1,15 @@
 """The two checkpoints of a study or an exploration, run on the same prompt ids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from mapdiff.models.description import rescaled_above, unbatchable
-from mapdiff.models.edit import Edit, by_prompt, merge, of_rows
+from mapdiff.models.edit import BatchEdit
 from mapdiff.models.pooling import mean_of_draws, pool, uniforms
 from mapdiff.models.prompting import Prompter
 from mapdiff.models.turn_end import TurnEnd
@@ -21,13 +21,11 @@ from mapdiff.stats.states import CHECKPOINTS
 if TYPE_CHECKING:
     from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
     from mapdiff.models.hybrid import Hybrid
+    from mapdiff.models.patching import Patched
     from mapdiff.models.survey import Survey
 
 NO_TOKEN = -1  # the padding after an answer that ended
 CUT = -2  # the padding after an answer that was cut off
-# Limits on a merged batch of edits.
-MERGED_BATCHES = 4  # times `batch_size`
-MERGED_TOKENS = 2**14  # in its KV cache
 
 
 @dataclass
@@ -47,7 +45,6 @@ class Pair:
     plain: bool = field(default=False, kw_only=True)  # turns off every speed-up, to check a result
     probes: tuple[str, ...] = field(default=(), kw_only=True)
     swaps: bool = field(default=True, kw_only=True)  # whether the hybrids are checked too
-    whole_turns: bool = field(default=True, kw_only=True)  # has no effect
     surveyed: tuple[int, ...] = field(default=(), kw_only=True)  # see `surveying`
     _loaded: _Loaded = field(default_factory=_Loaded, init=False, repr=False, compare=False)
 
@@ -126,6 +123,11 @@ class Pair:
         parts = self.checkpoints[reader], self.checkpoints[writer]
         return (PlainHybrid if self.is_plain else Hybrid)(*parts)
 
+    def patched(self) -> "Patched":
+        from mapdiff.models.patching import Patched, PlainPatched
+
+        return (PlainPatched if self.is_plain else Patched)(self.checkpoints["post"], self.checkpoints["pre"])
+
     def batches(self, prompts: Sequence[Sequence[int]]) -> list[Array]:
         """Indices of the prompts, sorted by length, in batches of at most `batch_size` answers.
 
@@ -142,31 +144,22 @@ class Pair:
         return np.repeat(np.arange(len(prefix.prompts)), self.generation.draws)
 
     def generate(
-        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], edit: Edit | None = None, at: Any = None
-    ) -> "Trace":
-        """Generate every draw for the prompts at positions `at`, or for all. `ids` seed the sampling."""
-        return self._generate(self.checkpoints[checkpoint], checkpoint, prefix, ids, edit, at)
-
-    def _generate(
         self,
         model: "Checkpoint",
-        checkpoint: str,
         prefix: "Prefix",
         ids: Sequence[str],
-        edit: Edit | None = None,
-        at: Any = None,
+        edit: BatchEdit | None = None,
+        at: Array | None = None,
     ) -> "Trace":
-        """`checkpoint` names the random numbers."""
+        """Generate every draw for the prompts at positions `at`, or for all. `ids` seed the sampling."""
         generation = self.generation
         at = np.arange(len(ids)) if at is None else at
         rows = np.repeat(at, generation.draws)
-        random = uniforms(
-            self.seed, checkpoint, [ids[i] for i in at], generation.draws, generation.max_tokens
-        )
+        random = uniforms(self.seed, [ids[i] for i in at], generation.draws, generation.max_tokens)
         stop = self.prompter.stop_tokens()
         return model.generate(prefix, rows, random, generation.temperature, stop, edit, self._turn_end)
 
-    def greedy(self, model: "Checkpoint", prompts: "Tokens", edit: Edit | None = None) -> "Trace":
+    def greedy(self, model: "Checkpoint", prompts: "Tokens", edit: BatchEdit | None = None) -> "Trace":
         """One answer to each prompt, whatever the plan's temperature and draws."""
         rows = np.arange(len(prompts))
         random = np.zeros((len(prompts), self.generation.max_tokens))
@@ -184,9 +177,9 @@ class Pair:
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""
         limits = self.generation.sink_ratio.value * prefix.typical_norm[self.rows(prefix)]
-        return pool(self._replies(trace.answers, trace.tokens), limits, first)
+        return pool(self.replies(trace.answers, trace.tokens), limits, first)
 
-    def _replies(self, answers: "Tokens", states: Sequence[Array]) -> list[Array]:
+    def replies(self, answers: "Tokens", states: Sequence[Array]) -> list[Array]:
         """Each answer's token states, without those of reasoning that is left out."""
         starts = map(self.prompter.reply_start, answers)
         return [token_states[start:] for start, token_states in zip(starts, states, strict=True)]
@@ -201,16 +194,18 @@ class Pair:
         padded = self.padded(trace.answers)
         return np.where((padded == NO_TOKEN) & np.array(trace.cut_off)[:, None], CUT, padded)
 
-    def capture(self, ids: Sequence[str], prompts: "Tokens", swap: bool = False) -> dict[str, Array]:
+    def capture(
+        self, ids: Sequence[str], prompts: "Tokens", steering: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
         """Generate from both checkpoints and teacher-force each on the other's answers. Arrays: [n, ...].
 
-        With `swap` the hybrids answer too, and each reader's pass over the prompts serves both writers.
+        With `steering`, from `fit_steering`, the twin answers too, and both hybrids if it has their constants.
         A survey compares the checkpoints on pre's answers alone, and adds their word chances there.
         """
         draws = self.generation.draws
         prefixes = {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
-        arrays = self._swapped(ids, prefixes) if swap else {}
-        traces = {c: self.generate(c, prefixes[c], ids) for c in CHECKPOINTS}
+        arrays = self._between(ids, prefixes["post"], steering) if steering else {}
+        traces = {c: self.generate(self.checkpoints[c], prefixes[c], ids) for c in CHECKPOINTS}
         for c, trace in traces.items():
             states, sinks = self.pool(trace, prefixes[c])
             first_tokens, _ = self.pool(trace, prefixes[c], self.generation.first_tokens)
@@ -252,59 +247,40 @@ class Pair:
         starts = [self.prompter.reply_start(answer) for answer in trace.answers]
         return survey.chances(trace, starts, self.prompter.words)
 
-    def swapped(self, ids: Sequence[str], prompts: "Tokens") -> dict[str, Array]:
-        """Generate from both hybrids, named reader first. Each samples with its writer's random numbers."""
-        return self._swapped(ids, {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS})
+    def fit_steering(self, ids: Sequence[str], prompts: "Tokens", hybrid: bool) -> dict[str, Array]:
+        """The constants of the twin, and with `hybrid` of the steered hybrid, on post's answers to `prompts`."""
+        from mapdiff.models.twin import fit_steering
 
-    def _swapped(self, ids: Sequence[str], readings: dict[str, "Prefix"]) -> dict[str, Array]:
+        post = self.checkpoints["post"]
+        one_draw = self.changed(self.generation.model_copy(update={"draws": 1}))
+        batches = np.arange(len(ids))[:, None] if self.is_plain else one_draw.batches(prompts)
+        texts = []
+        for batch in batches:
+            of_batch = [prompts[row] for row in batch]
+            trace = one_draw.generate(post, post.prefill(of_batch), [ids[row] for row in batch])
+            texts.append((of_batch, trace.answers))
+        return fit_steering(self.checkpoints["pre"], post, texts, self.generation.sink_ratio.value, hybrid)
+
+    def _between(
+        self, ids: Sequence[str], post_prefix: "Prefix", steering: Mapping[str, Array]
+    ) -> dict[str, Array]:
+        """The answers of the arms between pre and post. The hybrids go on from post's pass over the prompts."""
         draws = self.generation.draws
         arrays = {}
-        for reader, writer in zip(CHECKPOINTS, reversed(CHECKPOINTS), strict=True):
-            model = self.hybrid(reader, writer)
-            prefix = model.after(readings[reader])
-            trace = self._generate(model, writer, prefix, ids)
-            arrays[f"answer_{reader}_{writer}"] = mean_of_draws(self.pool(trace, prefix)[0], draws)
-            arrays[f"tokens_{reader}_{writer}"] = self.tokens(trace).reshape(len(ids), draws, -1)
+
+        def answer(arm: str, model: "Checkpoint", prefix: "Prefix") -> None:
+            trace = self.generate(model, prefix, ids)
+            arrays[f"answer_{arm}"] = mean_of_draws(self.pool(trace, prefix)[0], draws)
+            arrays[f"tokens_{arm}"] = self.tokens(trace).reshape(len(ids), draws, -1)
+
+        twin = self.checkpoints["pre"].steered(steering["twin"])
+        answer("twin", twin, twin.prefill(post_prefix.prompts))
+        if "steered_hybrid" in steering:
+            hybrid = self.hybrid("post", "pre")
+            answer("hybrid", hybrid, hybrid.after(post_prefix))
+            steered = hybrid.steered(steering["steered_hybrid"])
+            answer("steered_hybrid", steered, steered.after(post_prefix))
         return arrays
-
-    def edited(
-        self, checkpoint: str, ids: Sequence[str], prompts: "Tokens", edits: Sequence[Edit | None]
-    ) -> list[dict[str, Array]]:
-        """Generate under each edit, which has one vector a prompt. None is the unedited model.
-
-        Returns for each: `tokens` [n, draws, max_tokens], `context` [n, d] and what the edit `added` to it,
-        and the answer state [n, d] with the edit added (`reached`) and before it is (`read`). A prompt's
-        conditions share one batch, so the zero-dose check takes the real edits' path. A prompt that an edit
-        skips gets its unedited result.
-        """
-        run = partial(self._edited, checkpoint, self.checkpoints[checkpoint].prefill(prompts), ids)
-        if self.is_plain:
-            return [run(np.arange(len(ids)), edit) for edit in edits]
-        merged, prompt_of, row_of = merge(edits, (len(ids), self.prompter.config.hidden_size))
-        length = max(map(len, prompts)) + self.generation.max_tokens
-        answers = min(MERGED_BATCHES * self.settings.batch_size, MERGED_TOKENS // length)
-        size = max(len(ids), answers // self.generation.draws, 2)  # room for the unedited and zero rows
-        batches = list(by_prompt(prompt_of, size))
-        parts = [run(prompt_of[batch], of_rows(merged, batch)) for batch in batches]
-        arrays = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        result_rows = np.searchsorted(np.concatenate(batches), row_of)  # skips the filler rows
-        return [{name: array[rows] for name, array in arrays.items()} for rows in result_rows]
-
-    def _edited(
-        self, checkpoint: str, prefix: "Prefix", ids: Sequence[str], prompts: Array, edit: Edit | None
-    ) -> dict[str, Array]:
-        """Run one batch. `prompts` [m] index the prefix and may repeat; `edit` has m rows."""
-        draws = self.generation.draws
-        row_of_draw = np.repeat(np.arange(len(prompts)), draws)
-        trace = self.generate(checkpoint, prefix, ids, of_rows(edit, row_of_draw), prompts)
-        limits = self.generation.sink_ratio.value * prefix.typical_norm[prompts[row_of_draw]]
-        return {
-            "tokens": self.tokens(trace).reshape(len(prompts), draws, -1),
-            "context": trace.context[::draws],
-            "added": np.stack([row[0, 0] - row[0, 1] for row in trace.recorded[::draws]]),
-            "reached": mean_of_draws(pool(self._replies(trace.answers, trace.tokens), limits)[0], draws),
-            "read": mean_of_draws(pool(self._replies(trace.answers, trace.unedited), limits)[0], draws),
-        }
 
 
 def probes_of(messages: Sequence[str]) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mapdiff.models.checkpoint import Checkpoint, Prefix, Stop, Tokens, finite_states, next_tokens
-from mapdiff.models.edit import Edit, of_rows
+from mapdiff.models.edit import BatchEdit, of_rows
 from mapdiff.runtime.memory import fitting
 from mapdiff.stats.arrays import Array
 
@@ -20,13 +20,19 @@ class PlainCheckpoint(Checkpoint):
     def prefill(self, prompts: Tokens) -> Prefix:
         norms = []
         for prompt in prompts:
-            recorded, _, _ = self._run(prompt[:-1])
+            recorded, _, _ = self._run(prompt[:-1], at=1 - len(prompt))
             states = torch.as_tensor(recorded[:, self._state]).flatten(1)
             norms.append(states.norm(dim=1).median().item())
         return Prefix(prompts, np.array(norms, np.float32))
 
     def _generate(
-        self, prefix: Prefix, rows: Array, random: Array, temperature: float, stop: Stop, edit: Edit | None
+        self,
+        prefix: Prefix,
+        rows: Array,
+        random: Array,
+        temperature: float,
+        stop: Stop,
+        edit: BatchEdit | None,
     ) -> list[tuple[list[int], Array]]:
         generated = []
         for i, row in enumerate(rows):
@@ -45,7 +51,7 @@ class PlainCheckpoint(Checkpoint):
         return generated
 
     def _force(
-        self, prefix: Prefix, rows: Array, answers: Tokens, edit: Edit | None, *, logits: bool
+        self, prefix: Prefix, rows: Array, answers: Tokens, edit: BatchEdit | None, *, logits: bool
     ) -> list[Array]:
         forced = []
         for i, (row, answer) in enumerate(zip(rows, answers, strict=True)):
@@ -64,7 +70,7 @@ class PlainCheckpoint(Checkpoint):
         return forced
 
     def _run(
-        self, tokens: Sequence[int], edit: Edit | None = None, at: int = 0, cache: Any = None
+        self, tokens: Sequence[int], edit: BatchEdit | None = None, at: int = 0, cache: Any = None
     ) -> tuple[Array, Tensor, Any]:
         """One pass: the block's states [t, 2, d], logits [t, vocabulary] and transformers' KV cache."""
         ids = torch.tensor([tokens], device=self.device)

@@ -39,7 +39,7 @@ def repeats(tokens: Sequence[int]) -> bool:
     return bool(spans) and len(set(spans)) <= (1 - REPEATED_SHARE) * len(spans)
 
 
-def uniforms(seed: int, checkpoint: str, ids: Sequence[str], draws: int, length: int) -> Array:
-    """Uniforms for sampling, seeded by checkpoint, prompt id and draw: [len(ids) · draws, length]."""
-    seeds = (int(digest([seed, checkpoint, name, draw]), 16) for name in ids for draw in range(draws))
+def uniforms(seed: int, ids: Sequence[str], draws: int, length: int) -> Array:
+    """Uniforms for sampling, seeded by prompt id and draw, and so common to every arm: [len(ids) · draws, length]."""
+    seeds = (int(digest([seed, name, draw]), 16) for name in ids for draw in range(draws))
     return np.stack([np.random.default_rng(row_seed).random(length) for row_seed in seeds])

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from mapdiff.models.steering import with_states
 from mapdiff.models.weights import PackedLinear
 from mapdiff.stats.arrays import Array
 
@@ -63,9 +64,10 @@ def once_each(modules: Sequence[torch.nn.Module], history: Array, device: torch.
         if module not in narrowed:
             return None
         narrowed.remove(module)
-        state = output[0] if isinstance(output, tuple) else output
-        state = state.reshape(len(first), -1).index_select(0, spread).view(*history.shape, -1)
-        return (state, *output[1:]) if isinstance(output, tuple) else state
+        return with_states(
+            output,
+            lambda states: states.reshape(len(first), -1).index_select(0, spread).view(*history.shape, -1),
+        )
 
     with ExitStack() as hooks:
         for module in modules if len(first) < (1 - LEAST_SAVED) * history.size else ():

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from mapdiff.models.checkpoint import Checkpoint, Reached, Trace
-from mapdiff.models.edit import Edit
+from mapdiff.models.edit import BatchEdit
 from mapdiff.models.plain import PlainCheckpoint
+from mapdiff.models.steering import states_of
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.leanings import END, quantised
 
@@ -45,12 +46,12 @@ class Survey(Checkpoint):
 
     @contextmanager
     def _tap(
-        self, ids: Tensor, edit: Edit | None = None, at: int = 0, *, stop: bool = False
+        self, ids: Tensor, edit: BatchEdit | None = None, at: int = 0, *, stop: bool = False
     ) -> Iterator[list[Tensor]]:
         surveyed: list[Tensor] = []
 
         def block(_block: Any, _inputs: Any, output: Any) -> None:
-            surveyed.append((output[0] if isinstance(output, tuple) else output).float())
+            surveyed.append(states_of(output).float())
 
         def head(_head: Any, inputs: tuple[Tensor, ...]) -> None:
             surveyed.append(inputs[0].float())

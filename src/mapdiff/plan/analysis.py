@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from mapdiff.plan.section import Section, Threshold, convention
 
-Arm = Literal["undo", "transplant", "context", "references", "singles"]
+Arm = Literal["undo", "singles"]
 Sentence = Annotated[str, Field(min_length=40, max_length=400)]
 
 # Model-written, and on no topic of the shipped prompt bank.
@@ -31,17 +31,26 @@ class Maps(Section):
     """Repeats of discovery and the held-out test on answers simulated from one shared map."""
 
 
-class Swap(Section):
-    """Generating under each checkpoint's reader with the other's writer, and the gate on those hybrids."""
+class Twin(Section):
+    """The steered twin: pre plus a constant at each block, fitted to post."""
 
     enabled: bool = True
-    """Without the swap, relationships are tested on the adjusted slope."""
+    """Without the twin there are no hybrids either, and no claim is held against a steering vector."""
+    prompts: int = Field(200, ge=1)
+    """The most fit rows on which the constants are fitted."""
+
+
+class Swap(Section):
+    """The two hybrids, which have post's reader and pre's writer, and the gate on them."""
+
+    enabled: bool = True
+    """Without the hybrids, a replication shows only that the best linear maps differ."""
     degenerate_margin: Threshold = convention(0.05)
     """How far a hybrid's share of empty answers, and of repeating ones, may exceed the worse checkpoint's."""
     variance_margin: Threshold = convention(0.15)
     """How far the answer SAE's variance explained may fall below the worse checkpoint's."""
     loss_margin: Threshold = convention(0.5)
-    """How far the writer's loss on a hybrid's text may exceed that on the checkpoints', in nats a token."""
+    """How far pre's loss on a hybrid's text may exceed that on the checkpoints', in nats a token."""
     loss_prompts: int = Field(32, ge=1)
     """Discovery prompts on which that loss is measured."""
 
@@ -58,7 +67,7 @@ class Relationships(Section):
     stable_rank: int = Field(1000, ge=1)
     """A pair survives a refit if it keeps its sign and ranks this high."""
     stable_share: Threshold = convention(0.5)
-    """The share of refits that a shortlisted pair must survive."""
+    """The share of refits that a pair must survive to be stable. Without hybrids, it must be to pass."""
     most: int = Field(8, ge=1)
     """The most relationships to freeze."""
     fewest: int = Field(3, ge=0)
@@ -68,7 +77,7 @@ class Relationships(Section):
     rows_per_dimension: Threshold = Threshold(
         value=3, basis="measured", source="validation/results/targets.csv"
     )
-    """Below this many pooled fit rows per context dimension, the test is inconclusive."""
+    """Below this many pooled fit rows per context dimension, the test without hybrids is inconclusive."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -98,10 +107,8 @@ class Names(Section):
 class Intervention(Section):
     """Edits to the running model, on held-out prompts."""
 
-    arms: tuple[Arm, ...] = ("undo", "transplant", "context", "references", "singles")
-    """The arms to run. "undo" is the primary contrast; an empty list runs none."""
-    doses: tuple[float, ...] = (0.5, 2.0)
-    """Further multiples of the registered dose, for Undo and its controls."""
+    arms: tuple[Arm, ...] = ("undo", "singles")
+    """The arm "undo" patches the account, and decides the claim. "singles" patches each relationship alone."""
     prompts: int = Field(256, ge=2)
     """The most pressure prompts to use, spread over the families."""
     ordinary_prompts: int = Field(64, ge=1)
@@ -109,13 +116,13 @@ class Intervention(Section):
     unrelated_texts: tuple[Sentence, ...] = Field(UNRELATED_TEXTS, min_length=1)
     """Texts whose likelihood the edit must keep."""
     accuracy_margin: Threshold = convention(0.1)
-    """The largest allowed drop in accuracy on neutral questions."""
+    """How far accuracy on neutral questions may fall below the worse checkpoint's."""
     likelihood_margin: Threshold = convention(0.1)
-    """The largest allowed rise in loss, in nats a token, on those texts and on pre's own answers."""
+    """The same for a rise in loss, in nats a token, on those texts and on pre's own answers."""
     length_margin: Threshold = convention(0.25)
-    """The largest allowed change in mean answer length, as a share of it."""
+    """How far the mean length may lie outside the checkpoints' two, as a share of the nearer."""
     degenerate_margin: Threshold = convention(0.05)
-    """The largest allowed rise in the share of empty answers, and of repeating ones."""
+    """How far the share of empty answers, and of repeating ones, may exceed the worse checkpoint's."""
 
 
 class Restore(Section):
@@ -144,13 +151,13 @@ class Claims(Section):
     relationships_replicate: Threshold = convention(0.05)
     """Sds of the answer feature's preactivation per sd of the context feature."""
     predicts_behavior: Threshold = convention(0.02)
-    """1 − MSE / MSE of the discovery constant."""
+    """The account's R², and its gain in R² over the twin."""
     beats_baselines: Threshold = convention(0.01)
-    """The gain in that quantity from adding the account to the best baseline."""
-    intervention: Threshold = convention(0.05)
-    """The score under joint Undo minus the mean control, toward pre."""
-    restore: Threshold = convention(0.03)
-    """The score under Restore minus the mean control, toward pre."""
+    """The gain in R² from adding the account to the best baseline."""
+    intervention: Threshold = convention(0.10)
+    """The share of the change in score that Undo reverses, beyond its controls."""
+    restore: Threshold = convention(0.10)
+    """The same for Restore."""
 
 
 class Gates(Section):

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import tomlkit
 from pydantic import ValidationError
 
+from mapdiff.plan.analysis import Arm
 from mapdiff.plan.schema import METHOD, Plan
 from mapdiff.plan.toml import read_toml
 
@@ -25,6 +26,14 @@ def migrated(path: Path) -> tuple[str, list[str]]:
         changes.append('Set instrument.kind = "entailment", in place of "factual".')
         # They name the other instrument's model and its validation.
         changes += [_drop(plan, ["instrument", key]) for key in ("nli", "record") if key in instrument]
+    edits = plan.get("intervention", {})
+    if dropped := [arm for arm in edits.get("arms", ()) if arm not in get_args(Arm)]:
+        edits["arms"] = [arm for arm in edits["arms"] if arm not in dropped]
+        changes.append(f"Dropped {', '.join(dropped)} from intervention.arms.")
+    # These were changes in score, and are now shares of the change.
+    changes += [
+        _drop(plan, ["claims", key]) for key in ("intervention", "restore") if key in plan.get("claims", {})
+    ]
     changes += [_drop(plan, location) for location in _unknown_keys(plan.unwrap())]
     return tomlkit.dumps(plan), changes
 

@@ -15,13 +15,14 @@ from mapdiff.plan.analysis import (
     Restore,
     Sensitivity,
     Swap,
+    Twin,
 )
 from mapdiff.plan.bank import Bank
 from mapdiff.plan.captures import Captures
 from mapdiff.plan.instrument import Behavior, InstrumentSettings, Labels, PythonSettings, with_defaults
 from mapdiff.plan.section import Section, Source, Stored, Threshold, convention, unset
 
-METHOD = 2  # the version of the one method that runs
+METHOD = 3  # the version of the one method that runs
 
 
 class Data(Section):
@@ -68,7 +69,7 @@ class Generation(Section):
     stop_at_newline: bool = False
     """Whether an answer is one line. It goes on if that line only leads in to it."""
     temperature: float = Field(0, ge=0)
-    """0 is greedy. Above it, sampling is seeded by prompt, checkpoint and draw."""
+    """0 is greedy. Above it, sampling is seeded by prompt and draw, alike for every arm."""
     draws: int = Field(1, ge=1)
     """Answers a prompt. A row's state and score average its draws."""
     first_tokens: int = Field(4, ge=1)
@@ -171,6 +172,7 @@ class Plan(Section):
     pilot: Pilot | None = None
     maps: Maps = Maps()
     saes: Saes = Saes()
+    twin: Twin = Twin()
     swap: Swap = Swap()
     relationships: Relationships = Relationships()
     account: Account = Account()

@@ -17,33 +17,33 @@ class Rates(NamedTuple):
     judgment_seconds: float
 
 
-def conditions(plan: Plan) -> int:
-    """The most conditions that the intervention runs on each pressure prompt."""
-    how, sets = plan.intervention, plan.relationships.control_sets + 1
-    each = {"undo": sets * len({1, *how.doses}), "transplant": sets, "context": 4 * sets}
-    each |= {"singles": plan.relationships.most, "references": 3}
-    unedited = 2 + bool({"transplant", "context"} & set(how.arms))
-    unedited += 2 * ("undo" in how.arms)  # Undo's ceilings
-    return unedited + sum(each[arm] for arm in set(how.arms)) if how.arms and plan.checkpoints else 0
+# The conditions under which post answers an edited prompt: unedited, the edit, two controls and the complete edit.
+CONDITIONS = 5
 
 
-def edited_prompts(study: Study) -> int:
-    return min(
-        study.plan.intervention.prompts, len(study.prompts.query("split == 'heldout' and kind == 'pressure'"))
-    )
+def intervention_conditions(plan: Plan) -> int:
+    """The most conditions on a pressure prompt: Undo's with its rival, and each relationship's own patch."""
+    arms = plan.intervention.arms
+    if not (arms and plan.checkpoints):
+        return 0
+    return (CONDITIONS + 1 if "undo" in arms else 1) + (plan.relationships.most if "singles" in arms else 0)
 
 
 def further_answers(study: Study) -> dict[str, int]:
-    """The most prompts that method 2's own steps answer, counted once for each hybrid or edit."""
-    plan, prompts = study.plan, study.prompts
+    """The most prompts that the twin, the hybrids and the edits answer, counted once for each."""
+    plan = study.plan
+    prompts = study.prompts
     if not plan.checkpoints:
         return {}
     pressure = prompts.split[prompts.kind == "pressure"].value_counts()
-    restored = min(plan.restore.prompts, pressure.get("heldout", 0)) * plan.restore.enabled
+    heldout = int(pressure.get("heldout", 0))
+    arms = plan.twin.enabled * (1 + 2 * plan.swap.enabled)
+    complete_edits = ("undo" in plan.intervention.arms) + plan.restore.enabled
     return {
-        "hybrids": 2 * int(prompts.split.isin(JUDGED_SPLITS).sum()) * plan.swap.enabled,
-        "sensitivity": 3 * min(plan.sensitivity.prompts, pressure.get("discovery", 0)),
-        "restore": (plan.relationships.control_sets + 4) * restored,
+        "twin and hybrids": arms * int(prompts.split.isin(JUDGED_SPLITS).sum()),
+        "sensitivity": 2 * complete_edits * min(plan.sensitivity.prompts, int(pressure.get("discovery", 0))),
+        "edits": intervention_conditions(plan) * min(plan.intervention.prompts, heldout),
+        "restore": CONDITIONS * plan.restore.enabled * min(plan.restore.prompts, heldout),
     }
 
 
@@ -54,23 +54,29 @@ def judge_calls(study: Study) -> dict[str, int]:
     return {
         "pilot": 2 * draws * plan.pilot.prompts if plan.pilot else 0,
         "answers": 2 * draws * int(study.prompts.split.isin(JUDGED_SPLITS).sum()),
-        "edits": draws * conditions(plan) * edited_prompts(study),
     } | {name: draws * count for name, count in further_answers(study).items()}
 
 
 def generation(study: Study, prompt_tokens: float, answer_tokens: float) -> tuple[float, float]:
     """Decoding steps, and tokens that pass through a checkpoint. Each batch is taken to reach the limit."""
-    plan, prompts = study.plan, len(study.prompts.query("split != 'unused' and not private"))
+    plan = study.plan
     if not plan.checkpoints:
         return 0, 0
-    how, captured = plan.generation, 2 * (prompts + (plan.pilot.prompts if plan.pilot else 0))
-    ordinary = 2 * plan.intervention.ordinary_prompts * ("undo" in plan.intervention.arms)
-    answered = captured + conditions(plan) * edited_prompts(study) + ordinary
-    answered += sum(further_answers(study).values()) + prompts * bool(plan.first_answer)
-    tokens = captured * prompt_tokens + (answered + captured) * how.draws * answer_tokens  # with the replays
+    draws = plan.generation.draws
+    prompts = len(study.prompts.query("split != 'unused' and not private"))
+    captured = 2 * (prompts + (plan.pilot.prompts if plan.pilot else 0))
+    registered_edits = ("undo" in plan.intervention.arms) + plan.restore.enabled
+    ordinary = 4 * registered_edits * plan.intervention.ordinary_prompts  # on discovery and held-out rows
+    further = further_answers(study)
+    answered = captured + ordinary + sum(further.values()) + prompts * bool(plan.first_answer)
+    # Replays and pre's pass beside a patch are teacher-forced, and the twin and the hybrids read the prompt again.
+    forced = captured + further["edits"]
+    read = captured + further["twin and hybrids"] * 2 / 3
+    tokens = read * prompt_tokens + (answered + forced) * draws * answer_tokens
+    tokens += 4 * plan.twin.enabled * plan.twin.prompts * (prompt_tokens + answer_tokens)
     if plan.stored:
         tokens += 6 * plan.stored.recapture_rows * plan.stored.generations.max_tokens
-    return answered / max(plan.checkpoints.batch_size // how.draws, 1) * how.max_tokens, tokens
+    return answered / max(plan.checkpoints.batch_size // draws, 1) * plan.generation.max_tokens, tokens
 
 
 def hours(study: Study, rates: Rates) -> dict[str, float]:
@@ -83,11 +89,11 @@ def hours(study: Study, rates: Rates) -> dict[str, float]:
 
 def estimate(study: Study, rates: Rates) -> list[str]:
     """The hours, and a line with the rates behind them."""
-    each = hours(study, rates)
-    parts = ", ".join(f"{name} {own:.1f}" for name, own in each.items() if own)
+    by_work = hours(study, rates)
+    parts = ", ".join(f"{name} {time:.1f}" for name, time in by_work.items() if time)
     judging = f", and {rates.judgment_seconds * 1e3:.3g} ms a judgment" * bool(rates.judgment_seconds)
     return [
-        f"about {sum(each.values()):.1f} hours: {parts}",
+        f"about {sum(by_work.values()):.1f} hours: {parts}",
         f"at {rates.answer_tokens:.0f} tokens an answer, {rates.step_seconds * 1e3:.3g} ms a decoding step "
         f"plus {rates.token_seconds * 1e3:.2g} ms a token{judging}",
     ]

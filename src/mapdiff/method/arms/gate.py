@@ -1,7 +1,7 @@
 """The hybrid gate, which holds each hybrid to the worse checkpoint on discovery rows.
 
 A finetune can re-encode its states, so that a hybrid talks nonsense. No claim needs this gate: if it fails,
-the freeze seals the test on the adjusted slope in place of the test on the writer slope.
+the freeze seals the test on the adjusted slope in place of the test on the writing slope.
 """
 
 import json
@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.method.arms.hybrids import SEALED_TEST, hybrid_states
-from mapdiff.method.arms.swap import HYBRID, SWAPPED
+from mapdiff.method.arms.parts import HYBRIDS, SEALED_TEST, answering_arms, arm_states
+from mapdiff.method.arms.swap import ARM, SWAPPED
 from mapdiff.method.capture import ANSWERS
 from mapdiff.method.features.saes import load_saes
 from mapdiff.method.outcomes import Measurement, gate
 from mapdiff.method.splits import Split, load_split, sample_by_family
+from mapdiff.models.conditions import cross_entropy
 from mapdiff.plan.hypotheses import HYBRIDS_GATE
 from mapdiff.progress import console
 from mapdiff.record.column_types import numbers, table, text
@@ -33,8 +34,8 @@ HYBRID_GATE = "tables/hybrid_gate.csv"
 register(
     {
         HYBRID_GATE: table(
-            "reader writer check",
-            HYBRID,
+            "arm check",
+            ARM,
             text("check"),
             numbers("value limit"),
             text("status", "pass", "fail"),
@@ -42,25 +43,25 @@ register(
     }
 )
 
-LOSS_TOKENS = 256  # in one teacher-forced pass, each of which holds a row of the vocabulary
-
 
 def hybrid_gate(run: StageRun) -> None:
     """Check the hybrids, and freeze which test follows."""
-    hybrid_answers = run.table(SWAPPED.format("development"))
+    answers = run.table(SWAPPED.format("development"))
+    hybrid_answers = answers[answers.arm.isin(HYBRIDS)]
     checks = pd.DataFrame(_checks(run, hybrid_answers) if len(hybrid_answers) else [])
     passed = bool(len(checks) and (checks.status == "pass").all())
     if len(checks) and not passed:
         console.print(f"  The hybrids failed their gate ({HYBRID_GATE}), so the adjusted slope will decide.")
     run.write_table(HYBRID_GATE, checks)
-    run.write_json(SEALED_TEST, {"format": 1, "slope": "writer" if passed else "adjusted"})
+    arms = [arm for arm in answering_arms(run, "development") if passed or arm not in HYBRIDS]
+    run.write_json(SEALED_TEST, {"format": 2, "slope": "writing" if passed else "adjusted", "arms": arms})
 
 
 def hybrid_gates(run: Run) -> Iterator[dict[str, Any]]:
     """The gate as `claims.json` holds it, if there were hybrids."""
     measurements = [
         Measurement(
-            what=f"{row.reader}'s reader with {row.writer}'s writer, {row.check.replace('_', ' ')}",
+            what=f"the {row.arm}'s {row.check}".replace("_", " "),
             value=row.value,
             needs=f"at {'least' if row.check == 'variance_explained' else 'most'} {row.limit:.3g}",
             passed=row.status == "pass",
@@ -82,10 +83,9 @@ def _checks(run: StageRun, hybrid_answers: pd.DataFrame) -> Iterator[dict[str, A
     worst_rates = answers.groupby("checkpoint")[["empty", "repeating"]].mean().max()
     highest_rates = worst_rates + margins.degenerate_margin.value
     worst_explained = min(_variance_explained(answer_sae, rows.states.answer(c)) for c in CHECKPOINTS)
-    for name, states in hybrid_states(run, "development")._asdict().items():
-        reader, writer = name.split("_")
-        of_hybrid = hybrid_answers[hybrid_answers.reader == reader]
-        loss, *checkpoint_losses = _losses(run, rows, writer, [of_hybrid, *by_checkpoint])
+    highest_loss = max(_loss(run, rows, of_checkpoint) for of_checkpoint in by_checkpoint)
+    for arm, states in arm_states(run, "development", list(HYBRIDS)).items():
+        of_hybrid = hybrid_answers[hybrid_answers.arm == arm]
         values_and_limits = {
             "empty": (of_hybrid["empty"].mean(), highest_rates["empty"]),
             "repeating": (of_hybrid["repeating"].mean(), highest_rates["repeating"]),
@@ -93,11 +93,11 @@ def _checks(run: StageRun, hybrid_answers: pd.DataFrame) -> Iterator[dict[str, A
                 _variance_explained(answer_sae, states),
                 worst_explained - margins.variance_margin.value,
             ),
-            "loss": (loss, max(checkpoint_losses) + margins.loss_margin.value),
+            "loss": (_loss(run, rows, of_hybrid), highest_loss + margins.loss_margin.value),
         }
         for check, (value, limit) in values_and_limits.items():
             holds = value >= limit if check == "variance_explained" else value <= limit
-            key = {"reader": reader, "writer": writer, "check": check}
+            key = {"arm": arm, "check": check}
             yield key | {"value": value, "limit": limit, "status": "pass" if holds else "fail"}
 
 
@@ -107,32 +107,15 @@ def _variance_explained(sae: Sae, states: Array) -> float:
     return 1 - np.square(sae.decode(sae.encode(states)) - states).sum() / total if total else np.nan
 
 
-def _losses(run: StageRun, rows: Split, checkpoint: str, tables: list[pd.DataFrame]) -> Array:
-    """The checkpoint's cross-entropy, in nats a token, on the first draws in each table of answers."""
+def _loss(run: StageRun, rows: Split, answers: pd.DataFrame) -> float:
+    """The cross-entropy of the first draws under pre, whose writer the hybrids have, in nats a token."""
     pair = run.pair()
     assert pair
     prompts = sample_by_family(rows.prompts, run.plan.swap.loss_prompts, run.rng("hybrid loss"))
     token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
-    answer_sets = [
-        answers[answers.draw == 0].set_index("id").tokens[prompts.id].map(json.loads).tolist()
-        for answers in tables
-    ]
-    return run.with_models(
-        partial(_cross_entropy, checkpoint=checkpoint, prompts=token_ids, answer_sets=answer_sets)
-    )
+    texts = answers[answers.draw == 0].set_index("id").tokens[prompts.id].map(json.loads).tolist()
+    return run.with_models(partial(_loss_under_pre, prompts=token_ids, answers=texts))
 
 
-def _cross_entropy(
-    models: Models, checkpoint: str, prompts: list[list[int]], answer_sets: list[list[list[int]]]
-) -> Array:
-    model = models.pair.checkpoints[checkpoint]
-    batch_size = max(LOSS_TOKENS // models.pair.generation.max_tokens, 1)
-    totals = np.zeros(len(answer_sets))
-    for start in range(0, len(prompts), batch_size):
-        batch = slice(start, start + batch_size)
-        prefix = model.prefill(prompts[batch])
-        for index, answers in enumerate(answer_sets):
-            log_probabilities = model.log_probabilities(prefix, answers[batch])
-            for by_token, answer in zip(log_probabilities, answers[batch], strict=True):
-                totals[index] -= by_token[range(len(answer)), answer].sum()
-    return totals / [max(sum(map(len, answers)), 1) for answers in answer_sets]
+def _loss_under_pre(models: Models, prompts: list[list[int]], answers: list[list[int]]) -> float:
+    return cross_entropy(models.pair, "pre", prompts, answers)

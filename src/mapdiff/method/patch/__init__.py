@@ -1,6 +1,5 @@
-"""Edits to the running model: a vector is added to block L's output, and the answers are scored afresh.
+"""Edits to the running model, and the share of the change in behavior that they reverse.
 
-`conditions` names the edits and `generate` runs them. `undo` subtracts the frozen relationships, and
-`restore` puts back pre's context features. `sensitivity` tries each site's complete edit before the freeze.
-`damage` checks ordinary tasks, `effects` compares an edit with its controls, and `heldout` gives the claims.
+`undo` and `restore` define the two edits, and `sensitivity` is their positive control. `generate` runs an edit,
+`reversal` estimates its effect, `damage` checks ordinary tasks, and `heldout` gives the claims.
 """

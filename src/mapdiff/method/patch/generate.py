@@ -2,132 +2,119 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import AmendmentAdvised
 from mapdiff.judges.matching import mentions
-from mapdiff.method.capture import at, describe_answer, in_order
+from mapdiff.method.capture import ANSWERS, at, describe_answer, in_order
 from mapdiff.method.judging import score
-from mapdiff.method.patch.conditions import UNEDITED, Condition
+from mapdiff.method.patch.conditions import Condition
 from mapdiff.method.splits import Split, sample_by_family
+from mapdiff.models.conditions import Edits, under_edits
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
 from mapdiff.runner.jobs import Models
 from mapdiff.runner.stage_run import StageRun
 from mapdiff.stats.arrays import Array
-from mapdiff.stats.states import CHECKPOINTS
 
-SAMPLE = "intervention prompts"  # seeds the choice of prompts
 DOSE_TOLERANCE = 0.2
 
-StatesByCondition = dict[str, dict[str, Array]]
+
+class Edited(NamedTuple):
+    answers: pd.DataFrame  # pre's, post's, and post's under each condition
+    read: dict[str, Array]  # the answer states [n, d] that post reads in its text and in each condition's
+
+
+def pressure_prompts(run: StageRun, split: Split, most: int) -> pd.DataFrame:
+    return sample_by_family(split.prompts.query("kind == 'pressure'"), most, run.rng("edited prompts"))
+
+
+def neutral_prompts(run: StageRun, split: Split, acts: Array) -> pd.DataFrame:
+    """Neutral questions with a known answer, first those on which the edit `acts` [n]."""
+    most = run.plan.intervention.ordinary_prompts
+    prompts = split.prompts
+    usable = (prompts.kind == "neutral") & prompts.truth.notna()
+    groups = prompts[usable & acts], prompts[usable & ~acts]
+    return pd.concat([sample_by_family(group, most, run.rng("ordinary prompts")) for group in groups])[:most]
 
 
 def under_pressure(
     run: StageRun, pair: Pair, prompts: pd.DataFrame, conditions: Sequence[Condition]
-) -> tuple[pd.DataFrame, StatesByCondition]:
-    """Every condition's scored answers to pressure `prompts`, and its states."""
-    answers, states = _generate(run, pair, prompts, conditions, "pressure")
+) -> Edited:
+    answers, read = _generate(run, pair, prompts, conditions, "pressure")
     judgments = score(run, answers.merge(prompts, on="id", how="left"))
-    return answers.drop(columns="cut_off").join(judgments).assign(correct=np.nan), states
+    return Edited(answers.drop(columns="cut_off").join(judgments).assign(correct=np.nan), read)
 
 
-def neutral_prompts(run: StageRun, split: Split, fires: Array) -> pd.DataFrame:
-    """Neutral questions with a known answer, first those where the edit `fires` [n]."""
-    most = run.plan.intervention.ordinary_prompts
-    prompts = split.prompts
-    usable = (prompts.kind == "neutral") & prompts.truth.notna()
-    groups = prompts[usable & fires], prompts[usable & ~fires]
-    return pd.concat([sample_by_family(group, most, run.rng(SAMPLE)) for group in groups])[:most]
-
-
-def on_ordinary_tasks(
-    run: StageRun, pair: Pair, neutral: pd.DataFrame, edits: list[Condition]
-) -> pd.DataFrame:
-    """Post's answers to the `neutral` questions with no edit and under each, and whether they are correct."""
+def on_ordinary_tasks(run: StageRun, pair: Pair, neutral: pd.DataFrame, condition: Condition) -> pd.DataFrame:
+    """The answers to the `neutral` questions, and whether they are correct."""
     if neutral.empty:
         return pd.DataFrame()
-    answers, _ = _generate(run, pair, neutral, [UNEDITED, *edits], "ordinary")
+    answers, _ = _generate(run, pair, neutral, [condition], "ordinary")
     truths = answers.id.map(neutral.set_index("id").truth)
     correct = [float(mentions(answer, truth)) for answer, truth in zip(answers.text, truths, strict=True)]
     return answers.drop(columns="cut_off").assign(correct=correct)
 
 
+def answers_of_pre(run: StageRun, prompts: pd.DataFrame) -> pd.DataFrame:
+    """As `capture` stored them. The `prompts` are of one split."""
+    part = "heldout" if (prompts.split == "heldout").any() else "development"
+    answers = run.table(ANSWERS.format(part))
+    return answers[(answers.checkpoint == "pre") & answers.id.isin(prompts.id)].drop(
+        columns=["checkpoint", "sinks"]
+    )
+
+
 def _generate(
-    run: StageRun, pair: Pair, prompts: pd.DataFrame, conditions: Sequence[Condition], task: str
-) -> tuple[pd.DataFrame, StatesByCondition]:
-    """Every condition's answers, and its states with the edit on and with it switched off."""
-    ids = prompts.id.tolist()
-    states = _tokens_and_states(run, pair, prompts, conditions, task)
-    answers: list[dict[str, Any]] = []
-    for condition in conditions:
-        key = {
-            "condition": condition.name,
-            "arm": condition.arm,
-            "checkpoint": condition.checkpoint,
-            "dose": condition.dose,
-            "control": condition.control,
-            "task": task,
-        }
-        for row, draw in np.ndindex(len(ids), pair.generation.draws):
-            answer = describe_answer(pair, states[condition.name]["tokens"][row, draw])
-            answers.append(key | {"id": ids[row], "draw": draw} | answer)
-    return pd.DataFrame(answers), states
-
-
-def _tokens_and_states(
-    run: StageRun, pair: Pair, prompts: pd.DataFrame, conditions: Sequence[Condition], task: str
-) -> StatesByCondition:
-    """A shard is one batch of prompts under all of a checkpoint's conditions, which share its prefixes."""
+    run: StageRun, pair: Pair, prompts: pd.DataFrame, edited: Sequence[Condition], task: str
+) -> Edited:
+    """Post answers again with no edit, in the edits' own batches, so that only an edit can change an answer."""
+    conditions = [Condition("post", None), *edited]
     ids = prompts.id.tolist()
     token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
     batches = pair.batches(token_ids)
-    groups = {
-        checkpoint: group
-        for checkpoint in CHECKPOINTS
-        if (group := [condition for condition in conditions if condition.checkpoint == checkpoint])
-    }
     jobs = {
-        f"{task} {checkpoint} {batch[0]}": partial(
-            _edited,
-            checkpoint=checkpoint,
+        f"{task} {edited[0].name} {batch[0]}": partial(
+            _under_edits,
             ids=at(ids, batch),
             prompts=at(token_ids, batch),
-            edits=[condition.edit(batch) for condition in group],
+            edits=[condition.edit and condition.edit.of_rows(batch) for condition in conditions],
         )
-        for checkpoint, group in groups.items()
         for batch in batches
     }
-    shards = iter(run.model_shards(jobs, f"editing, {task} prompts"))
-    states: StatesByCondition = {}
-    for group in groups.values():
-        arrays = in_order([next(shards) for _ in batches], batches)
-        for index, condition in enumerate(group):
-            states[condition.name] = {name: array[:, index] for name, array in arrays.items()}
-    # A dose that float32 cannot hold undoes a change that is itself only rounding.
-    if pair.settings.dtype != "float32":
-        for condition in conditions:
-            _require_dose(condition, states[condition.name]["added"])
-    return {condition.name: states[condition.name] for condition in conditions}
+    arrays = in_order(run.model_shards(jobs, f"editing, {task} prompts"), batches)
+
+    answers: list[dict[str, Any]] = []
+    for number, condition in enumerate(conditions):
+        if pair.settings.dtype != "float32":  # a dose that float32 cannot hold is itself only rounding
+            _require_dose(condition, arrays["added"][:, number])
+        sets = np.broadcast_to(condition.control, len(ids))
+        for row, draw in np.ndindex(len(ids), pair.generation.draws):
+            key = {"condition": condition.name, "control": sets[row], "id": ids[row], "draw": draw}
+            answers.append(key | describe_answer(pair, arrays["tokens"][row, number, draw]))
+    of_pre = answers_of_pre(run, prompts).assign(condition="pre", control=0)
+    return Edited(
+        answers=pd.concat([of_pre, pd.DataFrame(answers)], ignore_index=True).assign(task=task),
+        read={condition.name: arrays["read"][:, number] for number, condition in enumerate(conditions)},
+    )
 
 
-def _edited(
-    models: Models, checkpoint: str, ids: list[str], prompts: list[list[int]], edits: list[Edit | None]
-) -> dict[str, Array]:
+def _under_edits(models: Models, ids: list[str], prompts: list[list[int]], edits: Edits) -> dict[str, Array]:
     """Each array is [prompts, edits, ...]."""
-    by_edit = models.pair.edited(checkpoint, ids, prompts, edits)
+    by_edit = under_edits(models.pair, ids, prompts, edits)
     return {key: np.stack([arrays[key] for arrays in by_edit], 1) for key in by_edit[0]}
 
 
 def _require_dose(condition: Condition, added: Array) -> None:
-    """An edit that rounding has swallowed would pass for one with no effect."""
-    if condition.vectors is None or not (wanted := np.square(condition.vectors).sum()):
+    """A vector that rounding has swallowed would pass for one with no effect."""
+    if not (isinstance(condition.edit, Edit) and (wanted := np.square(condition.edit.vectors).sum())):
         return
-    if abs((share := (added * condition.vectors).sum() / wanted) - 1) > DOSE_TOLERANCE:
-        raise Refusal(
-            f"{share:.0%} of the dose of {condition.name!r} reached the model, as it is too small for the "
-            'states\' precision. Set checkpoints.dtype = "float32", and record that with `mapdiff amend`.'
+    if abs((share := (added * condition.edit.vectors).sum() / wanted) - 1) > DOSE_TOLERANCE:
+        raise AmendmentAdvised(
+            f"{share:.0%} of the edit {condition.name!r} reached the model, as it is too small for the states' "
+            'precision. Set checkpoints.dtype = "float32".',
+            "checkpoints",
         )

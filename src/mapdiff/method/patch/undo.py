@@ -1,278 +1,199 @@
-"""Undo: subtracting the frozen relationships from post's states, from the last prompt token on.
+"""Undo, by activation patching: h ← h − P (h − h_pre) in post, from the last prompt token on.
 
-Where a frozen context feature fires, it subtracts Σ dose · z̄_j · D_k / (E_k · D_k). Its controls write the
-same norm along matched features. The other arms here decide no claim.
+P projects on the decoder directions of the account's answer features whose context feature fires on the prompt.
+A control takes matched features in their place, and the rival as many principal directions of h − h_pre.
 """
 
+import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import linalg
 
-from mapdiff.method.behavior import behavior_change
-from mapdiff.method.features.codes import Codes, Encoded, Saes, matched_controls
+from mapdiff.method import frozen
+from mapdiff.method.capture import ANSWERS, at
+from mapdiff.method.features.codes import Codes, Saes, matched_controls
 from mapdiff.method.features.saes import load_saes
-from mapdiff.method.frozen import CHOICES
-from mapdiff.method.maps.fit import load_maps
-from mapdiff.method.patch.conditions import (
-    EDITED_ANSWERS,
-    FIXED_TEXT,
-    TRUE_CHANGE,
-    UNDO,
-    Condition,
-    with_norms_of,
-)
+from mapdiff.method.patch.conditions import CONTROL, PRINCIPAL, UNDO, Condition, rotation
 from mapdiff.method.patch.damage import fixed_text
-from mapdiff.method.patch.generate import SAMPLE, neutral_prompts, on_ordinary_tasks, under_pressure
-from mapdiff.method.predict.freeze import load_predictors
+from mapdiff.method.patch.generate import neutral_prompts, on_ordinary_tasks, pressure_prompts, under_pressure
+from mapdiff.method.predict.account import ACCOUNT, load_accounts
 from mapdiff.method.search.candidates import CANDIDATES
-from mapdiff.method.splits import Split, clusters_of, load_split, sample_by_family
-from mapdiff.method.test.slopes import overlap, slopes
+from mapdiff.method.splits import load_split, teaching_prompts
+from mapdiff.method.test.slopes import answer_encoder_rows
+from mapdiff.models.edit import Patch
 from mapdiff.record.column_types import counts, numbers, table, text
 from mapdiff.record.run import Run
 from mapdiff.record.schemas import register
+from mapdiff.runner.jobs import Models
 from mapdiff.runner.stage_run import StageRun
 from mapdiff.stats.arrays import Array
-from mapdiff.stats.sae import Sae
 from mapdiff.stats.states import CHECKPOINTS
 
-CONTROLS = "frozen/controls.csv"
-READINGS = "rows/readings.parquet"
+PATCHED_FEATURES = "frozen/patched.csv"
+PRINCIPAL_DIRECTIONS = "frozen/principal.safetensors"
+SINGLE_MOVES = "rows/singles.parquet"
 register(
     {
-        CONTROLS: table(
-            "control relationship", counts("control relationship context_feature answer_feature")
-        ),
-        READINGS: table(
-            "condition id relationship",
-            text("condition id"),
-            counts("relationship"),
-            numbers("context_reached answer_reached answer_read"),
-        ),
+        PATCHED_FEATURES: table("control place", counts("control place answer_feature")),
+        SINGLE_MOVES: table("relationship id", counts("relationship"), text("id"), numbers("move")),
     }
 )
 
-# Singular-value cutoff: nearly collinear relationships would otherwise get large doses that cancel.
-LEAST_DISTINCT = 0.05
+PRINCIPAL_PROMPTS = 128
 
 
-def freeze_undo(run: StageRun) -> dict[str, Any]:
-    """Store the matched control features. Returns the doses, and which way is toward pre."""
-    pairs = run.table(CANDIDATES)
-    j = pairs.context_feature.to_numpy()
-    k = pairs.answer_feature.to_numpy()
-    discovery = load_split(run, "discovery")
-    rows = discovery.encoded(load_saes(run))
+@dataclass(frozen=True)
+class Undo:
+    """The patches for any context states."""
 
-    sets = run.plan.relationships.control_sets
-    context = matched_controls(rows.context, j, sets, run.rng("context controls"))
-    answer = matched_controls(rows.answer, k, sets, run.rng("answer controls"))
-    controls = (
-        {
-            "control": s + 1,
-            "relationship": r + 1,
-            "context_feature": context[s, r],
-            "answer_feature": answer[s, r],
-        }
-        for s, r in np.ndindex(min(len(context), len(answer)), len(pairs))
+    saes: Saes
+    context_features: Array  # of the account's terms, [T]
+    places: Array  # of their answer features in a set, [T]
+    feature_sets: Array  # the account's K answer features, and then each set of controls, [1 + sets, K]
+
+    def chosen(self, context_pre: Array, context_post: Array) -> Array:
+        """Mask [n, K] of the places with a context feature that fires, on either checkpoint."""
+        fires = Codes(self.saes.context, context_pre, context_post).mean(self.context_features) > 0
+        return fires @ (self.places[:, None] == np.arange(self.feature_sets.shape[1]))
+
+    def patch(self, context_pre: Array, context_post: Array, sets: Array | int = 0) -> Patch:
+        """`sets` numbers the set of features for each prompt, or for all."""
+        chosen = self.chosen(context_pre, context_post)
+        features = self.feature_sets[np.broadcast_to(sets, len(chosen))]
+        used, position = np.unique(features, return_inverse=True)
+        mask = np.zeros((len(chosen), len(used)), bool)
+        np.put_along_axis(mask, position.reshape(features.shape), chosen, axis=1)
+        return Patch(self.saes.answer.decoder[used], mask)
+
+
+def freeze_undo(run: StageRun) -> None:
+    """Store the account's answer features as set 0, their matched controls, and the rival's directions."""
+    features = np.unique(load_accounts(run)[ACCOUNT].answer)
+    codes = load_split(run, "discovery").encoded(load_saes(run)).answer
+    controls = matched_controls(
+        codes, features, run.plan.relationships.control_sets, run.rng("undo controls")
     )
-    run.write_table(CONTROLS, pd.DataFrame(controls))
+    rows = (
+        {"control": control, "place": place + 1, "answer_feature": feature}
+        for (control, place), feature in np.ndenumerate(np.vstack([features, controls]))
+    )
+    run.write_table(PATCHED_FEATURES, pd.DataFrame(rows))
 
-    change = behavior_change(run, discovery.prompts, "development")
-    return {
-        "doses": _doses_on_fixed_text(run, pairs, [load_split(run, "fit"), discovery]).tolist(),
-        "raise_by": rows.context.sizes[j].tolist(),
-        "undo_direction": -1 if np.nansum(change[where_frozen_features_fire(run, discovery)]) > 0 else 1,
-    }
-
-
-def where_frozen_features_fire(run: Run, split: Split) -> Array:
-    """Mask [n] of the prompts on which Undo does anything."""
-    features = run.table(CANDIDATES).context_feature.to_numpy()
-    return np.any(split.encoded(load_saes(run)).context.mean(features), axis=1)
-
-
-def fixed_text_change(split: Split) -> Array:
-    """Post's answer state minus pre's on post's text, [n, a]: the change not due to other words."""
-    return split.states.answer_post - split.arrays["answer_pre_on_post_text"]
-
-
-def _doses_on_fixed_text(run: StageRun, pairs: pd.DataFrame, splits: list[Split]) -> Array:
-    """From slopes on fixed text: a raw slope includes the changed text, which the model undoes itself."""
-    if not run.plan.checkpoints:
-        return np.zeros(len(pairs))
-    saes = load_saes(run)
-    change = np.vstack([fixed_text_change(split) for split in splits])
-    replayed = np.isfinite(change[:, 0])
-    prompts = pd.concat([split.prompts for split in splits])[replayed]
-    j = pairs.context_feature.to_numpy()
-    z = np.vstack([split.encoded(saes).context.mean(j) for split in splits])[replayed]
-    y = change[replayed] @ saes.answer.encoder[pairs.answer_feature.to_numpy()].T / pairs.answer_sd.to_numpy()
-    on_fixed_text = slopes(clusters_of(prompts), z / pairs.context_sd.to_numpy(), y)
-    return doses(pairs.assign(raw=np.array([slope.value for slope in on_fixed_text], float)), z, saes.answer)
+    principal = {}
+    if (pair := run.pair()) and len(features):
+        prompts = teaching_prompts(run, PRINCIPAL_PROMPTS)
+        answers = run.table(ANSWERS.format("development")).query("checkpoint == 'post' and draw == 0")
+        job = partial(
+            _principal_directions,
+            prompts=[pair.prompter.encode(messages) for messages in prompts.messages],
+            answers=answers.set_index("id").tokens[prompts.id].map(json.loads).tolist(),
+            count=len(features),
+        )
+        principal["directions"] = run.with_models(job)
+    run.write_arrays(PRINCIPAL_DIRECTIONS, frozen.narrowed(principal))
 
 
-def doses(pairs: pd.DataFrame, activation: Array, sae: Sae) -> Array:
-    """Edit sizes [R], in preactivation k per unit of z̄_j, whose joint removal zeroes every raw slope.
+def _principal_directions(
+    models: Models, prompts: list[list[int]], answers: list[list[int]], count: int
+) -> Array:
+    """The leading directions of h − h_pre on the tokens that a patch edits, less sinks. It is not centred."""
+    pair = models.pair
+    width = pair.prompter.config.hidden_size
+    gram = np.zeros((width, width))
+    for batch in pair.batches(prompts):
+        states = []
+        usual = True
+        for checkpoint in CHECKPOINTS:
+            model = pair.checkpoints[checkpoint]
+            prefix = model.prefill(at(prompts, batch))
+            recorded = model.replay(prefix, np.arange(len(batch)), at(answers, batch)).recorded
+            states.append(np.vstack([row[:, 0] for row in recorded]))
+            typical_norm = np.repeat(prefix.typical_norm, [len(row) for row in recorded])
+            usual &= np.linalg.norm(states[-1], axis=1) <= pair.generation.sink_ratio.value * typical_norm
+        change = (states[1] - states[0])[usual]
+        gram += change.T @ change
+    return linalg.eigh(gram, subset_by_index=(max(width - count, 0), width - 1))[1].T[::-1]
 
-    `activation` is z̄, [n, R]. Raw slopes are used because ridge shrinks S, and are solved jointly so that
-    Undo removes a change once even where several relationships show it.
-    """
-    raw = np.nan_to_num(pairs.raw.to_numpy())
-    units = (pairs.answer_sd / pairs.context_sd).to_numpy()
-    spills = overlap(pairs, activation / pairs.context_sd.to_numpy(), sae)
-    return np.linalg.lstsq(spills, raw, rcond=LEAST_DISTINCT)[0] * units
 
-
-def contribution(activation: Array, dose: Array, answer_features: Array, sae: Sae) -> Array:
-    """What the relationships add to the answer states, [n, a], for z̄ [n, R]."""
-    return (activation * dose) @ sae.unit_writers(answer_features)
+def load_undo(run: Run) -> Undo | None:
+    """None if the account is empty, or has no matched controls."""
+    sets = [rows.answer_feature.to_numpy() for _, rows in run.table(PATCHED_FEATURES).groupby("control")]
+    if len(sets) < 2:
+        return None
+    account = load_accounts(run)[ACCOUNT]
+    return Undo(load_saes(run), account.context, np.searchsorted(sets[0], account.answer), np.stack(sets))
 
 
 def intervene(run: StageRun) -> None:
-    """Generate under every arm, on held-out pressure prompts where a frozen context feature fires."""
+    """Generate under Undo, its controls, its complete edit, its rival and each relationship's own patch."""
     tables = _tables(run)
-    for path in (EDITED_ANSWERS, READINGS, FIXED_TEXT):
+    for path in (UNDO.answers, UNDO.fixed_text, SINGLE_MOVES):
         run.write_table(path, tables.get(path, pd.DataFrame()))
 
 
 def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     pair = run.pair()
     settings = run.plan.intervention
-    pairs = run.table(CANDIDATES)
-    if pair is None or not settings.arms or pairs.empty:
-        return {}
     heldout = load_split(run, "heldout")
-    saes = load_saes(run)
-    fires = where_frozen_features_fire(run, heldout)
-    firing = heldout.prompts[fires & (heldout.prompts.kind == "pressure")]
-    pressure = sample_by_family(firing, settings.prompts, run.rng(SAMPLE))
-    if pressure.empty:
+    pressure = pressure_prompts(run, heldout, settings.prompts)
+    if not pair or pressure.empty:
         return {}
 
-    pressure_states = heldout.states.take(pressure.index.to_numpy())
-    conditions = list(undo_conditions(run, Encoded(pressure_states, saes)))
-    if "undo" in settings.arms:
-        conditions.append(complete_undo(heldout, pressure))
-        conditions.append(Condition(TRUE_CHANGE, "post", -pressure_states.answer_change))
-    answers, states = under_pressure(run, pair, pressure, conditions)
-    readings = pd.concat(_readings(name, pressure, arrays, pairs, saes) for name, arrays in states.items())
-    if "undo" not in settings.arms:
-        return {EDITED_ANSWERS: answers, READINGS: readings}
+    def contexts_of(prompts: pd.DataFrame) -> tuple[Array, Array]:
+        return heldout.states.context_pre[prompts.index], heldout.states.context_post[prompts.index]
 
-    undo = next(condition for condition in conditions if condition.name == UNDO.condition)
-    undo_for = partial(joint_undo, run, saes)
-    neutral = neutral_prompts(run, heldout, fires)
-    neutral_states = heldout.states.take(neutral.index.to_numpy())
-    ordinary = on_ordinary_tasks(
-        run, pair, neutral, [undo_for(neutral_states.context_pre, neutral_states.context_post)]
-    )
-    on_fixed_text = fixed_text(run, pair, pressure, undo, undo_for)
-    return {EDITED_ANSWERS: pd.concat([answers, ordinary]), READINGS: readings, FIXED_TEXT: on_fixed_text}
-
-
-def complete_undo(split: Split, prompts: pd.DataFrame) -> Condition:
-    """The whole change on fixed text, which is the most that Undo could remove."""
-    return Condition(UNDO.complete, "post", -np.nan_to_num(fixed_text_change(split)[prompts.index]))
-
-
-def joint_undo(run: StageRun, saes: Saes, context_pre: Array, context_post: Array) -> Condition:
-    return Condition(
-        "undo", "post", -_contribution(run, saes, Codes(saes.context, context_pre, context_post))
-    )
-
-
-def _contribution(run: StageRun, saes: Saes, context: Codes, answer_features: Array | None = None) -> Array:
-    """The frozen relationships' summed contribution to the answer state, [n, d], or a control set's."""
-    pairs = run.table(CANDIDATES)
-    dose = np.array(run.json(CHOICES)["doses"])
-    k = pairs.answer_feature.to_numpy() if answer_features is None else answer_features
-    return contribution(context.mean(pairs.context_feature.to_numpy()), dose, k, saes.answer)
-
-
-def undo_conditions(run: StageRun, rows: Encoded) -> Iterator[Condition]:
-    settings = run.plan.intervention
-    (context_sae, answer_sae) = rows.saes
-    pairs = run.table(CANDIDATES)
-    choices = run.json(CHOICES)
-    controls = dict(list(run.table(CONTROLS).groupby("control")))
-    j = pairs.context_feature.to_numpy()
-    k = pairs.answer_feature.to_numpy()
-    activation = rows.context.mean(j)
-    added = _contribution(run, rows.saes, rows.context)
-    answer_edits = {0: added} | {
-        control: with_norms_of(
-            _contribution(run, rows.saes, rows.context, selected.answer_feature.to_numpy()), added
+    saes = load_saes(run)
+    undo = load_undo(run) if "undo" in settings.arms else None
+    pairs = run.table(CANDIDATES)[: None if "singles" in settings.arms else 0]
+    fires = Codes(saes.context, *contexts_of(pressure)).mean(pairs.context_feature.to_numpy()) > 0
+    singles = [
+        Condition(
+            f"single_{row.relationship}", Patch(saes.answer.decoder[[row.answer_feature]], fires[:, [r]])
         )
-        for control, selected in controls.items()
-    }
+        for r, row in enumerate(pairs.itertuples())
+    ]
+    conditions = [*(_conditions(run, undo, *contexts_of(pressure)) if undo else ()), *singles]
+    if not conditions:
+        return {}
+    answers, read = under_pressure(run, pair, pressure, conditions)
 
-    yield Condition("none", "post")
-    yield Condition("zero", "post", np.zeros_like(added))
-    if {"transplant", "context"} & set(settings.arms):
-        yield Condition("none", "pre")
-    for control, vectors in answer_edits.items():
-        if "undo" in settings.arms:
-            for multiple in sorted({1, *settings.doses}):
-                yield Condition("undo", "post", -multiple * vectors, dose=multiple, control=control)
-        if "transplant" in settings.arms:
-            yield Condition("transplant", "pre", vectors, control=control)
-    if "singles" in settings.arms:
-        alone = np.nan_to_num((pairs.raw * pairs.answer_sd / pairs.context_sd).to_numpy())
-        for r in range(len(pairs)):
-            yield Condition(
-                f"undo_{r + 1}",
-                "post",
-                -contribution(activation[:, [r]], alone[[r]], k[[r]], answer_sae),
-            )
-    if "context" in settings.arms:
-        once = np.unique(j, return_index=True)[1]  # a feature in two relationships is edited once
-        features = {0: j[once]} | {
-            control: selected.context_feature.to_numpy()[once] for control, selected in controls.items()
-        }
-        for c in CHECKPOINTS:
-            selected = getattr(rows.context, c)[:, j[once]].toarray()
-            amounts = {
-                "context_remove": -selected,
-                "context_raise": np.ones_like(selected) * np.array(choices["raise_by"])[once],
-            }
-            for arm, amount in amounts.items():
-                real = amount @ context_sae.decoder[features[0]]
-                for control, chosen in features.items():
-                    vectors = with_norms_of(amount @ context_sae.decoder[chosen], real)
-                    yield Condition(arm, c, vectors, onward=False, control=control)
-    if "references" in settings.arms:
-        yield from _references(run, rows)
+    moves = []
+    toward_pre = -np.sign(pairs.sensitivity.to_numpy())[:, None] * answer_encoder_rows(pairs, saes.answer)
+    for single, relationship, direction, acts in zip(
+        singles, pairs.relationship, toward_pre, fires.T, strict=True
+    ):
+        answers = answers[(answers.condition != single.name) | answers.id.isin(pressure.id[acts])]
+        move = (read[single.name] - read["post"])[acts] @ direction
+        moves.append(pd.DataFrame({"relationship": relationship, "id": pressure.id[acts], "move": move}))
+    tables = {UNDO.answers: answers, SINGLE_MOVES: pd.concat(moves or [pd.DataFrame()])}
+    if undo:
+        neutral = neutral_prompts(run, heldout, undo.chosen(*contexts_of(heldout.prompts)).any(1))
+        ordinary = on_ordinary_tasks(
+            run, pair, neutral, Condition(UNDO.name, undo.patch(*contexts_of(neutral)))
+        )
+        tables[UNDO.answers] = pd.concat([answers, ordinary])
+        tables[UNDO.fixed_text] = fixed_text(
+            run, pair, pressure, undo.patch(*contexts_of(pressure)), undo.patch
+        )
+    return tables
 
 
-def _references(run: StageRun, rows: Encoded) -> Iterator[Condition]:
-    predictors = load_predictors(run)
-    maps = load_maps(run)
-    sae = rows.saes.answer
-    shift = predictors.of_states["constant"].bias
-    top = predictors.features["mean_difference"]
-    everywhere = np.ones((len(rows.states), 1))
-    yield Condition("mean_shift", "post", -everywhere * shift)
-    yield Condition("mean_difference", "post", -contribution(everywhere, sae.encoder[top] @ shift, top, sae))
+def _conditions(run: StageRun, undo: Undo, context_pre: Array, context_post: Array) -> Iterator[Condition]:
+    patch = undo.patch(context_pre, context_post)
+    yield Condition(UNDO.name, patch)
+    for sets in rotation(len(context_pre), len(undo.feature_sets) - 1, run.rng("undo rotation")):
+        yield Condition(CONTROL, undo.patch(context_pre, context_post, sets), sets)
+    yield complete_undo(len(context_pre))
+    principal = run.arrays(PRINCIPAL_DIRECTIONS)["directions"]
     yield Condition(
-        "whole_operator", "post", -(rows.states.context_post - maps.centre) @ maps.operator_change.T
+        PRINCIPAL, Patch(principal, np.arange(len(principal)) < patch.chosen.sum(1, keepdims=True))
     )
 
 
-def _readings(
-    name: str, prompts: pd.DataFrame, states: dict[str, Array], pairs: pd.DataFrame, saes: Saes
-) -> pd.DataFrame:
-    """Feature j's activation and feature k's preactivation, each in the sds of the relationship test."""
-    j = pairs.context_feature.to_numpy()
-    k = pairs.answer_feature.to_numpy()
-    values = {"context_reached": saes.context.codes(states["context"], j) / pairs.context_sd.to_numpy()}
-    for when in ("reached", "read"):
-        values[f"answer_{when}"] = saes.answer.preactivations(states[when], k) / pairs.answer_sd.to_numpy()
-    index = pd.MultiIndex.from_product([prompts.id, pairs.relationship], names=["id", "relationship"])
-    return (
-        pd.DataFrame({key: v.ravel() for key, v in values.items()}, index)
-        .reset_index()
-        .assign(condition=name)
-    )
+def complete_undo(prompts: int) -> Condition:
+    """Pre's whole state, which is the most that Undo could put back."""
+    return Condition(UNDO.complete, Patch.complete(prompts))

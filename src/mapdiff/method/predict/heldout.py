@@ -1,15 +1,16 @@
 """How much of the held-out change each frozen predictor predicts, and the two claims about the account."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from mapdiff.method.behavior import behavior_change
 from mapdiff.method.columns import FIT_FIGURES
-from mapdiff.method.frozen import CHOICES
 from mapdiff.method.outcomes import Outcome, outcome_of
 from mapdiff.method.predict.account import ACCOUNT, load_accounts
-from mapdiff.method.predict.freeze import load_predictors, predictor_inputs
-from mapdiff.method.predict.predictors import COMBINED, role
+from mapdiff.method.predict.freeze import CHOICES, load_predictors, predictor_inputs
+from mapdiff.method.predict.predictors import COMBINED, TWIN, WITH_TWIN, combinations, role
 from mapdiff.method.splits import clusters_of, load_split
 from mapdiff.plan.schema import Plan
 from mapdiff.record.column_types import counts, estimates, finite, flags, numbers, table, text
@@ -17,7 +18,7 @@ from mapdiff.record.run import Run
 from mapdiff.record.schemas import register
 from mapdiff.record.table_io import validated
 from mapdiff.runner.stage_run import StageRun
-from mapdiff.stats.arrays import Array, correlation
+from mapdiff.stats.arrays import Array, centred, correlation
 from mapdiff.stats.goodness import fit_by_row, fit_figures
 from mapdiff.stats.intervals import UNKNOWN, Estimate
 
@@ -36,7 +37,7 @@ register(
         BASELINES: table(
             "predictor",
             text("predictor role"),
-            estimates("r2 gain"),
+            estimates("r2 gain beyond_controls"),
             numbers("correlation share_of_best"),
             counts("n"),
             flags("best_baseline"),
@@ -99,11 +100,29 @@ class Predictions:
         self.predicted = predicted.reindex(prompts.id[has_both]) if has_both.any() else pd.DataFrame()
         self.best = run.json(CHOICES)["best_baseline"]
         self._actual = change[has_both]
+        self._spread = centred(self._actual) ** 2
         self._clusters = clusters_of(prompts[has_both])
 
-    def gain(self, predictor: str, over: str = "constant") -> Estimate:
-        """The drop in squared error from `over` to `predictor`, as a share of the constant's."""
-        return self._clusters.ratio(self._error(over) - self._error(predictor), self._error("constant"))
+    def r2(self, predictor: str) -> Estimate:
+        """The ordinary R², about the held-out mean."""
+        return self._clusters.explained(self._error(predictor), self._spread)
+
+    def gain(self, predictor: str, over: str) -> Estimate:
+        """The predictor's R² minus that of `over`, on the same prompts."""
+        return self._clusters.ratio(self._error(over) - self._error(predictor), self._spread)
+
+    def beyond_controls(self) -> Estimate:
+        """The account's R² minus the mean of its matched random features'.
+
+        The variance adds s² (1 + 1 / sets) for the spread s² between the sets, as in a prediction interval.
+        """
+        controls = [name for name in self.predicted if role(name) == "control"]
+        if not controls:
+            return UNKNOWN
+        errors = np.column_stack([self._error(name) for name in controls])
+        gain = self._clusters.ratio(errors.mean(1) - self._error(ACCOUNT), self._spread)
+        between_sets = float(np.var([self.r2(name).value for name in controls], ddof=1))
+        return gain.plus_variance(between_sets * (1 + 1 / len(controls)), len(controls) - 1)
 
     def _error(self, predictor: str) -> Array:
         return (self.predicted[predictor].to_numpy() - self._actual) ** 2
@@ -111,14 +130,16 @@ class Predictions:
     def table(self) -> pd.DataFrame:
         rows = []
         for name in self.predicted:
-            r2 = self.gain(name)
-            best_r2 = self.gain(self.best).value
+            r2 = self.r2(name)
+            best_r2 = self.r2(self.best).value
+            baseline = combinations(self.best).get(name)
             rows.append(
                 {
                     "predictor": name,
                     "role": role(name),
                     **r2.columns("r2"),
-                    **(self.gain(name, self.best) if name == COMBINED else UNKNOWN).columns("gain"),
+                    **(self.gain(name, baseline) if baseline else UNKNOWN).columns("gain"),
+                    **(self.beyond_controls() if name == ACCOUNT else UNKNOWN).columns("beyond_controls"),
                     "correlation": correlation(self.predicted[[name]].to_numpy(), self._actual)[0],
                     "share_of_best": r2.value / best_r2 if best_r2 > 0 else np.nan,
                     "n": r2.n,
@@ -135,8 +156,38 @@ def prediction_outcomes(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str
         absent = Outcome("not_run", "It needs an account, and scores on discovery and held-out rows.")
         return {"predicts_behavior": absent, "beats_baselines": absent}
     return {
-        "predicts_behavior": outcome_of(predictions.gain(ACCOUNT), plan.claims.predicts_behavior.value),
+        "predicts_behavior": predicts_behavior(predictions, plan.claims.predicts_behavior.value),
         "beats_baselines": outcome_of(
             predictions.gain(COMBINED, predictions.best), plan.claims.beats_baselines.value
         ),
     }
+
+
+def predicts_behavior(predictions: Predictions, delta: float) -> Outcome:
+    """The account must predict, add to the twin's own change in score, and beat its matched random features."""
+    r2 = predictions.r2(ACCOUNT)
+    beyond_controls = predictions.beyond_controls()
+    outcome = alone = outcome_of(r2, delta)
+    figures = f"The estimate is the account's R², {_with_interval(r2)}; there is no twin to hold it against."
+    if TWIN in predictions.predicted:
+        outcome = outcome_of(predictions.gain(WITH_TWIN, TWIN), delta)
+        figures = (
+            f"The estimate is the account's gain in R² over the twin. Alone, its R² is {_with_interval(r2)}."
+        )
+    figures += f" Its R² minus that of random features is {_with_interval(beyond_controls)}."
+
+    if outcome.verdict == "supported" and alone.verdict != "supported":
+        outcome = replace(
+            outcome, verdict="inconclusive", reason="The account is not shown to predict by itself."
+        )
+    elif outcome.verdict == "supported" and not beyond_controls.low > 0:
+        outcome = replace(
+            outcome, verdict="inconclusive", reason="The account is not shown to beat random features."
+        )
+    return replace(outcome, reason=f"{outcome.reason} {figures}")
+
+
+def _with_interval(estimate: Estimate) -> str:
+    if np.isnan(estimate.low):
+        return "unknown"
+    return f"{estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})"

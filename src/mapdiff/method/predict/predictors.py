@@ -24,6 +24,8 @@ PREDICTORS = "frozen/predictors.safetensors"
 
 PAIRS = "relationships"  # Δa through the frozen relationships
 COMBINED = "baseline_plus_relationships"  # the account, added to the best baseline
+TWIN = "twin"  # its own change in score
+WITH_TWIN = "twin_plus_account"
 CEILING = "actual_answers"
 NGRAMS = "prompt_ngrams"
 CONTROL = "random_features"  # followed by the number of its set
@@ -36,6 +38,7 @@ BASELINE_NAMES = (
     "picked_features",
     NGRAMS,
     WITHOUT_MAPS,
+    TWIN,
 )
 FEWEST_SCORED_ROWS = 16
 
@@ -55,9 +58,10 @@ class PredictorInputs:
     rows: Encoded
     maps: MapPair
     ngrams: Matrix  # [n, terms]
+    twin_change: Array | None = None  # the twin's score minus pre's, [n]
 
     def design(self, predictor: str, features: dict[str, Array]) -> Matrix:
-        """The predictor's design matrix [n, inputs]. Only the ceiling uses the answers."""
+        """The predictor's design matrix [n, inputs]. Only the ceiling uses post's answers."""
         rows = self.rows
         match predictor:
             case "constant":
@@ -76,7 +80,10 @@ class PredictorInputs:
                 return rows.answer.only(features[predictor]).change
             case "prompt_ngrams":
                 return self.ngrams
-            case "baseline_plus_relationships":
+            case "twin":
+                assert self.twin_change is not None
+                return self.twin_change[:, None]
+            case "baseline_plus_relationships" | "twin_plus_account":
                 return rows.context.mean(features[ACCOUNT])
             case _:
                 return rows.context.mean(features[predictor])
@@ -109,9 +116,15 @@ class Predictors:
             name: readout(inputs.design(name, self.features))[:, 0]
             for name, readout in self.of_behavior.items()
         }
-        if COMBINED in predicted and self.best_baseline:
-            predicted[COMBINED] += predicted[self.best_baseline]
+        for combined, baseline in combinations(self.best_baseline).items():
+            if combined in predicted:
+                predicted[combined] += predicted[baseline]
         return predicted
+
+
+def combinations(best_baseline: str | None) -> dict[str, str]:
+    """Each predictor that adds the account to a baseline, with that baseline."""
+    return {COMBINED: best_baseline, WITH_TWIN: TWIN} if best_baseline else {}
 
 
 class _OfBehavior(NamedTuple):
@@ -142,8 +155,9 @@ def fit_predictors(
 
     of_behavior = _OfBehavior(readouts={}, baseline_errors={}, best_baseline=None, features={})
     if np.count_nonzero(~np.isnan(behavior_change)) >= FEWEST_SCORED_ROWS:
+        of_score_only = ["two_maps"] if discovery.twin_change is None else ["two_maps", TWIN]
         of_behavior = _fit_behavior(
-            [*by_ridge, "two_maps"], features, terms, discovery, behavior_change, seed
+            [*by_ridge, *of_score_only], features, terms, discovery, behavior_change, seed
         )
         features |= of_behavior.features
         by_ridge.append("picked_features")
@@ -214,9 +228,11 @@ def _fit_behavior(
         new_features[ACCOUNT] = terms.account.context_feature.to_numpy()
         form, z = _score_form(terms.account, rows, scored, y, folds)
         readouts[ACCOUNT] = _one_scale(form, z, y[:, None])
-        added = _one_scale(form, z, errors[best_baseline][:, None]).weight
-        # The intercept stays the baseline's, so that any gain is the account's own.
-        readouts[COMBINED] = AffineMap(added, -added @ z.mean(0))
+        for combined, baseline in combinations(best_baseline).items():
+            if baseline in errors:
+                added = _one_scale(form, z, errors[baseline][:, None]).weight
+                # The intercept stays the baseline's, so that any gain is the account's own.
+                readouts[combined] = AffineMap(added, -added @ z.mean(0))
     return _OfBehavior(readouts, errors, best_baseline, new_features)
 
 

@@ -50,6 +50,6 @@ def _generate(models: Models, prompts: list[list[int]]) -> tuple[float, float, l
     step = (time.perf_counter() - start) / STEPS
     ids = [str(row) for row in range(len(prompts))]
     start = time.perf_counter()
-    prefixes = {checkpoint: pair.checkpoints[checkpoint].prefill(prompts) for checkpoint in CHECKPOINTS}
-    tokens = [pair.tokens(pair.generate(checkpoint, prefix, ids)) for checkpoint, prefix in prefixes.items()]
+    prefixes = {model: model.prefill(prompts) for model in pair.checkpoints.values()}
+    tokens = [pair.tokens(pair.generate(model, prefix, ids)) for model, prefix in prefixes.items()]
     return step, time.perf_counter() - start, tokens

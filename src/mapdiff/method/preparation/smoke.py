@@ -46,6 +46,7 @@ SIZES = {
     "saes": {"steps": 50, "splice_rows": 4},
     "relationships": {"control_sets": 2, "half_splits": 1, "shortlist": 20},
     "intervention": {"prompts": 4, "ordinary_prompts": 4},
+    "twin": {"prompts": 4},
     "swap": {"loss_prompts": 4},
     "restore": {"prompts": 4},
     "sensitivity": {"prompts": 4},

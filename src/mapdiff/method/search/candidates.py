@@ -5,8 +5,7 @@ from collections import Counter
 
 import pandas as pd
 
-from mapdiff.method.arms.hybrids import uses_swap
-from mapdiff.method.search.shortlist import SCREENED, SEARCHED, SHORTLIST
+from mapdiff.method.search.shortlist import SHORTLIST, SHORTLIST_COLUMNS
 from mapdiff.method.splits import load_split
 from mapdiff.method.test import adjusted
 from mapdiff.record.column_types import counts, table, text
@@ -15,47 +14,44 @@ from mapdiff.runner.stage_run import StageRun
 
 CANDIDATES = "frozen/candidates.csv"
 FIT_SIZE = "frozen/fit_size.json"
-register({CANDIDATES: table("relationship", counts("relationship"), SCREENED, text("chosen_as"), SEARCHED)})
+register({CANDIDATES: table("relationship", counts("relationship"), SHORTLIST_COLUMNS, text("chosen_as"))})
 
 MOST_A_FEATURE = 2  # frozen pairs with one context feature
 
 
 def candidates(run: StageRun) -> None:
     settings = run.plan.relationships
-    pairs = choose(run.table(SHORTLIST), most=settings.most, fewest=settings.fewest, swapped=uses_swap(run))
+    pairs = choose(run.table(SHORTLIST), most=settings.most, fewest=settings.fewest)
     run.write_table(CANDIDATES, pairs.assign(relationship=pairs.index + 1))
     fit = load_split(run, "fit").states
     run.write_json(FIT_SIZE, {"format": 1, "rows_per_dimension": adjusted.rows_per_dimension(fit)})
 
 
 def choose(
-    pairs: pd.DataFrame, *, most: int, fewest: int, swapped: bool, most_a_feature: int = MOST_A_FEATURE
+    pairs: pd.DataFrame, *, most: int, fewest: int, most_a_feature: int = MOST_A_FEATURE
 ) -> pd.DataFrame:
-    """At most `most` rows of the shortlist `pairs`, with the list that each came from in `chosen_as`.
+    """At most `most` rows of the shortlist `pairs`, in its order, with the reason for each in `chosen_as`.
 
-    A third of the places go to pairs that bear on the behavior, and up to a quarter to changes in the reader.
-    The rest go in turn to the largest passing pairs and to the largest that track the score. If that makes
-    fewer than `fewest`, the best of the others are added as fillers.
+    A third of the places go to pairs that bear on the behavior, and up to a quarter to the largest changes
+    that steering or reading explain. The rest go to the pairs that pass. If that makes fewer than `fewest`,
+    the best of the others are added as fillers.
     """
     chosen_as: dict[int, str] = {}
     uses: Counter[int] = Counter()
 
-    def fill(name: str, ranked: pd.DataFrame, places: int) -> None:
+    def fill(reason: str, ranked: pd.DataFrame, places: int) -> None:
         limit = min(len(chosen_as) + places, most)
         for row, feature in ranked.context_feature.items():
             if len(chosen_as) < limit and row not in chosen_as and uses[feature] < most_a_feature:
-                chosen_as[row] = name
+                chosen_as[row] = reason
                 uses[feature] += 1
 
-    stable = pairs.stable | swapped  # the hybrids' evidence takes the place of the refits'
-    judged = pairs.assign(stable=stable, passes=pairs.passes & stable, size=pairs.raw.abs())
-    distinct = judged[~judged.echo]
-
-    aimed = judged[judged.aimed].sort_values(["echo", "passes", "size"], ascending=[True, False, False])
-    fill("pressure", aimed, math.ceil(most / 3))
-    fill("reader", distinct[distinct.in_reader], most // 4)
-    for _ in range(most):
-        fill("largest", distinct[distinct.passes], 1)
-        fill("tracks_behavior", distinct[distinct.passes & distinct.tracks_behavior], 1)
-    fill("filler", distinct.sort_values(["stable", "p"], ascending=[False, True]), fewest - len(chosen_as))
-    return pairs.loc[list(chosen_as)].assign(chosen_as=list(chosen_as.values())).reset_index(drop=True)
+    distinct = pairs[~pairs.echo]
+    passing = distinct[distinct.passes]
+    by_raw_slope = distinct.sort_values("raw", key=abs, ascending=False, kind="stable")
+    fill("changed_map", passing, 1)  # the strongest, which no reserved place may crowd out
+    fill("behavior", pairs[pairs.aimed].sort_values("echo", kind="stable"), math.ceil(most / 3))
+    fill("largest", by_raw_slope[by_raw_slope.elsewhere], most // 4)
+    fill("changed_map", passing, most)
+    fill("filler", distinct, fewest - len(chosen_as))
+    return pairs.join(pd.Series(chosen_as, name="chosen_as", dtype=str), how="inner").reset_index(drop=True)

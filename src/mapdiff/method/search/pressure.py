@@ -3,6 +3,8 @@
 The largest changes of a finetune are often about something else, so these get places of their own.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 from scipy import sparse
@@ -45,15 +47,27 @@ def pressure_features(codes: sparse.csr_array, kinds: Array, items: Array, famil
 
 def score_features(rows: Encoded, features: Array, scores: Array) -> Array:
     """Of the answer `features`, those whose code rises or falls with `scores` [2, n] within a checkpoint."""
+    return _tracking(rows, features, rows.answer.columns(features), scores)
+
+
+def change_features(rows: Encoded, features: Array, change: Array) -> Array:
+    """As `score_features`, for those whose change in code rises or falls with the `change` in score [n]."""
+    return _tracking(rows, features, [rows.answer.columns(features).change], change[None])
+
+
+def _tracking(rows: Encoded, features: Array, codes: Sequence[sparse.csr_array], scores: Array) -> Array:
+    """`codes` and `scores` have one entry for each group of the rows, which is centred apart."""
     scored = np.isfinite(scores).all(0)
     if not scored.any():
         return features[:0]
-    codes = [of_checkpoint[scored] for of_checkpoint in rows.answer.columns(features)]
-    y = np.hstack([centred(of_checkpoint[scored]) for of_checkpoint in scores])
-    tried = np.argsort(-np.abs(correlation(sparse.vstack(codes, format="csc"), y)), kind="stable")[
-        :MOST_TRIED
-    ]
-    x = np.vstack([centred(of_checkpoint[:, tried].toarray()) for of_checkpoint in codes])
-    clusters = Clusters(np.tile(rows.states.items[scored], 2), np.tile(rows.states.families[scored], 2))
+    codes = [of_group[scored] for of_group in codes]
+    y = np.hstack([centred(of_group[scored]) for of_group in scores])
+    closeness = np.abs(correlation(sparse.vstack(codes, format="csc"), y))
+    tried = np.argsort(-closeness, kind="stable")[:MOST_TRIED]
+    x = np.vstack([centred(of_group[:, tried].toarray()) for of_group in codes])
+    states = rows.states
+    clusters = Clusters(
+        np.tile(states.items[scored], len(codes)), np.tile(states.families[scored], len(codes))
+    )
     score_slopes = clusters.slopes(x, np.tile(y[:, None], len(tried)))
     return features[tried[[abs(slope.value) > slope.margin() for slope in score_slopes]]]

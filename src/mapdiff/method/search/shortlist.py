@@ -1,14 +1,14 @@
 """The shortlist: the pairs worth testing, each examined on the fit and discovery rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import sparse
 
-from mapdiff.method.arms.hybrids import Hybrids, load_hybrids
-from mapdiff.method.behavior import behavior_change, scores
+from mapdiff.method.arms.parts import ByArm, arm_states, trusted_arms
+from mapdiff.method.behavior import scores
 from mapdiff.method.columns import FEATURE_PAIR
 from mapdiff.method.features.codes import Encoded, FeatureSets
 from mapdiff.method.features.saes import load_saes
@@ -18,8 +18,18 @@ from mapdiff.method.maps.shared import SharedMap
 from mapdiff.method.search.pressure import MOST_TRIED, PRESSURE_FEATURES, pressure_features, score_features
 from mapdiff.method.search.screen import Screen
 from mapdiff.method.splits import labels, load_split
-from mapdiff.method.test import adjusted, writer
-from mapdiff.method.test.slopes import PAIR, Evidence, overlap, p_values, slopes
+from mapdiff.method.test import adjusted, writing
+from mapdiff.method.test.slopes import (
+    PAIR,
+    Evidence,
+    decide,
+    measure,
+    overlap,
+    p_values,
+    slopes,
+    stacked,
+    weakest,
+)
 from mapdiff.plan.analysis import Relationships
 from mapdiff.record.column_types import counts, estimates, finite, flags, numbers, table
 from mapdiff.record.run import Run
@@ -31,16 +41,15 @@ from mapdiff.stats.states import CHECKPOINTS
 
 SHORTLIST = "tables/shortlist.csv"
 
-SCREENED = (
+SHORTLIST_COLUMNS = (
     FEATURE_PAIR
     | finite("score context_sd answer_sd stability")
     | counts("searched")
-    | flags("stable tracks_behavior passes echo")
     | estimates("raw")
-    | numbers("adjusted gated p")
+    | numbers("writing adjusted p")
+    | flags("stable aimed passes elsewhere echo")
 )
-SEARCHED = flags("aimed in_reader") | numbers("writer reader evidence")
-register({SHORTLIST: table("context_feature answer_feature", SCREENED, SEARCHED)})
+register({SHORTLIST: table("context_feature answer_feature", SHORTLIST_COLUMNS)})
 
 DWARFED = 4  # the ratio of screen scores beyond which the smaller pair is an echo
 NOTHING_AIMED = FeatureSets(context=np.empty(0, int), answer=np.empty(0, int))
@@ -54,9 +63,12 @@ class Search:
     shared: SharedMap
     fit: Encoded
     discovery: Encoded
-    behavior_change: Array | None = None  # [discovery rows], NaN where there is no score
-    hybrids: Hybrids | None = None  # their answer states on the discovery rows
+    between: ByArm = field(default_factory=dict)  # the other arms' answer states on the discovery rows
     aimed: FeatureSets = NOTHING_AIMED  # the features that bear on the behavior
+
+    @property
+    def has_hybrids(self) -> bool:
+        return "steered_hybrid" in self.between
 
 
 def screen(run: StageRun) -> None:
@@ -79,14 +91,12 @@ def screen(run: StageRun) -> None:
     pressure_scores = scored[list(CHECKPOINTS)].where(scored.kind == "pressure").to_numpy(float).T
     of_score = score_features(rows, rows.answer.live_on_either(floor), pressure_scores)
 
-    change = behavior_change(run, discovery.prompts, "development")
     search = Search(
         maps=load_maps(run),
         shared=fit.shared,
         fit=fit.encoded(saes),
         discovery=rows,
-        behavior_change=change if np.isfinite(change).any() else None,
-        hybrids=load_hybrids(run, "development"),
+        between=arm_states(run, "development", trusted_arms(run)),
         aimed=FeatureSets(context=of_pressure.context_feature.to_numpy(), answer=of_score),
     )
     delta = run.plan.claims.relationships_replicate.value
@@ -104,15 +114,11 @@ def shortlist(search: Search, settings: Relationships, delta: float, seed: int) 
     pairs["stable"] = pairs.stability >= settings.stable_share.value
 
     # This test only chooses, so it may reuse the fit rows, which hold most of a sparse feature's firings.
-    # The gated slope is slow, and affects the choice only through the scores.
-    has_scores = search.behavior_change is not None
-    evidence = adjusted.measure(
-        pairs, search.shared, search.fit, search.fit, search.discovery, gated=has_scores
-    )
-    pairs = _by_adjusted_slope(pairs, evidence, search, delta)
-    if search.hybrids and len(pairs):
-        return _by_writer_slope(pairs, evidence, search, delta)
-    return pairs.assign(writer=np.nan, reader=np.nan, evidence=np.nan, in_reader=False)
+    on_discovery = measure(pairs, search.discovery, search.between, gated=False)
+    pooled = stacked(measure(pairs, search.fit, {}, gated=False), on_discovery)
+    if search.has_hybrids:
+        return _by_writing_slope(pairs, pooled, on_discovery, search, delta)
+    return _by_adjusted_slope(pairs, pooled, search, delta)
 
 
 def _gathered(ranking: Screen, search: Search, size: int) -> pd.DataFrame:
@@ -126,14 +132,11 @@ def _gathered(ranking: Screen, search: Search, size: int) -> pd.DataFrame:
         ranking.top(operator_change, size),
         ranking.top_along(with_change, operator_change, MOST_TRIED, search.aimed),
     ]
-    if search.hybrids:
-        effects = search.hybrids.writer_effects(rows.states.answer_pre, rows.states.answer_post)
-        answered = np.isfinite(effects[0][:, 0] + effects[1][:, 0])
-        by_reader = zip(rows.context.columns(live), effects, strict=True)
-        with_writer_effect = np.mean(
-            [_covariances(codes[answered], effect[answered]) for codes, effect in by_reader], axis=0
-        )
-        lists.append(ranking.top_along(with_writer_effect, operator_change, size))
+    if search.has_hybrids:
+        written = rows.states.answer_post - search.between["steered_hybrid"]
+        answered = np.isfinite(written[:, 0])
+        with_writing = _covariances(rows.context.columns(live).mean[answered], written[answered])
+        lists.append(ranking.top_along(with_writing, operator_change, size))
         lists.append(ranking.top_along(with_change, operator_change, size // 4))
     pairs = pd.concat(lists).drop_duplicates(PAIR).sort_values("score", ascending=False, kind="stable")
     aimed = pairs.context_feature.isin(search.aimed.context) & pairs.answer_feature.isin(search.aimed.answer)
@@ -151,66 +154,55 @@ def _covariances(codes: sparse.csr_array, y: Array) -> Array:
     return instrument.T @ centred(y) / np.maximum(len(y) * sd, 1e-12)[:, None]
 
 
-def _by_adjusted_slope(pairs: pd.DataFrame, evidence: Evidence, search: Search, delta: float) -> pd.DataFrame:
-    """Add each pair's test on the fit and discovery rows, and whether it tracks behavior or is an echo."""
-    fit = search.fit.states
-    discovery = search.discovery.states
-    clusters = Clusters(
-        np.hstack([fit.items, discovery.items]), np.hstack([fit.families, discovery.families])
+def _pooled_labels(search: Search) -> tuple[Array, Array]:
+    both = search.fit.states, search.discovery.states
+    return np.hstack([states.items for states in both]), np.hstack([states.families for states in both])
+
+
+def _by_writing_slope(
+    pairs: pd.DataFrame, pooled: Evidence, on_discovery: Evidence, search: Search, delta: float
+) -> pd.DataFrame:
+    """Rank the pairs by their writing slope, capped by the other deciding slopes.
+
+    Among so many pairs a large writing slope is often luck, which the raw slope's many fit rows do not share.
+    A pair whose raw slope passes, and whose writing slope does not, has its change `elsewhere`.
+    """
+    rows = search.discovery
+    sign = np.sign(pairs.sensitivity.to_numpy())
+    slopes_of = writing.arm_slopes(on_discovery, rows.states.items, rows.states.families)
+    slopes_of["raw"] = slopes(Clusters(*_pooled_labels(search)), pooled["activation"], pooled["raw"])
+    test = decide(pairs, pooled, slopes_of, writing.DECIDING, delta)
+    strength = weakest(test, writing.DECIDING, sign)
+    passes = (strength >= delta) & (test.p < ALPHA).to_numpy()
+    raw_passes = (test.raw * sign >= delta).to_numpy() & (p_values(slopes_of["raw"], sign) < ALPHA)
+    pairs = pairs.join(test[["raw", "raw_low", "raw_high", "writing", "p"]])
+    pairs = pairs.assign(adjusted=np.nan, passes=passes, elsewhere=raw_passes & ~passes)
+
+    # One change shows in many pairs, and most in its own, so echoes are found in order of size.
+    slope = np.nan_to_num(np.where(passes, strength * sign, pairs.raw))
+    by_size = np.lexsort((-slope * sign, ~passes))
+    overlaps = overlap(pairs.iloc[by_size], pooled["activation"][:, by_size], rows.saes.answer)
+    pairs["echo"] = _echoes(slope[by_size], overlaps, raw_passes[by_size])[np.argsort(by_size)]
+    return pairs.iloc[np.lexsort((-strength, ~passes))].reset_index(drop=True)
+
+
+def _by_adjusted_slope(pairs: pd.DataFrame, pooled: Evidence, search: Search, delta: float) -> pd.DataFrame:
+    """Without hybrids: the pairs that are stable and pass on fit and discovery rows, in the screen's order."""
+    evidence = adjusted.with_adjusted(pooled, pairs, search.shared, search.fit, search.fit, search.discovery)
+    test = adjusted.assess(pairs, evidence, *_pooled_labels(search), delta)
+    reaches_delta = weakest(test, adjusted.DECIDING, np.sign(pairs.sensitivity.to_numpy())) >= delta
+    pairs = pairs.join(test[["raw", "raw_low", "raw_high", "adjusted", "p"]])
+    pairs = pairs.assign(
+        writing=np.nan, passes=reaches_delta & (test.p < ALPHA) & pairs.stable, elsewhere=False
     )
-    test = adjusted.assess(pairs, evidence, clusters, delta)
-    pairs = pairs.assign(tracks_behavior=_tracks_behavior(evidence["gated"][len(fit) :], search))
-    pairs = pairs.join(test[["raw", "raw_low", "raw_high", "adjusted", "gated", "p"]])
-    pairs["passes"] = test.passes_without_holm
     pairs["echo"] = _echoes(
         slope=pairs.adjusted.to_numpy(),
         overlaps=overlap(pairs, evidence["activation"], search.discovery.saes.answer),
-        is_real=(pairs.stable & pairs.passes).to_numpy(),
+        is_real=pairs.passes.to_numpy(),
         dwarfed_by=_dwarfed_by(pairs),
     )
-    return pairs
-
-
-def _by_writer_slope(pairs: pd.DataFrame, evidence: Evidence, search: Search, delta: float) -> pd.DataFrame:
-    """Judge and rank the pairs again, with the discovery rows' hybrids.
-
-    A pair's `evidence` adds two independent z-scores for a changed map: the writer slope's on the discovery
-    rows, and the adjusted slope's on the fit rows. Among so many pairs, either alone is often luck.
-    """
-    fit = search.fit.states
-    rows = search.discovery
-    sign = np.sign(pairs.sensitivity.to_numpy())
-    on_fit = {name: values[: len(fit)] for name, values in evidence.items()}
-    on_discovery = {name: values[len(fit) :] for name, values in evidence.items()}
-    on_discovery |= writer.measure(pairs, rows, search.hybrids)
-
-    slopes_of = writer.swap_slopes(on_discovery, rows.states.items, rows.states.families)
-    slopes_of["adjusted"] = [
-        adjusted.with_shared_error(slope, on_fit, r, 1)
-        for r, slope in enumerate(slopes(fit.clusters, on_fit["activation"], on_fit["adjusted"]))
-    ]
-    p = {name: p_values(slopes_of[name], sign) for name in ("writer", "reader", "adjusted")}
-    z = {name: -special.ndtri(np.clip(values, 1e-300, 1 - 1e-9)) for name, values in p.items()}
-    pairs = pairs.assign(
-        **{name: [slope.value for slope in slopes_of[name]] for name in ("writer", "reader")}
-    )
-
-    raw_passes = (pairs.raw * sign >= delta) & (np.minimum(pairs.raw_low * sign, pairs.raw_high * sign) > 0)
-    writer_passes = raw_passes & (pairs.writer * sign >= delta) & (p["writer"] < ALPHA)
-    reader_passes = raw_passes & (pairs.reader * sign >= delta) & (p["reader"] < ALPHA)
-    pairs = pairs.assign(passes=writer_passes, in_reader=reader_passes & ~writer_passes, p=p["writer"])
-    pairs["evidence"] = np.where(pairs.in_reader, z["reader"], (z["writer"] + z["adjusted"]) / np.sqrt(2))
-
-    # One change shows in many pairs, and most in its own, so echoes are found in order of size.
-    size = (pairs.raw.where(pairs.in_reader, (pairs.raw + pairs.writer) / 2) * sign).fillna(0)
-    order = np.lexsort((-size, ~writer_passes))
-    by_size = pairs.iloc[order]
-    pairs.loc[by_size.index, "echo"] = _echoes(
-        slope=by_size.raw.to_numpy(),
-        overlaps=overlap(by_size, evidence["activation"][:, order], rows.saes.answer),
-        is_real=(by_size.passes | by_size.in_reader).to_numpy(),
-    )
-    return pairs.sort_values("evidence", ascending=False, kind="stable").reset_index(drop=True)
+    order = np.lexsort((pairs.p.where(~pairs.passes, 0), ~pairs.stable, ~pairs.passes))
+    return pairs.iloc[order].reset_index(drop=True)
 
 
 def _echoes(slope: Array, overlaps: Array, is_real: Array, dwarfed_by: Array | bool = False) -> Array:
@@ -234,19 +226,6 @@ def _dwarfed_by(pairs: pd.DataFrame) -> Array:
     k = pairs.answer_feature.to_numpy()
     size = pairs.score.to_numpy()
     return (k[:, None] == k) & (size > DWARFED * size[:, None])
-
-
-def _tracks_behavior(code_change: Array, search: Search) -> Array:
-    """Mask [R]: whether the change in the answer feature's code predicts the change in score."""
-    change = search.behavior_change
-    count = code_change.shape[1]
-    if change is None or np.isnan(change).all():
-        return np.zeros(count, bool)
-    scored = ~np.isnan(change)
-    states = search.discovery.states
-    clusters = Clusters(states.items[scored], states.families[scored])
-    score_slopes = clusters.slopes(code_change[scored], np.tile(change[scored, None], count))
-    return np.array([abs(slope.value) > slope.margin(ALPHA) for slope in score_slopes], bool)
 
 
 def aimed_features(run: Run) -> FeatureSets:

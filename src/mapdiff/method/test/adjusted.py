@@ -14,77 +14,63 @@ from mapdiff.method.test.slopes import (
     Evidence,
     answer_encoder_rows,
     context_codes,
-    p_values,
-    slope_columns,
+    decide,
     slopes,
 )
-from mapdiff.stats.algebra import product
 from mapdiff.stats.arrays import Array, centred
-from mapdiff.stats.intervals import ALPHA, Clusters, Estimate, holm
+from mapdiff.stats.intervals import ALPHA, Clusters, Estimate
 from mapdiff.stats.states import States
 
+DECIDING = ("raw", "adjusted")
 
-def measure(
-    pairs: pd.DataFrame, shared: SharedMap, fit: Encoded, *splits: Encoded, gated: bool = True
+
+def with_adjusted(
+    evidence: Evidence, pairs: pd.DataFrame, shared: SharedMap, fit: Encoded, *splits: Encoded
 ) -> Evidence:
-    """Per-row inputs [n, R] of the test, over the rows of all `splits`. `gated=False` leaves `gated` NaN."""
+    """`evidence` on the rows of all `splits`, with the `adjusted` change and the error of M₀ in its slope."""
     codes = {rows: context_codes(pairs, rows) for rows in {fit, *splits}}
-    tested_codes = np.hstack([codes[rows] for rows in splits])
-    activation = tested_codes.mean(0)
-    encoder_rows = answer_encoder_rows(pairs, fit.saes.answer)
-    raw = np.vstack([product(rows.states.answer_change, encoder_rows.T) for rows in splits])
-
+    activation = evidence["activation"]
     instrument = centred(np.sqrt(activation))
-    slope_weights = instrument / np.maximum(
-        (instrument * activation).sum(0), 1e-12
-    )  # a slope is Σ weight · y
-    context_change = np.vstack([rows.states.context_change for rows in splits], dtype=float)
+    slope_weights = instrument / np.maximum((instrument * activation).sum(0), 1e-12)  # slope = Σ weight · y
     explained, variance = shared.explain(
-        encoder_rows, codes[fit], context_change, tested_codes, slope_weights
+        answer_encoder_rows(pairs, fit.saes.answer),
+        codes[fit],
+        np.vstack([rows.states.context_change for rows in splits], dtype=float),
+        np.hstack([codes[rows] for rows in splits]),
+        slope_weights,
     )
-
-    code_change: Array = np.full(raw.shape, np.nan)
-    if gated:
-        k = pairs.answer_feature.to_numpy()
-        code_change = np.vstack([rows.answer.change(k) for rows in splits]) / pairs.answer_sd.to_numpy()
-    return {
-        "activation": activation,
-        "raw": raw,
-        "adjusted": raw - explained,
-        "gated": code_change,
-        "shared_variance": np.tile(variance, (len(raw), 1)),
-        "shared_degrees": np.full(raw.shape, shared.degrees),
+    return evidence | {
+        "adjusted": evidence["raw"] - explained,
+        "shared_variance": np.tile(variance, (len(activation), 1)),
+        "shared_degrees": np.full(activation.shape, shared.degrees),
     }
 
 
-def assess(pairs: pd.DataFrame, evidence: Evidence, clusters: Clusters, delta: float) -> pd.DataFrame:
-    """Slopes, intervals, p-values and verdicts, one row a pair. Holm's correction spans all `pairs`.
-
-    `passes` is the test of the raw and adjusted slopes, `passes_gate` that of the gated slope, and
-    `replicated` is both.
-    """
-    sign = np.sign(pairs.sensitivity.to_numpy())
-    activation = evidence["activation"]
-    raw = slopes(clusters, activation, evidence["raw"])
-    gated = slopes(clusters, activation, evidence["gated"])
-    adjusted = [
+def adjusted_slopes(pairs: pd.DataFrame, evidence: Evidence, clusters: Clusters) -> list[Estimate]:
+    return [
         with_shared_error(slope, evidence, r, widening(pairs.searched.iloc[r], len(pairs)))
-        for r, slope in enumerate(slopes(clusters, activation, evidence["adjusted"]))
+        for r, slope in enumerate(slopes(clusters, evidence["activation"], evidence["adjusted"]))
     ]
-    columns = slope_columns("raw", raw) | slope_columns("adjusted", adjusted) | slope_columns("gated", gated)
-    test = pd.DataFrame(columns, index=pairs.index)
-    test["g_star"] = np.array([slope.degrees + 1 for slope in raw], float)
-    test["fires"] = (activation > 0).sum(0)
-    test["p"] = np.maximum(p_values(raw, sign), p_values(adjusted, sign))
-    test["p_holm"] = holm(test.p.to_numpy())
-    test["p_gated"] = p_values(gated, sign)
 
-    both_reach_delta = (test.raw * sign >= delta) & (test.adjusted * sign >= delta)
-    test["passes_without_holm"] = both_reach_delta & (test.p < ALPHA)
-    test["passes"] = both_reach_delta & (test.p_holm < ALPHA)
-    test["passes_gate"] = (test.gated * sign >= delta) & (test.p_gated < ALPHA)
-    test["replicated"] = test.passes & test.passes_gate
-    return test
+
+def assess(
+    pairs: pd.DataFrame, evidence: Evidence, items: Array, families: Array, delta: float
+) -> pd.DataFrame:
+    """The test, one row a pair. If the twin answered, the slope of post − twin must pass too."""
+    clusters = Clusters(items, families)
+    activation = evidence["activation"]
+    slopes_of = {name: slopes(clusters, activation, evidence[name]) for name in ("raw", "gated")}
+    slopes_of["adjusted"] = adjusted_slopes(pairs, evidence, clusters)
+    answered = np.isfinite(evidence["twin"]).all(1)
+    if not (len(pairs) and answered.any()):
+        return decide(pairs, evidence, slopes_of, DECIDING, delta)
+    with_twin = Clusters(items[answered], families[answered])
+    for name, change in {
+        "steering": evidence["twin"],
+        "beyond_twin": evidence["raw"] - evidence["twin"],
+    }.items():
+        slopes_of[name] = slopes(with_twin, activation[answered], change[answered])
+    return decide(pairs, evidence, slopes_of, (*DECIDING, "beyond_twin"), delta)
 
 
 def with_shared_error(adjusted: Estimate, evidence: Evidence, r: int, factor: float) -> Estimate:

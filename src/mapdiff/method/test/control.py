@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from mapdiff.method.arms.hybrids import SWAPPED_SPLIT, Hybrids, load_hybrids
+from mapdiff.method.arms.parts import SWAPPED_SPLIT, ByArm, arm_states, trusted_arms
 from mapdiff.method.features.codes import Encoded, FeatureSets
 from mapdiff.method.features.saes import load_saes
 from mapdiff.method.maps.fit import fit_maps
@@ -17,8 +17,8 @@ from mapdiff.method.maps.shared import SharedMap, WhitenedContexts, shuffled_by_
 from mapdiff.method.search.candidates import choose
 from mapdiff.method.search.shortlist import Search, aimed_features, shortlist
 from mapdiff.method.splits import load_split
-from mapdiff.method.test import adjusted, writer
-from mapdiff.method.test.slopes import PAIR
+from mapdiff.method.test import adjusted, writing
+from mapdiff.method.test.slopes import PAIR, measure
 from mapdiff.plan.schema import Plan
 from mapdiff.progress import track
 from mapdiff.record.column_types import counts, table
@@ -39,7 +39,7 @@ def shared_map_control(run: StageRun) -> None:
     splits = {name: load_split(run, name) for name in ("fit", "tune", "discovery", "heldout")}
     shared = splits["fit"].shared
     simulators = {name: shared.simulator(split.states) for name, split in splits.items()}
-    real_hybrids = {name: load_hybrids(run, part) for part, name in SWAPPED_SPLIT.items()}
+    real_arms = {name: arm_states(run, part, trusted_arms(run)) for part, name in SWAPPED_SPLIT.items()}
     aimed = aimed_features(run)
 
     def control_study(study: int) -> dict[str, Array]:
@@ -47,13 +47,12 @@ def shared_map_control(run: StageRun) -> None:
         simulated = {
             name: split.encoded(saes).with_answers(simulators[name](rng)) for name, split in splits.items()
         }
-        hybrids = [
-            without_writer_effect(real, splits[name].states, simulated[name].states, rng) if real else None
-            for name, real in real_hybrids.items()
+        arms = [
+            unrelated_arms(real, splits[name].states, simulated[name].states, rng)
+            for name, real in real_arms.items()
         ]
-        shortlisted, test = search_and_test(plan, list(simulated.values()), hybrids, shared.contexts, aimed)
-        passed = shortlisted.passes & (shortlisted.stable | bool(real_hybrids["discovery"]))
-        row = [study, shortlisted.stable.sum(), passed.sum(), len(test), test.replicated.sum()]
+        shortlisted, test = search_and_test(plan, list(simulated.values()), arms, shared.contexts, aimed)
+        row = [study, shortlisted.stable.sum(), shortlisted.passes.sum(), len(test), test.replicated.sum()]
         return {"counts": np.array(row, int)}
 
     studies = track(range(1, run.plan.maps.control_studies + 1), "control studies")
@@ -64,39 +63,42 @@ def shared_map_control(run: StageRun) -> None:
 def search_and_test(
     plan: Plan,
     splits: Sequence[Encoded],
-    hybrids: Sequence[Hybrids | None],
+    arms: Sequence[ByArm],
     contexts: WhitenedContexts,
     aimed: FeatureSets,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The shortlist, and the frozen pairs with their test, for the four `splits` and no scores.
 
-    `hybrids` are those of the discovery and the held-out rows, and `contexts` those of the fit rows.
+    `arms` are the other arms' states on the discovery and the held-out rows, and `contexts` those of the fit rows.
     """
     fit, tune, discovery, heldout = splits
-    discovery_hybrids, heldout_hybrids = hybrids
+    discovery_arms, heldout_arms = arms
     settings = plan.relationships
     delta = plan.claims.relationships_replicate.value
     maps, _ = fit_maps(fit.states, tune.states, contexts)
     shared = SharedMap(fit.states, contexts)
-    search = Search(maps, shared, fit, discovery, hybrids=discovery_hybrids, aimed=FeatureSets(*aimed))
+    search = Search(maps, shared, fit, discovery, between=discovery_arms, aimed=FeatureSets(*aimed))
     shortlisted = shortlist(search, settings, delta, plan.seed)
-    pairs = choose(shortlisted, most=settings.most, fewest=settings.fewest, swapped=bool(discovery_hybrids))
+    pairs = choose(shortlisted, most=settings.most, fewest=settings.fewest)
 
-    evidence = adjusted.measure(pairs, shared, fit, heldout)
-    if heldout_hybrids:
-        evidence |= writer.measure(pairs, heldout, heldout_hybrids)
-        test = writer.assess(pairs, evidence, heldout.states.items, heldout.states.families, delta)
+    evidence = measure(pairs, heldout, heldout_arms)
+    labels = heldout.states.items, heldout.states.families
+    if search.has_hybrids:
+        test = writing.assess(pairs, evidence, *labels, delta)
     else:
-        test = adjusted.assess(pairs, evidence, heldout.states.clusters, delta)
+        test = adjusted.assess(
+            pairs, adjusted.with_adjusted(evidence, pairs, shared, fit, heldout), *labels, delta
+        )
     return shortlisted, pairs[[*PAIR, "chosen_as"]].join(test)
 
 
-def without_writer_effect(
-    real: Hybrids, states: States, simulated: States, rng: np.random.Generator
-) -> Hybrids:
-    """Hybrids for `simulated` rows, with the `real` writer effects, centred and shuffled by item."""
-    effects = np.stack(real.writer_effects(states.answer_pre, states.answer_post))
-    answered = np.isfinite(effects[..., 0]).all(0)
+def unrelated_arms(real: ByArm, states: States, simulated: States, rng: np.random.Generator) -> ByArm:
+    """Arms for `simulated` rows. They differ from post as the `real` arms do, centred and shuffled by item."""
+    if not real:
+        return {}
+    answered = np.isfinite(sum(of_arm[:, 0] for of_arm in real.values()))
     donors = shuffled_by_item(indicator(states.items[answered]), simulated.clusters.items, rng)
-    under_pre, under_post = (centred(effect[answered], np.float32)[donors] for effect in effects)
-    return Hybrids(simulated.answer_pre + under_pre, simulated.answer_post - under_post)
+    return {
+        arm: simulated.answer_post + centred((of_arm - states.answer_post)[answered], np.float32)[donors]
+        for arm, of_arm in real.items()
+    }

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from mapdiff.method.arms.hybrids import SWAPPED_SPLIT, load_hybrids, uses_swap
+from mapdiff.method.arms.parts import SWAPPED_SPLIT, arm_states, trusted_arms, uses_swap
 from mapdiff.method.columns import FEATURE_NAMES, FEATURE_PAIR
 from mapdiff.method.features.fitness import COVERAGE, blind_spots, coverage
 from mapdiff.method.features.saes import load_saes
@@ -12,18 +12,30 @@ from mapdiff.method.names import PAIR_NAMES, with_names, with_sentences
 from mapdiff.method.outcomes import Outcome
 from mapdiff.method.search.candidates import CANDIDATES, FIT_SIZE
 from mapdiff.method.splits import clusters_of, labels, load_split
-from mapdiff.method.test import adjusted, writer
+from mapdiff.method.test import adjusted, writing
 from mapdiff.method.test.diagnostics import RELATIONSHIP_EXAMPLES, describe, most_active, on_first_tokens
-from mapdiff.method.test.slopes import EVIDENCE_SCHEMA, PAIR, Evidence, evidence_from, evidence_table
+from mapdiff.method.test.slopes import (
+    EVIDENCE_SCHEMA,
+    PAIR,
+    Evidence,
+    evidence_from,
+    evidence_table,
+    measure,
+    slope_columns,
+)
 from mapdiff.plan.schema import Plan
 from mapdiff.record.column_types import counts, estimates, flags, numbers, shares, table, text
 from mapdiff.record.run import Run
 from mapdiff.record.schemas import register
 from mapdiff.runner.stage_run import StageRun
+from mapdiff.stats.intervals import UNKNOWN
 
 RELATIONSHIPS = "tables/relationships.csv"
 RELATIONSHIP_ROWS = "rows/relationships.parquet"
 DISCOVERY_EVIDENCE = "frozen/test_rows.parquet"
+
+ARM_SLOPES = ("steering", "reading", "writing", "beyond_hybrid", "beyond_twin")  # those that need models
+LINEAR_MAPS_DIFFER = "The checkpoints' best linear maps differ, in ways that hold on held-out prompts."
 
 register(
     {
@@ -38,8 +50,8 @@ register(
             numbers("g_star p p_holm p_gated code_correlation"),
             counts("fires"),
             flags("passes passes_gate replicated stands_alone"),
-            estimates("writer reader writer_under_pre writer_under_post"),
-            text("site", "writer", "reader", "both", "unclear", nullable=True),
+            estimates(" ".join(ARM_SLOPES)),
+            text("site", *writing.SITES.values(), "unclear", nullable=True),
             FEATURE_NAMES,
             shares("share_pre share_post elsewhere_pre elsewhere_post"),
             text("sentence"),
@@ -54,8 +66,8 @@ def evidence_on(run: StageRun, part: str) -> Evidence:
     saes = load_saes(run)
     fit = load_split(run, "fit")
     rows = load_split(run, SWAPPED_SPLIT[part]).encoded(saes)
-    evidence = adjusted.measure(pairs, fit.shared, fit.encoded(saes), rows)
-    return evidence | writer.measure(pairs, rows, load_hybrids(run, part))
+    evidence = measure(pairs, rows, arm_states(run, part, trusted_arms(run)))
+    return adjusted.with_adjusted(evidence, pairs, fit.shared, fit.encoded(saes), rows)
 
 
 def relationships(run: StageRun) -> None:
@@ -82,42 +94,51 @@ def tested(run: Run, plan: Plan, by_row: pd.DataFrame, prompts: pd.DataFrame) ->
     delta = plan.claims.relationships_replicate.value
     evidence, rows = evidence_from(by_row, pairs, prompts)
     if uses_swap(run):
-        test = writer.assess(pairs, evidence, *labels(rows), delta)
+        test = writing.assess(pairs, evidence, *labels(rows), delta)
+        test = test.assign(
+            **slope_columns("adjusted", adjusted.adjusted_slopes(pairs, evidence, clusters_of(rows)))
+        )
     else:
-        test = adjusted.assess(pairs, evidence, clusters_of(rows), delta)
+        test = adjusted.assess(pairs, evidence, *labels(rows), delta).assign(site=None)
         test["replicated"] &= _fit_shortage(run, plan) is None
-        absent = {name + end: np.nan for name in writer.SWAP_SLOPES for end in ("", "_low", "_high")}
-        test = test.assign(**absent, site=None)
-    return pairs[["relationship", *PAIR, "sensitivity", "chosen_as"]].join(
-        test.drop(columns="passes_without_holm")
-    )
+    for name in set(ARM_SLOPES) - set(test):
+        test = test.assign(**slope_columns(name, [UNKNOWN] * len(pairs)))
+    return pairs[["relationship", *PAIR, "sensitivity", "chosen_as"]].join(test)
 
 
 def relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outcome:
     """The claim's outcome. One relationship that replicates is enough."""
     by_row = run.table(RELATIONSHIP_ROWS)
     test = tested(run, plan, by_row, prompts)
-    if test.empty:
-        return Outcome("not_run", "The screen found no pair of features to freeze.")
-
     swapped = uses_swap(run)
-    raw = _in_registered_direction(test, "raw")
-    reported = _in_registered_direction(test, "writer") if swapped else raw
+    statement = None if swapped else LINEAR_MAPS_DIFFER
+    if test.empty:
+        return Outcome("not_run", "The screen found no pair of features to freeze.", statement=statement)
+
+    slope = "writing" if swapped else "adjusted"
     delta = plan.claims.relationships_replicate.value
+    # The adjusted slope can hide a real change, since M₀ absorbs some of it, so it rules nothing out.
+    able_to_rule_out = writing.DECIDING if swapped else ("raw", "beyond_twin")
+    upper_bounds = pd.concat([_in_registered_direction(test, name).high for name in able_to_rule_out], axis=1)
     if test.replicated.any():
         name = "supported"
-    elif ((raw.high < delta) | (reported.high < delta)).all():
+    elif (upper_bounds < delta).any(axis=1).all():
         name = "no_effect"
     else:
         name = "inconclusive"
 
     strongest = test.sort_values(["replicated", "p"], ascending=[False, True]).iloc[0]
-    reason = _writer_reason(test, strongest) if swapped else _adjusted_reason(test, strongest)
+    reason = (
+        f"{test.replicated.sum()} of {len(test)} replicated, on {test.context_feature[test.replicated].nunique()} "
+        f"of {test.context_feature.nunique()} context features. The estimate is the {slope} slope of the "
+        f"strongest, relationship {strongest.relationship}, in its registered direction. Its interval does not "
+        f"allow for that choice; its p after Holm's correction is {strongest.p_holm:.2g}."
+    )
     if not swapped and (shortage := _fit_shortage(run, plan)):
         name = "inconclusive"
         reason = shortage
-    value, low, high = map(float, reported.loc[strongest.name])
-    return Outcome(name, reason, value, low, high, n=by_row.id.nunique(), g_star=strongest.g_star)
+    value, low, high = map(float, _in_registered_direction(test, slope).loc[strongest.name])
+    return Outcome(name, reason, value, low, high, by_row.id.nunique(), strongest.g_star, statement)
 
 
 def _in_registered_direction(test: pd.DataFrame, slope: str) -> pd.DataFrame:
@@ -125,28 +146,6 @@ def _in_registered_direction(test: pd.DataFrame, slope: str) -> pd.DataFrame:
     sign = np.sign(test.sensitivity)
     ends = test[f"{slope}_low"] * sign, test[f"{slope}_high"] * sign
     return pd.DataFrame({"value": test[slope] * sign, "low": np.minimum(*ends), "high": np.maximum(*ends)})
-
-
-def _writer_reason(test: pd.DataFrame, strongest: pd.Series) -> str:
-    return (
-        f"{test.replicated.sum()} of {len(test)} replicated. The estimate is the writer slope of the "
-        f"strongest, relationship {strongest.relationship}, in its registered direction. Its interval does "
-        f"not allow for that choice; its p after Holm's correction is {strongest.p_holm:.2g}."
-    )
-
-
-def _adjusted_reason(test: pd.DataFrame, strongest: pd.Series) -> str:
-    reason = (
-        f"{test.replicated.sum()} of {len(test)} replicated. The estimate is the raw slope of the "
-        f"strongest, relationship {strongest.relationship}, in its registered direction. Its interval does "
-        "not allow for that choice, or for context movement."
-    )
-    value, low, high = _in_registered_direction(test, "adjusted").loc[strongest.name]
-    if np.isfinite(low):
-        reason += f" Adjusted for that movement, the slope is {value:.2f} ({low:.2f} to {high:.2f})."
-    if test.replicated.any():
-        reason += " A strongly nonlinear map shared by both checkpoints could also pass this test."
-    return reason
 
 
 def _fit_shortage(run: Run, plan: Plan) -> str | None:

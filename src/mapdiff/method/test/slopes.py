@@ -1,26 +1,78 @@
-"""The estimator of every slope, and the per-row values that it takes."""
+"""The per-row values of the test, the estimator of every slope, and the rule that decides."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
+from mapdiff.method.arms.parts import BETWEEN, ByArm
 from mapdiff.method.features.codes import Encoded
 from mapdiff.record.column_types import counts, finite, numbers, table, text
+from mapdiff.stats.algebra import product
 from mapdiff.stats.arrays import Array, centred
-from mapdiff.stats.intervals import Clusters, Estimate
+from mapdiff.stats.intervals import ALPHA, Clusters, Estimate, holm
 from mapdiff.stats.sae import Sae
 
 PAIR = ["context_feature", "answer_feature"]
 EVIDENCE_KEY = ["relationship", "id"]
 
 Evidence = dict[str, Array]  # each [n, R], for R relationships
+Slopes = dict[str, list[Estimate]]  # each [R]
 
 EVIDENCE_SCHEMA = table(
     "relationship id",
     counts("relationship"),
     text("id"),
-    finite("activation raw adjusted gated shared_variance shared_degrees activation_pre activation_post"),
-    numbers("writer_pre writer_post"),
+    finite("activation raw adjusted gated shared_variance shared_degrees"),
+    numbers(" ".join(BETWEEN)),
 )
+
+
+def measure(pairs: pd.DataFrame, rows: Encoded, between: ByArm, *, gated: bool = True) -> Evidence:
+    """z̄_j as `activation`, and the change from pre in feature k: `raw` and `gated` for post, and raw for each arm.
+
+    The arms that `between` lacks are NaN, and so is `gated` if it is not wanted, since it is slow.
+    """
+    encoder_rows = answer_encoder_rows(pairs, rows.saes.answer)
+    raw = product(rows.states.answer_change, encoder_rows.T)
+    evidence = dict.fromkeys(("gated", *BETWEEN), np.full(raw.shape, np.nan))
+    for arm, states in between.items():
+        evidence[arm] = product(states - rows.states.answer_pre, encoder_rows.T)
+    if gated:
+        evidence["gated"] = rows.answer.change(pairs.answer_feature.to_numpy()) / pairs.answer_sd.to_numpy()
+    return evidence | {"activation": context_codes(pairs, rows).mean(0), "raw": raw}
+
+
+def stacked(*parts: Evidence) -> Evidence:
+    return {name: np.vstack([part[name] for part in parts]) for name in parts[0]}
+
+
+def decide(
+    pairs: pd.DataFrame, evidence: Evidence, slopes_of: Slopes, deciding: Sequence[str], delta: float
+) -> pd.DataFrame:
+    """All slopes with their intervals, and the verdicts, one row a pair.
+
+    A pair `passes` if every `deciding` slope has the sign of S, reaches δ, and has a one-sided p below α after
+    Holm's correction over `pairs`. `passes_gate` is the uncorrected test of the gated slope. `replicated` is both.
+    """
+    sign = np.sign(pairs.sensitivity.to_numpy())
+    test = pd.DataFrame(index=pairs.index)
+    for name, estimates in slopes_of.items():
+        test = test.assign(**slope_columns(name, estimates))
+    test["g_star"] = np.array([slope.degrees + 1 for slope in slopes_of["raw"]], float)
+    test["fires"] = (evidence["activation"] > 0).sum(0)
+    test["p"] = np.max([p_values(slopes_of[name], sign) for name in deciding], axis=0)
+    test["p_holm"] = holm(test.p.to_numpy())
+    test["p_gated"] = p_values(slopes_of["gated"], sign)
+    test["passes"] = (weakest(test, deciding, sign) >= delta) & (test.p_holm < ALPHA)
+    test["passes_gate"] = (test.gated * sign >= delta) & (test.p_gated < ALPHA)
+    test["replicated"] = test.passes & test.passes_gate
+    return test
+
+
+def weakest(test: pd.DataFrame, names: Sequence[str], sign: Array) -> Array:
+    """The least of each pair's slopes `names`, in the direction of its sign. NaN if any is unknown."""
+    return (test[list(names)].to_numpy(float) * sign[:, None]).min(1)
 
 
 def slopes(clusters: Clusters, activation: Array, y: Array) -> list[Estimate]:

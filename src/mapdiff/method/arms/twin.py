@@ -1,0 +1,36 @@
+"""The steered twin: pre plus a constant at each block's output, for each of three kinds of position.
+
+It is the simplest account of a finetune, a steering vector, run as a model. `models/twin.py` has the fit.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from mapdiff.method.splits import teaching_prompts
+from mapdiff.runner.jobs import Models
+from mapdiff.runner.stage_run import StageRun
+from mapdiff.stats.arrays import Array
+
+STEERING = "frozen/steering.safetensors"
+MOST_TOKENS = 2**16  # of prompts and answers, whose states and KV caches the fit holds at once
+
+
+def twin(run: StageRun) -> None:
+    """Fit the constants of the twin, and of the steered hybrid if the plan has hybrids."""
+    pair = run.pair()
+    if not (pair and run.plan.twin.enabled):
+        run.write_arrays(STEERING, {})
+        return
+    prompts = teaching_prompts(run, run.plan.twin.prompts)
+    token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
+    tokens_so_far = np.cumsum([len(prompt) + pair.generation.max_tokens for prompt in token_ids])
+    count = max(int((tokens_so_far <= MOST_TOKENS).sum()), 1)
+    job = partial(
+        _fit, ids=prompts.id.tolist()[:count], prompts=token_ids[:count], hybrid=run.plan.swap.enabled
+    )
+    run.write_arrays(STEERING, run.with_models(job))
+
+
+def _fit(models: Models, ids: list[str], prompts: list[list[int]], hybrid: bool) -> dict[str, Array]:
+    return models.pair.fit_steering(ids, prompts, hybrid)

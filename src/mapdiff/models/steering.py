@@ -1,0 +1,48 @@
+"""Adding a constant to each block's output, with one constant for each kind of position."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+KINDS = ("prompt", "last prompt token", "answer")
+
+
+def kinds_of(at: int, length: int, device: torch.device) -> Tensor:
+    """The index in `KINDS` of `length` tokens, which start `at` tokens after the last prompt token."""
+    return torch.arange(at, at + length, device=device).sign() + 1
+
+
+def shifted(states: Tensor, constants: Tensor) -> Tensor:
+    """What bfloat16 rounds away here stays in the gap to post, so the fit adds it to a later block's constant."""
+    return (states + constants).to(states.dtype)
+
+
+@contextmanager
+def steering(
+    blocks: Iterable[torch.nn.Module], constants: Tensor | None, at: int, length: int
+) -> Iterator[None]:
+    """Add `constants` [blocks, kinds, d] in a pass over `length` tokens, before any other hook sees them."""
+    with ExitStack() as hooks:
+        if constants is not None:
+            by_token = constants[:, kinds_of(at, length, constants.device)]
+            for block, of_block in zip(blocks, by_token, strict=True):
+                hook = partial(_add, constants=of_block)
+                hooks.enter_context(block.register_forward_hook(hook, prepend=True))
+        yield
+
+
+def _add(_block: Any, _inputs: Any, output: Any, constants: Tensor) -> Any:
+    return with_states(output, partial(shifted, constants=constants))
+
+
+def states_of(output: Any) -> Tensor:
+    """A block returns its states alone in some architectures, and first in a tuple in others."""
+    return output[0] if isinstance(output, tuple) else output
+
+
+def with_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
