@@ -19,7 +19,7 @@ from mapdiff.record.run import Run
 HOSTILE = '<script>alert(1)</script> **bold** $x^2$ {{< meta title >}} {{ 7*7 }} [a](b) `c` \u2028 "q"'
 QUICK = {
     "maps": {"null_draws": 3, "control_studies": 1},
-    "relationships": {"control_sets": 2, "half_splits": 2, "shortlist": 20, "stable_rank": 60},
+    "relationships": {"control_sets": 8, "half_splits": 2, "shortlist": 20, "stable_rank": 60},
 }
 
 
