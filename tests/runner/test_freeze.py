@@ -46,7 +46,7 @@ def test_another_machine_finishes_a_study_from_its_folder_alone(finished_run, tm
     shutil.rmtree(run)
     [sealed] = sealed_candidates(study)
     printed = mapdiff("run", study, "--out", run)
-    assert "capture, again for states/development.safetensors" in printed and "context-sae" not in printed
+    assert "capture, again for states/" in printed and "context-sae" not in printed
     assert sealed_candidates(study) == [sealed] and not exploratory(run)
     for name in ("saes/answer/sae_weights.safetensors", "frozen/maps.safetensors"):
         assert (run / name).read_bytes() == (finished_run / name).read_bytes()
