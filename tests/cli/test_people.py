@@ -169,7 +169,7 @@ def test_a_study_can_validate_its_instrument_first(finished_run, tmp_path, monke
         assert "exploratory for good: behavior_changed" in stopped
     else:
         mapdiff("run", study, "--out", run, "--until", "capture")
-    assert asked == [tmp_path] and Run(run).has("answers/development.parquet") == (kappa > 0.7)
+    assert asked == [tmp_path] and (run / "states/development.safetensors").exists() == (kappa > 0.7)
     assert Run(run).json("frozen/instrument.json")["record"]["identity"] == name
 
 

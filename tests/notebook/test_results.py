@@ -1,5 +1,7 @@
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +41,13 @@ def test_a_run_gives_its_tables_maps_and_hybrids(finished_run):
         assert run.generate(prompts[row.id], reader=row.reader, writer=row.writer) == row.text
     examples = run.feature("context", run.table("relationships").context_feature[0]).examples
     assert np.all(np.diff(examples.activation) <= 0) and not examples.prompt.str.startswith("new ").any()
+
+
+def test_every_table_opens_in_a_new_process(finished_run):
+    code = (
+        "import sys, mapdiff; run = mapdiff.open_run(sys.argv[1]); print(len([*map(run.table, run.tables)]))"
+    )
+    assert int(subprocess.check_output([sys.executable, "-c", code, finished_run])) > 30
 
 
 def test_what_cannot_be_given_is_refused(finished_run, bundle_run, tmp_path):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+import mapdiff.method.pipeline  # noqa: F401 (it registers every table's schema)
 from mapdiff.codehash import analysis_hash
 from mapdiff.errors import Refusal
 from mapdiff.files import digest, sha256

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,15 +12,16 @@ import pandas as pd
 from mapdiff.data.chat import parse_messages
 from mapdiff.errors import Refusal
 from mapdiff.explore.folder import Folder
-from mapdiff.files import sha256
 from mapdiff.method.features.codes import Saes
 from mapdiff.method.maps.fit import MapPair
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
 from mapdiff.notebook.sources import Exploration, StudyRun
 from mapdiff.plan.analysis import Names
-from mapdiff.stats import ngrams as naming
 from mapdiff.stats.arrays import Array
+from mapdiff.stats.naming import Corpus
+from mapdiff.stats.ngrams import ngrams
+from mapdiff.stats.phrases import length_terms, phrases_of, shown
 from mapdiff.stats.states import CHECKPOINTS
 
 EXAMPLES = 8
@@ -30,7 +31,7 @@ TABLE_SUFFIXES = (".csv", ".parquet", ".jsonl")
 
 @dataclass(frozen=True, eq=False)
 class Feature:
-    """One SAE feature. `name` is None if no few n-grams predict where it fires, with an `auc` of 0.8."""
+    """One SAE feature. `name` is None if no few terms predict where it fires, with an `auc` of 0.8."""
 
     sae: str
     index: int
@@ -96,16 +97,15 @@ class Results:
         index = int(index)
         codes = dictionary.codes(rows.states, np.array([index]))[:, 0]
         fires = codes > 0
-        terms, present, fit = self._terms[sae]
         settings = Names()
-        chosen, weights = naming.fit_name(present[fit], fires[fit], settings.terms)
-        auc = naming.auc(present[~fit][:, chosen] @ weights, fires[~fit])
-        name = (
-            ", ".join(naming.shown(terms[at]) for at in chosen) if auc >= settings.least_auc.value else None
-        )
+        contrast = self._corpora[sae].contrast(fires, settings.terms)
+        is_named = contrast.terms and contrast.auc >= settings.least_auc.value
+        name = ", ".join(map(shown, contrast.terms)) if is_named else None
         top = rows.table.assign(activation=codes)[fires].nlargest(EXAMPLES, "activation")
         size = codes.sum() / max(fires.sum(), 1)
-        return Feature(sae, index, name, auc, top.drop(columns="item"), size * dictionary.decoder[index])
+        return Feature(
+            sae, index, name, contrast.auc, top.drop(columns="item"), size * dictionary.decoder[index]
+        )
 
     @cached_property
     def _rows(self) -> dict[str, _Rows]:
@@ -121,16 +121,18 @@ class Results:
         return by_kind
 
     @cached_property
-    def _terms(self) -> dict[str, tuple[list[str], Any, Array]]:
-        """For each SAE: the terms, which rows have them, and the two thirds of the items that fit names."""
-        by_kind = {}
-        for kind, column in {"context": "prompt", "answer": "answer"}.items():
-            table = self._rows[kind].table
-            ngrams = [naming.ngrams(text) for text in table[column].fillna("")]
-            terms = naming.vocabulary(ngrams, table.item.to_numpy(), naming.MOST_TERMS)
-            fit = np.array([int(sha256(item), 16) % 3 > 0 for item in table.item])
-            by_kind[kind] = terms, naming.presence(ngrams, terms), fit
-        return by_kind
+    def _corpora(self) -> dict[str, Corpus]:
+        """For each SAE, the terms of the texts that gave its states."""
+        contexts = self._rows["context"].table
+        answers = self._rows["answer"].table
+        answer_terms = [
+            phrases_of(answer, prompt) | length_terms(answer)
+            for answer, prompt in zip(answers.answer.fillna(""), answers.prompt, strict=True)
+        ]
+        return {
+            "context": Corpus(list(map(ngrams, contexts.prompt)), contexts.item.to_numpy(str)),
+            "answer": Corpus(answer_terms, answers.item.to_numpy(str)),
+        }
 
     def predict(self, prompt: str) -> pd.DataFrame:
         """The answer features that the maps predict to change most for a new prompt, with no generation."""

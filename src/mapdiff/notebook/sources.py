@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+import mapdiff.method.pipeline  # noqa: F401 (it registers every table's schema)
 from mapdiff.errors import Refusal
 from mapdiff.explore import folder as explored
 from mapdiff.legacy import open_record

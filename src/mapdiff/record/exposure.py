@@ -75,6 +75,8 @@ def carry_over(study: Path, other: Ledger, prompts: pd.DataFrame) -> None:
             carried.append((pair, _rows(prompts, PARTS["heldout"])))
         elif entry.event in ("stage", "candidates_sealed") and not _recorded_versions(other):
             carried.append((pair, _rows(prompts, PARTS["development"])))
+    if not carried:
+        return
     with open_history(study) as history:
         for seen_with, rows in carried:
             version = f"carried {digest([seen_with, rows])[:16]}"

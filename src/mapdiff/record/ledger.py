@@ -99,12 +99,14 @@ class Ledger:
         return {recorded, last_written.files[name]}
 
     def read(self, name: str) -> bytes:
-        """A recorded file's content, checked against its hash."""
-        path = self.folder / name
-        content = path.read_bytes() if path.is_file() else b""
-        if sha256(content) not in self.accepted_hashes(name):
-            raise Refusal(f"{path} is missing, or is not the file that {self.path.name} records. Restore it.")
-        return content
+        """A recorded file's content, checked against its hash. A crash may have left it in `.pending`."""
+        accepted = self.accepted_hashes(name)
+        for path in (self.folder / name, self._pending / name):
+            if path.is_file() and sha256(content := path.read_bytes()) in accepted:
+                return content
+        raise Refusal(
+            f"{self.folder / name} is missing, or is not the file that {self.path.name} records. Restore it."
+        )
 
     def hold(self, name: str, content: bytes) -> str:
         """Write a file to `.pending` for the next entry, and return its hash."""

@@ -14,8 +14,12 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullLocator
 
+from mapdiff.record.column_types import numbers, table, text
+from mapdiff.record.schemas import register
 from mapdiff.record.table_io import table_bytes
 from mapdiff.report.text import estimate, interval, printable, show
+
+register({"figures/*.csv": table("", text("panel name series"), numbers("value low high"))})
 
 WIDTH = 5.0  # inches: narrow enough to be read on a phone
 COLOURS = ("#0072B2", "#D55E00", "#6b7280", "#009E73")  # told apart with any common colour blindness
@@ -48,7 +52,7 @@ class Figure:
         labels = (
             points[["panel", "name", "series"]].astype(object).fillna("").map(lambda v: printable(str(v)))
         )
-        path.with_suffix(".csv").write_bytes(table_bytes("derived/figure.csv", points.assign(**labels)))
+        path.with_suffix(".csv").write_bytes(table_bytes(f"figures/{path.stem}.csv", points.assign(**labels)))
         with matplotlib.rc_context(), warnings.catch_warnings():
             matplotlib.rcdefaults()  # a user's own style could turn TeX on
             matplotlib.rcParams.update(STYLE)  # type: ignore[arg-type]
