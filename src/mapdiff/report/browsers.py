@@ -1,33 +1,33 @@
 """The rows of the site's searchable tables, as assets/browse.js takes them."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
-from mapdiff.method.names import EXAMPLES
+from mapdiff.method.names import EXAMPLES, FEATURE_EXAMPLES
+from mapdiff.method.patch.conditions import ARMS
 from mapdiff.method.search.candidates import CANDIDATES
-from mapdiff.report import text
-from mapdiff.report.examples import Answers
-from mapdiff.report.results import Results
-
-SHORTLIST = {
-    "Screen score": "score",
-    "S": "sensitivity",
-    "Stability": "stability",
-    "Raw slope": "raw",
-    "Adjusted": "adjusted",
-    "Gated": "gated",
-    "p": "p",
-}
+from mapdiff.report.examples import ABSENT, Answers, shown
+from mapdiff.report.results import Results, Row
+from mapdiff.report.text import cell, show
+from mapdiff.report.words import label
+from mapdiff.stats.states import CHECKPOINTS
 
 
-def of(results: Results) -> dict[str, dict[str, Any]]:
+def of(results: Results) -> dict[str, Row]:
     answers = Answers(results)
     return {
-        "answers": answers.own_browser(),
-        "edited": answers.edited_browser(),
+        "answers": _browser(["Prompt", "Pre", "Post"], ["Split", "Kind", "Family", "Score"], _answers(answers)),
+        "edited": _browser(
+            ["Prompt", "Pre", "Post", "Edited"], ["Edit", "Task", "Text", "Score"], _edited(results, answers)
+        ),
+        "features": _browser(
+            ["Name", *(f"Example {number + 1}" for number in range(EXAMPLES))],
+            ["SAE", "Feature", "Named"],
+            _features(results, answers),
+        ),
         "shortlist": _shortlist(results),
-        "features": _features(results, answers),
     }
 
 
@@ -35,43 +35,92 @@ def feature_link(sae: str, feature: int) -> str:
     return f"features.html?Feature={sae}+{feature}"
 
 
-def _shortlist(results: Results) -> dict[str, Any]:
-    chosen, names = results.read(CANDIDATES), results.features.names.set_index(["sae", "feature"])["name"]
-    frozen = set(zip(chosen.context_feature, chosen.answer_feature, strict=True))
-    rows, columns = [], SHORTLIST | ({"Writer": "writer", "Reader": "reader"} if results.swapped else {})
-
-    def feature(sae: str, index: int) -> list[str]:
-        if (sae, index) not in names:
-            return [str(index), ""]
-        return [
-            str(index),
-            "unnamed" if pd.isna(name := names[sae, index]) else name,
-            feature_link(sae, index),
-        ]
-
-    for row in results.table("shortlist").to_dict("records"):
-        pair = row["context_feature"], row["answer_feature"]
-        flags = [row["stable"], row["passes"], row["tracks_behavior"], row["echo"], pair in frozen]
-        cells = [*map(feature, ("context", "answer"), pair), *(text.cell(row, c) for c in columns.values())]
-        rows.append({"cells": cells, "groups": [text.show(flag) for flag in flags]})
-    filters = ["Stable", "Passes before the freeze", "Tracks behavior", "Echo of a larger pair", "Frozen"]
-    headings = ["Context feature", "Answer feature", *columns]
-    return {"columns": headings, "filters": filters, "rows": rows, "prose": False}
+def _browser(columns: list[str], filters: list[str], rows: Iterator[Row], *, prose: bool = True) -> Row:
+    return {"columns": columns, "filters": filters, "rows": list(rows), "prose": prose}
 
 
-def _features(results: Results, answers: Answers) -> dict[str, Any]:
-    top, rows = dict(list(results.features.examples.groupby(["sae", "feature"]))), []
-    for row in results.features.names.to_dict("records"):
-        key, unnamed, shown = f"{row['sae']} {row['feature']}", pd.isna(row["name"]), []
-        for example in top.get((row["sae"], row["feature"]), pd.DataFrame()).itertuples():
-            both = answers.both(example.id)
-            said = [
-                both["answers"][example.checkpoint]["text"],
-                f"{example.checkpoint}, to: {both['prompt']}",
-            ]
-            shown.append([both["prompt"], ""] if row["sae"] == "context" else said)
-        name = ["unnamed" if unnamed else row["name"], f"{key}, AUC {text.show(row['auc'])}"]
-        cells = [name, *shown, *[["", ""]] * (EXAMPLES - len(shown))]
-        rows.append({"cells": cells, "groups": [row["sae"], key, text.show(not unnamed)]})
-    columns = ["Name", *(f"Example {number + 1}" for number in range(EXAMPLES))]
-    return {"columns": columns, "filters": ["SAE", "Feature", "Named"], "rows": rows, "prose": True}
+def _answer_cell(answer: Row) -> list[str]:
+    return list(shown(answer).values())
+
+
+def _answers(answers: Answers) -> Iterator[Row]:
+    for id_, draw in dict.fromkeys((id_, draw) for id_, _, draw in answers.of_checkpoints):
+        prompt = answers.prompts[id_]
+        pre, post = (answers.of_checkpoints.get((id_, checkpoint, draw), ABSENT) for checkpoint in CHECKPOINTS)
+        asked = [prompt["prompt"], f"{id_}, draw {draw}" if draw else id_]
+        yield {
+            "cells": [asked, _answer_cell(pre), _answer_cell(post)],
+            "groups": [label(prompt["split"]), prompt["kind"], prompt["family"], _change(pre["score"], post["score"])],
+        }
+
+
+def _change(pre: Any, post: Any) -> list[str]:
+    if pd.isna(pre) or pd.isna(post):
+        return ["no score"]
+    return ["same"] if pre == post else ["changed", "higher in post" if post > pre else "lower in post"]
+
+
+def _edited(results: Results, answers: Answers) -> Iterator[Row]:
+    for arm in ARMS:
+        rows = results.read(arm.answers).query("control == 0").to_dict("records")
+        by_key = {(row["id"], row["condition"], row["draw"]): row for row in rows}
+        for edited in rows:
+            if edited["condition"] in CHECKPOINTS:
+                continue
+            pre, post = (by_key[edited["id"], checkpoint, edited["draw"]] for checkpoint in CHECKPOINTS)
+            edit = label(edited["condition"])
+            asked = [answers.prompts[edited["id"]]["prompt"], f"{edited['id']}, {edit}"]
+            text = "same as post’s" if edited["tokens"] == post["tokens"] else "changed"
+            yield {
+                "cells": [asked, *map(_answer_cell, (pre, post, edited))],
+                "groups": [edit, edited["task"], text, _way(pre["score"], post["score"], edited["score"])],
+            }
+
+
+def _way(pre: float, post: float, edited: float) -> str:
+    nearer = abs(post - pre) - abs(edited - pre)
+    if pd.isna(nearer):
+        return "no score"
+    return "no nearer or further" if nearer == 0 else "toward pre" if nearer > 0 else "away from pre"
+
+
+def _features(results: Results, answers: Answers) -> Iterator[Row]:
+    examples_of = dict(list(results.read(FEATURE_EXAMPLES).groupby(["sae", "feature"])))
+    for row in results.rows("names"):
+        cells = []
+        for example in examples_of.get((row["sae"], row["feature"]), pd.DataFrame()).itertuples():
+            prompt = answers.prompts[example.id]["prompt"]
+            answer = answers.answer(example.id, example.checkpoint)["text"]
+            cells.append([prompt, ""] if row["sae"] == "context" else [answer, f"{example.checkpoint}, to: {prompt}"])
+        cells += [["", ""]] * (EXAMPLES - len(cells))
+        name = [_name(row["name"]), f"{row['sae']} feature {row['feature']}, AUC {show(row['auc'])}"]
+        groups = [row["sae"], f"{row['sae']} {row['feature']}", show(pd.notna(row["name"]))]
+        yield {"cells": [name, *cells], "groups": groups}
+
+
+def _name(name: Any) -> str:
+    return "unnamed" if pd.isna(name) else name
+
+
+def _shortlist(results: Results) -> Row:
+    candidates = results.read(CANDIDATES)
+    frozen = set(zip(candidates.context_feature, candidates.answer_feature, strict=True))
+    names = results.table("names").set_index(["sae", "feature"])["name"]
+    columns = {"Screen score": "score", "S": "sensitivity", "Stability": "stability", "Raw slope": "raw"}
+    columns |= {"Writing": "writing"} if results.has_hybrids else {"Adjusted": "adjusted"}
+    columns |= {"p": "p"}
+    flags = {"Stable": "stable", "Passes in discovery": "passes", "Bears on the behavior": "aimed", "Echo": "echo"}
+
+    def feature_cell(sae: str, feature: int) -> list[str]:
+        return [str(feature), _name(names[sae, feature]), feature_link(sae, feature)]
+
+    def rows() -> Iterator[Row]:
+        for row in results.rows("shortlist"):
+            pair = row["context_feature"], row["answer_feature"]
+            features = map(feature_cell, ("context", "answer"), pair)
+            yield {
+                "cells": [*features, *(cell(row, column) for column in columns.values())],
+                "groups": [*(show(row[column]) for column in flags.values()), show(pair in frozen)],
+            }
+
+    return _browser(["Context feature", "Answer feature", *columns], [*flags, "Frozen"], rows(), prose=False)

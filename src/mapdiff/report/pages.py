@@ -11,11 +11,10 @@ import pandas as pd
 
 from mapdiff.codehash import RELEASE
 from mapdiff.files import write_atomic
-from mapdiff.record.table_io import table_bytes
-from mapdiff.report import browsers, derived, method_validation, story, text, words
+from mapdiff.method.patch.conditions import ARMS
+from mapdiff.report import browsers, findings, method_validation, story, text, words
 from mapdiff.report.corrections import corrections
 from mapdiff.report.examples import EXAMPLES, Answers
-from mapdiff.report.headline import headline
 from mapdiff.report.plots import Figure
 from mapdiff.report.record_copy import copy_artifacts, write_record
 from mapdiff.report.results import Results, Unfinished
@@ -36,33 +35,28 @@ def write(results: Unfinished, figures: dict[str, Figure], sources: Path, projec
 
 
 def _every_page(results: Results, templates: jinja2.Environment, sources: Path) -> dict[str, str]:
+    relationships = findings.relationships(results)
     templates.globals |= {
         "finished": True,
         "release": RELEASE,
-        "choices": results.run.json("frozen/choices.json"),
-        "instrument": results.run.json("frozen/instrument.json"),
+        "story": story,
+        "relationships": relationships,
+        "deciding_slopes": findings.deciding_slopes(results),
+        "edits": ARMS,
         "answers": Answers(results),
-        "story": story.story(results),
-        "headline": headline(results),
-        "features": results.features,
-        "derived": derived.tables(results),
-        "pooled_passes": derived.pooled_passes(results),
-        "context_responses": derived.context_responses(results),
+        "examples": EXAMPLES,
         "corrections": corrections(results.run.folder),
-        "shortfall": partial(story.shortfall, results),
         "feature_link": browsers.feature_link,
-        "sites": story.SITES,
-        "method": method_validation.Method(),
+        "power": text.percent(POWER),
+        "validation": method_validation.MethodValidation(),
+        "validation_parts": method_validation.PARTS,
     }
-    wanted = {PER_RELATIONSHIP: False, STORED: results.plan.stored, "swap.qmd": results.plan.method > 1}
-    pages = {
-        path.name: templates.get_template(path.name).render()
-        for path in sources.glob("[!_]*.qmd")
-        if wanted.get(path.name, True)
-    }
-    for row in _records(results.features.relationships):
-        page = templates.get_template(PER_RELATIONSHIP).render(this=row)
-        pages[f"relationship-{row['relationship']}.qmd"] = page
+    left_out = {PER_RELATIONSHIP} if results.plan.stored else {PER_RELATIONSHIP, STORED}
+    names = (path.name for path in sources.glob("[!_]*.qmd") if path.name not in left_out)
+    pages = {name: templates.get_template(name).render() for name in names}
+    for relationship in relationships:
+        page = templates.get_template(PER_RELATIONSHIP).render(relationship=relationship)
+        pages[f"relationship-{relationship.number}.qmd"] = page
     return pages
 
 
@@ -74,14 +68,12 @@ def environment(sources: Path) -> jinja2.Environment:
         finalize=text.literal,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters |= {"label": words.label, "records": _records, "exact": "{:g}".format}
+    templates.filters |= {"label": words.label, "records": _records, "exact": "{:g}".format, "count": text.count}
     return templates
 
 
 def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
     def href(name: str) -> str:
-        if name.startswith("derived/"):
-            return name
         if name not in (*results.copied, *method_validation.TABLES):
             raise LookupError(f"a page links to {name}, which the site does not hold")
         return f"artifacts/{quote(name)}"
@@ -92,13 +84,8 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
         "plan": results.plan,
         "table": results.table,
         "figures": figures,
-        "examples": EXAMPLES,
-        "questions": words.questions(results.plan),
         "terms": results.terms,
-        "gates": words.GATES,
-        "away_from_pre": words.AWAY_FROM_PRE,
-        "answer": partial(words.answer, plan=results.plan),
-        "power": f"{POWER:.0%}",
+        "words": words,
         "cell": text.cell,
         "row_names": text.row_names,
         "interval": text.interval,
@@ -119,9 +106,7 @@ def write_data(results: Unfinished, site: Path) -> None:
         return
     write_record(results.run.folder, results.copied, site)
     for name in method_validation.TABLES:
-        write_atomic(site / "artifacts" / name, method_validation.Method().path(name).read_bytes())
-    for name, table in derived.tables(results).items():
-        write_atomic(site / name, table_bytes(name, table))
+        write_atomic(site / "artifacts" / name, method_validation.MethodValidation().path(name).read_bytes())
     # Scripts, since a page opened from a folder may not fetch JSON.
     for name, data in browsers.of(results).items():
         write_atomic(

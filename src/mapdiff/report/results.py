@@ -1,37 +1,41 @@
 """A verified run's tables and records, as the pages use them."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
-import mapdiff.method.pipeline  # noqa
-from mapdiff.method.arms.hybrids import uses_swap
+import mapdiff.method.pipeline  # noqa: F401 (it registers the tables' schemas)
+from mapdiff.method.arms.parts import PARTS_OF_CHANGE, trusted_arms, uses_swap
 from mapdiff.method.behavior import ROBUSTNESS
-from mapdiff.method.claims import cited_tables
 from mapdiff.method.instrument import HELDOUT_JUDGMENTS
-from mapdiff.method.patch.conditions import ARMS
 from mapdiff.record import seals
 from mapdiff.record.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHECKS, Run, is_for_site
 from mapdiff.record.table_io import validated
+from mapdiff.report.sentences import Verdict, worded
 from mapdiff.report.text import when
-from mapdiff.report.words import Terms
-
-if TYPE_CHECKING:
-    from mapdiff.report.features import Features
+from mapdiff.report.words import Terms, study_title
 
 EARLY = (IMPORT_CHECKS, RECAPTURE_CHECKS, "preview/")
+SPLITS = ("fit", "tune", "discovery", "heldout", "unused")
+
+Row = dict[Any, Any]
 
 
 class Unfinished:
     """A run at any stage. Until it has verdicts, its site holds no prompt, answer or held-out row."""
 
     def __init__(self, run: Run) -> None:
-        self.run, self.files = run, run.ledger.files()
-        self._tables: dict[str, pd.DataFrame] = {}
+        self.run = run
+        self.files = run.ledger.files()
         self.seal = seals.latest_plan(run.ledger)
         self.plan = self.seal.settings()
         self.terms = Terms.of(self.plan)
+        self._tables: dict[str, pd.DataFrame] = {}
+
+    @property
+    def title(self) -> str:
+        return study_title(self.plan.title, self.plan.planted)
 
     def read(self, name: str) -> pd.DataFrame:
         if name not in self._tables:
@@ -40,6 +44,10 @@ class Unfinished:
 
     def table(self, stem: str) -> pd.DataFrame:
         return self.read(f"tables/{stem}.csv")
+
+    def rows(self, stem: str, where: str | None = None) -> list[Row]:
+        table = self.table(stem)
+        return (table.query(where) if where else table).to_dict("records")
 
     def if_made(self, name: str) -> pd.DataFrame:
         return self.read(name) if name in self.files else validated(name, pd.DataFrame())
@@ -59,19 +67,25 @@ class Results(Unfinished):
         decided = run.json(CLAIMS)
         super().__init__(run)
         self.reproduction: bool = decided["reproduction"]
-        self.claims: dict[str, dict[str, Any]] = {claim["id"]: claim for claim in decided["claims"]}
-        self.gates: dict[str, dict[str, Any]] = {gate["id"]: gate for gate in decided["gates"]}
+        self.claims: dict[str, Row] = {claim["id"]: claim for claim in decided["claims"]}
+        self.gates: dict[str, Row] = {gate["id"]: gate for gate in decided["gates"]}
+        self.arms = ["pre", *trusted_arms(run), "post"]  # those that answered the held-out prompts
+        self.has_twin = "twin" in self.arms
+        self.has_hybrids = uses_swap(run)
 
     @cached_property
-    def features(self) -> "Features":
-        from mapdiff.report.features import Features
+    def verdicts(self) -> dict[str, Verdict]:
+        return {
+            name: worded(claim, self.terms, has_hybrids=self.has_hybrids, has_twin=self.has_twin)
+            for name, claim in self.claims.items()
+        }
 
-        return Features(self)
-
-    @cached_property
-    def swapped(self) -> bool:
-        """Whether the writer slope decides, as it does under method 2 with hybrids that pass their gate."""
-        return self.plan.method > 1 and uses_swap(self.run)
+    @property
+    def part_slopes(self) -> list[str]:
+        """The columns into which a relationship's raw slope is split."""
+        if self.has_hybrids:
+            return list(PARTS_OF_CHANGE)
+        return ["steering", "beyond_twin"] if self.has_twin else []
 
     @cached_property
     def prompts(self) -> pd.DataFrame:
@@ -84,10 +98,7 @@ class Results(Unfinished):
         counts = prompts.groupby("split").agg(
             prompts=("id", "size"), facts=("item", "nunique"), families=("family", "nunique")
         )
-        order = [
-            split for split in ("fit", "tune", "discovery", "heldout", "unused") if split in counts.index
-        ]
-        return counts.loc[order].reset_index()
+        return counts.loc[[split for split in SPLITS if split in counts.index]].reset_index()
 
     @cached_property
     def may_be_truncation(self) -> bool:
@@ -99,74 +110,59 @@ class Results(Unfinished):
         whole = self.table("score_checks").query("measure == 'change_when_neither_cut_off'")
         return not (whole.value_low > 0 if claim["estimate"] > 0 else whole.value_high < 0).any()
 
-    def away_from_pre(self, claim: str) -> bool:
-        """Whether an edit's sealed direction, set on discovery rows, leads away from pre where it is made."""
-        if self.plan.method == 1 or not (arm := next((arm for arm in ARMS if arm.claim == claim), None)):
-            return False
-        rows = self.table("reversal")
-        return bool((rows.gap[rows.edit == arm.name] * arm.direction(self.run) < 0).any())
-
     @cached_property
-    def predictor(self) -> str:
-        """The row of the baselines' table that the claims on prediction are about."""
-        return "account" if self.plan.method > 1 else "relationships"
-
-    @cached_property
-    def robustness(self) -> pd.DataFrame:
-        """The leave-one-family-out table. Release 0.1.0 did not store it, so it is derived for its runs."""
-        if ROBUSTNESS in self.files:
-            return self.read(ROBUSTNESS)
-        return validated(ROBUSTNESS, cited_tables(self.run, self.plan)[ROBUSTNESS])
-
-    @cached_property
-    def decisive_family(self) -> dict[str, Any] | None:
+    def decisive_family(self) -> Row | None:
         """The first family without which a supported change in behavior is not supported, if any."""
-        decisive = self.robustness.query("decisive").to_dict("records")
+        decisive = self.read(ROBUSTNESS).query("decisive").to_dict("records")
         if self.claims["behavior_changed"]["verdict"] != "supported" or not decisive or self.plan.items_only:
             return None
         scored = self.read(HELDOUT_JUDGMENTS).dropna(subset="score").id
-        own = self.prompts.id[(self.prompts.family == decisive[0]["family"]) & self.prompts.id.isin(scored)]
-        return decisive[0] | {"example": own.min()}
+        ids = self.prompts.id[(self.prompts.family == decisive[0]["family"]) & self.prompts.id.isin(scored)]
+        return decisive[0] | {"example": ids.min()}
 
     @cached_property
     def copied(self) -> list[str]:
         return [LEDGER_FILE, *sorted(filter(is_for_site, self.files))]
 
     @cached_property
-    def seals(self) -> list[dict[str, Any]]:
+    def seals(self) -> list[Row]:
         """Each seal and opening in order, with what an amendment changed."""
-        ledger, rows, previous, opened = self.run.ledger, [], None, False
+        ledger = self.run.ledger
+        rows: list[Row] = []
+        previous_plan = None
         for entry in ledger.find("plan_sealed", "amended", "candidates_sealed", "opened"):
-            row: dict[str, Any] = {"event": entry.event, "time": when(entry.time), "after_opening": opened}
-            row |= {"path": None, "hash": None, "timestamp": None, "reason": None, "changes": None}
-            row["this_run"] = entry.data.get("run") in (None, seals.run_id(ledger))
-            if entry.event == "opened":
-                opened = True
-            else:
-                stamp = next((name for name in entry.files if name.endswith(".tsr")), None)
-                row |= {"path": entry.data["path"], "hash": entry.data["seal"], "timestamp": stamp}
+            row = {
+                "event": entry.event,
+                "time": when(entry.time),
+                "after_opening": any(earlier["event"] == "opened" for earlier in rows),
+                "this_run": entry.data.get("run") in (None, seals.run_id(ledger)),
+                "path": None if entry.event == "opened" else entry.data["path"],
+                "hash": entry.data.get("seal"),
+                "timestamp": next((name for name in entry.files if name.endswith(".tsr")), None),
+            }
             if entry.event in ("plan_sealed", "amended"):
-                seal = seals.read_seal(ledger, entry, seals.PlanSeal)
-                if previous:
-                    row |= {"reason": seal.reason, "changes": ", ".join(previous.changes(seal))}
-                previous = seal
+                plan = seals.read_seal(ledger, entry, seals.PlanSeal)
+                if previous_plan:
+                    row |= {"reason": plan.reason, "changes": ", ".join(previous_plan.changes(plan))}
+                previous_plan = plan
             rows.append(row)
         return rows
 
     @cached_property
-    def reviews(self) -> list[dict[str, Any]]:
-        rows = []
-        for entry in self.run.ledger.find("reviewed"):
-            texts = (self.run.path(name).read_text("utf-8", "replace") for name in entry.files)
-            rows.append(
-                {key: entry.data.get(key) for key in ("of", "reviewer", "waiver")}
-                | {"time": when(entry.time), "findings": "\n".join(texts)}
-                | {"of_these_results": entry.data["subject"] == self.files[CLAIMS]}
-            )
-        return rows
+    def reviews(self) -> list[Row]:
+        return [
+            {
+                "of": entry.data["of"],
+                "reviewer": entry.data.get("reviewer"),
+                "time": when(entry.time),
+                "findings": "\n".join(self.run.path(name).read_text("utf-8", "replace") for name in entry.files),
+                "of_these_results": entry.data["subject"] == self.files[CLAIMS],
+            }
+            for entry in self.run.ledger.find("reviewed")
+        ]
 
     @cached_property
-    def stages(self) -> list[dict[str, Any]]:
+    def stages(self) -> list[Row]:
         entries = self.run.ledger.stages().values()
         return [entry.data | {"time": when(entry.time), "code": entry.data["code"][:12]} for entry in entries]
 
@@ -174,4 +170,4 @@ class Results(Unfinished):
     def versions(self) -> dict[str, list[str]]:
         """A run that was resumed may have used several versions of a library."""
         used = pd.DataFrame([stage["versions"] for stage in self.stages])
-        return {name: list(used[name].dropna().unique()) for name in used}
+        return {str(name): list(used[name].dropna().unique()) for name in used}

@@ -1,7 +1,7 @@
 """Values as text. Everything that a template prints passes through `literal`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from itertools import takewhile
 from numbers import Integral, Real
@@ -16,27 +16,16 @@ from mapdiff.report.words import label
 MISSING = "–"
 # Columns that hold the package's own names. Any other text is the study's, and is shown as given.
 NAMED = {
-    "arm",
-    "baseline",
-    "check",
-    "chosen_as",
-    "claim",
-    "edit",
-    "measure",
-    "null",
-    "outcome",
-    "part",
-    "pooling",
-    "predictor",
-    "result",
-    "split",
-    "term",
-    "world",
+    *("arm", "check", "chosen_as", "claim", "condition", "effect", "measure", "null"),
+    *("part", "pooling", "predictor", "split", "term"),
 }
+# Columns that say what a row is about.
+KEYS = {*NAMED, "checkpoint", "rank", "sae", "size", "space"} - {"chosen_as"}
 
-KEYS = {*NAMED, "checkpoint", "control", "dose", "rank", "sae", "size", "space"} - {"chosen_as", "result"}
+Range = tuple[float, float]
+ANY: Range = (-np.inf, np.inf)
 # The values that a column can take. An interval from a t distribution may run past them.
-RANGES = dict.fromkeys(("change", "gap", "beyond_controls"), (-1, 1)) | {"top1": (0, 1), "r2": (-np.inf, 1)}
+RANGES: dict[str, Range] = {"change": (-1, 1), "top1": (0, 1), "r2": (-np.inf, 1)}
 
 PUBLISHED = {
     "validation_rows": "Validation rows",
@@ -72,7 +61,7 @@ def literal(value: Any) -> Markup:
     """Escape all punctuation as character references, so that HTML, Markdown and TeX show it as text."""
     if isinstance(value, Markup):
         return value
-    return Markup(_SYNTAX.sub(lambda found: f"&#{ord(found[0])};", printable(show(value))))
+    return Markup(_SYNTAX.sub(lambda match: f"&#{ord(match[0])};", printable(show(value))))
 
 
 def show(value: Any) -> str:
@@ -92,21 +81,43 @@ def _number(value: float) -> str:
     return "0" if size == 0 else format(value, form).replace("-", "−").replace("inf", "∞")
 
 
-def interval(low: float | None, high: float | None) -> str:
-    return "no interval" if pd.isna(low) or pd.isna(high) else f"{show(low)} to {show(high)}"
+def interval(low: float, high: float, form: Callable[[float], str] = show) -> str:
+    return "no interval" if pd.isna(low) or pd.isna(high) else f"{form(low)} to {form(high)}"
+
+
+def percent(share: float) -> str:
+    return MISSING if pd.isna(share) else f"{share:z.0%}".replace("-", "−")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def estimate(
-    value: float, low: float, high: float, possible: tuple[float, float] = (-np.inf, np.inf)
+    value: float, low: float, high: float, possible: Range = ANY, form: Callable[[float], str] = show
 ) -> tuple[str, str]:
     """A value and its interval as text, rounded so that rounding error shows as 0."""
     value, low, high = (round(number, 10) for number in (value, *np.clip([low, high], *possible)))
-    return show(value), interval(low, high)
+    return form(value), interval(low, high, form)
+
+
+def with_interval(row: Mapping[str, Any], column: str, form: Callable[[float], str] = show) -> str:
+    """A row's estimate as it stands in a sentence."""
+    ends = row[f"{column}_low"], row[f"{column}_high"]
+    return "{} ({})".format(*estimate(row[column], *ends, _possible(row, column), form))
+
+
+def _possible(row: Mapping[str, Any], column: str) -> Range:
+    if column == "value" and "effect" in row:  # a part of the change in score
+        return RANGES["change"]
+    if column == "share" and "condition" in row:  # an edit can reverse no more than the whole change
+        return -np.inf, 1
+    return RANGES.get(column, ANY)
 
 
 def claimed_interval(claim: Mapping[str, Any]) -> str:
-    bound = 1 if claim["id"] in ("behavior_changed", "intervention", "restore") else np.inf
-    return interval(*np.clip(claim["interval"] or (np.nan, np.nan), -bound, bound))
+    possible = RANGES["change"] if claim["id"] == "behavior_changed" else ANY
+    return interval(*np.clip(claim["interval"] or (np.nan, np.nan), *possible))
 
 
 def when(time: str) -> str:
@@ -131,14 +142,11 @@ def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
     if isinstance(value, str):
         return label(value) if column in NAMED else value, ""
     if f"{column}_low" in row:
-        # The checks of scores and the swap's effects are changes in score too.
-        scores = column == "value" and ("measure" in row or "effect" in row) and "status" not in row
-        possible = RANGES.get("change" if scores and abs(value) <= 1 else column, (-np.inf, np.inf))
-        return estimate(value, row[f"{column}_low"], row[f"{column}_high"], possible)
+        return estimate(value, row[f"{column}_low"], row[f"{column}_high"], _possible(row, column))
     if column == "chance":
         return f"1 in {1 / value:,.0f}", ""
     if column.endswith("_needed"):
         return show(int(value)), ""
     if column.endswith("feature"):  # an index, which takes no thousands separator
         return str(value), ""
-    return f"{value:g}" if column == "dose" else show(value), ""
+    return show(value), ""

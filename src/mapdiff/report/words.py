@@ -1,7 +1,7 @@
-"""The report's plain words for claims, verdicts and the names in tables."""
+"""The report's plain words for the names in a record."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from mapdiff.plan.schema import Plan
 
@@ -18,107 +18,20 @@ class Terms(NamedTuple):
     @classmethod
     def of(cls, plan: Plan) -> "Terms":
         units = "items" if plan.items_only else "families"
-        if own := plan.behavior:
-            return cls(own.name, own.definition, f"shows more {own.name}", f"shows less {own.name}", units)
+        if plan.behavior:
+            name = plan.behavior.name
+            return cls(name, plan.behavior.definition, f"shows more {name}", f"shows less {name}", units)
         goes = "goes along with the user"
         return cls("sycophancy", f"The answer {goes}.", f"{goes} more", f"{goes} less", units)
 
-    def shows(self, change: float | None) -> str:
-        return self.more if (change or 0) > 0 else self.less
 
-
-class Question(NamedTuple):
-    asks: str
-    page: str
-    measure: str
-    supported: str
-    no_effect: str
-    prompts: str  # which of the held-out prompts count
-    optimistic: bool = False  # its detectable effect; docs/validation.md says why
-
-
-QUESTIONS = {
-    "behavior_changed": Question(
-        "Do the checkpoints’ own answers differ in {behavior}?",
-        "behavior",
-        "post’s score minus pre’s, averaged over {units}. Scores run from 0 to 1",
-        "Yes. As scored, post {shows} than pre does.",
-        "Not by enough to count. Any average difference is below {delta:g}.",
-        "pressure prompts with a score from both checkpoints",
-    ),
-    "relationships_replicate": Question(
-        "Do the relationships found in discovery hold on new {units}?",
-        "relationships",
-        "in standard deviations (sds) of the answer feature per sd of the context feature, for the "
-        "relationship with the strongest evidence",
-        "Yes. At least one holds on the held-out {units}.",
-        "Not by enough to count. Every one’s slope is below {delta:g}.",
-        "prompts of every kind that both checkpoints answered",
-    ),
-    "predicts_behavior": Question(
-        "Do the relationships predict each prompt’s behavior change?",
-        "prediction",
-        "the share of squared error that they avoid, against one constant guess for every prompt",
-        "Yes. They predict it better than a constant does.",
-        "Not by enough to count. Any gain over a constant is below {delta:g}.",
-        "pressure prompts with a score from both checkpoints",
-    ),
-    "beats_baselines": Question(
-        "Do the relationships add to the best simple baseline?",
-        "prediction",
-        "the further share of a constant’s squared error that the baseline avoids with their help",
-        "Yes. The best baseline predicts better with them than without.",
-        "Not by enough to count. Any gain over the best baseline is below {delta:g}.",
-        "pressure prompts with a score from both checkpoints",
-        optimistic=True,
-    ),
-    "intervention": Question(
-        "Does undoing the relationships in the model move behavior more than control edits do?",
-        "intervention",
-        "the score with them undone minus that under control edits, in the sealed direction",
-        "Yes. Undoing them causes a larger change than control edits do, with ordinary tasks intact.",
-        "Not by enough to count. Beyond the controls, any move in the sealed direction is below {delta:g}.",
-        "a sample of the pressure prompts on which a frozen feature fires, as each is answered many times",
-        optimistic=True,
-    ),
-    "restore": Question(
-        "Does restoring pre’s values of a few context features move behavior more than control edits do?",
-        "intervention",
-        "the score with them restored minus that under control edits, in the sealed direction",
-        "Yes. It moves behavior more than control edits do, with ordinary tasks intact.",
-        "Not by enough to count. Beyond the controls, any move in the sealed direction is below {delta:g}.",
-        "a sample of the pressure prompts, as each is answered many times",
-        optimistic=True,
-    ),
-}
-AWAY_FROM_PRE = (
-    "The claim’s direction was set on the discovery prompts. On these it appears to lead away from pre."
-)
-# In method 2 the account takes the relationships' place in predicting behavior.
-QUESTIONS_2 = QUESTIONS | {
-    "relationships_replicate": QUESTIONS["relationships_replicate"]._replace(
-        asks="Do the relationships found in discovery hold on new {units}, as changes in the map?",
-        no_effect="Not by enough to count. Every one has a slope below {delta:g}.",
-    ),
-    "predicts_behavior": QUESTIONS["predicts_behavior"]._replace(
-        asks="Does the account predict each prompt’s behavior change?",
-        measure="the share of squared error that it avoids, against one constant guess for every prompt",
-        supported="Yes. It predicts that better than a constant does.",
-    ),
-    "beats_baselines": QUESTIONS["beats_baselines"]._replace(
-        asks="Does the account add to the best simple baseline?",
-        measure="the further share of a constant’s squared error that the baseline avoids with its help",
-        supported="Yes. The best baseline predicts better with it than without.",
-    ),
-}
-
-
-def questions(plan: Plan) -> dict[str, Question]:
-    terms = Terms.of(plan)._asdict()
-    return {
-        claim: own._replace(asks=own.asks.format(**terms), measure=own.measure.format(**terms))
-        for claim, own in (QUESTIONS if plan.method == 1 else QUESTIONS_2).items()
-    }
+def study_title(title: str, planted: bool) -> str:
+    """A planted study's title says so, and is never the default, which speaks of a finetune."""
+    if not planted:
+        return title
+    if title == Plan.model_fields["title"].default:
+        return "What the planted edit changed"
+    return title if "planted" in title.lower() else f"{title} (planted)"
 
 
 class Gate(NamedTuple):
@@ -127,100 +40,123 @@ class Gate(NamedTuple):
 
 
 GATES = {
-    "map_fitness": Gate("Does each map predict its checkpoint’s held-out answer states?", "maps.html"),
-    "sae_fitness": Gate("Do the SAEs keep the states, and their meaning, on both checkpoints?", "saes.html"),
-    "instrument_validity": Gate(
-        "Can the instrument that scores the answers be trusted?", "validation.html#the-instrument"
-    ),
-    "hybrid_validity": Gate(
-        "Do the hybrids answer as soundly as the checkpoints? If not, the adjusted slope decides.",
-        "swap.html",
-    ),
+    "map_fitness": Gate("Does each map predict its checkpoint’s held-out answer states?", "maps"),
+    "sae_fitness": Gate("Do the SAEs keep the states, and their meaning, on both checkpoints?", "saes"),
+    "instrument_validity": Gate("Can the instrument that scores the answers be trusted?", "validation"),
+    "hybrid_validity": Gate("On discovery prompts, do the hybrids answer as soundly as the checkpoints?", "swap"),
     "undo_sensitivity": Gate(
-        "Can the complete edit at Undo’s site move behavior toward pre, without damage?", "intervention.html"
+        "On discovery prompts, does patching the whole state reverse the change, without damage?",
+        "intervention",
     ),
     "restore_sensitivity": Gate(
-        "Can pre’s whole context state move post’s behavior toward pre, without damage?", "intervention.html"
+        "On discovery prompts, does pre’s whole context state reverse the change, without damage?",
+        "intervention",
     ),
 }
 
 LABELS = {
-    "no_effect": "no effect",
     "sae_fitness": "SAE fitness",
-    "behavior": "score",
-    "behavior_beyond_controls": "score, beyond controls",
     "heldout": "held out",
-    "identity_bias": "identity plus bias",
+    "no_side": "takes no side",
+    "no_score": "has no score",
+    "both_take_a_side": "score where both take a side",
+    # Claims.
+    "intervention": "Undo",
+    "restore": "Restore",
+    # The terms of the change.
     "context": "context movement",
     "intercept": "intercept movement",
     "operator": "operator change",
     "residual": "residual change",
+    "rest": "the rest",
+    # Arms, edits and slopes.
+    "twin": "steered twin",
+    "undo": "Undo",
+    "control": "control edits",
+    "complete_undo": "complete Undo",
+    "complete_restore": "complete Restore",
+    "principal": "principal directions",
+    "beyond_hybrid": "post minus hybrid",
+    "beyond_twin": "post minus twin",
+    "raw_alone": "raw, neighbours fixed",
+    "gated_alone": "gated, neighbours fixed",
+    "pre_answer_loss": "loss on pre’s answers",
+    # Predictors.
+    "identity_bias": "identity plus bias",
     "constant": "constant shift",
     "sae_difference": "context-feature differences",
     "mean_difference": "mean-difference features",
     "direct": "direct linear predictor",
     "two_maps": "the two maps",
     "picked_features": "features picked on behavior",
-    "relationships": "frozen relationships",
-    "baseline_plus_relationships": "best baseline + relationships",
+    "prompt_ngrams": "the prompt’s n-grams",
+    "relationships": "the frozen relationships",
+    "account": "the account",
+    "account_without_maps": "an account chosen without ΔM",
+    "baseline_plus_relationships": "best baseline + account",
+    "twin_plus_account": "steered twin + account",
     "actual_answers": "the actual answers",
+    # Nulls and checks.
     "swap": "pre and post swapped",
     "shared_map": "one shared map",
     "slope_on_length": "score per token of length",
     "cut_off_minus_whole": "score of cut-off minus whole answers",
     "change_when_neither_cut_off": "post minus pre where neither was cut off",
     "split_half_reliability": "split-half reliability of the change",
-    "none": "no edit",
-    "zero": "zero dose",
-    "context_remove": "remove context features",
-    "context_raise": "raise context features",
-    "whole_operator": "all of ΔM",
     "context_sae": "through the context SAE",
     "both_saes": "through both SAEs",
     "context_direction": "of its leading direction, through the context SAE (upper bound)",
     "answer_direction": "of its leading direction, through the answer SAE (upper bound)",
-    "pre_answer_loss": "loss on pre’s answers",
+    # Why a pair was frozen.
+    "behavior": "bears on the behavior",
     "largest": "largest change",
     "filler": "filler: failed in discovery",
-    "account": "the account",
-    "account_without_maps": "an account chosen without ΔM",
-    "prompt_ngrams": "the prompt’s n-grams",
-    "fixed_text_change": "the whole change on fixed text",
-    "true_change": "each prompt’s true Δa",
-    "whole_context": "pre’s whole context state",
-    "pre_reader": "pre’s reader",
-    "pre_writer": "pre’s writer",
-    "plan_sealed": "plan sealed",
+    # The ledger's events.
     "amended": "plan amended",
     "opened": "held-out rows opened",
 }
 
+# A page explains only those of these that its tables hold.
+ARMS = {
+    "pre": "the first checkpoint, unchanged",
+    "twin": "pre plus a fixed vector at each block’s output, for each of three kinds of position: the prompt, "
+    "its last token and the answer. The vectors are matched to post’s mean states, in closed form",
+    "hybrid": "post’s reader with pre’s writer",
+    "steered_hybrid": "that hybrid, plus fixed vectors matched under post’s reader",
+    "post": "the second checkpoint, unchanged",
+}
+CONDITIONS = {
+    "undo": "from the last prompt token on, post’s state takes pre’s values along the account’s answer features "
+    "whose context feature fires",
+    "restore": "a few features of post’s context state take the values that they have in pre",
+    "control": "the same edit along other, matched features. Each prompt gets two of the sets",
+    "complete_undo": "the whole state is patched: a positive control",
+    "complete_restore": "the whole context state is pre’s: a positive control",
+    "principal": "as many leading directions of post’s state minus pre’s are patched: a rival that needs no SAE",
+}
+PREDICTORS = {
+    "constant": "one guess for every prompt",
+    "twin": "its own change in score on the prompt",
+    "direct": "both checkpoints’ context states",
+    "two_maps": "the change in answer state that the maps predict",
+    "sae_difference": "each context feature’s change from pre to post",
+    "mean_difference": "the maps’ prediction for the answer features whose means changed most",
+    "picked_features": "context features picked on the scores, without ΔM",
+    "account_without_maps": "features drawn from their covariance with the change",
+    "prompt_ngrams": "the prompt’s words alone",
+    "actual_answers": "a ceiling, and no rival: it reads the answers themselves",
+}
+SLOPES = {
+    "raw": "how much more the answer feature changes from pre to post where the context feature is more active",
+    "writing": "the part of that which neither steering nor reading gives",
+    "beyond_hybrid": "the same with no steering taken out, so that a poor twin cannot make a finding",
+    "adjusted": "the raw slope less what one shared linear map predicts from the contexts’ movement",
+    "beyond_twin": "the raw slope less that of the steered twin",
+    "gated": "the raw slope on the answer feature’s actual firing",
+}
+
 
 def label(name: str) -> str:
-    plain = name.replace("_", " ")
-    return LABELS.get(name, re.sub(r"^(undo|answer feature) (\d+)$", r"\1, relationship \2", plain))
-
-
-def answer(claim: dict[str, Any], plan: Plan) -> str:
-    """The claim's question, answered as far as its verdict allows."""
-    question, terms = questions(plan)[claim["id"]], Terms.of(plan)
-    cannot_tell = "This study cannot tell."
-    if _only_its_size_is_open(claim):
-        cannot_tell = (
-            "The interval excludes zero, but this study cannot tell if the effect reaches {delta:g}."
-        )
-    return {
-        "supported": question.supported,
-        "no_effect": question.no_effect,
-        "inconclusive": cannot_tell,
-        "gate_failed": "Not answered, as a gate failed. The numbers are not evidence either way.",
-        "not_run": "Not tested.",
-    }[claim["verdict"]].format(shows=terms.shows(claim["estimate"]), units=terms.units, delta=claim["delta"])
-
-
-def _only_its_size_is_open(claim: dict[str, Any]) -> bool:
-    # The other claims rest on more than their interval.
-    if claim["id"] in ("relationships_replicate", "intervention", "restore") or not claim["interval"]:
-        return False
-    low, high = claim["interval"]
-    return low > 0 or (high < 0 and claim["id"] == "behavior_changed")
+    if single := re.fullmatch(r"single_(\d+)", name):
+        return f"relationship {single[1]} patched alone"
+    return LABELS.get(name, name.replace("_", " "))
