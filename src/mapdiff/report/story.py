@@ -61,7 +61,7 @@ def _finding_lines(finding: list[Relationship]) -> Iterator[str]:
     yield from _wrapped(f"Relationship {leading.number}. {leading.description}", "  - ")
     yield from _wrapped(f"{leading.verdict} {leading.parts}", "    ")
     if leading.shortfall:
-        yield from _wrapped(f"Against the sealed rule, {leading.shortfall}.", "    ")
+        yield from _wrapped(f"It fails the sealed test: {leading.shortfall}.", "    ")
     if others:
         numbers = ", ".join(str(other.number) for other in others)
         yield f"    Relationship {numbers} has the same context feature."
