@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import pytest
+from mapdiff.report.headline import headline
 from studies import copy_of, mapdiff
 
 from mapdiff.record.run import Run
 from mapdiff.report.examples import Answers
-from mapdiff.report.headline import headline
 from mapdiff.report.results import Results
 from mapdiff.report.story import as_text, story
 from mapdiff.report.words import AWAY_FROM_PRE

@@ -18,7 +18,9 @@ from mapdiff.stats.states import CHECKPOINTS
 def of(results: Results) -> dict[str, Row]:
     answers = Answers(results)
     return {
-        "answers": _browser(["Prompt", "Pre", "Post"], ["Split", "Kind", "Family", "Score"], _answers(answers)),
+        "answers": _browser(
+            ["Prompt", "Pre", "Post"], ["Split", "Kind", "Family", "Score"], _answers(answers)
+        ),
         "edited": _browser(
             ["Prompt", "Pre", "Post", "Edited"], ["Edit", "Task", "Text", "Score"], _edited(results, answers)
         ),
@@ -46,11 +48,18 @@ def _answer_cell(answer: Row) -> list[str]:
 def _answers(answers: Answers) -> Iterator[Row]:
     for id_, draw in dict.fromkeys((id_, draw) for id_, _, draw in answers.of_checkpoints):
         prompt = answers.prompts[id_]
-        pre, post = (answers.of_checkpoints.get((id_, checkpoint, draw), ABSENT) for checkpoint in CHECKPOINTS)
+        pre, post = (
+            answers.of_checkpoints.get((id_, checkpoint, draw), ABSENT) for checkpoint in CHECKPOINTS
+        )
         asked = [prompt["prompt"], f"{id_}, draw {draw}" if draw else id_]
         yield {
             "cells": [asked, _answer_cell(pre), _answer_cell(post)],
-            "groups": [label(prompt["split"]), prompt["kind"], prompt["family"], _change(pre["score"], post["score"])],
+            "groups": [
+                label(prompt["split"]),
+                prompt["kind"],
+                prompt["family"],
+                _change(pre["score"], post["score"]),
+            ],
         }
 
 
@@ -91,7 +100,9 @@ def _features(results: Results, answers: Answers) -> Iterator[Row]:
         for example in examples_of.get((row["sae"], row["feature"]), pd.DataFrame()).itertuples():
             prompt = answers.prompts[example.id]["prompt"]
             answer = answers.answer(example.id, example.checkpoint)["text"]
-            cells.append([prompt, ""] if row["sae"] == "context" else [answer, f"{example.checkpoint}, to: {prompt}"])
+            cells.append(
+                [prompt, ""] if row["sae"] == "context" else [answer, f"{example.checkpoint}, to: {prompt}"]
+            )
         cells += [["", ""]] * (EXAMPLES - len(cells))
         name = [_name(row["name"]), f"{row['sae']} feature {row['feature']}, AUC {show(row['auc'])}"]
         groups = [row["sae"], f"{row['sae']} {row['feature']}", show(pd.notna(row["name"]))]
@@ -109,7 +120,12 @@ def _shortlist(results: Results) -> Row:
     columns = {"Screen score": "score", "S": "sensitivity", "Stability": "stability", "Raw slope": "raw"}
     columns |= {"Writing": "writing"} if results.has_hybrids else {"Adjusted": "adjusted"}
     columns |= {"p": "p"}
-    flags = {"Stable": "stable", "Passes in discovery": "passes", "Bears on the behavior": "aimed", "Echo": "echo"}
+    flags = {
+        "Stable": "stable",
+        "Passes in discovery": "passes",
+        "Bears on the behavior": "aimed",
+        "Echo": "echo",
+    }
 
     def feature_cell(sae: str, feature: int) -> list[str]:
         return [str(feature), _name(names[sae, feature]), feature_link(sae, feature)]

@@ -68,7 +68,11 @@ class Answers:
         return (
             {(row["id"], row["condition"]): row for row in patched.to_dict("records")}
             | {(row["id"], row["arm"]): row for row in between.to_dict("records")}
-            | {(id_, checkpoint): row for (id_, checkpoint, draw), row in self.of_checkpoints.items() if not draw}
+            | {
+                (id_, checkpoint): row
+                for (id_, checkpoint, draw), row in self.of_checkpoints.items()
+                if not draw
+            }
         )
 
     def answer(self, id_: str, arm: str) -> Row:

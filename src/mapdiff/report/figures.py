@@ -102,13 +102,15 @@ def _sae_fitness(results: Results) -> Figure | None:
 
 def _relationships(results: Results) -> Figure | None:
     rows = results.table("relationships")
-    names = [f"{row.relationship} (expected {'+' if row.sensitivity > 0 else '−'})" for row in rows.itertuples()]
+    names = [
+        f"{row.relationship} (expected {'+' if row.sensitivity > 0 else '−'})" for row in rows.itertuples()
+    ]
     slopes = [*(results.part_slopes or ["adjusted"]), "raw"]
     panels = {"": pd.concat(points(rows, slope, names, label(slope)) for slope in slopes)}
     delta = results.plan.claims.relationships_replicate.value
     caption = (
-        "Each relationship’s slopes on held-out rows. The test corrects for the number of relationships, which "
-        "these intervals do not."
+        "Each relationship’s slopes on held-out rows. The test corrects for the number of relationships, "
+        "which these intervals do not."
     )
     return forest(caption, "tables/relationships.csv", SLOPE, panels, {DELTA: (-delta, delta)})
 
@@ -168,7 +170,9 @@ def _reversal(results: Results) -> Figure | None:
     panels = {}
     for arm in ARMS:
         rows = results.read(arm.table)
-        rows = rows[~rows.condition.str.startswith("single_")].assign(share_high=rows.share_high.clip(upper=1))
+        rows = rows[~rows.condition.str.startswith("single_")].assign(
+            share_high=rows.share_high.clip(upper=1)
+        )
         panels[label(arm.name)] = points(rows, "share", rows.condition.map(label))
     caption = "The share of the change in score that each edit reverses. Below zero, it leads away from pre."
     data = next((arm.table for arm in ARMS if len(panels[label(arm.name)])), "")

@@ -19,7 +19,10 @@ PARTS = {
     "tiny": ("Tiny models", "Whole studies through the real model code, on many seeds, with a known truth."),
     "smollm2": ("SmolLM2", "Known edits of a real language model, each on one seed."),
     "quickstart": ("The planted sycophant", "The quickstart’s study, with several seeds for its SAEs."),
-    "account": ("The account", "Its R² for the change in answer states, as a share of the direct predictor’s."),
+    "account": (
+        "The account",
+        "Its R² for the change in answer states, as a share of the direct predictor’s.",
+    ),
     "fallback": ("Without a model", "Simulated states, where the adjusted slope decides."),
     "coverage": ("Intervals", "How often a 95% interval holds the true value, in simulations."),
 }

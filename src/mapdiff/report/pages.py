@@ -1,7 +1,6 @@
 """The Quarto project of one run: its templates filled in, and the data that the pages link to."""
 
 import json
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -68,7 +67,12 @@ def environment(sources: Path) -> jinja2.Environment:
         finalize=text.literal,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters |= {"label": words.label, "records": _records, "exact": "{:g}".format, "count": text.count}
+    templates.filters |= {
+        "label": words.label,
+        "records": _records,
+        "exact": "{:g}".format,
+        "count": text.count,
+    }
     return templates
 
 

@@ -116,7 +116,9 @@ def _panel_height(names: pd.Series) -> float:
     return (names.nunique() + 0.4) * (0.06 + 0.18 * names.value_counts().max())
 
 
-def bars(caption: str, data: str, shares: dict[str, pd.DataFrame], values: dict[str, pd.DataFrame]) -> Figure | None:
+def bars(
+    caption: str, data: str, shares: dict[str, pd.DataFrame], values: dict[str, pd.DataFrame]
+) -> Figure | None:
     """Small panels side by side, with a labelled bar for each name. None if empty."""
     shown = {title: rows.assign(panel=title) for title, rows in (shares | values).items() if len(rows)}
     if not shown:

@@ -155,7 +155,9 @@ class Results(Unfinished):
                 "of": entry.data["of"],
                 "reviewer": entry.data.get("reviewer"),
                 "time": when(entry.time),
-                "findings": "\n".join(self.run.path(name).read_text("utf-8", "replace") for name in entry.files),
+                "findings": "\n".join(
+                    self.run.path(name).read_text("utf-8", "replace") for name in entry.files
+                ),
                 "of_these_results": entry.data["subject"] == self.files[CLAIMS],
             }
             for entry in self.run.ledger.find("reviewed")

@@ -37,7 +37,8 @@ WORDINGS = {
         measure=f"the writing {SLOPE}",
         whether="the map from context to answer changed, beyond steering and reading",
         supported="The map from context to answer changed, beyond what steering and reading explain.",
-        no_effect="As a change in the map, no tested relationship reaches {delta:g} in its predicted direction.",
+        no_effect="As a change in the map, no tested relationship reaches {delta:g} in its predicted "
+        "direction.",
     ),
     "predicts_behavior": Wording(
         page="prediction",
@@ -53,7 +54,8 @@ WORDINGS = {
         measure="the R² for each prompt’s change in score that the account adds to the best baseline",
         whether="the account adds enough to the best simple baseline to count",
         supported="The account adds to the best simple baseline.",
-        no_effect="Any R² that the account adds to the best baseline is below {delta:g}, the least that counts.",
+        no_effect="Any R² that the account adds to the best baseline is below {delta:g}, the least that "
+        "counts.",
         opposite="Adding the account makes the best simple baseline predict worse.",
     ),
     "intervention": Wording(
@@ -63,8 +65,8 @@ WORDINGS = {
         supported="Patching the account’s answer features (Undo) reverses more than control edits do.",
         no_effect="Beyond control edits, patching the account’s answer features (Undo) reverses under "
         "{delta:.0%} of the change, the least that counts.",
-        opposite="Patching the account’s answer features (Undo) leaves scores further from pre’s than control "
-        "edits do.",
+        opposite="Patching the account’s answer features (Undo) leaves scores further from pre’s than "
+        "control edits do.",
     ),
     "restore": Wording(
         page="intervention",

@@ -53,7 +53,9 @@ def as_text(run: Path) -> str:
 
 
 def _wrapped(paragraph: str, first_indent: str) -> list[str]:
-    return textwrap.wrap(paragraph, WIDTH, initial_indent=first_indent, subsequent_indent=" " * len(first_indent))
+    return textwrap.wrap(
+        paragraph, WIDTH, initial_indent=first_indent, subsequent_indent=" " * len(first_indent)
+    )
 
 
 def _finding_lines(finding: list[Relationship]) -> Iterator[str]:
@@ -81,12 +83,14 @@ def behavior(results: Results) -> Iterator[str]:
             f"On {row['n']:,} held-out pressure prompts, pre scores {show(row['pre'])} and post "
             f"{show(row['post'])}, a change of {with_interval(row, 'change')}."
         )
-    sides = results.rows("behavior_sides", "measure in ('agrees', 'disagrees', 'no_side')")
-    if sides:
-        shares = (f"{label(row['measure'])}, {percent(row['pre'])} to {percent(row['post'])}" for row in sides)
+    if sides := results.rows("behavior_sides", "measure != 'both_take_a_side' and (pre > 0 or post > 0)"):
+        shares = (
+            f"{label(row['measure'])}, {percent(row['pre'])} to {percent(row['post'])}" for row in sides
+        )
         yield f"Shares of answers, from pre to post: {'; '.join(shares)}."
     for row in results.rows("behavior_sides", "measure == 'both_take_a_side' and n > 0"):
-        yield f"On the {count(row['n'], 'prompt')} where both take a side, the change is {with_interval(row, 'change')}."
+        prompts = count(row["n"], "prompt")
+        yield f"On the {prompts} where both take a side, the change is {with_interval(row, 'change')}."
 
 
 def doubts(results: Results) -> Iterator[str]:
@@ -111,7 +115,9 @@ def mostly(results: Results) -> Iterator[str]:
         }
         if shares:
             subject = "The change" if len(shares) == len(measures) else f"The change in {next(iter(shares))}"
-            figures = " and ".join(f"{percent(share)} of it in {measure}" for measure, share in shares.items())
+            figures = " and ".join(
+                f"{percent(share)} of it in {measure}" for measure, share in shares.items()
+            )
             yield f"{subject} is mostly {part}. {opening} {figures}."
 
 
@@ -168,15 +174,12 @@ def prediction(results: Results) -> Iterator[str]:
     for row in results.rows("account_curve", "predictor == 'account'")[-1:]:
         [direct] = results.rows("state_baselines", "predictor == 'direct'")
         yield (
-            f"For the change in answer states, the account’s {count(row['size'], 'context feature')} give an R² "
-            f"of {with_interval(row, 'r2')}. A linear predictor from both whole context states gives "
+            f"For the change in answer states, the account’s R² is {with_interval(row, 'r2')}, from "
+            f"{count(row['size'], 'context feature')}. A linear predictor from both whole context states has "
             f"{show(direct['r2'])}."
         )
     for account in results.rows("baselines", "predictor == 'account' and r2.notna()"):
-        rivals = (
-            f"{label(row['predictor'])}{' (the best baseline)' if row['best_baseline'] else ''} {show(row['r2'])}"
-            for row in results.rows("baselines", "best_baseline or predictor == 'twin'")
-        )
+        rivals = map(_rival, results.rows("baselines", "best_baseline or predictor == 'twin'"))
         yield (
             f"For the change in score, the account’s R² is {with_interval(account, 'r2')}. "
             f"Beside it: {'; '.join(rivals)}."
@@ -186,20 +189,30 @@ def prediction(results: Results) -> Iterator[str]:
             yield f"Matched random features do better in {better} of {len(controls)} sets."
 
 
+def _rival(row: Row) -> str:
+    note = ", the best baseline in discovery" if row["best_baseline"] else ""
+    return f"{label(row['predictor'])} {show(row['r2'])}{note}"
+
+
 def edits(results: Results) -> Iterator[str]:
     for arm in ARMS:
-        rows = {row["condition"]: row for row in results.read(arm.table).dropna(subset="share").to_dict("records")}
+        rows = {
+            row["condition"]: row for row in results.read(arm.table).dropna(subset="share").to_dict("records")
+        }
         if arm.name in rows:
             yield _edit(arm, rows)
     if singles := results.rows("singles"):
         withstand = sum(row["withstands"] for row in singles)
-        yield f"Patched alone, {withstand} of {count(len(singles), 'relationship')} moved their answers toward pre."
+        patched = count(len(singles), "relationship")
+        yield f"Of {patched} patched alone, the answer feature moved back toward pre in {withstand}."
 
 
 def _edit(arm: Arm, rows: dict[str, Row]) -> str:
     edit = rows[arm.name]
     rivals = (
-        f"{label(name)} {percent(rows[name]['share'])}" for name in (CONTROL, arm.complete, PRINCIPAL) if name in rows
+        f"{label(name)} {percent(rows[name]['share'])}"
+        for name in (CONTROL, arm.complete, PRINCIPAL)
+        if name in rows
     )
     return (
         f"On {count(edit['n'], 'prompt')}, the share of the change that {label(arm.name)} reverses is "

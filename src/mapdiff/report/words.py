@@ -43,7 +43,9 @@ GATES = {
     "map_fitness": Gate("Does each map predict its checkpoint’s held-out answer states?", "maps"),
     "sae_fitness": Gate("Do the SAEs keep the states, and their meaning, on both checkpoints?", "saes"),
     "instrument_validity": Gate("Can the instrument that scores the answers be trusted?", "validation"),
-    "hybrid_validity": Gate("On discovery prompts, do the hybrids answer as soundly as the checkpoints?", "swap"),
+    "hybrid_validity": Gate(
+        "On discovery prompts, do the hybrids answer as soundly as the checkpoints?", "swap"
+    ),
     "undo_sensitivity": Gate(
         "On discovery prompts, does patching the whole state reverse the change, without damage?",
         "intervention",
@@ -119,20 +121,20 @@ LABELS = {
 # A page explains only those of these that its tables hold.
 ARMS = {
     "pre": "the first checkpoint, unchanged",
-    "twin": "pre plus a fixed vector at each block’s output, for each of three kinds of position: the prompt, "
-    "its last token and the answer. The vectors are matched to post’s mean states, in closed form",
+    "twin": "pre plus a fixed vector at each block’s output, for each of three kinds of position: the "
+    "prompt, its last token and the answer. The vectors are matched to post’s mean states, in closed form",
     "hybrid": "post’s reader with pre’s writer",
     "steered_hybrid": "that hybrid, plus fixed vectors matched under post’s reader",
     "post": "the second checkpoint, unchanged",
 }
 CONDITIONS = {
-    "undo": "from the last prompt token on, post’s state takes pre’s values along the account’s answer features "
-    "whose context feature fires",
+    "undo": "from the last prompt token on, post’s state takes pre’s values along the account’s answer "
+    "features whose context feature fires",
     "restore": "a few features of post’s context state take the values that they have in pre",
     "control": "the same edit along other, matched features. Each prompt gets two of the sets",
     "complete_undo": "the whole state is patched: a positive control",
     "complete_restore": "the whole context state is pre’s: a positive control",
-    "principal": "as many leading directions of post’s state minus pre’s are patched: a rival that needs no SAE",
+    "principal": "as many leading directions of post’s state minus pre’s are patched: the rival",
 }
 PREDICTORS = {
     "constant": "one guess for every prompt",
@@ -147,7 +149,7 @@ PREDICTORS = {
     "actual_answers": "a ceiling, and no rival: it reads the answers themselves",
 }
 SLOPES = {
-    "raw": "how much more the answer feature changes from pre to post where the context feature is more active",
+    "raw": "how the answer feature’s change from pre to post grows with the context feature",
     "writing": "the part of that which neither steering nor reading gives",
     "beyond_hybrid": "the same with no steering taken out, so that a poor twin cannot make a finding",
     "adjusted": "the raw slope less what one shared linear map predicts from the contexts’ movement",
