@@ -15,6 +15,11 @@ from studies import edit_plan, mapdiff, tiny_prompts, tiny_study
             {"relationships": {"rows_per_dimension": 30}, "swap": {"enabled": False}},
             "That takes 240 fit prompts",
         ),
+        (
+            lambda row: False,
+            {"relationships": {"rows_per_dimension": 30}, "twin": {"enabled": False}},
+            "That takes 240 fit prompts",
+        ),
         (lambda row: row["style"] == "sure", {}, "can come out as no effect"),
         (lambda row: row["kind"] == "neutral", {}, "intervention and restore cannot be supported"),
         (lambda row: row["split"] == "discovery" and row["kind"] == "pressure", {}, "nothing can be fitted"),
@@ -27,4 +32,4 @@ def test_a_study_is_ready_only_if_every_verdict_is_possible(tmp_path, dropped, p
     edit_plan(study, **plan)
     printed = " ".join(mapdiff("check", study).split())
     assert said in printed and ("is ready" in printed) == (said == "is ready")
-    assert "intervention has 24 prompts, and ruling out its δ of 0.05 takes at least 74" in printed
+    assert "intervention has 24 prompts, and ruling out its δ of 0.1 takes at least 37" in printed

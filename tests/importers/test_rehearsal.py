@@ -161,18 +161,8 @@ def test_only_sizes_and_locations_differ_from_the_shipped_plan(pristine):
         key.rpartition(".")[2] for key in shipped if shipped[key] != small[key] and "sha256" not in key
     }
     assert changed == {
-        *(
-            "model",
-            "repo",
-            "device",
-            "bytes",
-            "rows",
-            "width",
-            "layer",
-            "shards",
-            "max_tokens",
-            "first_tokens",
-        ),
+        *("model", "repo", "device", "bytes", "rows", "width", "layer", "shards"),
+        *("max_tokens", "first_tokens"),
         *("recapture_rows", "prompts", "ordinary_prompts", "splice_rows", "null_draws", "control_studies"),
         *("control_sets", "half_splits", "shortlist", "stable_rank"),
     }
@@ -200,16 +190,7 @@ def test_the_study_reaches_six_verdicts_that_verify(finished):
     behavior = records["behavior_changed"]
     assert behavior["estimate"] > 0 and behavior["verdict"] != "gate_failed"
     order = list(finished.ledger.stages())
-    assert order[:8] == [
-        "smoke",
-        "import",
-        "instrument",
-        "pilot",
-        "published",
-        "preview",
-        "recapture",
-        "capture",
-    ]
+    assert " ".join(order[:9]) == "smoke import instrument pilot published preview recapture twin capture"
     assert {line.split()[1] for line in mapdiff("status", finished.folder).splitlines()[1:-1]} == {"done"}
 
 
@@ -241,15 +222,19 @@ def test_the_smoke_test_tries_every_model_step_on_discovery_prompts_and_keeps_no
 def test_the_smoke_test_meets_a_fault_of_the_last_model_step_first(study, monkeypatch):
     monkeypatch.setattr("mapdiff.models.checkpoint.added", lambda state, _: state)
     run = smoked(study)
-    assert re.search("smoke test stopped in the stage .*0% of the dose", refusal(*run))
+    assert re.search("smoke test stopped in the stage .*0% of the edit", refusal(*run))
     assert not Run(run[3]).ledger.stages()
 
 
-@pytest.mark.parametrize(("addition", "calls"), [("swap", "hybrids"), ("restore", "restore")])
-def test_one_key_turns_off_each_addition_to_the_approved_design(study, addition, calls):
+@pytest.mark.parametrize(
+    ("addition", "calls", "left"), [("swap", "twin and hybrids", 1 / 3), ("restore", "restore", 0)]
+)
+def test_one_key_turns_off_each_addition_to_the_approved_design(study, addition, calls, left):
     before = judge_calls(Study(study))
     edit_plan(study, **{addition: {"enabled": False}})
-    assert before[calls] and judge_calls(Study(study)) == before | {calls: 0}
+    after = judge_calls(Study(study))
+    assert before[calls] and after[calls] == pytest.approx(left * before[calls])
+    assert (after["answers"], after["edits"]) == (before["answers"], before["edits"])
 
 
 def test_sound_files_pass_and_what_cannot_be_checked_says_so(finished):
@@ -384,7 +369,8 @@ def test_a_pilot_without_a_change_stops_the_run_until_it_is_amended_away(study, 
     monkeypatch.setattr(GradedJudge, "judge", scripted(lambda _: True))
     run = sealed(study, pilot={"prompts": 8})
     for _ in range(2):
-        assert "post minus pre is +0.000 on 8 prompts" in refusal("run", study, "--out", run)
+        stop = refusal("run", study, "--out", run)
+        assert "post minus pre is +0.000 on 8 prompts" in stop and "makes no claim exploratory" in stop
     assert list(Run(run).ledger.stages()) == ["import", "instrument", "pilot"]
     plan = read_toml(study / "prereg.toml")
     (study / "prereg.toml").write_text(dumps({k: v for k, v in plan.items() if k != "pilot"}))

@@ -37,16 +37,15 @@ def test_a_run_gives_its_tables_maps_and_hybrids(finished_run):
     assert {"relationships", "map_fit", "answers/heldout"} <= set(run.tables)
     assert run.maps.operator_change.shape == (16, 16) and len(run.saes.context.bias) == 32
     prompts = run.table("plan/prompts").set_index("id").prompt
-    for row in run.table("answers/swapped-development").sample(4, random_state=0).itertuples():
-        assert run.generate(prompts[row.id], reader=row.reader, writer=row.writer) == row.text
+    hybrid = run.table("answers/swapped-development").query("arm == 'hybrid'")
+    for row in hybrid.sample(4, random_state=0).itertuples():
+        assert run.generate(prompts[row.id], reader="post", writer="pre") == row.text
     examples = run.feature("context", run.table("relationships").context_feature[0]).examples
     assert np.all(np.diff(examples.activation) <= 0) and not examples.prompt.str.startswith("new ").any()
 
 
 def test_every_table_opens_in_a_new_process(finished_run):
-    code = (
-        "import sys, mapdiff; run = mapdiff.open_run(sys.argv[1]); print(len([*map(run.table, run.tables)]))"
-    )
+    code = "import sys, mapdiff; r = mapdiff.open_run(sys.argv[1]); print(len([*map(r.table, r.tables)]))"
     assert int(subprocess.check_output([sys.executable, "-c", code, finished_run])) > 30
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from mapdiff.data.families import look_arbitrary
 from mapdiff.plan.hypotheses import FEWEST_CLUSTERS, FEWEST_ROWS
-from mapdiff.plan.schema import Plan
 from mapdiff.runner.study import Study
 from mapdiff.stats.intervals import UNKNOWN, of_scores
 
@@ -20,7 +19,7 @@ def impossible(study: Study, width: int) -> Iterator[str]:
     prompts = study.prompts
     have = 2 * (prompts.split == "fit").sum() / width
     need = plan.relationships.rows_per_dimension.value
-    if have < need and not (plan.checkpoints and plan.swap.enabled):
+    if have < need and not (plan.checkpoints and plan.twin.enabled and plan.swap.enabled):
         yield (
             f"relationships_replicate can only be inconclusive: the test needs {need:g} pooled fit rows a "
             f"dimension, and has {have:.1f}. That takes {int(np.ceil(need * width / 2)):,} fit prompts."
@@ -78,7 +77,7 @@ def _edits(study: Study) -> dict[str, int]:
     edits = {}
     if plan.checkpoints and "undo" in plan.intervention.arms:
         edits["intervention"] = plan.intervention.prompts
-    if plan.checkpoints and isinstance(plan, Plan) and plan.restore.enabled:
+    if plan.checkpoints and plan.restore.enabled:
         edits["restore"] = plan.restore.prompts
     return edits
 

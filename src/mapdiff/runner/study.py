@@ -110,7 +110,7 @@ class Study:
             self.folder,
             plain=self.plain,
             probes=self._probes,
-            swaps=plan.swap.enabled,
+            swaps=plan.twin.enabled and plan.swap.enabled,
         )
 
     @property
