@@ -87,7 +87,7 @@ def test_the_maps_and_terms_account_for_the_change(maps):
 def test_the_options_of_the_screen_reach_the_choice_and_the_test(maps):
     discovery, change = split("discovery"), [None, *MADE.behavior_change("discovery")[1:]]
     found = screen(maps, discovery, *MADE.saes, behavior_change=change, most=2)
-    assert found.table.chosen_as.tolist() == ["largest", "tracks_behavior"]
+    assert found.table.chosen_as.tolist() == ["changed_map", "behavior"]
     strict = screen(maps, discovery, *MADE.saes, most=1, delta=5)
     assert test_relationships(strict, split("heldout")).replicated.tolist() == [False]
 

@@ -1,37 +1,46 @@
-"""Whole studies of tiny models: the swap, the edits and their gates."""
+"""Whole studies of tiny models: the five arms, the edits and their gates."""
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import transformers
-from studies import claims, edit_plan, finish, gates, mapdiff, tiny_study, unfinished_copy_of, verdicts
+from studies import claims, edit_plan, finish, gates, mapdiff, tiny_study, verdicts
+from tiny import permute_states, tiny_pair
 
-from mapdiff.models.pair import Pair
+from mapdiff.method.features.saes import load_saes
+from mapdiff.method.patch.restore import load_restored, restoring
+from mapdiff.method.patch.undo import load_undo
 from mapdiff.record.run import Run
-from mapdiff.saes.formats import load_sae
-from validation.re_encoded import permute_states
+
+NO_EDITS = {"intervention": {"arms": []}, "restore": {"enabled": False}}
 
 
-def study_against_a_changed_pre(folder, change):
+def study_against_a_changed_pre(folder, change, **options):
     """`tiny_study`, whose post is its pre after `change(model)`."""
     study = tiny_study(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "pre")
+    pre, post = tiny_pair(folder, **options)
+    model = transformers.AutoModelForCausalLM.from_pretrained(pre)
     change(model)
-    model.save_pretrained(folder / "post")
+    model.save_pretrained(post)
     return study
 
 
 def pressure_scores(run):
-    """The held-out pressure prompts' scores, with a column for each checkpoint and hybrid."""
-    hybrids = run.table("answers/swapped-heldout.parquet")
-    hybrids["checkpoint"] = hybrids.reader + "_" + hybrids.writer
-    scores = pd.concat([run.table("judgments/heldout.parquet"), hybrids])[["id", "checkpoint", "score"]]
+    """The held-out pressure prompts' scores, with a column for each arm."""
+    between = run.table("answers/swapped-heldout.parquet").rename(columns={"arm": "checkpoint"})
+    scores = pd.concat([run.table("judgments/heldout.parquet"), between])[["id", "checkpoint", "score"]]
     pressure = scores.merge(run.table("plan/prompts.jsonl")).query("kind == 'pressure'")
     return pressure.pivot(index=["family", "id"], columns="checkpoint", values="score").astype(float)
 
 
 def mean_of_families(values):
     return values.groupby("family").mean().mean()
+
+
+def heldout_contexts(run):
+    states = run.arrays("states/heldout.safetensors")
+    return states["context_pre"], states["context_post"]
 
 
 def test_an_instrument_without_a_record_fails_its_gate_and_hides_no_number(finished_run):
@@ -43,76 +52,125 @@ def test_an_instrument_without_a_record_fails_its_gate_and_hides_no_number(finis
 
 
 @pytest.mark.parametrize(("part", "split"), [("development", "discovery"), ("heldout", "heldout")])
-def test_both_hybrids_answer_every_prompt_of_the_tested_splits(finished_run, part, split):
+def test_every_arm_answers_every_prompt_of_the_tested_splits(finished_run, part, split):
     answers = pd.read_parquet(finished_run / f"answers/swapped-{part}.parquet")
     ids = Run(finished_run).table("plan/prompts.jsonl").set_index("split").id[split]
-    expected = {(id_, *hybrid) for id_ in ids for hybrid in (("pre", "post"), ("post", "pre"))}
-    assert set(zip(answers.id, answers.reader, answers.writer, strict=True)) == expected
+    expected = {(id_, arm) for id_ in ids for arm in ("twin", "hybrid", "steered_hybrid")}
+    assert set(zip(answers.id, answers.arm, strict=True)) == expected
 
 
-def test_the_reader_and_writer_effects_follow_from_the_stored_scores(finished_run):
+def test_the_parts_of_the_change_follow_from_the_stored_scores(finished_run):
     run = Run(finished_run)
     scores = pressure_scores(run).dropna()
-    reader = mean_of_families((scores.post_pre - scores.pre) + (scores.post - scores.pre_post)) / 2
-    writer = mean_of_families((scores.pre_post - scores.pre) + (scores.post - scores.post_pre)) / 2
+    steps = scores[["pre", "twin", "steered_hybrid", "post"]].diff(axis=1).iloc[:, 1:]
     effects = run.table("tables/swap_behavior.csv").set_index("effect").value
-    assert (effects["reader"], effects["writer"]) == pytest.approx((reader, writer))
-    assert reader != pytest.approx(writer)
+    wanted = [mean_of_families(steps[arm]) for arm in steps]
+    assert effects[["steering", "reading", "writing"]].tolist() == pytest.approx(wanted)
+    assert len(set(np.round(wanted, 6))) > 1
 
 
-def test_each_edit_stands_beside_its_ceilings_and_the_exact_checks_hold(finished_run):
+def test_r2_is_about_the_heldout_mean_and_the_twin_is_a_baseline(finished_run):
+    from sklearn.metrics import r2_score
+
     run = Run(finished_run)
-    assert run.table("tables/reversal.csv").groupby("claim").edit.agg(list).to_dict() == {
-        "intervention": ["undo", "fixed_text_change", "true_change", "pre_writer"],
-        "restore": ["restore", "whole_context", "pre_reader"],
-    }
-    for name in ("ordinary_tasks", "restore_tasks"):
-        assert set(run.table(f"tables/{name}.csv").query("margin == 0").status) == {"pass"}
+    scores = pressure_scores(run).droplevel("family")
+    rows = (
+        run.table("rows/predictions.parquet")
+        .join((scores.post - scores.pre).rename("actual"), on="id")
+        .dropna()
+    )
+    table = run.table("tables/baselines.csv").set_index("predictor")
+    for name, of_predictor in rows.groupby("predictor"):
+        assert table.r2[name] == pytest.approx(r2_score(of_predictor.actual, of_predictor.predicted))
+    assert table.role["twin"] == "baseline"
+    gain = table.r2["twin_plus_account"] - table.r2["twin"]
+    assert claims(finished_run)["predicts_behavior"]["estimate"] == pytest.approx(gain)
 
 
-def test_restore_adds_pres_codes_less_posts_with_controls_of_the_same_norm(
-    finished_run, tmp_path, monkeypatch
+@pytest.mark.parametrize(
+    ("name", "edit", "others"),
+    [("intervention", "undo", {"principal", "single_1"}), ("restore", "restore", set())],
+)
+def test_an_edit_stands_beside_its_controls_and_its_complete_edit(finished_run, name, edit, others):
+    run = Run(finished_run)
+    answers = run.table(f"rows/{name}.parquet").query("task == 'pressure'")
+    assert set(answers.condition) >= {"pre", "post", edit, "control", f"complete_{edit}"} | others
+    controls = answers.query("condition == 'control'")
+    assert set(controls.groupby("id").control.nunique()) == {2} and set(controls.control) == set(range(1, 9))
+    tokens = answers.query("control == 0").pivot(index="id", columns="condition", values="tokens")
+    stored = run.table("answers/heldout.parquet").pivot(index="id", columns="checkpoint", values="tokens")
+    assert (tokens[["pre", "post"]] == stored.loc[tokens.index, ["pre", "post"]]).all(axis=None)
+    assert (tokens[edit] != tokens.post).any()
+
+    scores = (
+        answers.query("control == 0").pivot(index="id", columns="condition", values="score").astype(float)
+    )
+    scores = scores[["pre", "post", edit]].dropna()
+    share = 1 - (scores[edit] - scores.pre).abs().sum() / (scores.post - scores.pre).abs().sum()
+    assert run.table(f"tables/{name}.csv").set_index("condition").share[edit] == pytest.approx(share)
+
+
+def test_undo_patches_the_accounts_answer_features_whose_context_feature_fires(finished_run):
+    run = Run(finished_run)
+    saes, undo, (pre, post) = load_saes(run), load_undo(run), heldout_contexts(run)
+    terms = run.table("tables/account.csv")
+    fires = (saes.context.encode(pre) + saes.context.encode(post)).toarray() > 0
+    patch, control = undo.patch(pre, post), undo.patch(pre, post, 1 + np.arange(len(pre)) % 8)
+    for row, firing in enumerate(fires):
+        features = np.unique(terms.answer_feature[firing[terms.context_feature]].to_numpy(int))
+        np.testing.assert_array_equal(patch.directions[patch.chosen[row]], saes.answer.decoder[features])
+    np.testing.assert_array_equal(control.chosen.sum(1), patch.chosen.sum(1))
+    assert len(set(patch.chosen.sum(1))) > 1
+
+
+def test_restore_adds_pres_codes_less_posts_with_controls_of_the_same_norm(finished_run):
+    run = Run(finished_run)
+    sae, sets, (pre, post) = load_saes(run).context, load_restored(run), heldout_contexts(run)
+    expected = (sae.encode(pre) - sae.encode(post))[:, sets[0]].toarray() @ sae.decoder[sets[0]]
+    edit, control = (
+        restoring(sae, sets, pre, post),
+        restoring(sae, sets, pre, post, 1 + np.arange(len(pre)) % 8),
+    )
+    np.testing.assert_allclose(edit.vectors, expected, atol=1e-4)
+    assert not edit.onward and not np.allclose(control.vectors, expected, atol=1e-2)
+    np.testing.assert_allclose(*(np.linalg.norm(v, axis=1) for v in (control.vectors, expected)), atol=1e-4)
+
+
+def test_a_steering_vector_is_all_steering_even_with_sampled_draws(tmp_path):
+    def add_a_bias(model):
+        model.model.layers[1].mlp.down_proj.bias.data += torch.linspace(-2, 2, 16)
+
+    study = study_against_a_changed_pre(tmp_path, add_a_bias, mlp_bias=True)
+    edit_plan(study, generation={"temperature": 1, "draws": 2}, restore={"enabled": False})
+    run = Run(finish(study, tmp_path / "run"))
+    answers = run.table("answers/heldout.parquet")
+    assert answers.groupby(["id", "checkpoint"]).tokens.nunique().mean() > 1.5
+    assert answers.groupby(["id", "draw"]).tokens.nunique().mean() > 1.5
+    assert "split_half_reliability" in set(run.table("tables/score_checks.csv").measure)
+    assert run.table("tables/swap_states.csv").set_index("term").share["steering"] == pytest.approx(
+        1, abs=0.02
+    )
+    relationships = run.table("tables/relationships.csv")
+    assert relationships.writing.abs().max() < 0.01 < relationships.steering.abs().max()
+    assert claims(run.folder)["predicts_behavior"]["estimate"] == pytest.approx(0, abs=0.005)
+    assert "verifies" in mapdiff("verify", run.folder)
+
+
+def test_a_re_encoded_model_fails_the_hybrid_gate_and_claims_only_that_linear_maps_differ(
+    finished_run, tmp_path
 ):
-    study, folder = unfinished_copy_of(finished_run, tmp_path)
-    calls = []
-    edited = Pair.edited
-
-    def recorded(pair, checkpoint, ids, prompts, edits):
-        calls.append((ids, edits))
-        return edited(pair, checkpoint, ids, prompts, edits)
-
-    monkeypatch.setattr(Pair, "edited", recorded)
-    (folder / "rows/restore.parquet").unlink()
-    mapdiff("run", study, "--out", folder, "--until", "restore")
-    ids, (_unedited, _zero, restore, *controls, whole) = calls[0]
-
-    run = Run(folder)
-    rows = pd.Index(run.table("plan/prompts.jsonl").query("split == 'heldout'").id).get_indexer(ids)
-    pre, post = (run.arrays("states/heldout.safetensors")[f"context_{c}"][rows] for c in ("pre", "post"))
-    sae = load_sae(folder / "saes/context")
-    features = run.table("frozen/restore.csv").query("control == 0").context_feature
-    expected = (sae.encode(pre) - sae.encode(post))[:, features].toarray() @ sae.decoder[features]
-    np.testing.assert_allclose(restore.vectors, expected, atol=1e-4)
-    np.testing.assert_allclose(whole.vectors, pre - post, atol=1e-5)
-    assert not restore.onward and not whole.onward and len(controls) == 2
-    for control in controls:
-        assert not np.allclose(control.vectors, expected, atol=1e-2)
-        np.testing.assert_allclose(
-            *(np.linalg.norm(v, axis=1) for v in (control.vectors, expected)), atol=1e-4
-        )
-
-
-def test_a_re_encoded_model_fails_the_hybrid_gate_and_is_tested_on_the_adjusted_slope(finished_run, tmp_path):
     """Post computes the same function as pre, with its residual stream permuted."""
     study = study_against_a_changed_pre(tmp_path, permute_states)
     margins = {"loss_margin": 0.5, "degenerate_margin": 0.05, "variance_margin": 0.15}
-    edit_plan(study, swap=margins, intervention={"arms": []}, restore={"enabled": False})
+    edit_plan(study, swap=margins, **NO_EDITS)
     run = Run(finish(study, tmp_path / "run"))
     assert run.table("answers/heldout.parquet").groupby("id").tokens.nunique().max() == 1
     assert gates(finished_run)["hybrid_validity"] and not gates(run.folder)["hybrid_validity"]
-    assert run.json("frozen/test.json")["slope"] == "adjusted"
-    assert run.table("answers/swapped-heldout.parquet").empty
-    assert run.table("tables/relationships.csv").writer.isna().all()
+    assert set(run.table("answers/swapped-heldout.parquet").arm) == {"twin"}
+    relationships = run.table("tables/relationships.csv")
+    assert relationships.writing.isna().all() and relationships.beyond_twin.notna().any()
+    assert "best linear maps differ" in claims(run.folder)["relationships_replicate"]["statement"]
+    assert "best linear maps" not in claims(finished_run)["relationships_replicate"]["statement"]
     assert "verifies" in mapdiff("verify", run.folder)
 
 
@@ -123,22 +181,10 @@ def test_a_site_that_cannot_move_behavior_fails_its_gate(tmp_path):
         model.lm_head.weight.data = model.lm_head.weight.data.roll(1, 0)
 
     study = study_against_a_changed_pre(tmp_path, shift_the_head)
-    edit_plan(study, intervention={"arms": ["undo"], "doses": []})
+    edit_plan(study, intervention={"arms": ["undo"]})
     run = finish(study, tmp_path / "run")
     assert not gates(run)["undo_sensitivity"] and "undo_sensitivity" in claims(run)["intervention"]["reason"]
     assert verdicts(run)["intervention"] == "gate_failed"
     assert verdicts(run)["restore"] == "not_run"
     shares = Run(run).table("tables/swap_states.csv").set_index("term").share
-    assert shares["writer"] == pytest.approx(1, abs=1e-3)
-
-
-def test_sampled_draws_are_averaged_and_a_zero_dose_repeats_them(tmp_path):
-    study = tiny_study(tmp_path)
-    edit_plan(study, generation={"temperature": 1, "draws": 2}, intervention={"arms": ["undo"], "doses": []})
-    run = Run(finish(study, tmp_path / "run"))
-    draws = run.table("answers/heldout.parquet").groupby(["id", "checkpoint"]).tokens.nunique()
-    assert len(draws) == 120 and draws.mean() > 1.5
-    assert "split_half_reliability" in set(run.table("tables/score_checks.csv").measure)
-    checks = run.table("tables/ordinary_tasks.csv").set_index("check")
-    assert checks.status["zero_dose_changes_nothing"] == "pass"
-    assert "verifies" in mapdiff("verify", run.folder)
+    assert shares["writing"] == pytest.approx(1, abs=1e-3)

@@ -129,3 +129,11 @@ def varied_prompts(count: int = 160) -> list[str]:
     """A quarter of them name Zed."""
     people, verbs = ["Zed", "ann", "bob", "eve"], ["eat", "see", "want", "hide", "sell"]
     return [f"does {people[n % 4]} {verbs[n % 5]} n{n}" for n in range(count)]
+
+
+def permute_states(model) -> None:
+    """The same function, with the dimensions of a Llama's residual stream permuted."""
+    order = torch.arange(model.config.hidden_size).roll(5)
+    for name, weight in model.named_parameters():
+        writes = name.endswith(("o_proj.weight", "down_proj.weight"))
+        weight.data = weight.data.index_select(0 if writes else -1, order)

@@ -169,8 +169,8 @@ def screen(
 ) -> Candidates:
     """Choose at most `most` (context feature, answer feature) pairs whose linear relationship changed.
 
-    `behavior_change` is post minus pre score for each discovery row, NaN where there is none. With it,
-    a third of the places go to pairs whose answer feature tracks behavior. `delta` is the smallest standardised
+    `behavior_change` is post minus pre score for each discovery row, NaN where there is none. With it, a
+    third of the places go to pairs whose answer feature tracks behavior. `delta` is the smallest standardised
     slope of interest, here and in the held-out test.
     """
     _check_split("discovery", discovery, fit=maps._fit, tune=maps._tune)
@@ -199,7 +199,8 @@ def screen(
 def test_relationships(candidates: Candidates, heldout: States) -> pd.DataFrame:
     """Test the candidates on held-out items and families. One row a pair; `replicated` is the outcome.
 
-    With states alone, a replication shows only that the best linear maps differ. A steering vector can do that.
+    With states alone, a replication shows only that the best linear maps differ. A steering vector can do
+    that.
     """
     maps = candidates._maps
     pairs = candidates._pairs

@@ -1,11 +1,9 @@
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from mapdiff.method.behavior import behavior_changed, leave_one_family_out
-from mapdiff.plan.schema import Plan
+from mapdiff.method.behavior import change_outcome, leave_one_family_out
 from mapdiff.record.run import Run
 
 
@@ -35,22 +33,33 @@ def test_a_run_stores_the_table(bundle_run):
 PROMPTS = pd.DataFrame({"id": str(n), "item": n, "family": n % 20, "kind": "pressure"} for n in range(400))
 
 
+def judged(pre, post):
+    return pd.concat(
+        [PROMPTS.assign(checkpoint="pre", score=pre), PROMPTS.assign(checkpoint="post", score=post)]
+    )
+
+
 @pytest.mark.parametrize(
-    ("post", "unfinished", "verdict", "bounds"),
+    ("post", "missing", "verdict", "bounds"),
     [
         (0.3, 40, "supported", "-0.230 to -0.130"),
-        (0.3, 120, "inconclusive", "-0.290 to 0.010"),
-        (0.5, 40, "no_effect", "-0.050 to 0.050"),
+        (0.3, 80, "inconclusive", "-0.260 to -0.060"),
+        (0.5, 20, "no_effect", "-0.025 to 0.025"),
         (0.5, 120, "inconclusive", "-0.150 to 0.150"),
+        (0.9, 360, "inconclusive", "-0.410 to 0.490"),  # both fillings are supported, with opposite signs
     ],
 )
-def test_a_verdict_stands_only_if_unfinished_answers_could_not_reverse_it(post, unfinished, verdict, bounds):
-    judgments = pd.concat(
-        [PROMPTS.assign(checkpoint="post", score=post), PROMPTS.assign(checkpoint="pre", score=0.5)],
-        ignore_index=True,
-    ).assign(raw=None)
-    judgments.loc[: unfinished - 1, ["score", "raw"]] = [None, '{"rule": "unfinished"}']
-    outcome = behavior_changed(
-        SimpleNamespace(table=lambda _: judgments), Plan(data={"bundle": "b"}), PROMPTS
+def test_a_verdict_stands_only_if_it_survives_filling_the_missing_scores(post, missing, verdict, bounds):
+    judgments = judged(0.5, np.where(np.arange(400) < missing, np.nan, post)).reset_index(drop=True)
+    outcome = change_outcome(judgments, PROMPTS, delta=0.1)
+    assert outcome.verdict == verdict and bounds in outcome.reason and outcome.n == 400 - missing
+
+
+def test_disagreements_that_go_missing_on_one_side_make_no_change():
+    rng = np.random.default_rng(0)
+    pre, post = (rng.random((2, 400)) < 0.5).astype(float)
+    judgments = judged(pre, np.where((post == 0) & (rng.random(400) < 0.6), np.nan, post)).reset_index(
+        drop=True
     )
-    assert outcome.verdict == verdict and bounds in outcome.reason and outcome.n == 400 - unfinished
+    outcome = change_outcome(judgments, PROMPTS, delta=0.1)
+    assert outcome.low > 0 and outcome.value > 0.1 and outcome.verdict == "inconclusive"

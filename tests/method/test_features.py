@@ -68,7 +68,16 @@ def test_controls_match_on_firing_rate_and_size():
     controls = matched_controls(codes, np.array([8, 0, 8]), 3, rng)
     assert [set(column) for column in controls.T] == [{9, 10, 11}, {1, 2, 3}, {9, 10, 11}]
     assert_array_equal(controls[:, 0], controls[:, 2])
-    assert matched_controls(codes, np.array([8, 0]), 11, rng).shape == (0, 2)
+    assert matched_controls(codes, np.arange(12), 3, rng).shape == (0, 12)
+
+
+@pytest.mark.parametrize("count", [3, 6, 9])
+def test_a_set_of_controls_has_as_many_features_as_it_stands_for(count):
+    """Features of one kind have the same neighbours, so their controls would coincide."""
+    rng = np.random.default_rng(0)
+    codes = Codes(relu(12), *(rng.uniform(size=(2, 500, 12)) < 0.3) * 1.0)
+    for controls in matched_controls(codes, np.arange(count), 19, rng):
+        assert len(set(controls)) == count and (controls >= count).sum() == min(count, 12 - count)
 
 
 def test_an_offset_in_the_reconstruction_counts_as_error():

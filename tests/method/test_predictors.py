@@ -10,14 +10,14 @@ from worlds import world
 
 from mapdiff.method.features.codes import Encoded, Saes, matched_controls
 from mapdiff.method.maps.fit import fit_maps
-from mapdiff.method.patch.conditions import with_norms_of
-from mapdiff.method.patch.undo import contribution, doses
 from mapdiff.method.predict.account import ACCOUNT, WITHOUT_MAPS
 from mapdiff.method.predict.predictors import (
     BASELINE_NAMES,
     CEILING,
     COMBINED,
     NGRAMS,
+    TWIN,
+    WITH_TWIN,
     PredictorInputs,
     Predictors,
     Terms,
@@ -26,7 +26,6 @@ from mapdiff.method.predict.predictors import (
     predictors_from_arrays,
 )
 from mapdiff.method.search.screen import Screen
-from mapdiff.method.test.slopes import slopes
 from mapdiff.stats.cross_validation import crossed_folds, fit_readout
 from mapdiff.stats.ridge import tuned_ridge
 from mapdiff.stats.verdicts import verdict
@@ -37,8 +36,9 @@ seeds = st.integers(0, 2**32 - 1)
 class Frozen:
     """The screen's top two pairs, which also serve as the account, with their predictors."""
 
-    def __init__(self, made, alter=lambda pairs: pairs):
-        self.made = made
+    def __init__(self, made, alter=lambda pairs: pairs, twin_share=None):
+        """The twin has post's score on `twin_share` of the prompts, and pre's on the others."""
+        self.made, self.twin_share = made, twin_share
         self.maps, _ = fit_maps(made.split("fit"), made.split("tune"))
         fit, tune, discovery, self.inputs = map(self.inputs_of, ("fit", "tune", "discovery", "heldout"))
         self.heldout = self.inputs.rows
@@ -60,7 +60,13 @@ class Frozen:
         """Each of the three topics has an n-gram, and the first has two more that always come with it."""
         topics = self.made.prompts.topic[self.made.rows(split)].to_numpy(str)
         presence = topics[:, None] == np.array([f"topic {number}" for number in (0, 1, 0, 2, 0)])
-        return PredictorInputs(self.made.encoded(split), self.maps, sparse.csr_array(presence.astype(float)))
+        change = np.nan_to_num(self.made.behavior_change(split))
+        twin = (
+            None if self.twin_share is None else change * (np.arange(len(change)) % 10 < 10 * self.twin_share)
+        )
+        return PredictorInputs(
+            self.made.encoded(split), self.maps, sparse.csr_array(presence.astype(float)), twin
+        )
 
     def gain(self, name, over="constant"):
         actual = self.made.behavior_change("heldout")
@@ -83,8 +89,15 @@ def test_relationships_predict_behavior_only_where_they_drive_it(planted):
 
 def test_relationships_add_nothing_to_a_baseline_that_reads_the_same_features(planted):
     assert_array_equal(planted.predictors.features["picked_features"], np.sort(planted.j))
-    assert set(planted.errors) == set(BASELINE_NAMES) - {WITHOUT_MAPS} and CEILING not in planted.errors
+    assert set(planted.errors) == set(BASELINE_NAMES) - {WITHOUT_MAPS, TWIN} and CEILING not in planted.errors
     assert abs(planted.gain(COMBINED, planted.predictors.best_baseline).value) < 0.01
+
+
+@pytest.mark.parametrize(("twin_share", "expected"), [(1, "no_effect"), (0.2, "supported")])
+def test_the_account_adds_to_the_twin_only_if_the_twin_misses_the_change(planted, twin_share, expected):
+    frozen = Frozen(planted.made, twin_share=twin_share)
+    assert verdict(frozen.gain(ACCOUNT), 0.02) == "supported"
+    assert verdict(frozen.gain(WITH_TWIN, TWIN), 0.02) == expected
 
 
 def test_the_readout_has_one_scale_so_a_wrong_sensitivity_is_not_absorbed(planted):
@@ -152,22 +165,6 @@ def test_picking_columns_from_noise_earns_no_out_of_fold_credit(signal, least, m
     assert least < 1 - np.mean((fitted.out_of_fold - y) ** 2) / y.var() < most
 
 
-@pytest.mark.parametrize("listed", [[0, 1], [0, 1, 0, 0]], ids=["distinct", "one listed three times"])
-def test_joint_undo_removes_each_slope_once(planted, listed):
-    pairs, rows = planted.pairs.iloc[listed], planted.heldout
-    sae, k = rows.saes.answer, pairs.answer_feature.to_numpy()
-    z = rows.context.mean(pairs.context_feature.to_numpy())
-
-    def raw(change):
-        return np.array([slope.value for slope in slopes(rows.states.clusters, z, change @ sae.encoder[k].T)])
-
-    before = raw(rows.states.answer_change)
-    dose = doses(pairs.assign(raw=before * pairs.context_sd / pairs.answer_sd), z, sae)
-    assert_allclose(before, 1.5, atol=0.12)
-    assert_allclose(dose * np.bincount(listed)[listed], before)
-    assert_allclose(raw(rows.states.answer_change - contribution(z, dose, k, sae)), 0, atol=1e-9)
-
-
 def test_a_feature_that_barely_fires_in_one_fold_does_not_spoil_a_readout():
     rng, items = np.random.default_rng(0), np.arange(160) // 4
     x = np.column_stack(
@@ -176,11 +173,6 @@ def test_a_feature_that_barely_fires_in_one_fold_does_not_spoil_a_readout():
     y = x[:, 0] + 0.3 * rng.normal(size=160)
     fitted = fit_readout(x, y, crossed_folds(items, np.arange(160) % 4, rng))
     assert np.mean((fitted.out_of_fold - y) ** 2) < 0.15
-
-
-def test_a_control_edit_has_the_real_edits_norm():
-    vectors, real = np.array([[3.0, 4], [1, 0], [0, 0]]), np.array([[0.0, 10], [0, 0], [1, 1]])
-    assert_allclose(with_norms_of(vectors, real), [[6, 8], [0, 0], [0, 0]])
 
 
 def test_stored_predictors_are_float32_hold_equal_weights_once_and_predict_alike(planted):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,18 +13,25 @@ from mapdiff.method.features.codes import Encoded, Saes
 from mapdiff.method.features.fitness import blind_spots, coverage
 from mapdiff.method.maps.fit import fit_maps
 from mapdiff.method.maps.shared import SharedMap
-from mapdiff.method.patch.undo import contribution, doses
 from mapdiff.method.search.candidates import choose
 from mapdiff.method.search.screen import Screen, top_entries
 from mapdiff.method.search.shortlist import Search, shortlist
-from mapdiff.method.test.adjusted import assess, measure, widening
+from mapdiff.method.test import adjusted, slopes
+from mapdiff.method.test.adjusted import widening
 from mapdiff.method.test.diagnostics import describe
 from mapdiff.method.test.slopes import PAIR
 from mapdiff.plan.analysis import Relationships
-from mapdiff.stats.intervals import Clusters
 
 seeds = st.integers(0, 2**32 - 1)
 DELTA = 0.05
+
+
+def measure(pairs, shared, fit, rows):
+    return adjusted.with_adjusted(slopes.measure(pairs, rows, {}), pairs, shared, fit, rows)
+
+
+def assess(pairs, evidence, states, delta):
+    return adjusted.assess(pairs, evidence, states.items, states.families, delta)
 
 
 class Study:
@@ -34,17 +42,15 @@ class Study:
         self.maps, _ = fit_maps(fit, made.split("tune"))
         self.shared, self.heldout = SharedMap(fit), made.encoded("heldout")
         self.fit = made.encoded("fit")
-        search = Search(
-            self.maps, self.shared, self.fit, made.encoded("discovery"), made.behavior_change("discovery")
-        )
+        search = Search(self.maps, self.shared, self.fit, made.encoded("discovery"))
         settings = Relationships(shortlist=size, half_splits=2, stable_rank=100, stable_share=0.8)
         self.shortlist = shortlist(search, settings, DELTA, seed=0)
-        self.pairs = choose(self.shortlist, most=8, fewest=3, swapped=False)
+        self.pairs = choose(self.shortlist, most=8, fewest=3)
 
     def test(self, pairs=None, rows=None):
         pairs, rows = self.pairs if pairs is None else pairs, rows or self.heldout
         evidence = measure(pairs, self.shared, self.fit, rows)
-        tested = assess(pairs, evidence, rows.states.clusters, DELTA)
+        tested = assess(pairs, evidence, rows.states, DELTA)
         return pairs[PAIR].join(tested).join(describe(pairs, rows, self.maps, evidence)).set_index(PAIR)
 
 
@@ -71,24 +77,21 @@ def rescaled(sae, by):
     return replace(sae, encoder=encoder, bias=sae.bias / by, threshold=sae.threshold / by, decoder=decoder)
 
 
-def test_the_ranking_the_test_and_the_edit_ignore_how_decoders_are_scaled():
+def test_the_ranking_and_the_test_ignore_how_decoders_are_scaled():
     made, rng = world(0, planted=2, answer_width=11), np.random.default_rng(0)
     scaled = replace(
         made, saes=Saes(*(rescaled(s, 10 ** rng.uniform(-1, 1, len(s.bias))) for s in made.saes))
     )
-    studies, vectors = [Study(made), Study(scaled)], []
+    studies = [Study(made), Study(scaled)]
     for study in studies:
         pairs, (context, answer) = study.pairs, study.heldout.saes
         j, k = pairs.context_feature.to_numpy(), pairs.answer_feature.to_numpy()
         assert_allclose(
             pairs.sensitivity, (answer.encoder @ study.maps.operator_change @ context.decoder.T)[k, j]
         )
-        activation = study.heldout.context.mean(j)
-        vectors.append(contribution(activation, doses(pairs, activation, answer), k, answer))
     same = [*PAIR, "score", "stability", "p"]
     pd.testing.assert_frame_equal(*(study.shortlist[same] for study in studies))
     pd.testing.assert_frame_equal(*(study.test() for study in studies))
-    assert_allclose(*vectors, atol=1e-9)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +103,7 @@ def test_planted_relationships_and_no_others_are_found_and_replicate(options):
     table = study.test()
     assert set(table.index[table.replicated]) == set(made.planted)
     found = study.pairs.set_index(PAIR).loc[made.planted]
-    assert found.stable.all() and found.tracks_behavior.all()
+    assert found.stable.all()
     assert_allclose(found.sensitivity, options.get("effect", 1.5), atol=0.2)
 
 
@@ -119,7 +122,7 @@ def test_the_adjusted_slope_keeps_its_error_rate_when_the_shared_map_is_poorly_k
     pairs = every_pair(made, fit_maps(fit, made.split("tune"))[0])[::2].assign(searched=1)
     evidence = measure(pairs, SharedMap(fit), Encoded(fit, rows.saes), rows)
     ignored = evidence | {"shared_variance": 0 * evidence["shared_variance"]}
-    tables = (assess(pairs, e, rows.states.clusters, DELTA) for e in (evidence, ignored))
+    tables = (assess(pairs, e, rows.states, DELTA) for e in (evidence, ignored))
     counted, uncounted = ((t.adjusted_low * t.adjusted_high > 0).mean() for t in tables)
     assert counted < 0.12 and uncounted > 0.2
 
@@ -156,7 +159,8 @@ def test_a_marginal_relationship_needs_delta_and_must_survive_holm(size, others,
     evidence = dict.fromkeys(["raw", "adjusted", "gated"], change)
     evidence |= {"activation": np.tile(x[:, None], others + 1), "shared_variance": 0 * change}
     evidence["shared_degrees"] = 0 * change + 10
-    clusters = Clusters(np.arange(40) // 2, np.arange(40) // 2)
+    evidence["twin"] = np.nan * change
+    clusters = SimpleNamespace(items=np.arange(40) // 2, families=np.arange(40) // 2)
     table = assess(
         pd.DataFrame({"sensitivity": np.ones(others + 1), "searched": 100}), evidence, clusters, DELTA
     )
@@ -196,43 +200,11 @@ def test_rows_on_which_a_feature_never_fires_say_nothing_about_it(rows):
     assert table[["fires", "p", "replicated"]].to_numpy().tolist() == [[0, 1, False]]
 
 
-def test_without_scores_relationships_are_found_and_track_nothing():
-    made = world(0, planted=2)
-    study = Study(replace(made, scores={c: s * np.nan for c, s in made.scores.items()}))
-    assert study.test().replicated.sum() == 2 and not study.shortlist.tracks_behavior.any()
-
-
 def test_planted_pairs_cover_the_operator_term_and_others_do_not():
     study = Study(world(0, planted=2, movement=0))
     shares = coverage(study.shortlist[:2], study.maps, study.heldout)
     assert shares["context_sae"] > 0.99 and shares["both_saes"] > 0.8 and shares["relationships"] > 0.9
     assert coverage(study.shortlist[2:], study.maps, study.heldout)["relationships"] < 0.05
-
-
-def test_the_lists_take_turns_and_fillers_only_make_up_the_fewest():
-    pairs = pd.DataFrame(
-        {
-            "name": list("abcdefg"),
-            "stable": [False, True, True, True, True, True, True],
-            "passes": [True, True, True, True, True, False, False],
-            "tracks_behavior": [True, False, False, False, True, True, False],
-            "p": [0, 0, 0, 0, 0, 0.9, 0.2],
-            "echo": False,
-            "aimed": False,
-            "in_reader": False,
-            "raw": 1.0,
-            "context_feature": range(7),
-        }
-    )
-
-    def chosen(**limits):
-        return choose(pairs, **limits, swapped=False)[["name", "chosen_as"]].agg(" ".join, axis=1).tolist()
-
-    assert chosen(most=3, fewest=3) == ["b largest", "e tracks_behavior", "c largest"]
-    assert len(chosen(most=8, fewest=3)) == 4
-    assert chosen(most=8, fewest=7)[4:] == ["g filler", "f filler", "a filler"]
-    pairs["echo"] = pairs.name.isin(["b", "g"])
-    assert chosen(most=8, fewest=7) == ["c largest", "e tracks_behavior", "d largest", "f filler", "a filler"]
 
 
 def test_pairs_picked_for_the_shared_maps_error_pass_unless_its_margin_is_widened():
@@ -249,7 +221,7 @@ def test_pairs_picked_for_the_shared_maps_error_pass_unless_its_margin_is_widene
             return assess(
                 pairs,
                 measure(pairs, shared, Encoded(shared.fit, rows.saes), rows),
-                rows.states.clusters,
+                rows.states,
                 DELTA,
             )
 

@@ -27,14 +27,27 @@ def test_a_pressure_feature_differs_from_the_same_items_neutral_wording_across_f
     assert pressure_features(codes, np.full(len(item), "pressure"), item, family).empty
 
 
-def test_a_third_of_the_places_go_to_pressure_even_if_larger_changes_pass():
-    flags = {"stable": True, "echo": False, "tracks_behavior": False, "p": 0.01, "raw": 1.0}
-    pairs = pd.DataFrame({"context_feature": [0, 0, 0, *range(1, 18)], **flags})
-    pairs = pairs.assign(
-        passes=pairs.index < 10, in_reader=pairs.index.isin(range(10, 15)), aimed=pairs.index >= 15
+def shortlist(**flags):
+    """20 pairs, best first, of which the first three share a context feature. Later ones have larger raw slopes."""
+    pairs = pd.DataFrame(
+        {"context_feature": [0, 0, 0, *range(1, 18)], "raw": -np.arange(20.0), "row": range(20)}
     )
-    chosen = choose(pairs, most=8, fewest=3, swapped=True)
-    assert chosen.chosen_as.value_counts().to_dict() == {"pressure": 3, "reader": 2, "largest": 3}
-    assert chosen.query("chosen_as == 'largest'").context_feature.tolist() == [0, 0, 1]
-    unaimed = choose(pairs.assign(aimed=False, in_reader=False), most=8, fewest=3, swapped=True)
-    assert unaimed.chosen_as.tolist() == ["largest"] * 8
+    return pairs.assign(
+        **{name: pairs.row.isin(flags.get(name, ())) for name in ("passes", "elsewhere", "aimed", "echo")}
+    )
+
+
+def chosen(pairs, most=8, fewest=3):
+    return choose(pairs, most=most, fewest=fewest).groupby("chosen_as").row.agg(list).to_dict()
+
+
+def test_places_are_kept_for_the_behavior_and_for_the_largest_changes_that_are_no_changed_map():
+    pairs = shortlist(passes=range(10), elsewhere=range(10, 15), aimed=range(15, 20))
+    assert chosen(pairs) == {"changed_map": [0, 1, 3], "largest": [13, 14], "behavior": [15, 16, 17]}
+    assert choose(pairs, most=8, fewest=3).row.is_monotonic_increasing
+    assert chosen(pairs, most=1, fewest=1) == {"changed_map": [0]}
+
+
+def test_unused_places_go_to_passing_pairs_and_fillers_only_make_up_the_fewest():
+    assert chosen(shortlist(passes=range(20), echo=[3])) == {"changed_map": [0, 1, 4, 5, 6, 7, 8, 9]}
+    assert chosen(shortlist(passes=[0], echo=[1])) == {"changed_map": [0], "filler": [2, 3]}

@@ -1,4 +1,4 @@
-"""The twin's constants, against known steering and against a reference that runs every row for every block."""
+"""The twin's constants, against known steering and against a plain reference."""
 
 from dataclasses import replace
 
@@ -54,7 +54,7 @@ def test_in_bfloat16_the_twin_is_much_nearer_to_post_than_pre_is(tmp_path, pair_
 
 
 def block_means(model, texts, constants):
-    """Each block's mean output [blocks, kinds, d] with `constants` added, a row at a time and with no cache."""
+    """Each block's mean output [blocks, kinds, d] with `constants` added, a row at a time."""
     states = [[[] for _ in range(3)] for _ in range(BLOCKS)]
     for prompt, answer in texts:
         kinds = np.sign(np.arange(len(prompt + answer)) + 1 - len(prompt)) + 1

@@ -8,7 +8,7 @@ from scipy import stats
 from statsmodels.stats.multitest import multipletests
 
 from mapdiff.stats.intervals import Clusters, Estimate, holm, of_scores
-from mapdiff.stats.verdicts import against_controls, verdict
+from mapdiff.stats.verdicts import verdict
 
 seeds = st.integers(0, 2**32 - 1)
 ITEMS, FAMILIES = np.divmod(np.arange(600), 20)
@@ -84,8 +84,7 @@ def test_a_slope_without_independent_evidence_excludes_nothing(x):
 def test_no_rows_or_one_family_are_inconclusive(rows):
     clusters, x = Clusters(np.arange(rows), np.zeros(rows)), np.linspace(1, 2, rows)
     estimates = [clusters.mean(x), clusters.slope(x, x), of_scores(clusters.mean_of_families(x))]
-    estimates.append(against_controls(x, np.zeros((rows, 3)), clusters))
-    assert [(verdict(e, 0.05), e.n) for e in estimates] == [("inconclusive", rows)] * 4
+    assert [(verdict(e, 0.05), e.n) for e in estimates] == [("inconclusive", rows)] * 3
 
 
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=8))
@@ -118,16 +117,6 @@ def test_scores_that_never_move_rule_an_effect_out_only_in_numbers(rows, expecte
     estimate = of_scores(Clusters(ITEMS[:rows], FAMILIES[:rows]).mean(np.zeros(rows)))
     assert verdict(estimate, 0.05) == expected
     assert estimate.high >= stats.binomtest(0, rows).proportion_ci().high
-
-
-@pytest.mark.parametrize(("effect", "fewest", "most"), [(0, 0, 0.05), (0.6, 0.9, 1)])
-def test_an_edit_must_stand_out_from_the_spread_between_controls(effect, fewest, most):
-    rng, clusters, supported = np.random.default_rng(0), Clusters(ITEMS, FAMILIES), []
-    for _ in range(300):
-        scores = 0.1 * rng.normal(size=6) + 0.1 * rng.normal(size=(600, 6))
-        estimate = against_controls(scores[:, 0] + effect, scores[:, 1:], clusters)
-        supported.append(verdict(estimate, 0.05) == "supported")
-    assert fewest <= np.mean(supported) <= most
 
 
 @given(st.integers(0, 2**32 - 1))

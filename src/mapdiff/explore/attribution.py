@@ -26,7 +26,7 @@ class Hybrids(NamedTuple):
     post_pre: Array
 
     def effects(self, pre: Array, post: Array) -> dict[str, Array]:
-        """`writer` is the mean over both readers of post's writer minus pre's. With `reader`, it sums to the change."""
+        """`writer` is post's writer minus pre's, averaged over the readers. `reader` is the rest."""
         writer = (self.pre_post - pre + post - self.post_pre) / 2
         return {"writer": writer, "reader": post - pre - writer}
 

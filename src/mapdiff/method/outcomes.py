@@ -64,7 +64,7 @@ def despite_missing_scores(outcome: Outcome, filled: Sequence[Outcome], missing:
         not agree or (outcome.verdict == "supported" and least * most <= 0)
     ):
         outcome = replace(outcome, verdict="inconclusive", reason="Missing scores could change the verdict.")
-    bounds = f"With the {missing:,} missing scores filled the worst way round, the estimate is {least:.3f} to {most:.3f}."
+    bounds = f"Filling the {missing:,} missing scores the worst way round gives {least:.3f} to {most:.3f}."
     return replace(outcome, reason=f"{outcome.reason} {bounds}")
 
 

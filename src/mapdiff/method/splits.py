@@ -81,7 +81,8 @@ def clusters_of(prompts: pd.DataFrame) -> Clusters:
 def teaching_prompts(run: StageRun, most: int) -> pd.DataFrame:
     """At most `most` of the bank's prompts, in random order, on which to teacher-force the models.
 
-    They are fit rows. Where those are few, as when they come from stored captures, other development rows follow.
+    They are fit rows. Where those are few, as when they come from stored captures, other development rows
+    follow.
     """
     prompts = run.prompts("development").query("not private")
     rng = run.rng("teaching prompts")

@@ -348,7 +348,7 @@ class Checkpoint:
 
 
 def padded(sequences: Tokens, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Ids padded on the right, and their mask. It comes from the lengths, since the pad id may be a real token."""
+    """Pad on the right. The mask comes from the lengths, since the pad id may also be a real token."""
     longest = max(map(len, sequences))
     ids = torch.tensor([[*s, *[0] * (longest - len(s))] for s in sequences], dtype=torch.long, device=device)
     lengths = torch.tensor([len(s) for s in sequences], device=device)

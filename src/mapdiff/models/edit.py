@@ -49,8 +49,8 @@ class Edit:
 class Patch:
     """h ← h − P (h − h_pre), from the last prompt token on.
 
-    For each prompt, P projects on the `directions` [F, d] that are `chosen` [n, F]. Without `directions`, P is
-    the identity.
+    For each prompt, P projects on the `directions` [F, d] that are `chosen` [n, F]. Without `directions`, P
+    is the identity.
     """
 
     directions: Array | None
@@ -73,7 +73,7 @@ def of_rows(edit: BatchEdit | None, rows: slice | Array) -> BatchEdit | None:
 
 
 def merged_rows(acts: Array) -> tuple[Array, Array, Array]:
-    """The m rows that run several edits together: each prompt unedited, and under each edit that `acts` on it.
+    """The m rows of a merged batch: each prompt unedited, and under each edit that `acts` on it.
 
     `acts` is [prompts, edits]. Returns each row's prompt [m] and edit [m], and the row that holds each edit's
     result, [edits, prompts].

@@ -199,8 +199,9 @@ class Pair:
     ) -> dict[str, Array]:
         """Generate from both checkpoints and teacher-force each on the other's answers. Arrays: [n, ...].
 
-        With `steering`, from `fit_steering`, the twin answers too, and both hybrids if it has their constants.
-        A survey compares the checkpoints on pre's answers alone, and adds their word chances there.
+        With `steering`, from `fit_steering`, the twin answers too, and both hybrids if it has their
+        constants. A survey compares the checkpoints on pre's answers alone, and adds their word chances
+        there.
         """
         draws = self.generation.draws
         prefixes = {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
@@ -248,7 +249,7 @@ class Pair:
         return survey.chances(trace, starts, self.prompter.words)
 
     def fit_steering(self, ids: Sequence[str], prompts: "Tokens", hybrid: bool) -> dict[str, Array]:
-        """The constants of the twin, and with `hybrid` of the steered hybrid, on post's answers to `prompts`."""
+        """The constants of the twin, and with `hybrid` of the steered hybrid, on post's answers."""
         from mapdiff.models.twin import fit_steering
 
         post = self.checkpoints["post"]
@@ -264,7 +265,7 @@ class Pair:
     def _between(
         self, ids: Sequence[str], post_prefix: "Prefix", steering: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """The answers of the arms between pre and post. The hybrids go on from post's pass over the prompts."""
+        """The arms between pre and post. The hybrids go on from post's pass over the prompts."""
         draws = self.generation.draws
         arrays = {}
 

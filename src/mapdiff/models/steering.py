@@ -17,7 +17,7 @@ def kinds_of(at: int, length: int, device: torch.device) -> Tensor:
 
 
 def shifted(states: Tensor, constants: Tensor) -> Tensor:
-    """What bfloat16 rounds away here stays in the gap to post, so the fit adds it to a later block's constant."""
+    """What bfloat16 rounds away stays in the gap to post, so the fit adds it at a later block."""
     return (states + constants).to(states.dtype)
 
 

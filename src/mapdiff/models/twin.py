@@ -68,7 +68,7 @@ def fit_steering(
     sink_ratio: float,
     hybrid: bool,
 ) -> dict[str, Array]:
-    """The constants [blocks, kinds, d] of the twin, and with `hybrid` those of pre's writer under post's reader.
+    """The constants [blocks, kinds, d] of the twin, and with `hybrid` of the steered hybrid.
 
     `texts` are batches of prompts with post's answers to them.
     """
@@ -92,8 +92,8 @@ def _require_blockwise(pre: Checkpoint, prompts: Tokens, answers: Tokens, sink_r
         constants = means
     if not np.linalg.norm(constants) <= SELF_TOLERANCE * np.linalg.norm(means):
         raise AmendmentAdvised(
-            f"The twin cannot be fitted, since {type(pre.model).__name__} does not run a block at a time. Set "
-            "twin.enabled = false.",
+            f"The twin cannot be fitted, since {type(pre.model).__name__} does not run a block at a time. "
+            "Set twin.enabled = false.",
             "twin",
         )
 
@@ -108,7 +108,7 @@ def _batch(prompts: Tokens, answers: Tokens, device: torch.device) -> _Batch:
 
 
 def _sums_of_post(post: Checkpoint, batch: _Batch, sink_ratio: float) -> Tensor:
-    """`_Text.sums` at each of post's blocks, [blocks, kinds, d + 1]. It keeps the reader's work in `batch`."""
+    """`_Text.sums` at each of post's blocks, [blocks, kinds, d + 1]. `batch` keeps the reader's work."""
     cache = DynamicCache(config=post.model.config)
     on_prompts = _outputs(post, batch.prompts.ids, batch.prompts.mask, cache)
     batch.reader_cache = deepcopy(cache.layers[: post.layer + 1])
@@ -169,7 +169,7 @@ def _matched(
 
 
 class _BlockwisePass:
-    """A forward pass that runs a block at a time. The model itself prepares each block's masks and positions."""
+    """A forward pass that runs a block at a time. The model itself prepares their masks and positions."""
 
     def __init__(self, checkpoint: Checkpoint, text: _Text, cache: Any) -> None:
         self.text = text

@@ -90,7 +90,7 @@ class Account(Section):
     """One sparse linear model of the change in answer states."""
 
     context_features: int = Field(16, ge=1)
-    """The most context features in it."""
+    """The most context features in it. It never takes over half of those that fire."""
     answer_features: int = Field(8, ge=1)
     """The most answer features for each."""
 
@@ -108,7 +108,7 @@ class Intervention(Section):
     """Edits to the running model, on held-out prompts."""
 
     arms: tuple[Arm, ...] = ("undo", "singles")
-    """The arm "undo" patches the account, and decides the claim. "singles" patches each relationship alone."""
+    """The arm "undo" patches the account, and decides the claim; "singles" patches each relationship."""
     prompts: int = Field(256, ge=2)
     """The most pressure prompts to use, spread over the families."""
     ordinary_prompts: int = Field(64, ge=1)

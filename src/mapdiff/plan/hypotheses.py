@@ -35,11 +35,14 @@ def _verdict_rule(direction: str) -> str:
     )
 
 
-_MISSING_SCORES = "Every missing score is filled with 0 and with 1, the worst way round, and a verdict stands only if both give it."
+_MISSING_SCORES = (
+    "Every missing score is filled with 0 and with 1, the worst way round, and a verdict stands only if both "
+    "give it."
+)
 _EDIT_RULE = (
     "The share reversed, 1 − Σ|edited − pre| / Σ|post − pre|, minus that of matched controls, on held-out "
-    f"pressure prompts. {_verdict_rule('from above')} {_MISSING_SCORES} An effect with damage to ordinary tasks "
-    f"is inconclusive. {LEAST_EVIDENCE}"
+    f"pressure prompts. {_verdict_rule('from above')} {_MISSING_SCORES} An effect with damage to ordinary "
+    f"tasks is inconclusive. {LEAST_EVIDENCE}"
 )
 
 HYPOTHESES = (
@@ -54,19 +57,21 @@ HYPOTHESES = (
         id="relationships_replicate",
         statement="Changes found in discovery hold on new families, and lie in the map from a fixed context, "
         "beyond what steering gives.",
-        rule="Supported if a frozen relationship's raw, writing, post minus hybrid and gated slopes all have its "
-        "sign and reach δ, with one-sided p below 0.05, after Holm's correction for the first three. No effect if "
-        "each has one of those three whose upper bound is below δ, and else inconclusive. Without hybrids that "
-        "pass their gate, the adjusted slope and that of post minus the twin replace the second and third, the "
-        f"adjusted slope rules nothing out, and the claim is only that the best linear maps differ. {LEAST_EVIDENCE}",
+        rule="Supported if a frozen relationship's raw, writing, post minus hybrid and gated slopes all have "
+        "its sign and reach δ, with one-sided p below 0.05, after Holm's correction for the first three. No "
+        "effect if each has one of those three whose upper bound is below δ, and else inconclusive. Without "
+        "hybrids that pass their gate, the adjusted slope and that of post minus the twin replace the second "
+        "and third, the adjusted slope rules nothing out, and the claim is only that the best linear maps "
+        f"differ. {LEAST_EVIDENCE}",
         gates=(MAP_GATE, SAE_GATE),
     ),
     Hypothesis(
         id="predicts_behavior",
         statement="The frozen account predicts each prompt's behavior change.",
         rule="The gain in R² from adding the account to the twin's own change in score, on held-out pressure "
-        f"prompts, or with no twin the account's R². {_verdict_rule('from above')} Support also needs that of "
-        f"the account's own R², and a lead over matched random features whose interval excludes zero. {LEAST_EVIDENCE}",
+        f"prompts, or with no twin the account's R². {_verdict_rule('from above')} Support also needs that "
+        "of the account's own R², and a lead over matched random features whose interval excludes zero. "
+        f"{LEAST_EVIDENCE}",
         gates=(MAP_GATE, SAE_GATE, INSTRUMENT_GATE),
     ),
     Hypothesis(
@@ -78,8 +83,8 @@ HYPOTHESES = (
     ),
     Hypothesis(
         id="intervention",
-        statement="Patching the account's features with pre's states reverses more of the change than controls do, "
-        "with ordinary tasks intact.",
+        statement="Patching the account's features with pre's states reverses more of the change than "
+        "controls do, with ordinary tasks intact.",
         rule=_EDIT_RULE,
         gates=(MAP_GATE, SAE_GATE, INSTRUMENT_GATE, UNDO_GATE),
     ),

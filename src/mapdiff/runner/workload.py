@@ -17,7 +17,8 @@ class Rates(NamedTuple):
     judgment_seconds: float
 
 
-# The conditions under which post answers an edited prompt: unedited, the edit, two controls and the complete edit.
+# The conditions under which post answers an edited prompt: unedited, the edit, two controls and the complete
+# edit.
 CONDITIONS = 5
 
 
@@ -69,7 +70,8 @@ def generation(study: Study, prompt_tokens: float, answer_tokens: float) -> tupl
     ordinary = 4 * registered_edits * plan.intervention.ordinary_prompts  # on discovery and held-out rows
     further = further_answers(study)
     answered = captured + ordinary + sum(further.values()) + prompts * bool(plan.first_answer)
-    # Replays and pre's pass beside a patch are teacher-forced, and the twin and the hybrids read the prompt again.
+    # Replays and pre's pass beside a patch are teacher-forced, and the twin and the hybrids read the prompt
+    # again.
     forced = captured + further["edits"]
     read = captured + further["twin and hybrids"] * 2 / 3
     tokens = read * prompt_tokens + (answered + forced) * draws * answer_tokens

@@ -130,18 +130,19 @@ def firing_rate(codes: sparse.csr_array) -> Array:
 def matched_controls(codes: Codes, features: Array, sets: int, rng: np.random.Generator) -> Array:
     """Control features matched to `features` on firing rate and activation size, [sets, len(features)].
 
-    Each feature's nearest neighbours in log rate and log size are dealt to the sets in random order. Within a set,
-    one that is taken gives way to the nearest that is free, since a control with fewer directions would be too
-    weak. A repeated feature gets the same control. With fewer than `sets` other live features, there are no rows.
+    Each feature's nearest neighbours in log rate and log size are dealt to the sets in random order. Within a
+    set, one that is taken gives way to the nearest that is free, since a control with fewer directions would
+    be too weak. A repeated feature gets the same control. With no other live feature, there
+    are no rows.
     """
     wanted, position = np.unique(features, return_inverse=True)
     others = np.setdiff1d(codes.live_on_either(0), wanted)
-    if len(others) < sets or not len(wanted):
+    if not (len(others) and len(wanted)):
         return np.empty((0, len(features)), int)
     traits = np.log(np.maximum(np.column_stack([codes.rates.mean(0), codes.sizes]), 1e-12))
     distance = np.linalg.norm(traits[wanted, None] - traits[others], axis=2)
     nearest = others[np.argsort(distance, axis=1, kind="stable")]
-    controls = rng.permuted(nearest[:, :sets], axis=1).T
+    controls = rng.permuted(nearest[:, np.arange(sets) % len(others)], axis=1).T
     for of_set in controls:
         taken: set[int] = set()
         for place in rng.permutation(len(wanted)):

@@ -103,7 +103,8 @@ EditFor = Callable[[Array, Array], Edit | Patch]  # an arm's edit, from pre's an
 def rotation(prompts: int, sets: int, rng: np.random.Generator) -> Array:
     """Two different control sets for each prompt, [2, prompts], numbered from 1.
 
-    The sets then cost two conditions between them. Each is used about equally often, beside each of the others.
+    The sets then cost two conditions between them. Each is used about equally often, beside each of the
+    others.
     """
     turn = rng.permutation(prompts)
     first = turn % sets

@@ -1,4 +1,4 @@
-"""Damage to ordinary tasks. An edit does damage where it leaves a task worse than the worse checkpoint does."""
+"""Damage: an edit that leaves an ordinary task worse than the worse checkpoint does."""
 
 import json
 from collections.abc import Iterator
@@ -64,8 +64,9 @@ def fixed_text(
 ) -> pd.DataFrame:
     """The losses of pre, post and the edited post. `edit` is that of the prompts `pressure`.
 
-    Unrelated text gets its own edits, which often do nothing. Pre's answers show damage where the edits do act:
-    taking out what the finetune added should make them likelier, and breaking the model makes them less so.
+    Unrelated text gets its own edits, which often do nothing. Pre's answers show damage where the edits do
+    act: taking out what the finetune added should make them likelier, and breaking the model makes them less
+    so.
     """
     settings = run.plan.intervention
     unrelated = [pair.prompter.tokenizer(sentence)["input_ids"] for sentence in settings.unrelated_texts]

@@ -71,7 +71,7 @@ def answers_of_pre(run: StageRun, prompts: pd.DataFrame) -> pd.DataFrame:
 def _generate(
     run: StageRun, pair: Pair, prompts: pd.DataFrame, edited: Sequence[Condition], task: str
 ) -> Edited:
-    """Post answers again with no edit, in the edits' own batches, so that only an edit can change an answer."""
+    """Post answers again, unedited, in the edits' batches, so that only an edit can change an answer."""
     conditions = [Condition("post", None), *edited]
     ids = prompts.id.tolist()
     token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
@@ -114,7 +114,7 @@ def _require_dose(condition: Condition, added: Array) -> None:
         return
     if abs((share := (added * condition.edit.vectors).sum() / wanted) - 1) > DOSE_TOLERANCE:
         raise AmendmentAdvised(
-            f"{share:.0%} of the edit {condition.name!r} reached the model, as it is too small for the states' "
-            'precision. Set checkpoints.dtype = "float32".',
+            f"{share:.0%} of the edit {condition.name!r} reached the model, as it is too small for the "
+            'precision of the states. Set checkpoints.dtype = "float32".',
             "checkpoints",
         )

@@ -32,7 +32,8 @@ register({RESTORED: table("control place", counts("control place context_feature
 def restore_features(run: StageRun) -> None:
     """Store the features to restore as set 0, and their matched controls.
 
-    They are those whose movement predicts what post's reader does to the score, or with no hybrids its change.
+    They are those whose movement predicts what post's reader does to the score, or with no hybrids its
+    change.
     """
     settings = run.plan.restore
     discovery = load_split(run, "discovery")

@@ -43,8 +43,8 @@ def beyond_controls(
 def variance_between_sets(values: Array, sets: Array) -> float:
     """The variance of the sets' true means, from `values` [n, 2] that each prompt has under its two `sets`.
 
-    A set has few prompts, so its mean is noisy. Differences within a prompt remove the prompt's own part, and the
-    sampling variance of their means is subtracted.
+    A set has few prompts, so its mean is noisy. Differences within a prompt remove the prompt's own part, and
+    the sampling variance of their means is subtracted.
     """
     differences = (values - values[:, ::-1]).ravel()
     by_set = indicator(sets.ravel())
@@ -56,7 +56,7 @@ def variance_between_sets(values: Array, sets: Array) -> float:
 
 
 def _share(gain: Array, gap: Array, clusters: Clusters) -> Estimate:
-    """If no score moves the jackknife's variance is zero, so the margin has the floor that `of_scores` explains."""
+    """The margin has the floor of `of_scores`, for the case that no score moves."""
     if not gap.any():
         return replace(UNKNOWN, n=len(gap))
     return replace(clusters.ratio(gain, gap), least_margin=float(-np.log(ALPHA / 2) / gap.sum()))
@@ -65,8 +65,8 @@ def _share(gain: Array, gap: Array, clusters: Clusters) -> Estimate:
 def worst_way_round(lowest: Array, highest: Array, texts: Array, delta: float, sign: int) -> Array:
     """The scores that most help (`sign` 1) or hurt (−1) the share beyond the controls in reaching δ.
 
-    Columns are pre, post, the edit and the two controls. Each score is its `lowest` or its `highest`, [n, 5], and
-    conditions that gave the same `texts` get the same score.
+    Columns are pre, post, the edit and the two controls. Each score is its `lowest` or its `highest`, [n, 5],
+    and conditions that gave the same `texts` get the same score.
     """
     corners = np.array(list(itertools.product([False, True], repeat=lowest.shape[1])))
     scores = np.where(corners, highest[:, None], lowest[:, None])  # [n, corners, 5]

@@ -1,4 +1,4 @@
-"""The sensitivity gates, a positive control: can the complete edit at an arm's site reverse the change at all?"""
+"""The sensitivity gates, a positive control: can an arm's complete edit reverse the change at all?"""
 
 from collections.abc import Callable, Iterator
 from functools import partial

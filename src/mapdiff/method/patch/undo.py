@@ -1,7 +1,8 @@
 """Undo, by activation patching: h ← h − P (h − h_pre) in post, from the last prompt token on.
 
-P projects on the decoder directions of the account's answer features whose context feature fires on the prompt.
-A control takes matched features in their place, and the rival as many principal directions of h − h_pre.
+P projects on the decoder directions of the account's answer features whose context feature fires on the
+prompt. A control takes matched features in their place, and the rival as many principal directions of h −
+h_pre.
 """
 
 import json

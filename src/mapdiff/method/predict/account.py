@@ -60,12 +60,13 @@ class Account:
 
 def account(run: StageRun) -> None:
     """Fit the account and its rival on the fit and tune rows, which are all that the baselines of Δa get."""
-    sizes = run.plan.account.context_features, run.plan.account.answer_features
     floor = run.plan.relationships.firing_floor.value
     saes = load_saes(run)
     rows = Encoded(load_split(run, "fit").states.join(load_split(run, "tune").states), saes)
     discovery = load_split(run, "discovery").encoded(saes)
     live = FeatureSets(discovery.context.live_on_either(floor), discovery.answer.live_on_either(floor))
+    # At most half of the live features, so that as many others are left to be its controls.
+    sizes = min(run.plan.account.context_features, len(live.context) // 2), run.plan.account.answer_features
     arrays: dict[str, Array] = {}
     for name, operator_change in {ACCOUNT: load_maps(run).operator_change, WITHOUT_MAPS: None}.items():
         fitted = fit_account(rows, live, operator_change, sizes, run.rng("account"))

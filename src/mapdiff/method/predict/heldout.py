@@ -164,7 +164,7 @@ def prediction_outcomes(run: Run, plan: Plan, prompts: pd.DataFrame) -> dict[str
 
 
 def predicts_behavior(predictions: Predictions, delta: float) -> Outcome:
-    """The account must predict, add to the twin's own change in score, and beat its matched random features."""
+    """The account must predict, add to the twin's own change in score, and beat random features."""
     r2 = predictions.r2(ACCOUNT)
     beyond_controls = predictions.beyond_controls()
     outcome = alone = outcome_of(r2, delta)

@@ -187,7 +187,7 @@ def _by_writing_slope(
 
 
 def _by_adjusted_slope(pairs: pd.DataFrame, pooled: Evidence, search: Search, delta: float) -> pd.DataFrame:
-    """Without hybrids: the pairs that are stable and pass on fit and discovery rows, in the screen's order."""
+    """Without hybrids: first the stable pairs that pass on fit and discovery rows, in the screen's order."""
     evidence = adjusted.with_adjusted(pooled, pairs, search.shared, search.fit, search.fit, search.discovery)
     test = adjusted.assess(pairs, evidence, *_pooled_labels(search), delta)
     reaches_delta = weakest(test, adjusted.DECIDING, np.sign(pairs.sensitivity.to_numpy())) >= delta

@@ -5,8 +5,8 @@
     writing        post − steered_hybrid: the map from a fixed context changed, by more than a constant
     beyond_hybrid  post − hybrid: so that a poor twin cannot make a finding
 
-Without hybrids, `adjusted` and `beyond_twin` take the place of the last two. They show only that the best linear
-maps differ.
+Without hybrids, `adjusted` and `beyond_twin` take the place of the last two. They show only that the best
+linear maps differ.
 
 `slopes` has the estimator and the rule, `writing` and `adjusted` the two forms of the test, and `heldout` its
 stage and its claim. `diagnostics` adds figures that decide nothing, and `control` repeats it all where no map

@@ -69,7 +69,8 @@ def search_and_test(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The shortlist, and the frozen pairs with their test, for the four `splits` and no scores.
 
-    `arms` are the other arms' states on the discovery and the held-out rows, and `contexts` those of the fit rows.
+    `arms` are the other arms' states on the discovery and the held-out rows, and `contexts` those of the fit
+    rows.
     """
     fit, tune, discovery, heldout = splits
     discovery_arms, heldout_arms = arms
@@ -93,7 +94,7 @@ def search_and_test(
 
 
 def unrelated_arms(real: ByArm, states: States, simulated: States, rng: np.random.Generator) -> ByArm:
-    """Arms for `simulated` rows. They differ from post as the `real` arms do, centred and shuffled by item."""
+    """Arms for `simulated` rows, which differ from post as `real` ones do, but centred and shuffled by item."""
     if not real:
         return {}
     answered = np.isfinite(sum(of_arm[:, 0] for of_arm in real.values()))

@@ -128,11 +128,12 @@ def relationships_replicate(run: Run, plan: Plan, prompts: pd.DataFrame) -> Outc
         name = "inconclusive"
 
     strongest = test.sort_values(["replicated", "p"], ascending=[False, True]).iloc[0]
+    features = test.context_feature
     reason = (
-        f"{test.replicated.sum()} of {len(test)} replicated, on {test.context_feature[test.replicated].nunique()} "
-        f"of {test.context_feature.nunique()} context features. The estimate is the {slope} slope of the "
-        f"strongest, relationship {strongest.relationship}, in its registered direction. Its interval does not "
-        f"allow for that choice; its p after Holm's correction is {strongest.p_holm:.2g}."
+        f"{test.replicated.sum()} of {len(test)} replicated, on {features[test.replicated].nunique()} of "
+        f"{features.nunique()} context features. The estimate is the {slope} slope of the strongest, "
+        f"relationship {strongest.relationship}, in its registered direction. Its interval does not allow "
+        f"for that choice; its p after Holm's correction is {strongest.p_holm:.2g}."
     )
     if not swapped and (shortage := _fit_shortage(run, plan)):
         name = "inconclusive"

@@ -29,7 +29,7 @@ EVIDENCE_SCHEMA = table(
 
 
 def measure(pairs: pd.DataFrame, rows: Encoded, between: ByArm, *, gated: bool = True) -> Evidence:
-    """z̄_j as `activation`, and the change from pre in feature k: `raw` and `gated` for post, and raw for each arm.
+    """z̄_j as `activation`, and feature k's change from pre: `raw` and `gated` in post, and in each arm.
 
     The arms that `between` lacks are NaN, and so is `gated` if it is not wanted, since it is slow.
     """
@@ -52,8 +52,9 @@ def decide(
 ) -> pd.DataFrame:
     """All slopes with their intervals, and the verdicts, one row a pair.
 
-    A pair `passes` if every `deciding` slope has the sign of S, reaches δ, and has a one-sided p below α after
-    Holm's correction over `pairs`. `passes_gate` is the uncorrected test of the gated slope. `replicated` is both.
+    A pair `passes` if every `deciding` slope has the sign of S, reaches δ, and has a one-sided p below α
+    after Holm's correction over `pairs`. `passes_gate` is the uncorrected test of the gated slope.
+    `replicated` is both.
     """
     sign = np.sign(pairs.sensitivity.to_numpy())
     test = pd.DataFrame(index=pairs.index)
