@@ -40,6 +40,6 @@ def repeats(tokens: Sequence[int]) -> bool:
 
 
 def uniforms(seed: int, ids: Sequence[str], draws: int, length: int) -> Array:
-    """Uniforms for sampling, seeded by prompt id and draw alone, for every arm: [len(ids) · draws, length]."""
+    """Uniforms for sampling, seeded by prompt id and draw, for every arm: [len(ids) · draws, length]."""
     seeds = (int(digest([seed, name, draw]), 16) for name in ids for draw in range(draws))
     return np.stack([np.random.default_rng(row_seed).random(length) for row_seed in seeds])

@@ -94,7 +94,7 @@ def search_and_test(
 
 
 def unrelated_arms(real: ByArm, states: States, simulated: States, rng: np.random.Generator) -> ByArm:
-    """Arms for `simulated` rows, which differ from post as `real` ones do, but centred and shuffled by item."""
+    """Arms for `simulated` rows, with the `real` ones' gaps from post, centred and shuffled by item."""
     if not real:
         return {}
     answered = np.isfinite(sum(of_arm[:, 0] for of_arm in real.values()))
