@@ -93,5 +93,5 @@ def merged_edit(edits: Sequence[Edit | None], prompts: Array, numbers: Array, wi
     for number, edit in enumerate(edits):
         if edit:
             vectors[numbers == number] = edit.vectors[prompts[numbers == number]]
-            onward[numbers == number] = edit.onward
+            onward[numbers == number] = edit.of_rows(prompts[numbers == number]).onward
     return Edit(vectors, onward)
