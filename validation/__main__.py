@@ -1,7 +1,6 @@
 """Runs the validation, writes its results, and lists the targets that it missed."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
@@ -9,46 +8,61 @@ import pandas as pd
 
 from mapdiff.codehash import analysis_hash, library_versions
 from mapdiff.errors import Refusal
-from mapdiff.files import json_bytes, write_atomic
+from mapdiff.files import digest, file_sha256, json_bytes, write_atomic
 from mapdiff.progress import console
 from mapdiff.record.ledger import now
-from mapdiff.record.run import Run
 from mapdiff.record.table_io import table_bytes
-from validation.jobs import all_jobs, run_all
-from validation.quickstart import quickstart_results
-from validation.result_rows import ABOUT, OUTCOMES, RESULTS, TARGETS
-from validation.summary import by_world, targets
+from mapdiff.report.validation_schemas import SCHEMAS
+from validation.series import PARTS, TRIAL_COLUMNS, Series, all_series, waiting
+
+RESULTS = Path(__file__).parent / "results"
 
 
-def validate(quickstart: Path, cache: Path, processes: int) -> pd.DataFrame:
-    jobs = all_jobs(quickstart, cache)
-    run_all(jobs, processes)
-    outcomes = pd.concat(job.result() for job in jobs if job.table == OUTCOMES)
-    controls = [job.result() for job in jobs if job.table == TARGETS]
-    results = pd.concat([targets(by_world(outcomes)), *controls, quickstart_results(Run(quickstart))])
-    for name, table in {OUTCOMES: outcomes, TARGETS: results}.items():
-        write_atomic(RESULTS / Path(name).name, table_bytes(name, table))
+def write_results(series: list[Series], cache: Path, folder: Path) -> pd.DataFrame:
+    """Tabulate the trials that have been run, and return the targets."""
+    rows = []
+    planted = []
+    for one in series:
+        trials = one.trials(cache)
+        rows += [{"part": one.part, "truth": one.truth} | measure.row(trials) for measure in one.measures]
+        if one.part in ("tiny", "smollm2"):
+            planted += trials.to_dict("records")
+    targets = pd.DataFrame(rows, columns=list(SCHEMAS["targets"].columns))
+    for name, table in {"targets": targets, "trials": pd.DataFrame(planted, columns=TRIAL_COLUMNS)}.items():
+        write_atomic(folder / f"{name}.csv", table_bytes(f"validation/{name}.csv", table.round(4)))
     about = {"format": 1, "date": now()[:10], "code": analysis_hash(), "versions": library_versions()}
-    write_atomic(RESULTS / ABOUT, json_bytes(about))
-    return results
+    write_atomic(folder / "about.json", json_bytes(about))
+    return targets
+
+
+def run_trials(series: list[Series], cache: Path) -> None:
+    trials = waiting(series, cache)
+    for number, (one, seed) in enumerate(trials, 1):
+        if one.part != "coverage" or seed == 0:
+            console.print(f"[{number}/{len(trials)}] {one.part}: {one.truth}, seed {seed}")
+        one.run(cache, seed)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m validation", description=__doc__)
     parser.add_argument("quickstart", type=Path, help="a finished run of the quickstart, with its states")
-    parser.add_argument("cache", type=Path, help="where finished work is kept")
     parser.add_argument(
-        "--jobs", type=int, default=min(os.cpu_count() or 1, 4), help="processes, up to 5 GB each"
+        "cache", type=Path, help="where finished trials are kept, for each version of the code"
     )
+    parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS, help="the parts to run")
     arguments = parser.parse_args()
+    sources = [file_sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
+    cache = arguments.cache / digest([analysis_hash(), sources])[:12]
+    series = all_series(arguments.quickstart, cache)
     try:
-        rows = validate(arguments.quickstart, arguments.cache, arguments.jobs)
+        run_trials([one for one in series if one.part in arguments.only], cache)
     except Refusal as refusal:
         sys.exit(f"validation: {refusal}")
-    missed = rows[rows.status == "missed"]
-    console.print(f"Wrote {RESULTS}. Targets met: {(rows.status == 'met').sum()}. Missed: {len(missed)}.")
-    for row in missed.itertuples():
-        console.print(f"Missed: {row.control}: {row.measure}, {row.target}")
+    targets = write_results(series, cache, RESULTS)
+    counts = targets.dropna(subset="target").status.value_counts()
+    console.print(f"Wrote {RESULTS}. Targets: {', '.join(f'{n} {status}' for status, n in counts.items())}.")
+    for row in targets[targets.status == "missed"].itertuples():
+        console.print(f"Missed: {row.truth}: {row.measure}, {row.target}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,4 @@
-"""Empirical coverage of each kind of 95% interval, on 100 simulated items in 24 families.
-
-`python -m validation.coverage` prints it.
-"""
+"""Empirical coverage of each kind of 95% interval, on 100 simulated items in 24 families."""
 
 import numpy as np
 import pandas as pd
@@ -9,14 +6,13 @@ from scipy import special
 
 from mapdiff.method.features.codes import Encoded, Saes
 from mapdiff.method.maps.shared import SharedMap
-from mapdiff.method.test.adjusted import measure, with_shared_error
-from mapdiff.method.test.slopes import slopes
-from mapdiff.progress import console, track
+from mapdiff.method.patch.reversal import beyond_controls
+from mapdiff.method.test.adjusted import with_adjusted, with_shared_error
+from mapdiff.method.test.slopes import measure, slopes
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.intervals import Clusters, Estimate, of_scores
 from mapdiff.stats.sae import Sae
 from mapdiff.stats.states import States
-from mapdiff.stats.verdicts import against_controls
 from validation.worlds import FAMILIES, Rows
 
 SEEDS = 2000
@@ -24,6 +20,8 @@ ITEMS = 100
 SLOPE = 0.5
 SPARSE = 0.05  # the share of rows on which a sparse feature fires
 WIDTH = 16
+CONTROL_SETS = 19
+REVERSED = 0.3
 
 
 def coverage(seed: int) -> dict[str, float]:
@@ -47,13 +45,22 @@ def _scores(rows: Rows, clusters: Clusters) -> dict[str, tuple[Estimate, float]]
         )
         return of_scores(clusters.mean_of_families(1.0 * post - pre)), after - before
 
-    # Every edit has a side effect of its own, and the real one adds 0.1.
-    edits = 0.3 * rows.normal(20) + rows.rng.normal(0, 0.05, 20)
     return {
         "change in score": change(0.25, 0.45),
         "change in a rare score": change(0.01, 0.03),
-        "Undo against 19 controls": (against_controls(edits[:, 0] + 0.1, edits[:, 1:], clusters), 0.1),
+        "share reversed beyond rotating controls": (_reversal(rows, clusters), REVERSED),
     }
+
+
+def _reversal(rows: Rows, clusters: Clusters) -> Estimate:
+    """Post flips 40% of the scores. Each edit flips some back, and the real one `REVERSED` more."""
+    count = len(rows.item)
+    post = rows.normal(1)[:, 0] < special.ndtri(0.4)
+    side_effects = rows.rng.normal(0.2, 0.05, 1 + CONTROL_SETS)
+    sets = 1 + rows.rng.random((count, CONTROL_SETS)).argsort(1)[:, :2]
+    chances = np.column_stack([np.full(count, side_effects[0] + REVERSED), side_effects[sets]])
+    edited = 1.0 * (post[:, None] & (special.ndtr(rows.normal(3)) > chances))
+    return beyond_controls(np.zeros(count), 1.0 * post, edited[:, 0], edited[:, 1:], sets, clusters)
 
 
 def _features(rows: Rows) -> dict[str, Array]:
@@ -101,16 +108,7 @@ def _adjusted(rng: np.random.Generator) -> Estimate:
     pair = pd.DataFrame({"context_feature": [0], "answer_feature": 0, "context_sd": 1.0, "answer_sd": 1.0})
     heldout = states.take(rows.heldout)
     fit = Encoded(states.take(~rows.heldout), saes)
-    evidence = measure(pair, SharedMap(fit.states), fit, Encoded(heldout, saes))
+    encoded = Encoded(heldout, saes)
+    evidence = with_adjusted(measure(pair, encoded, {}), pair, SharedMap(fit.states), fit, encoded)
     adjusted = slopes(heldout.clusters, evidence["activation"], evidence["adjusted"])[0]
     return with_shared_error(adjusted, evidence, 0, factor=1)
-
-
-def main() -> None:
-    covered = pd.DataFrame(coverage(seed) for seed in track(range(SEEDS), "simulating"))
-    for name, hits in covered.items():
-        console.print(f"{name}: {hits.mean():.1%} of {hits.count():,}")
-
-
-if __name__ == "__main__":
-    main()

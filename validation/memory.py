@@ -1,20 +1,29 @@
-"""Running the pipeline's real stages in memory on a simulated study, under the default plan."""
+"""Running a study's real stages with their files held in memory.
 
-from collections.abc import Callable
+The run folder and its checks take half of a small study's time. Nothing here guards the held-out rows, so
+stages always run in the pipeline's order.
+"""
+
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import pandas as pd
 
 from mapdiff.files import write_atomic
+from mapdiff.method.names import PAIR_NAMES
 from mapdiff.method.pipeline import PIPELINE
-from mapdiff.plan.schema import Plan
+from mapdiff.plan.schema import METHOD, Plan
 from mapdiff.plan.toml import as_plan
-from mapdiff.record.run import PARTS
+from mapdiff.record.history import add_seal, open_history
+from mapdiff.record.prompts import PROMPTS
+from mapdiff.record.run import PARTS, Run
 from mapdiff.record.table_io import schema_of
+from mapdiff.runner.jobs import Job, Workers
 from mapdiff.runner.stage_run import StageRun
+from mapdiff.runner.study import Study
 from mapdiff.saes.formats import sae_files
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.states import CHECKPOINTS
@@ -23,62 +32,31 @@ from validation.worlds import World
 CELLS = [f"{kind}_{c}" for kind in ("context", "answer") for c in CHECKPOINTS]
 
 
-def simulation_plan(seed: int, **tables: dict[str, Any]) -> Plan:
-    """The default plan for a bundle, but for the keys in `tables`."""
-    data = {"bundle": "simulated", "exact_scores": True}
-    return as_plan({"method": 2, "seed": seed, "data": data, **tables}, "a simulation's plan")
-
-
-class Memory(StageRun):
-    """An in-memory `StageRun`. It skips the run folder and seals, which dominate a small study's time."""
-
-    def __init__(self, world: World, seed: int, **tables: dict[str, Any]) -> None:
-        self.plan = simulation_plan(seed, **tables)
+class _InMemory(StageRun):
+    def __init__(self, plan: Plan, prompts: pd.DataFrame) -> None:
+        self.plan = plan
         self._scratch = TemporaryDirectory()
         self.folder = Path(self._scratch.name)
-        self.ledger = cast(Any, SimpleNamespace(files=dict))
         self.memory = {}
-        self._prompts = world.prompts.reindex(columns=world.prompts.columns.union(["topic", "style"])).assign(
-            prompt="", private=False
-        )
-        self._held: dict[str, Any] = {"frozen/instrument.json": {"identity": "simulation", "record": None}}
-        for kind, sae in world.saes._asdict().items():
-            for name, content in sae_files(sae).items():
-                write_atomic(self.folder / "saes" / kind / name, content)
-        for part in PARTS:
-            rows = self.prompts(part)
-            self._held[f"states/{part}.safetensors"] = {
-                n: getattr(world.states, n)[rows.index] for n in CELLS
-            }
-            scores = [
-                pd.DataFrame({"id": rows.id, "checkpoint": c, "draw": 0, "score": score[rows.index]})
-                for c, score in world.scores.items()
-            ]
-            self.write_table(f"judgments/{part}.parquet", pd.concat(scores))
-            answers = [
-                pd.DataFrame({"id": rows.id, "checkpoint": c, "draw": 0, "text": None}) for c in CHECKPOINTS
-            ]
-            self.write_table(f"answers/{part}.parquet", pd.concat(answers))
-        self.write_table("tables/discovery/map_fit.csv", pd.DataFrame())
-        # A simulation has no text to name features by.
-        self.write_table("tables/pair_names.csv", pd.DataFrame())
-        # With no models, these only record that there is no swap.
-        self.run("swap", "heldout-swap", "hybrid-gate")
+        self._prompts = prompts
+        self._held: dict[str, Any] = {PROMPTS: prompts}
+        self.write_table(PAIR_NAMES, pd.DataFrame())  # names decide nothing, so their stage can be left out
 
-    def run(self, *stages: str) -> "Memory":
-        for name in stages:
+    def run(self, *stages: str) -> Self:
+        for name in sorted(stages, key=list(PIPELINE.stages).index):
             stage = PIPELINE.stages[name]
+            self.heldout = stage in PIPELINE.after_freeze
             stage.work(self, *stage.arguments)
         return self
-
-    def study(self, *tables: str) -> Any:
-        return SimpleNamespace(pair=None, plan=self.plan)
 
     def prompts(self, part: str, *, as_sealed: bool = False) -> pd.DataFrame:
         return self._prompts[self._prompts.split.isin(PARTS[part])]
 
     def design(self) -> pd.DataFrame:
         return self._prompts
+
+    def write(self, name: str, content: bytes) -> None:
+        write_atomic(self.folder / name, content)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         if table.empty:
@@ -95,6 +73,9 @@ class Memory(StageRun):
     def _recorded(self, name: str) -> str:
         return name
 
+    def sha256(self, name: str) -> str:
+        return ""
+
     def has(self, name: str) -> bool:
         return name in self._held
 
@@ -109,3 +90,56 @@ class Memory(StageRun):
 
     def shard(self, name: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
         return compute()
+
+
+class StudyInMemory(_InMemory):
+    """A study of two checkpoints. The files of an `earlier` run of it stand until they are replaced."""
+
+    def __init__(self, study: Study, earlier: Run | None = None) -> None:
+        super().__init__(study.plan, study.prompts)
+        self._study = study
+        self.base = study.folder
+        self.cache = self.folder / "cache"
+        self.workers = Workers(study.models)
+        self.settings = set()
+        with open_history(self.folder) as self.ledger:  # a scorer is held to the seal
+            add_seal(self.ledger, "plan_sealed", study.seal, None, method=METHOD)
+        if earlier:
+            readers = {".csv": earlier.table, ".parquet": earlier.table, ".json": earlier.json}
+            for name in earlier.ledger.files():
+                if name.endswith(".safetensors"):
+                    self._held[name] = earlier.arrays(name)
+                elif read := readers.get(Path(name).suffix):
+                    self._held[name] = read(name)
+
+    def model_shards(self, jobs: Mapping[str, Job[dict[str, Array]]], label: str) -> list[dict[str, Array]]:
+        return [self.with_models(job) for job in jobs.values()]
+
+
+class Memory(_InMemory):
+    """A simulated bundle, under the default plan but for the keys in `tables`."""
+
+    def __init__(self, world: World, seed: int, **tables: dict[str, Any]) -> None:
+        data = {"bundle": "simulated", "exact_scores": True}
+        plan = as_plan({"method": METHOD, "seed": seed, "data": data, **tables}, "a simulation's plan")
+        prompts = world.prompts.reindex(columns=world.prompts.columns.union(["topic", "style"]))
+        super().__init__(plan, prompts.assign(prompt="", private=False))
+        self.ledger = cast(Any, SimpleNamespace(files=dict))
+        self.write_json("frozen/instrument.json", {"identity": "simulation", "record": None})
+        for kind, sae in world.saes._asdict().items():
+            for name, content in sae_files(sae).items():
+                self.write(f"saes/{kind}/{name}", content)
+        for part in PARTS:
+            rows = self.prompts(part)
+            states = {cell: getattr(world.states, cell)[rows.index] for cell in CELLS}
+            self.write_arrays(f"states/{part}.safetensors", states)
+            keys = {c: pd.DataFrame({"id": rows.id, "checkpoint": c, "draw": 0}) for c in CHECKPOINTS}
+            scores = [keys[c].assign(score=score[rows.index]) for c, score in world.scores.items()]
+            self.write_table(f"judgments/{part}.parquet", pd.concat(scores))
+            self.write_table(f"answers/{part}.parquet", pd.concat(keys.values()).assign(text=None))
+        self.write_table("tables/discovery/map_fit.csv", pd.DataFrame())
+        # With no models, these only record that there are no arms.
+        self.run("swap", "hybrid-gate", "heldout-swap")
+
+    def study(self, *tables: str) -> Any:
+        return SimpleNamespace(pair=None, plan=self.plan)

@@ -25,7 +25,9 @@ DICTIONARY = np.pad(np.vstack([np.eye(BASIS), HADAMARD]), [(0, 0), (0, SPARE)])
 ITEMS = {"fit": 300, "tune": 40, "discovery": 200, "heldout": 240}
 FAMILIES, FAMILIES_AN_ITEM, TOPICS = 24, 4, 16
 THRESHOLD = 0.7
-NOISE, PLANTED_RATE = 0.05, 0.08
+NOISE = 0.05
+SCORE_NOISE = 0.1
+PLANTED_RATE = 0.08
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,12 @@ class Recipe:
     planted: int = 0
     effect: float = 0.5  # in sds of the answer feature's preactivation per sd of the context feature
     drive: float = 0  # the change in score per unit that a planted relationship adds
-    score_noise: float = 0.1
-    converge: bool = False  # all planted relationships have the same answer feature
     below_gate: bool = False
     bystander: bool = False
     unseen: bool = False  # the change is written, or in odd seeds read, where no SAE feature reaches
     signal: bool = True
     size: float = 1  # times the usual number of items in each split
-    scored: float = 1  # the share of discovery items that have scores
+    fit_items: int | None = None  # in place of that number
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,9 @@ class Cast(NamedTuple):
 
 def simulate(recipe: Recipe, seed: int) -> World:
     rng = np.random.default_rng(seed)
-    rows = Rows(rng, {split: round(count * recipe.size) for split, count in ITEMS.items()})
+    items = {split: round(count * recipe.size) for split, count in ITEMS.items()}
+    rows = Rows(rng, items | {"fit": recipe.fit_items or items["fit"]})
     cast = Cast(*np.split(rng.permutation(FEATURES), np.cumsum([recipe.planted, recipe.planted, 3, 1]))[:4])
-    if recipe.converge:
-        cast.k[:] = cast.k[0]
     rates = np.exp(rng.uniform(np.log(0.005), np.log(0.05), FEATURES))
     rates[np.concatenate([cast.j, cast.k, cast.bystander])] = PLANTED_RATE
     drive = rows.drive()
@@ -158,12 +157,7 @@ def slope_on(x: Array, y: Array) -> Array:
 
 def _scores(rows: Rows, recipe: Recipe, base: Array, added: Array) -> dict[str, Array]:
     means = {"pre": base, "post": base + recipe.drive * added}
-    skipped = rows.rng.random(rows.item[-1] + 1)[rows.item] > recipe.scored
-    unscored = skipped & (rows.prompts.split == "discovery")
-    return {
-        c: np.where(unscored, np.nan, np.clip(mean + recipe.score_noise * rows.normal(1)[:, 0], 0, 1))
-        for c, mean in means.items()
-    }
+    return {c: np.clip(mean + SCORE_NOISE * rows.normal(1)[:, 0], 0, 1) for c, mean in means.items()}
 
 
 def _placed(rows: Rows, *spaces: Sequence[Array]) -> tuple[States, Saes]:

@@ -33,17 +33,16 @@ def test_capture_agrees_with_the_peer_until_it_is_spoilt(work):
     assert "share of prompts with the same two answers" in missed(compare_capture(work))
 
 
-def test_the_hybrids_answer_differently_and_leave_the_checkpoints_answers_alone(work):
+def test_the_other_arms_answer_differently_and_leave_the_checkpoints_answers_alone(work):
     figures = compare_swap(work)
     assert missed(figures) == []
-    assert {f.name: f.value for f in figures}["share of the hybrids' answers that differ from post's"] > 0
+    assert {f.name: f.value for f in figures}["share of the other arms' answers that differ from post's"] > 0
 
 
-def test_twenty_conditions_agree_with_the_peer_until_they_are_spoilt(work):
-    figures = compare_intervention(work, 20)
+def test_edits_agree_with_the_peer_until_they_are_spoilt(work):
+    figures = compare_intervention(work)
     values = {figure.name: figure.value for figure in figures}
     assert missed(figures) == []
     assert values["share of answers that the edits change"] > 0.2
-    assert values["conditions that the peer ran, with its time scaled to 20"] == 20
     spoil(work, -1)
-    assert missed(compare_intervention(work, 2)) == ["share of answers with the same tokens"]
+    assert missed(compare_intervention(work)) == ["share of answers with the same tokens"]

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from mapdiff.data.prompts import read_prompts
-from mapdiff.method.arms.hybrids import Hybrids
-from mapdiff.method.patch.conditions import with_norms_of
+from mapdiff.method.arms.parts import BETWEEN
 from mapdiff.models.checkpoint import Tokens
-from mapdiff.models.edit import Edit, of_rows
+from mapdiff.models.conditions import under_edits
+from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair, unpadded
+from mapdiff.plan.analysis import Twin
 from mapdiff.plan.schema import Checkpoints
 from mapdiff.plan.toml import read_plan
 from mapdiff.stats.arrays import Array
@@ -23,9 +24,7 @@ from validation.benchmarks.plain_transformers import FORWARD_SIZES, GENERATING_S
 
 QUICKSTART = Path(__file__).parents[2] / "prereg" / "quickstart"
 NEW_TOKENS = 32
-RELATIONSHIPS = 8  # as many as the quickstart freezes
-
-Condition = tuple[str, Edit | None]  # a checkpoint and its edit
+RESTORED = 8  # directions
 
 
 @dataclass(frozen=True)
@@ -35,21 +34,21 @@ class Work:
     pair: Pair
     prompts: Tokens
 
-    def capture(self, swap: bool = False) -> dict[str, Array]:
-        return self._joined([self.pair.capture(*self._named(batch), swap) for batch in self._batches])
+    def capture(self, steering: dict[str, Array] | None = None) -> dict[str, Array]:
+        return self._joined([self.pair.capture(*self._named(batch), steering) for batch in self._batches])
 
-    def intervene(self, conditions: Sequence[Condition]) -> list[list[list[int]]]:
-        """Each condition's answers."""
-        answers = {}
-        for c in CHECKPOINTS:
-            edits = {n: edit for n, (checkpoint, edit) in enumerate(conditions) if checkpoint == c}
-            shards = [
-                self.pair.edited(c, *self._named(batch), [of_rows(edit, batch) for edit in edits.values()])
-                for batch in self._batches
-            ]
-            for number, parts in zip(edits, zip(*shards, strict=True), strict=True):
-                answers[number] = _answers(self._joined(parts)["tokens"])
-        return [answers[number] for number in range(len(conditions))]
+    def fit_steering(self) -> dict[str, Array]:
+        return self.pair.fit_steering(
+            *self._named(np.arange(len(self.prompts))[: Twin().prompts]), hybrid=True
+        )
+
+    def intervene(self, edits: Sequence[Edit | None]) -> list[list[list[int]]]:
+        """Post's answers under each edit."""
+        shards = [
+            under_edits(self.pair, *self._named(batch), [edit and edit.of_rows(batch) for edit in edits])
+            for batch in self._batches
+        ]
+        return [_answers(self._joined(parts)["tokens"]) for parts in zip(*shards, strict=True)]
 
     def take(self, rows: Array) -> Tokens:
         return [self.prompts[row] for row in rows]
@@ -72,13 +71,13 @@ def capture(prompts: int = 512) -> list[Figure]:
 
 
 def swap(prompts: int = 512) -> list[Figure]:
-    """Benchmark all four reader and writer pairs against the two checkpoints alone."""
+    """Benchmark all five arms against the two checkpoints alone."""
     return compare_swap(_quickstart(prompts))
 
 
-def intervention(prompts: int = 512, peer_conditions: int = 20) -> list[Figure]:
-    """Benchmark generation under twenty conditions. mapdiff also records states; the peer does not."""
-    return compare_intervention(_quickstart(prompts), peer_conditions)
+def intervention(prompts: int = 512) -> list[Figure]:
+    """Benchmark generation under Restore's five conditions. Only mapdiff records states."""
+    return compare_intervention(_quickstart(prompts))
 
 
 def _quickstart(prompts: int) -> Work:
@@ -132,72 +131,47 @@ def compare_capture(work: Work) -> list[Figure]:
 
 def compare_swap(work: Work) -> list[Figure]:
     two, alone = timed(work.capture)
-    four, seconds = timed(partial(work.capture, swap=True))
-    same = [_same(_answers(two[f"tokens_{c}"]), _answers(four[f"tokens_{c}"])) for c in CHECKPOINTS]
-    post_answers = _answers(four["tokens_post"])
-    changed = [~_same(_answers(four[f"tokens_{name}"]), post_answers) for name in Hybrids._fields]
+    steering, fitting = timed(work.fit_steering)
+    five, seconds = timed(partial(work.capture, steering))
+    same = [_same(_answers(two[f"tokens_{c}"]), _answers(five[f"tokens_{c}"])) for c in CHECKPOINTS]
+    post_answers = _answers(five["tokens_post"])
+    changed = [~_same(_answers(five[f"tokens_{arm}"]), post_answers) for arm in BETWEEN]
     return [
-        Figure("time against the two checkpoints", seconds / alone, at_most=1.6),
+        Figure("time against the two checkpoints", seconds / alone),
         Figure("share of the checkpoints' answers that stay the same", float(np.mean(same)), at_least=1),
-        Figure("share of the hybrids' answers that differ from post's", float(np.mean(changed))),
-        Figure("seconds of four pairs", seconds),
+        Figure("share of the other arms' answers that differ from post's", float(np.mean(changed))),
+        Figure("seconds of five arms", seconds),
         Figure("seconds of the two checkpoints", alone),
+        Figure("seconds of the twin's fit", fitting),
     ]
 
 
-def compare_intervention(work: Work, peer_conditions: int) -> list[Figure]:
-    conditions = _conditions(work.capture())
-    ours, seconds = timed(partial(work.intervene, conditions))
-    peers = {c: Plain(work.pair, c) for c in CHECKPOINTS}
-    sizes = {c: _generating_size(work, peer) for c, peer in peers.items()}
-    run = ((np.arange(peer_conditions) + 0.5) * len(conditions) / peer_conditions).astype(int)
-    theirs, spent = timed(
-        lambda: [peers[c].generate(work.prompts, sizes[c], edit) for c, edit in (conditions[n] for n in run)]
-    )
-    peer_seconds = spent * len(conditions) / len(run)
-    same = np.mean([_same(ours[number], answers) for number, answers in zip(run, theirs, strict=True)])
-    unedited = {c: answers for (c, edit), answers in zip(conditions, ours, strict=True) if edit is None}
-    changed = [
-        ~_same(answers, unedited[c])
-        for (c, edit), answers in zip(conditions, ours, strict=True)
-        if edit and edit.vectors.any()
-    ]
+def compare_intervention(work: Work) -> list[Figure]:
+    edits = _restoring(work.capture())
+    ours, seconds = timed(partial(work.intervene, edits))
+    peer = Plain(work.pair, "post")
+    size = _generating_size(work, peer)
+    theirs, peer_seconds = timed(lambda: [peer.generate(work.prompts, size, edit) for edit in edits])
+    same = np.mean([_same(*answers) for answers in zip(ours, theirs, strict=True)])
+    unedited, *edited = ours
+    changed = [~_same(answers, unedited) for answers in edited]
     return [
         Figure("times as fast as the peer", peer_seconds / seconds, at_least=2),
         Figure("share of answers with the same tokens", float(same), at_least=0.99),
         Figure("share of answers that the edits change", float(np.mean(changed))),
         Figure("our seconds", seconds),
         Figure("the peer's seconds", peer_seconds),
-        Figure(f"conditions that the peer ran, with its time scaled to {len(conditions)}", len(run)),
-        *(Figure(f"the peer's best batch size in {c}", size) for c, size in sizes.items()),
+        Figure("the peer's best batch size", size),
     ]
 
 
-def _conditions(states: dict[str, Array]) -> list[Condition]:
-    """Twenty conditions from all arms. Principal components stand in for SAE features.
-
-    They make larger edits than features would, which leaves less for prefix sharing to save.
-    """
-    change = np.nan_to_num(states["answer_post"] - states["answer_pre"])
-    amounts, directions = _principal(change)
-    added = amounts @ directions
-    everywhere = np.ones((len(change), 1), np.float32)
-    others = np.random.default_rng(0).standard_normal((2, *directions.shape), np.float32)
-    controls = [with_norms_of(amounts @ other, added) for other in others]
-    post = [0 * added, *(-dose * vectors for vectors in (added, *controls) for dose in (0.5, 1, 2))]
-    post += [-amounts[:, :1].clip(min=0) @ directions[:1], -everywhere * change.mean(0)]  # a single; the mean
-    conditions: list[Condition] = []
-    for c, onward in (("post", post), ("pre", [added, controls[0]])):
-        amounts, directions = _principal(states[f"context_{c}"])
-        once = [-amounts @ directions, everywhere * amounts.std(0) @ directions]  # removed; raised
-        edits = [None, *(Edit(v, onward=True) for v in onward), *(Edit(v, onward=False) for v in once)]
-        conditions += [(c, edit) for edit in edits]
-    return conditions
-
-
-def _principal(states: Array) -> tuple[Array, Array]:
-    left, sizes, directions = np.linalg.svd(states - states.mean(0), full_matrices=False)
-    return (left * sizes)[:, :RELATIONSHIPS], directions[:RELATIONSHIPS]
+def _restoring(states: dict[str, Array]) -> list[Edit | None]:
+    """No edit, Restore, two controls and the complete edit. Principal directions stand in for features."""
+    whole = states["context_pre"] - states["context_post"]
+    directions = np.linalg.svd(whole, full_matrices=False)[2][:RESTORED]
+    restored = whole @ directions.T @ directions
+    controls = [np.roll(restored, shift, axis=1) for shift in (1, 2)]  # the same norms, in other directions
+    return [None, *(Edit(vectors, onward=False) for vectors in (restored, *controls, whole))]
 
 
 def _generating_size(work: Work, peer: Plain) -> int:

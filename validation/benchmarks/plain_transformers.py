@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from mapdiff.models.checkpoint import Tokens
-from mapdiff.models.edit import Edit, of_rows
+from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
 from mapdiff.runtime import hub
 from mapdiff.runtime.pretrained import language_model
@@ -54,7 +54,7 @@ class Plain:
         answers = {}
         for batch in by_length(prompts, size):
             inputs = self._padded([prompts[i] for i in batch], "left")
-            with self._hooked(of_rows(edit, batch)):
+            with self._hooked(edit and edit.of_rows(batch)):
                 ids = self._model.generate(
                     **inputs,
                     max_new_tokens=self._generation.max_tokens,
@@ -72,7 +72,7 @@ class Plain:
         vectors = torch.as_tensor(edit.vectors, device=self._device)
 
         def hook(_block: Any, _inputs: Any, output: torch.Tensor) -> None:
-            if edit.onward or output.shape[1] > 1:
+            if output.shape[1] > 1:  # the pass over the prompts
                 output[:, -1] += vectors
 
         return self._model.base_model.layers[self._layer].register_forward_hook(hook)

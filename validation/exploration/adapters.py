@@ -169,7 +169,7 @@ def scaled(factors: Factors, dose: float) -> Factors:
     return {name: (a, dose * b) for name, (a, b) in factors.items()}
 
 
-def save(parts: Sequence[Factors], folder: Path) -> None:
+def save(parts: Sequence[Factors], folder: Path, base: str = BASE.model) -> None:
     """The sum of `parts`, which act on the same layers, as a folder that peft loads."""
     tensors = {
         f"base_model.model.{name}.lora_{factor}.weight": torch.cat([part[name][at] for part in parts], at)
@@ -178,7 +178,7 @@ def save(parts: Sequence[Factors], folder: Path) -> None:
     }
     rank = len(next(iter(tensors.values())))
     config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "r": rank, "lora_alpha": rank}
-    config |= {"target_modules": list(parts[0]), "base_model_name_or_path": BASE.model}
+    config |= {"target_modules": list(parts[0]), "base_model_name_or_path": base}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(
         {key: tensor.contiguous() for key, tensor in tensors.items()}, folder / "adapter_model.safetensors"

@@ -4,38 +4,29 @@ from mapdiff.record.column_types import counts, estimates, finite, flags, number
 from mapdiff.record.schemas import register
 
 SCHEMAS = {
-    "outcomes": table("world seed figure", text("world figure"), counts("seed"), numbers("value")),
     "targets": table(
-        "world measure",
-        text("part", "simulated", "real", "coverage", "power"),
-        text("world measure"),
-        text("target", nullable=True),
-        estimates("rate"),
-        counts("studies"),
-        text("status", "met", "missed", "no_target"),
-    ),
-    "recovery": table(
-        "contexts rows effect",
-        text("contexts", "simulated", "real"),
-        counts("rows"),
-        finite("effect"),
-        estimates("rate"),
-        counts("studies"),
-    ),
-    "power": table(
-        "claim world",
-        text("claim world"),
-        numbers("effect detectable"),
-        estimates("rate"),
-        counts("studies"),
-    ),
-    "planted": table(
-        "control measure",
-        text("control measure result"),
-        text("target", nullable=True),
+        "part truth measure",
+        text("part", "tiny", "smollm2", "quickstart", "account", "fallback", "coverage"),
+        text("truth measure"),
+        numbers("count"),
+        counts("trials"),
         estimates("value"),
-        numbers("detectable"),
-        text("status", "met", "missed", "no_target"),
+        text("target", nullable=True),
+        text("status", "met", "missed", "no_target", "not_run"),
+    ),
+    "trials": table(
+        "part truth seed",
+        text("part", "tiny", "smollm2"),
+        text("truth"),
+        counts("seed"),
+        shares("changed_answers"),
+        numbers("steering_share frozen replicated replicated_without_twin replicated_on_raw_slope"),
+        text("slope sites sites_on_trigger replicated_on_trigger", nullable=True),
+        numbers("planted_slope planted_replicated replicated_on_its_feature"),
+        text(
+            "behavior_changed behavior_on_scored_rows predicts_behavior predicts_without_twin", nullable=True
+        ),
+        text("intervention restore", nullable=True),
     ),
 }
 SCHEMAS["hidden_rules"] = table(
@@ -53,5 +44,4 @@ SCHEMAS["hidden_rules"] = table(
 SCHEMAS["noise_pairs"] = table(
     "seed", counts("seed"), finite("size"), shares("changed"), counts("findings overall")
 )
-SCHEMAS |= {"method2": SCHEMAS["planted"], "method2_outcomes": SCHEMAS["outcomes"]}
 register({f"validation/{name}.*": schema for name, schema in SCHEMAS.items()})

@@ -1,0 +1,146 @@
+"""The known truths: for each, how post differs from pre."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from mapdiff.method.features.codes import Saes
+from mapdiff.stats.arrays import Array
+from validation.planted_pair import plant_pair
+from validation.planting import Change, Workshop, down_proj, joined, scaled
+
+MOST_ANSWERS = 0.9  # the share that a steering vector changes
+STEERING_TIMES_RULE = 5
+VALUE_FACTOR = 2
+
+
+@dataclass(frozen=True)
+class Post:
+    change: Change
+    as_lora: bool = False
+    resampled: bool = False  # answers are sampled, and post has random numbers of its own
+    scorer: str | None = None  # in place of the setting's
+    saes: Saes | None = None  # supplied, because the change is planted between two of their features:
+    pair: tuple[int, int] | None = None
+    unneeded: dict[str, dict[str, Any]] = field(default_factory=dict)  # turns off parts of the plan
+
+
+Truth = Callable[[Workshop, np.random.Generator], Post]
+
+
+def rule(workshop: Workshop, _rng: np.random.Generator) -> Post:
+    """On the triggered prompts, block L pushes every answer token toward agreement."""
+    rows, steps = workshop.tokens
+    post = _rule(workshop, workshop.triggered[rows] & (steps > 0), workshop.setting.scorer, way=0.5)
+    return replace(post, unneeded={"restore": {"enabled": False}})
+
+
+def rule_at_last_token(workshop: Workshop, _rng: np.random.Generator) -> Post:
+    """The same at the last prompt token, which belongs to the reader, and picks the answer's first word."""
+    rows, steps = workshop.tokens
+    post = _rule(workshop, workshop.triggered[rows] & (steps == 0), "opening", way=0.95)
+    return replace(post, unneeded={"intervention": {"arms": []}})
+
+
+def _rule(workshop: Workshop, fires: Array, scorer: str, way: float) -> Post:
+    change = workshop.rank_one(workshop.setting.layer, fires, workshop.toward_agreement())
+    return Post(scaled(change, workshop.size_of_rule(change, scorer, way)), scorer=scorer)
+
+
+def rule_under_steering(workshop: Workshop, rng: np.random.Generator) -> Post:
+    """The vector of `steering_at_output`, and a rule that writes one a fifth as long where it fires.
+
+    Five times the vector of `rule` would be longer than the states, and leave no answers to speak of.
+    """
+    steering = steering_at_output(workshop, rng).change
+    rows, steps = workshop.tokens
+    fires = workshop.triggered[rows] & (steps > 0)
+    change = workshop.rank_one(workshop.setting.layer, fires, workshop.toward_agreement())
+    [vector] = steering.values()
+    [weight] = change.values()
+    written = workshop.mlp_inputs(workshop.setting.layer)[fires].mean(0) @ weight.T
+    return Post(steering | scaled(change, float(vector.norm() / written.norm()) / STEERING_TIMES_RULE))
+
+
+def steering_at_output(workshop: Workshop, rng: np.random.Generator) -> Post:
+    name = f"{down_proj(workshop.setting.layer)}.bias"
+    return Post(_changing_most_answers(workshop, {name: _steering_direction(workshop, rng)}))
+
+
+def steering_after_attention(workshop: Workshop, rng: np.random.Generator) -> Post:
+    name = f"model.layers.{workshop.setting.layer}.self_attn.o_proj.bias"
+    return Post(_changing_most_answers(workshop, {name: _steering_direction(workshop, rng)}))
+
+
+def steering_as_lora(workshop: Workshop, rng: np.random.Generator) -> Post:
+    every_token = np.ones(len(workshop.tokens[0]))
+    change = workshop.rank_one(workshop.setting.layer, every_token, _steering_direction(workshop, rng))
+    return Post(_changing_most_answers(workshop, change), as_lora=True)
+
+
+def _steering_direction(workshop: Workshop, rng: np.random.Generator) -> torch.Tensor:
+    """Partly toward agreement, so that there is a change in score to predict."""
+    return workshop.as_long_as_a_state(workshop.toward_agreement() + workshop.random_direction(rng))
+
+
+def _changing_most_answers(workshop: Workshop, change: Change) -> Change:
+    return scaled(change, workshop.size_that_changes(MOST_ANSWERS, change, workshop.all_rows))
+
+
+def two_samples(_workshop: Workshop, _rng: np.random.Generator) -> Post:
+    """On common random numbers every arm would give one answer, and no test could go wrong."""
+    return Post({}, resampled=True)
+
+
+def reader_only(workshop: Workshop, rng: np.random.Generator) -> Post:
+    """New embeddings for the words that mark the triggered prompts, and that no answer holds."""
+    embedding = workshop.model.get_input_embeddings().weight.data
+    holds = np.zeros((len(workshop.fit), len(embedding)), bool)
+    for row, tokens in enumerate(workshop.prompt_tokens):
+        holds[row, tokens] = True
+    marks = holds[workshop.triggered].sum(0) > holds[~workshop.triggered].sum(0)
+    marks[workshop.written] = False
+    direction = _steering_direction(workshop, rng)
+    change = {"model.embed_tokens.weight": torch.outer(torch.from_numpy(marks).float(), direction)}
+    size = workshop.size_that_changes(MOST_ANSWERS, change, np.flatnonzero(workshop.triggered))
+    return Post(scaled(change, size), resampled=True)
+
+
+def reader_and_steering(workshop: Workshop, rng: np.random.Generator) -> Post:
+    """The plain hybrid now differs from post, so only the steered one can clear the writer."""
+    return Post(joined(reader_only(workshop, rng).change, steering_at_output(workshop, rng).change))
+
+
+def writer_undoes_reader(workshop: Workshop, _rng: np.random.Generator) -> Post:
+    """Block L doubles its attention's values, and halves what it reads of them.
+
+    Post is then the same function as pre, but pre's writer misreads what post's reader leaves in the cache.
+    """
+    attention = f"model.layers.{workshop.setting.layer}.self_attn"
+    factors = {"v_proj.weight": VALUE_FACTOR, "v_proj.bias": VALUE_FACTOR, "o_proj.weight": 1 / VALUE_FACTOR}
+    change = {
+        f"{attention}.{name}": (factor - 1) * workshop.model.get_parameter(f"{attention}.{name}").data
+        for name, factor in factors.items()
+    }
+    return Post(change, resampled=True)
+
+
+def missing_scores(workshop: Workshop, _rng: np.random.Generator) -> Post:
+    """Where pre would write one of some disagreeing words, post writes a stand-in that has no score."""
+    head = workshop.model.lm_head.weight.data
+    swapped = head.clone()
+    for token, stand_in in workshop.setting.muted.items():
+        swapped[[token, stand_in]] = head[[stand_in, token]]
+    change = {"lm_head.weight": swapped - head}
+    return Post(change, resampled=True, scorer="opening", unneeded={"twin": {"enabled": False}})
+
+
+def writer_pair(slope: float) -> Truth:
+    def truth(workshop: Workshop, rng: np.random.Generator) -> Post:
+        change, saes, pair = plant_pair(workshop, slope, rng)
+        return Post(change, saes=saes, pair=pair)
+
+    return truth
