@@ -41,7 +41,7 @@ def test_the_documented_example_finds_its_planted_pair():
     names = {}
     exec(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names)
     assert replicated(names["result"]) == {(2, 5)}
-    assert names["result"].chosen_as[0] == "largest" and len(names["result"]) == 3
+    assert names["result"].chosen_as[0] == "changed_map" and len(names["result"]) == 3
     columns = {re.sub("_(low|high)$", "", column) for column in names["result"]}
     assert [name for name in [*columns, *mapdiff.__all__] if f"`{name}" not in PAGE] == []
 

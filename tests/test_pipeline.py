@@ -152,7 +152,8 @@ def test_a_lost_or_altered_artifact_of_an_unfinished_run_is_made_again(bundle_ru
     (run / "states/development.safetensors").unlink()
     (run / "tables/terms.csv").write_text("tampered")
     mapdiff("run", study, "--out", run)
-    assert stages_run(run, since) == ["capture", "heldout-decompose", "claims"]
+    assert stages_run(run, since) == ["heldout-decompose", "claims"]
+    assert [entry.data["stage"] for entry in Run(run).ledger.find("rebuilt")] == ["capture"]
     assert claims(run) == claims(bundle_run)
 
 
@@ -174,5 +175,13 @@ def test_a_reproduction_reuses_the_account_and_the_sealed_test(finished_run, tmp
 def test_an_amendment_touches_only_its_own_claims(bundle_run, tmp_path, change, lost):
     study, run = unfinished_copy_of(bundle_run, tmp_path)
     edit_plan(study, **change)
-    mapdiff("amend", study, "--reason", "second thoughts")
+    mapdiff("amend", study, "--reason", "second thoughts", "--yes")
     assert exploratory(finish(study, run)) == lost
+
+
+def test_other_features_to_restore_cost_no_other_claim_its_standing(finished_run, tmp_path):
+    study, run = unfinished_copy_of(finished_run, tmp_path)
+    edit_plan(study, restore={"features": 2})
+    mapdiff("amend", study, "--reason", "fewer features", "--yes")
+    assert exploratory(finish(study, run)) == {"restore"}
+    assert Run(run).table("tables/restored.csv").place.max() == 2

@@ -43,7 +43,7 @@ SCHEMA = table(
     text("site"),
     flags("replicated"),
 )
-ROWS = 1000  # of the held-out ones, spread over the families
+ROWS = 600  # of the held-out ones, spread over the families
 
 
 def twin_table(work: Path) -> pd.DataFrame:

@@ -280,4 +280,4 @@ def test_a_large_change_lends_no_relationship_to_other_pairs_of_its_answer_featu
     made = world(0, planted=2, context_width=8, answer_width=5)
     study = Study(made, size=40)
     side_effect = study.shortlist.set_index(PAIR).loc[7, 4]
-    assert (4, 4) in made.planted and side_effect.passes and side_effect.echo
+    assert (4, 4) in made.planted and side_effect.p < 0.05 and side_effect.echo

@@ -28,7 +28,7 @@ def test_a_pressure_feature_differs_from_the_same_items_neutral_wording_across_f
 
 
 def shortlist(**flags):
-    """20 pairs, best first. The first three share a context feature, and later ones have larger raw slopes."""
+    """20 pairs, best first. Three share a context feature, and later ones have larger raw slopes."""
     pairs = pd.DataFrame(
         {"context_feature": [0, 0, 0, *range(1, 18)], "raw": -np.arange(20.0), "row": range(20)}
     )

@@ -111,7 +111,7 @@ def test_a_bare_number_is_an_ungrounded_threshold(study):
     bases = {
         name: threshold.basis for name, threshold in read_plan(study / "prereg.toml").thresholds().items()
     }
-    assert [name for name, basis in bases.items() if basis == "ungrounded"] == ["gates.kappa"]
+    assert (bases["gates.kappa"], bases["gates.variance_gap"]) == ("ungrounded", "convention")
 
 
 def test_the_quickstart_is_sealed_only_as_a_local_copy(tmp_path, monkeypatch):

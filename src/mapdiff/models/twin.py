@@ -19,6 +19,7 @@ from transformers import DynamicCache
 from mapdiff.errors import AmendmentAdvised
 from mapdiff.models.checkpoint import Checkpoint, Reached, Tokens, model_inputs, padded
 from mapdiff.models.plain import PlainCheckpoint
+from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
 from mapdiff.models.steering import KINDS, kinds_of, shifted, states_of
 from mapdiff.stats.arrays import Array
 
@@ -31,10 +32,20 @@ class _Text(NamedTuple):
     ids: Tensor  # [n, t]
     mask: Tensor  # the attention mask of all tokens up to its last, [n, ≥ t]
     at: int  # its first position, counted from the last prompt token
+    history: Array  # [n, t], so that common openings and padding are computed once
 
     @property
     def kinds(self) -> Tensor:
         return kinds_of(self.at, self.ids.shape[1], self.ids.device)
+
+    def part(self, start: int, stop: int) -> "_Text":
+        before = self.mask.shape[1] - self.ids.shape[1]
+        return _Text(
+            self.ids[:, start:stop],
+            self.mask[:, : before + stop],
+            self.at + start,
+            self.history[:, start:stop],
+        )
 
     def sums(self, states: Tensor, sink_ratio: float) -> Tensor:
         """For each kind of position, the sum of the usual tokens' states and their count, [kinds, d + 1].
@@ -101,34 +112,35 @@ def _require_blockwise(pre: Checkpoint, prompts: Tokens, answers: Tokens, sink_r
 def _batch(prompts: Tokens, answers: Tokens, device: torch.device) -> _Batch:
     prompt_ids, prompt_mask = (part.flip(1) for part in padded([prompt[::-1] for prompt in prompts], device))
     answer_ids, answer_mask = padded(answers, device)
+    # A prompt's last token gets another constant than the same token does within a longer prompt.
+    marked = ([*prompt[:-1], ~prompt[-1]] for prompt in prompts)
+    prompt_history = histories([0] * len(prompts), marked, prompt_mask.cpu().numpy() > 0)
+    answer_history = histories(range(len(answers)), answers, answer_mask.cpu().numpy() > 0)
     return _Batch(
-        prompts=_Text(prompt_ids, prompt_mask, at=1 - prompt_ids.shape[1]),
-        answers=_Text(answer_ids, torch.cat([prompt_mask, answer_mask], 1), at=1),
+        prompts=_Text(prompt_ids, prompt_mask, 1 - prompt_ids.shape[1], prompt_history),
+        answers=_Text(answer_ids, torch.cat([prompt_mask, answer_mask], 1), 1, answer_history),
     )
 
 
 def _sums_of_post(post: Checkpoint, batch: _Batch, sink_ratio: float) -> Tensor:
     """`_Text.sums` at each of post's blocks, [blocks, kinds, d + 1]. `batch` keeps the reader's work."""
     cache = DynamicCache(config=post.model.config)
-    on_prompts = _outputs(post, batch.prompts.ids, batch.prompts.mask, cache)
+    on_prompts = _outputs(post, batch.prompts, cache)
     batch.reader_cache = deepcopy(cache.layers[: post.layer + 1])
     batch.read = on_prompts[post.layer]
     sums = torch.stack([batch.prompts.sums(states, sink_ratio) for states in on_prompts])
 
-    ids, mask, _ = batch.answers
-    if not (length := ids.shape[1]):
+    if not (length := batch.answers.ids.shape[1]):
         return sums
     step = 1 if isinstance(post, PlainCheckpoint) else length  # as in generation, which some adapters need
-    before = mask.shape[1] - length
     passes = [
-        _outputs(post, ids[:, start : start + step], mask[:, : before + start + step], cache)
-        for start in range(0, length, step)
+        _outputs(post, batch.answers.part(start, start + step), cache) for start in range(0, length, step)
     ]
     on_answers = (torch.cat(of_block, 1) for of_block in zip(*passes, strict=True))
     return sums + torch.stack([batch.answers.sums(states, sink_ratio) for states in on_answers])
 
 
-def _outputs(checkpoint: Checkpoint, ids: Tensor, mask: Tensor, cache: Any) -> list[Tensor]:
+def _outputs(checkpoint: Checkpoint, text: _Text, cache: Any) -> list[Tensor]:
     """Every block's output, each [n, t, d]."""
     outputs: list[Tensor] = []
     with ExitStack() as hooks:
@@ -136,7 +148,8 @@ def _outputs(checkpoint: Checkpoint, ids: Tensor, mask: Tensor, cache: Any) -> l
             hooks.enter_context(
                 block.register_forward_hook(lambda _, __, out: outputs.append(states_of(out)))
             )
-        checkpoint.model.base_model(**model_inputs(ids, mask), past_key_values=cache)
+        hooks.enter_context(once_each(tokenwise(checkpoint.blocks), text.history, checkpoint.device))
+        checkpoint.model.base_model(**model_inputs(text.ids, text.mask), past_key_values=cache)
     return outputs
 
 
@@ -191,4 +204,6 @@ class _BlockwisePass:
 
     def run(self, block: int) -> None:
         arguments, named = self._arguments[block]
-        self.states = states_of(self._blocks[block](self.states, *arguments, **named))
+        module = self._blocks[block]
+        with once_each(tokenwise([module]), self.text.history, self.states.device):
+            self.states = states_of(module(self.states, *arguments, **named))
