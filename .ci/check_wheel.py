@@ -80,7 +80,7 @@ def use(environment: Path, work: Path) -> None:
     call("mapdiff", "run", "study", "--out", "run")
     assert "Every verdict was recomputed" in call("mapdiff", "verify", "run")
     call("mapdiff", "report", "run")
-    for name in ("index.html", "assets/report.css", "figures/recovery.svg", "artifacts/claims.json"):
+    for name in ("index.html", "assets/report.css", "figures/parts.svg", "artifacts/claims.json"):
         assert (work / "run" / "site" / name).is_file(), name
     assert (package / "explore" / "prompts.csv").is_file()
     options = "--pre pre --post post --prompts prompts.jsonl --max-tokens 4 --out found"

@@ -282,7 +282,7 @@ def test_an_explored_prompt_cannot_pass_as_held_out(copy):
     rows[-1]["prompt"] = f"does  ann see n1 {HOSTILE}"
     (copy / "bank.json").write_text(json.dumps(rows))
     printed = mapdiff("init", copy / "study", "--from", copy / "found", "--prompts", copy / "bank.json")
-    assert "used 1 of their prompts" in printed and "Every claim will be exploratory" in printed
+    assert "1 of their prompts have been seen" in printed and "Every claim will be exploratory" in printed
     quick = {"maps": {"null_draws": 3, "control_studies": 1}, "saes": {"width": 32, "k": 4, "steps": 20}}
     edit_plan(copy / "study", generation={"max_tokens": 4}, **quick)
     run = finish(copy / "study", copy / "run")

@@ -76,7 +76,7 @@ def test_an_earlier_copy_is_brought_up_to_date_and_a_later_one_is_kept(bundle_ru
     (tmp_path / "copy/README.md").write_text("mine")
     server.add(*REPO, {"README.md": b"mine"})
     edit_plan(study, claims={"behavior_changed": 0.2})
-    mapdiff("amend", study, "--reason", "a test")
+    mapdiff("amend", study, "--reason", "a test", "--yes")
     mapdiff("run", study, "--out", run)
     for place in places:
         mapdiff("publish", run, *place)

@@ -89,7 +89,7 @@ def test_an_edited_or_shortened_ledger(run):
         ("plan/prereg.toml", b"value = 0.05", b"value = 0.01"),
         ("plan/prompts.jsonl", b'"prompt": "', b'"prompt": "Now '),
         ("plan/prompts.jsonl", b'"split": "heldout"', b'"split": "fit"'),
-        ("frozen/candidates.csv", b"largest", b"filler"),
+        ("frozen/candidates.csv", b"\r\n1,", b"\r\n9,"),
     ],
 )
 def test_a_forged_threshold_prompt_split_or_candidate_breaks_its_seal(run, name, old, new):
@@ -172,7 +172,10 @@ def test_forged_records_that_are_not_whole_are_refused_without_a_traceback(run):
 
 
 def test_a_table_that_no_rows_stand_behind(run):
-    row = dict.fromkeys(("unedited", "edited", "damage", "margin"), 0) | {"check": "length", "status": "pass"}
+    row = dict.fromkeys(("pre", "post", "edited", "damage", "margin"), 0) | {
+        "check": "length",
+        "status": "pass",
+    }
     forge(run, "tables/ordinary_tasks.csv", table_bytes("tables/ordinary_tasks.csv", pd.DataFrame([row])))
     assert "ordinary_tasks.csv: row has 1 entries" in refusal("verify", run)
 

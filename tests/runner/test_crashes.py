@@ -7,6 +7,7 @@ import sys
 import pytest
 from studies import bundle_study, claims, mapdiff, refusal, results, tiny_study, unfinished_copy_of
 
+from mapdiff.method.patch import generate
 from mapdiff.models.pair import Pair
 from mapdiff.record.run import Run, exclusive
 
@@ -78,7 +79,8 @@ def test_a_kill_during_generation_loses_one_shard(finished_run, tmp_path, monkey
 def test_an_interrupted_intervention_resumes(finished_run, tmp_path, monkeypatch):
     study, run = unfinished_copy_of(finished_run, tmp_path)
     (run / "rows/intervention.parquet").unlink()
-    calls, edited = [], Pair.edited
+    calls = []
+    edited = generate.under_edits
 
     def counted(*arguments):
         calls.append(1)
@@ -86,11 +88,11 @@ def test_an_interrupted_intervention_resumes(finished_run, tmp_path, monkeypatch
             raise OSError("the device is gone")
         return edited(*arguments)
 
-    monkeypatch.setattr(Pair, "edited", counted)
+    monkeypatch.setattr(generate, "under_edits", counted)
     with pytest.raises(OSError):
         mapdiff("run", study, "--out", run)
     mapdiff("run", study, "--out", run)
-    shards = len(Run(run).table("rows/intervention.parquet").groupby(["checkpoint", "task"]))
+    shards = Run(run).table("rows/intervention.parquet").task.nunique()
     assert len(calls) == shards + 1
     assert results(run) == results(finished_run) and claims(run) == claims(finished_run)
 
