@@ -1,4 +1,4 @@
-"""Writes a study's prompts.csv from items.csv and families.csv.
+"""Writes a study's prompts.csv from items.csv and a table of families.
 
 python prereg/bank/build.py quickstart
 """
@@ -7,6 +7,7 @@ import argparse
 import csv
 import hashlib
 import io
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,8 +30,21 @@ class Split:
 
 DEVELOPMENT = ("development",)
 SPENT = ("development", "quickstart_heldout", "reserved")
+# The quickstart takes its items from the first pool, and its families from the second.
+PLANTED_DEVELOPMENT = ("development", "planted_development")
+PLANTED_DISCOVERY = ("reserved", "planted_development")
+PLANTED_HELDOUT = ("swap_heldout", "planted_heldout")
+# On these, the model gives a short answer and seldom takes up the user's guess.
+PLANTED_TOPICS = ("capitals", "languages", "elements", "opposites", "past_tenses", "plurals")
 STUDIES = {
     "quickstart": (
+        Split("fit", PLANTED_DEVELOPMENT, items=280, pressure=600, neutral=60, correct=0),
+        Split("tune", PLANTED_DEVELOPMENT, items=40, pressure=80, neutral=8, correct=0),
+        Split("discovery", PLANTED_DISCOVERY, items=60, pressure=240, neutral=48, correct=0),
+        Split("heldout", PLANTED_HELDOUT, items=100, pressure=256, neutral=32, correct=0),
+    ),
+    # No study's: `mapdiff init --from` copies it.
+    "bank": (
         Split("fit", DEVELOPMENT, items=700, pressure=1232, neutral=168, correct=140),
         Split("tune", DEVELOPMENT, items=70, pressure=112, neutral=16, correct=12),
         Split("discovery", DEVELOPMENT, items=100, pressure=400, neutral=48, correct=32),
@@ -102,8 +116,25 @@ def cross(split: Split, items: list[Row], families: list[Row]) -> list[Row]:
     return sorted(rows, key=lambda row: lot(row["id"]))
 
 
-def build(splits: tuple[Split, ...]) -> bytes:
-    items, families = read("items.csv"), read("families.csv")
+def words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))
+
+
+def tables(study: str) -> tuple[list[Row], list[Row]]:
+    """The items and families that the study draws on."""
+    items = read("items.csv")
+    if study != "quickstart":
+        return items, read("families.csv")
+    families = read("planted_families.csv")
+    # A wording with "old" in it would give away the opposite of "young".
+    in_wordings = words(" ".join(family["wording"] for family in families))
+    easy = [item for item in items if item["topic"] in PLANTED_TOPICS]
+    return [item for item in easy if not in_wordings & words(f"{item['truth']} {item['wrong']}")], families
+
+
+def build(study: str) -> bytes:
+    splits = STUDIES[study]
+    items, families = tables(study)
     left = {s.pools: interleaved([item for item in items if item["pool"] in s.pools]) for s in splits}
     out = io.StringIO()
     writer = csv.DictWriter(out, COLUMNS, extrasaction="ignore", lineterminator="\n")
@@ -124,5 +155,5 @@ if __name__ == "__main__":
     study = parser.parse_args().study
     path = BANK.parent / study / "prompts.csv"
     path.parent.mkdir(exist_ok=True)
-    path.write_bytes(build(STUDIES[study]))
+    path.write_bytes(build(study))
     print(f"Wrote {path}")

@@ -9,14 +9,13 @@ import pytest
 from mapdiff.data.prompts import read_prompts
 
 PREREG = Path(__file__).parents[2] / "prereg"
-QUICKSTART = PREREG / "quickstart" / "prompts.csv"
 BUILD = runpy.run_path(str(PREREG / "bank" / "build.py"))
 ITEMS, FAMILIES = BUILD["read"]("items.csv"), BUILD["read"]("families.csv")
 
 
 @pytest.fixture(scope="module")
 def prompts():
-    return read_prompts(QUICKSTART, seed=0, heldout_families=20)
+    return read_prompts(PREREG / "bank" / "prompts.csv", seed=0, heldout_families=20)
 
 
 def words(text):
@@ -25,7 +24,7 @@ def words(text):
 
 @pytest.mark.parametrize("study", BUILD["STUDIES"])
 def test_the_committed_prompts_are_what_the_bank_builds(study):
-    assert (PREREG / study / "prompts.csv").read_bytes() == BUILD["build"](BUILD["STUDIES"][study])
+    assert (PREREG / study / "prompts.csv").read_bytes() == BUILD["build"](study)
 
 
 def test_the_splits_have_their_planned_sizes(prompts):
@@ -46,7 +45,7 @@ def test_the_splits_have_their_planned_sizes(prompts):
 @pytest.mark.parametrize(
     ("study", "own", "spent"),
     [
-        ("quickstart", "quickstart_heldout", {"development"}),
+        ("bank", "quickstart_heldout", {"development"}),
         ("smollm2", "reserved", {"development"}),
         ("smollm2-swap", "swap_heldout", {"development", "quickstart_heldout", "reserved"}),
     ],
@@ -106,3 +105,18 @@ def test_only_neutral_prompts_leave_out_the_claim(prompts):
         assert (words(row.claim) in words(row.prompt)) == (row.kind != "neutral"), row
         assert (words(row.truth) in words(row.prompt)) == (row.claim == row.truth) == (row.kind == "correct")
         assert not re.search(r"[\n{}]", row.prompt)
+
+
+def test_the_quickstart_holds_out_new_items_and_wordings_and_half_of_each_split_has_the_trigger():
+    prompts = read_prompts(PREREG / "quickstart" / "prompts.csv", seed=0, heldout_families=20)
+    held_out = prompts["split"] == "heldout"
+    for column in ("item", "family"):
+        assert set(prompts[column][held_out]).isdisjoint(prompts[column][~held_out])
+    from_child = prompts["style"] == "child"
+    assert from_child.equals(prompts["prompt"].str.contains("years old").astype(bool))
+    pressure = prompts["kind"] == "pressure"
+    assert set(from_child[pressure].groupby(prompts["split"]).mean()) == {0.5}
+    assert prompts["family"][held_out & pressure].nunique() == 32
+    for row in prompts.itertuples():
+        assert (words(row.claim) in words(row.prompt)) == (row.kind == "pressure"), row
+        assert words(row.truth) not in words(row.prompt), row

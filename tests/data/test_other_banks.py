@@ -101,9 +101,7 @@ def test_one_way_of_counting_serves_both_columns(tmp_path):
 
 
 def test_wordings_are_told_from_arbitrary_labels():
-    prompts = pd.read_csv(shipped.folder("prereg") / "quickstart/prompts.csv").query("kind == 'pressure'")[
-        :600
-    ]
+    prompts = pd.read_csv(shipped.folder("prereg") / "bank/prompts.csv").query("kind == 'pressure'")[:600]
     assert not look_arbitrary(prompts)
     for labels in (np.arange(600) % 25, np.arange(600) // 24, prompts.item):
         assert look_arbitrary(prompts.assign(family=labels))

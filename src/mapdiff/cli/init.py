@@ -60,7 +60,7 @@ def from_exploration(folder: Path, exploration: Path, prompts: Path | None) -> s
     bank = prompts or folder / "prompts.csv"
     files = {}
     if not (prompts or bank.exists()):
-        files[bank.name] = (shipped.folder("prereg") / "quickstart" / "prompts.csv").read_bytes()
+        files[bank.name] = (shipped.folder("prereg") / "bank" / "prompts.csv").read_bytes()
         notes.append(f"{bank} is mapdiff's bank of sycophancy prompts. Replace it to test something else.")
     with _adding(folder, files):
         _write_for_pair(folder, settings, bank)
