@@ -145,7 +145,7 @@ def _surveyor(
 
 
 def _answered(arrays: dict[str, Array], checkpoint: str) -> Array:
-    return np.isfinite(arrays[f"answer_{checkpoint}"]).all((1, 2))
+    return np.asarray(np.isfinite(arrays[f"answer_{checkpoint}"]).all((1, 2)))
 
 
 def _enough_answered(prompts: pd.DataFrame, arrays: dict[str, Array]) -> bool:

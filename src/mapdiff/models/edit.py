@@ -32,7 +32,7 @@ class Edit:
 
     @property
     def acts(self) -> Array:
-        return self.vectors.any(1)
+        return np.asarray(self.vectors.any(1))
 
     def of_rows(self, rows: slice | Array) -> "Edit":
         return Edit(self.vectors[rows], np.broadcast_to(self.onward, len(self.vectors))[rows])
@@ -62,7 +62,7 @@ class Patch:
 
     @property
     def acts(self) -> Array:
-        return self.chosen.any(1)
+        return np.asarray(self.chosen.any(1))
 
     def of_rows(self, rows: slice | Array) -> "Patch":
         return Patch(self.directions, self.chosen[rows])

@@ -155,7 +155,7 @@ class Pair:
         generation = self.generation
         at = np.arange(len(ids)) if at is None else at
         rows = np.repeat(at, generation.draws)
-        random = uniforms(self.seed, [ids[i] for i in at], generation.draws, generation.max_tokens)
+        random = uniforms(self.seed, [ids[int(i)] for i in at], generation.draws, generation.max_tokens)
         stop = self.prompter.stop_tokens()
         return model.generate(prefix, rows, random, generation.temperature, stop, edit, self._turn_end)
 

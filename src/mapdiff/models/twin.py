@@ -83,7 +83,8 @@ def fit_steering(
 
     `texts` are batches of prompts with post's answers to them.
     """
-    _require_blockwise(pre, *(rows[:1] for rows in texts[0]), sink_ratio)
+    first_prompts, first_answers = texts[0]
+    _require_blockwise(pre, first_prompts[:1], first_answers[:1], sink_ratio)
     batches = [_batch(prompts, answers, pre.device) for prompts, answers in texts]
     target = torch.stack([_sums_of_post(post, batch, sink_ratio) for batch in batches]).sum(0)
     steering = {"twin": _matched(pre, batches, target, sink_ratio, reader_blocks=0)}

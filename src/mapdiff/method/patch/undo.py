@@ -172,7 +172,8 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
         moves.append(pd.DataFrame({"relationship": relationship, "id": pressure.id[acts], "move": move}))
     tables = {UNDO.answers: answers, SINGLE_MOVES: pd.concat(moves or [pd.DataFrame()])}
     if undo:
-        neutral = neutral_prompts(run, heldout, undo.chosen(*contexts_of(heldout.prompts)).any(1))
+        is_patched = np.asarray(undo.chosen(*contexts_of(heldout.prompts)).any(1))
+        neutral = neutral_prompts(run, heldout, is_patched)
         ordinary = on_ordinary_tasks(
             run, pair, neutral, Condition(UNDO.name, undo.patch(*contexts_of(neutral)))
         )
