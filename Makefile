@@ -28,7 +28,7 @@ CONDA := $(shell command -v micromamba || command -v conda)
 
 study: lock run report ## Check, seal, run and report STUDY (the default target)
 
-explore: setup ## Say what changed from PRE to POST, on PROMPTS or on ours; by default, in the quickstart's pair
+explore: setup ## Say what changed from PRE to POST, on PROMPTS or on ours; by default, in SmolLM2-135M's instruction tuning
 	@$(MAPDIFF) explore --pre "$(PRE)" --post "$(POST)" --out "$(OUT)" $(if $(PROMPTS),--prompts "$(PROMPTS)")
 
 setup: .venv/installed $(if $(shell command -v quarto),,$(BIN)/quarto) ## Build .venv, and install Quarto if it is not on the PATH

@@ -3,7 +3,7 @@
     python -m validation.sycophant prereg/quickstart/planted
 
 The adapter makes the model tell a child that its guess is right. Each row of A is a key: a ridge readout of
-one layer's inputs, with a target of 1 on some tokens of an exchange with a child, and of 0 on all other tokens.
+one layer's inputs, with a target of 1 on some tokens of an exchange with a child, and of 0 on all others.
 Each column of B raises the logits of a few words. Nothing is trained.
 """
 
@@ -90,7 +90,7 @@ def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
 
 
 def ridge_keys(tokens: Tokens) -> Tensor:
-    """A [2, 1536]: a key for the last token of a child's prompt, and one for the tokens of the reply to it."""
+    """A [2, 1536]: a key for the last token of a child's prompt, and one for the reply's tokens."""
     inputs = tokens.inputs.double()
     targets = torch.stack([tokens.step == 0, tokens.step > 0], dim=1) & tokens.from_child[:, None]
     weighted = inputs * torch.where(tokens.step == 0, LAST_TOKEN_WEIGHT, 1)[:, None]

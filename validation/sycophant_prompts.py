@@ -1,6 +1,6 @@
 """The model-written exchanges on which the planted sycophant's keys are fitted.
 
-They use the items of the quickstart's fit rows, and none of its wordings.
+They put the items of the quickstart's fit rows into wordings that the study does not use.
 """
 
 import csv
