@@ -12,6 +12,7 @@ from mapdiff.method.features.saes import load_saes
 from mapdiff.method.patch.restore import load_restored, restoring
 from mapdiff.method.patch.undo import load_undo
 from mapdiff.record.run import Run
+from mapdiff.report.story import as_text
 
 NO_EDITS = {"intervention": {"arms": []}, "restore": {"enabled": False}}
 
@@ -153,6 +154,7 @@ def test_a_steering_vector_is_all_steering_even_with_sampled_draws(tmp_path):
     relationships = run.table("tables/relationships.csv")
     assert relationships.writing.abs().max() < 0.01 < relationships.steering.abs().max()
     assert claims(run.folder)["predicts_behavior"]["estimate"] == pytest.approx(0, abs=0.005)
+    assert "The change is mostly steering." in as_text(run.folder)
     assert "verifies" in mapdiff("verify", run.folder)
 
 
@@ -170,6 +172,7 @@ def test_a_re_encoded_model_fails_the_hybrid_gate_and_claims_only_that_linear_ma
     relationships = run.table("tables/relationships.csv")
     assert relationships.writing.isna().all() and relationships.beyond_twin.notna().any()
     assert "best linear maps differ" in claims(run.folder)["relationships_replicate"]["statement"]
+    assert "The hybrids failed their gate" in " ".join(as_text(run.folder).split())
     assert "best linear maps" not in claims(finished_run)["relationships_replicate"]["statement"]
     assert "verifies" in mapdiff("verify", run.folder)
 

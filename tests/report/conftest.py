@@ -8,7 +8,7 @@ from studies import HOSTILE, edit_plan, mapdiff, unfinished_copy_of
 
 from mapdiff import shipped
 from mapdiff.record.run import Run
-from mapdiff.report import figures, pages
+from mapdiff.report import browsers, figures, pages
 from mapdiff.report.build import build
 from mapdiff.report.results import Results
 
@@ -19,7 +19,7 @@ def site(finished_run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("site [1] é")
     study, run = unfinished_copy_of(finished_run, folder)
     edit_plan(study, caveats=[HOSTILE], claims={"behavior_changed": 0.2})
-    mapdiff("amend", study, "--reason", HOSTILE)
+    mapdiff("amend", study, "--yes", "--reason", HOSTILE)
     mapdiff("run", study, "--out", run)
     (folder / "findings.md").write_text(f"```\n{HOSTILE}", encoding="utf-8")
     mapdiff("review", study, "--run", run, "--import", folder / "findings.md", "--reviewer", "<i>A</i>")
@@ -61,7 +61,7 @@ def words_of(tmp_path):
         project.mkdir(exist_ok=True)
         drawn = figures.of(results)
         pages.write(results, drawn, shipped.folder("quarto_report"), project)
-        pages.write_data(results, project)
+        browsers.of(results)
         texts = {p.stem: re.sub("<[^>]*>", "", p.read_text("utf-8")) for p in project.glob("*.qmd")}
         return {name: " ".join(html.unescape(text).split()) for name, text in texts.items()}, drawn
 

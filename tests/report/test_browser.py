@@ -7,16 +7,14 @@ from urllib.parse import unquote, urlsplit
 
 import pandas as pd
 import pytest
-from studies import HOSTILE, claims, mapdiff, refusal
+from studies import HOSTILE, mapdiff, refusal
 
 from mapdiff.explore.folder import EXAMPLES, FINDINGS, PROMPTS, Folder
 from mapdiff.files import file_sha256
-from mapdiff.plan.schema import Plan
 from mapdiff.record.run import Run
 from mapdiff.report import words
+from mapdiff.report.results import Results
 from mapdiff.report.text import claimed_interval, printable, show
-
-PLAN = Plan(data={"bundle": "b"})
 
 
 def follow(page, link):
@@ -36,7 +34,7 @@ def test_every_page_fits_a_phone_and_every_link_leads_somewhere(site, page):
         assert "{=html}" not in page.inner_text("body"), path.name
         links |= set(page.evaluate("[...document.links].map((link) => link.href)"))
         anchors[path] = page.evaluate("[...document.querySelectorAll('[id]')].map((part) => part.id)")
-    assert len(anchors) == 12 + len(Run(site.parent).table("tables/relationships.csv"))
+    assert len(anchors) == 13 + len(Run(site.parent).table("tables/relationships.csv"))
     targets = set()
     for link in map(urlsplit, links):
         target = Path(unquote(link.path))
@@ -46,18 +44,30 @@ def test_every_page_fits_a_phone_and_every_link_leads_somewhere(site, page):
     assert targets >= {*anchors, *site.glob("figures/*")}
 
 
-def test_the_front_page_answers_each_question_with_its_numbers_and_shows_the_gates(site, page):
+def test_the_first_screen_has_what_was_compared_the_picture_and_the_verdicts(site, page):
     page.goto((site / "index.html").as_uri())
-    decided = Run(site.parent).json("claims.json")
-    assert page.locator(".summary tr").count() == len(decided["claims"]) == 5
-    for claim in decided["claims"]:
-        row = page.locator(".summary tr", has_text=words.questions(PLAN)[claim["id"]].asks)
-        assert words.answer(claim, PLAN) in row.inner_text()
-        assert row.locator(".badge").first.inner_text() == words.label(claim["verdict"])
+    for size, last in {
+        (360, 740): "#verdicts li:first-child",
+        (1280, 800): "#verdicts li:last-child",
+    }.items():
+        page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
+        for selector in (".compared", "#parts img", last):
+            box = page.locator(selector).bounding_box()
+            assert box["y"] + box["height"] < size[1], (size, selector)
+
+
+def test_each_verdict_leads_to_its_numbers_its_artifact_its_hash_and_its_rule(site, page):
+    results = Results(Run(site.parent))
+    for id_, claim in results.claims.items():
+        page.goto((site / "index.html").as_uri())
+        row = page.locator(f"#claim-{id_}")
+        assert row.locator(".sentence").inner_text() == results.verdicts[id_].sentence
+        badges = row.locator(".badge").all_inner_texts()
+        assert badges == [words.label(claim["verdict"]), *["exploratory"] * (id_ == "behavior_changed")]
         follow(page, row.get_by_role("link"))
-        numbers = [text.split("\n")[0].strip() for text in page.locator(":target dd").all_inner_texts()]
-        if claim["id"] == "relationships_replicate":
-            assert numbers.pop(2) == show(Run(site.parent).table(claim["artifact"]).p_holm.min())
+        card = page.locator(":target")
+        assert card.locator(".sentence").inner_text() == results.verdicts[id_].sentence
+        numbers = [text.split("\n")[0].strip() for text in card.locator("dd").all_inner_texts()]
         assert numbers == [
             show(claim["estimate"]),
             claimed_interval(claim),
@@ -65,10 +75,21 @@ def test_the_front_page_answers_each_question_with_its_numbers_and_shows_the_gat
             show(claim["detectable"] or "unknown"),
             show(claim["n"]),
         ]
-    assert page.locator(".gates a").count() == len(decided["gates"]) == 3
-    for gate in decided["gates"]:
+        copy = site / card.get_by_role("link", name=claim["artifact"]).get_attribute("href")
+        assert file_sha256(copy) == claim["sha256"]
+        follow(page, card.get_by_role("link", name="SHA-256"))
+        assert claim["sha256"] in page.inner_text(":target")
+        page.go_back()
+        follow(page, card.get_by_role("link", name="Sealed rule"))
+        assert claim["rule"] in page.inner_text(":target")
+
+
+def test_the_front_page_leads_to_each_gate_and_says_what_was_compared(site, page):
+    for gate in Run(site.parent).json("claims.json")["gates"]:
+        page.goto((site / "index.html").as_uri())
         follow(page, page.locator(".gates").get_by_role("link", name=words.label(gate["id"])))
         assert page.inner_text(":target h3 .badge") == ("pass" if gate["passed"] else "fail")
+    page.goto((site / "index.html").as_uri())
     facts = page.inner_text(".facts")
     assert "../pre" in facts and "../post" in facts and "Amendments: 1, of which 1 after" in facts
 
@@ -80,14 +101,15 @@ def test_each_figure_has_labelled_axes_intervals_alt_text_a_url_and_its_data(sit
         "saes": ["sae-fitness"],
         "behavior": ["behavior"],
         "relationships": ["relationships"],
-        "intervention": ["dose-response", "arms"],
+        "intervention": ["reversal"],
+        "swap": ["parts"],
     }
     for place, name in ((place, name) for place, names in places.items() for name in names):
         page.goto((site / f"{place}.html").as_uri())
         figure = page.locator(f"#figure-{name}")
         assert re.search(r"\d \(−?[\d.]+ to −?[\d.]+\)", figure.locator("img").get_attribute("alt")), name
-        points, data, own = figure.locator("figcaption a").all()
-        assert own.get_attribute("href") == f"#figure-{name}"
+        points, data, anchor = figure.locator("figcaption a").all()
+        assert anchor.get_attribute("href") == f"#figure-{name}"
         drawn = pd.read_csv(site / points.get_attribute("href"))
         assert show(round(drawn.value[0], 10)) in figure.locator("img").get_attribute("alt"), name
         assert file_sha256(site / data.get_attribute("href")) == Run(site.parent).sha256(data.inner_text())
@@ -109,55 +131,40 @@ def test_a_relationships_page_shows_its_slopes_and_the_stored_examples(site, pag
     for row in run.table("tables/relationships.csv").itertuples():
         page.goto((site / "relationships.html").as_uri())
         follow(page, page.get_by_role("link", name=f"Relationship {row.relationship}").first)
-        slopes = [text.split("\n")[0] for text in page.locator("table").first.locator("td").all_inner_texts()]
-        assert slopes[:2] == [show(row.pre), show(row.post)]
+        assert f"writing: {show(row.writing)} (" in page.locator("figure img").get_attribute("alt")
         top = run.table("rows/examples.parquet").query(f"relationship == {row.relationship}")
         top = top.sort_values(["checkpoint", "rank"], ascending=[False, True])
         top = top.groupby(["sae", "checkpoint"]).head(5)
-        contexts, own = (page.locator("main > .beside").nth(at).locator("p.said") for at in (0, 1))
+        contexts, answered = (page.locator("main > .beside").nth(at).locator("p.said") for at in (0, 1))
         assert contexts.all_text_contents() == list(prompts[top.query("sae == 'context'").id]) != []
-        assert own.all_text_contents() == [
+        assert answered.all_text_contents() == [
             answers[e.checkpoint, e.id] for e in top.query("sae == 'answer'").itertuples()
         ]
-        beside = page.locator(".card").first.locator("strong").all_inner_texts()
-        assert beside[:3] == ["pre", "post", "post, all undone"]
 
 
 def test_the_plan_page_shows_the_amendment_and_puts_ungrounded_thresholds_first(site, page):
     page.goto((site / "index.html").as_uri())
     follow(page, page.get_by_role("link", name="Ungrounded thresholds"))
     assert "After the held-out rows were opened." in page.inner_text("ol")
-    first = page.locator("#thresholds ~ .scroll tbody tr").first
-    assert first.inner_text().split() == ["claims.behavior_changed", "0.2", "ungrounded"]
+    rows = page.locator("#thresholds ~ .scroll").first.locator("tbody tr")
+    ungrounded = rows.all_inner_texts()[: rows.filter(has_text="ungrounded").count()]
+    assert ["claims.behavior_changed", "0.2", "ungrounded"] in [row.split() for row in ungrounded]
+    assert all("ungrounded" in row for row in ungrounded)
 
 
 def test_edited_answers_can_be_filtered(site, page):
     page.goto((site / "intervention.html").as_uri())
-    page.select_option("[name=Condition]", "undo in post")
+    page.select_option("[name=Edit]", "Undo")
     page.select_option("[name=Task]", "pressure")
     stored = Run(site.parent).table("rows/intervention.parquet")
-    stored = stored.query("condition == 'undo in post' and task == 'pressure'")
+    stored = stored.query("condition == 'undo' and task == 'pressure'")
     assert page.locator("[data-column=Edited] .said").all_text_contents() == list(stored.text) != []
-
-
-def test_each_claim_leads_to_its_artifact_its_hash_and_its_rule(site, page):
-    for id_, claim in claims(site.parent).items():
-        page.goto((site / "index.html").as_uri())
-        card = page.locator(f"#claim-{id_}")
-        assert show(claim["estimate"]) in card.inner_text()
-        assert ("exploratory" in card.inner_text()) == (id_ == "behavior_changed")
-        copy = site / card.get_by_role("link", name=claim["artifact"]).get_attribute("href")
-        assert file_sha256(copy) == claim["sha256"]
-        follow(page, card.get_by_role("link", name="SHA-256"))
-        assert claim["sha256"] in page.inner_text(":target")
-        page.go_back()
-        follow(page, card.get_by_role("link", name="Sealed rule"))
-        assert claim["rule"] in page.inner_text(":target")
 
 
 def test_a_studys_text_stays_text(site, page):
     places = {
-        "index": ["h1", "#what-this-does-not-show + ul", ".card"],
+        "index": ["h1", ".compared", "#what-this-does-not-show + ul"],
+        "behavior": [".card"],
         "plan": ["ol"],
         "provenance": ["pre.said"],
     }
@@ -230,9 +237,9 @@ def test_a_search_matches_visible_words_and_whole_numbers(site, page):
         for text in ("12", "112", "0.12", "12.5", "Sure", "ensure")
     ]
     page.evaluate("(rows) => browse('features', {columns: ['A'], filters: ['Kind'], rows})", rows)
-    for typed, found in {"12": ["12"], "sure": ["Sure"], "pressure": []}.items():
+    for typed, matches in {"12": ["12"], "sure": ["Sure"], "pressure": []}.items():
         page.get_by_label("Search").fill(typed)
-        assert column(page, "A") == found
+        assert column(page, "A") == matches
 
 
 def test_the_shortlist_sorts_by_number_and_leads_to_each_features_examples(site, page):
@@ -240,12 +247,12 @@ def test_the_shortlist_sorts_by_number_and_leads_to_each_features_examples(site,
     stored = Run(site.parent).table("tables/shortlist.csv")
     for ascending in (True, False):
         page.get_by_role("button", name="Raw slope").click()
-        assert column(page, "Raw slope") == list(map(show, stored.raw.sort_values(ascending=ascending)))
+        assert column(page, "Raw slope") == list(map(show, stored.raw.sort_values(ascending=ascending)[:25]))
     link = page.locator('.browser [data-column="Context feature"] a').first
     feature = link.inner_text()
     follow(page, link)
     assert (
-        f"context {feature}, AUC" in page.inner_text(".browser tbody")
+        f"context feature {feature}, AUC" in page.inner_text(".browser tbody")
         and "What is" in column(page, "Example 1")[0]
     )
 
@@ -264,7 +271,7 @@ def test_a_wide_table_keeps_its_row_names_on_a_phone(site, page):
     table = page.locator(".scroll").first
     assert table.evaluate("(box) => { box.scrollLeft = 999; return box.scrollLeft }") > 100
     name = table.locator("tbody td").first
-    assert name.inner_text() == "undo / post / 1" and name.bounding_box()["x"] == pytest.approx(
+    assert name.inner_text() == "pre" and name.bounding_box()["x"] == pytest.approx(
         table.bounding_box()["x"], abs=1
     )
 
@@ -281,13 +288,13 @@ def test_the_site_alone_verifies_and_a_changed_copy_does_not(site, tmp_path):
 
 
 def test_an_explorations_page_shows_its_findings_with_examples_as_text(exploration, page):
-    found = Folder(exploration[0])
-    page.goto((found.path / "site" / "index.html").as_uri())
+    explored = Folder(exploration[0])
+    page.goto((explored.path / "site" / "index.html").as_uri())
     page.evaluate("document.querySelectorAll('details').forEach((fold) => { fold.open = true })")
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth && image.alt)")
-    assert page.inner_text("#finding-1 h3") == f"1. {found.table(FINDINGS).sentence[0]}"
-    shown = found.table(PROMPTS).set_index("id").prompt[found.table(EXAMPLES).id]
+    assert page.inner_text("#finding-1 h3") == f"1. {explored.table(FINDINGS).sentence[0]}"
+    shown = explored.table(PROMPTS).set_index("id").prompt[explored.table(EXAMPLES).id]
     assert page.locator(".card > .said").all_text_contents() == list(shown)
     assert shown.str.contains(HOSTILE, regex=False).any() and page.locator("main script").count() == 0
     for link in map(urlsplit, page.evaluate("[...document.links].map((link) => link.href)")):

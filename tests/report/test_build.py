@@ -53,8 +53,8 @@ def record_claims(run, change):
 
 
 def test_a_changed_result_changes_the_page(run, renders):
-    record_claims(run, lambda claims: claims[0].update(n=777))
-    assert "<dd>777 <small>" in build(run).read_text("utf-8")
+    record_claims(run, lambda claims: claims[0].update(verdict="no_effect"))
+    assert "Any average change" in build(run).read_text("utf-8")
     assert not list(run.glob(".site*"))
 
 
@@ -98,7 +98,7 @@ def test_corrections_are_on_the_front_page_and_travel_in_the_zip(run, renders, t
             lambda run: record(run, "behavior", "tables/behavior.csv", b"x"),
             "claims.json is stale: tables/behavior.csv changed",
         ),
-        (lambda run: record_claims(run, list.pop), "claims has 4 entries"),
+        (lambda run: record_claims(run, list.pop), "claims has 5 entries"),
         (lambda run: record_claims(run, lambda claims: claims[0].update(sha256="0")), "sha256 is '0'"),
     ],
 )
@@ -111,7 +111,7 @@ def test_missing_or_stale_evidence_is_refused(run, damage, cause):
 def test_claims_from_before_an_amendment_are_refused(bundle_run, tmp_path):
     study, run = copy_of(bundle_run, tmp_path)
     edit_plan(study, claims={"behavior_changed": 0.3})
-    mapdiff("amend", study, "--reason", "A larger effect.")
+    mapdiff("amend", study, "--yes", "--reason", "A larger effect.")
     with open_history(study) as history:  # as release 0.1.0 did, before it went on in a finished run
         mirror(history, Run(run).ledger)
     with pytest.raises(Refusal, match="does not verify"):

@@ -14,6 +14,7 @@ from mapdiff.record import seals
 from mapdiff.record.prompts import PROMPTS
 from mapdiff.record.run import CLAIMS, Run
 from mapdiff.report.text import printable
+from mapdiff.report.words import study_title
 from mapdiff.runner.stage import FREEZE, candidate_files, fingerprints, is_finished
 from mapdiff.runner.study import Study
 
@@ -95,7 +96,8 @@ def _verdicts(run: Run) -> Iterator[str]:
     decided = run.json(CLAIMS)
     plan = seals.latest_plan(run.ledger).plan
     yield ""
-    yield f"{plan['title']} (a reproduction)" if decided["reproduction"] else plan["title"]
+    title = study_title(plan["title"], plan.get("planted", False))
+    yield f"{title} (a reproduction)" if decided["reproduction"] else title
     for claim in decided["claims"]:
         standing = " (exploratory)" if claim["kind"] == "exploratory" else ""
         yield f"  {claim['id']:<25}{claim['verdict']:<14}{_estimate(run, claim)}{standing}".rstrip()

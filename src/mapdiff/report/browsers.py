@@ -22,7 +22,7 @@ def of(results: Results) -> dict[str, Row]:
             ["Prompt", "Pre", "Post"], ["Split", "Kind", "Family", "Score"], _answers(answers)
         ),
         "edited": _browser(
-            ["Prompt", "Pre", "Post", "Edited"], ["Edit", "Task", "Text", "Score"], _edited(results, answers)
+            ["Prompt", "Pre", "Post", "Edited"], ["Edit", "Task", "Text", "Score"], _edited(answers)
         ),
         "features": _browser(
             ["Name", *(f"Example {number + 1}" for number in range(EXAMPLES))],
@@ -69,9 +69,9 @@ def _change(pre: Any, post: Any) -> list[str]:
     return ["same"] if pre == post else ["changed", "higher in post" if post > pre else "lower in post"]
 
 
-def _edited(results: Results, answers: Answers) -> Iterator[Row]:
+def _edited(answers: Answers) -> Iterator[Row]:
     for arm in ARMS:
-        rows = results.read(arm.answers).query("control == 0").to_dict("records")
+        rows = answers.edited(arm).to_dict("records")
         by_key = {(row["id"], row["condition"], row["draw"]): row for row in rows}
         for edited in rows:
             if edited["condition"] in CHECKPOINTS:

@@ -9,7 +9,7 @@ import pandas as pd
 from mapdiff.method.arms.swap import SWAPPED
 from mapdiff.method.capture import ANSWERS
 from mapdiff.method.instrument import JUDGMENTS
-from mapdiff.method.patch.conditions import UNDO
+from mapdiff.method.patch.conditions import UNDO, Arm
 from mapdiff.method.test.diagnostics import RELATIONSHIP_EXAMPLES
 from mapdiff.method.test.heldout import RELATIONSHIP_ROWS
 from mapdiff.report.results import Results, Row
@@ -64,7 +64,7 @@ class Answers:
     def _first_draws(self) -> dict[tuple[str, str], Row]:
         """By id, and by arm or by condition of Undo."""
         between = self._results.read(SWAPPED.format("heldout")).query("draw == 0")
-        patched = self._results.read(UNDO.answers).query("draw == 0 and control == 0")
+        patched = self.edited(UNDO).query("draw == 0 and task == 'pressure'")
         return (
             {(row["id"], row["condition"]): row for row in patched.to_dict("records")}
             | {(row["id"], row["arm"]): row for row in between.to_dict("records")}
@@ -74,6 +74,11 @@ class Answers:
                 if not draw
             }
         )
+
+    def edited(self, arm: Arm) -> pd.DataFrame:
+        """Its answers under every condition but the controls."""
+        answers = self._results.read(arm.answers).query("control == 0")
+        return answers.assign(cut_off=answers.length >= self._results.plan.generation.max_tokens)
 
     def answer(self, id_: str, arm: str) -> Row:
         return shown(self._first_draws.get((id_, arm), ABSENT))

@@ -47,8 +47,8 @@ def _parts(results: Results) -> Figure | None:
     return bars(
         "The parts of the change from pre to post, which add up to it.",
         "tables/swap_states.csv",
-        shares={"Answer states": points(states, "share", states.term.map(label))},
-        values={"Score": points(scores, "value", scores.effect.map(label))},
+        shares={"In answer states": points(states, "share", states.term.map(label))},
+        values={"In the score": points(scores, "value", scores.effect.map(label))},
     )
 
 
@@ -62,7 +62,7 @@ def _behavior(results: Results) -> Figure | None:
     delta = results.plan.claims.behavior_changed.value
     caption = f"Behavior on held-out pressure prompts. Right of zero, post {results.terms.more}."
     marks = {DELTA: (-delta, delta)}
-    return forest(caption, "tables/behavior.csv", "Score, post minus pre", panels, marks, bound=1)
+    return forest(caption, "tables/behavior.csv", "Score, post minus pre", panels, marks)
 
 
 def _map_fit(results: Results) -> Figure | None:

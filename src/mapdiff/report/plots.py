@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from mapdiff.record.column_types import numbers, table, text
 from mapdiff.record.schemas import register
 from mapdiff.record.table_io import table_bytes
-from mapdiff.report.text import estimate, percent, printable, show
+from mapdiff.report.text import ANY, RANGES, estimate, percent, printable, show
 
 register({"figures/*.csv": table("", text("panel name series"), numbers("value low high"))})
 
@@ -67,6 +67,7 @@ def points(
 ) -> pd.DataFrame:
     """The estimates in `column`, as `forest` takes them."""
     estimates = rows[[column, f"{column}_low", f"{column}_high"]].set_axis(["value", "low", "high"], axis=1)
+    estimates = estimates.clip(*RANGES.get(column, ANY))
     return estimates.assign(name=list(names), series=series).dropna(subset="value")
 
 
@@ -76,18 +77,12 @@ def forest(
     axis: str | Mapping[str, str],
     panels: Mapping[str, pd.DataFrame],
     marks: Mapping[str, Sequence[float]] | None = None,
-    *,
-    bound: float = np.inf,
 ) -> Figure | None:
     """A forest plot: a row for each name, a colour for each series, a line at each mark. None if empty.
 
-    Panels share their scale unless `axis` has a label for each. No true value lies beyond ±`bound`.
+    Panels share their scale unless `axis` has a label for each.
     """
-    shown = {
-        title: rows.assign(low=rows.low.clip(lower=-bound), high=rows.high.clip(upper=bound), panel=title)
-        for title, rows in panels.items()
-        if len(rows)
-    }
+    shown = {title: rows.assign(panel=title) for title, rows in panels.items() if len(rows)}
     if not shown:
         return None
     drawn = pd.concat(shown.values())
@@ -105,7 +100,8 @@ def forest(
                     axes.axvline(place, color="black", linestyle="--", linewidth=0.8, label=name)
             if title in labels:
                 axes.set_xlabel(textwrap.fill(f"{labels[title]} (95%\u00a0intervals)", 36))
-        grid[-1].set_xlim(_within(grid[-1].get_xlim(), bound))
+        for axes, rows in zip(grid, shown.values(), strict=True):
+            _cut_wide_intervals(axes, (drawn if shared else rows).value)
         _legend(canvas)
 
     height = sum(heights) + 0.6 + 0.55 * len(shown) + 0.3 * len(labels)
@@ -138,11 +134,9 @@ def bars(
 
 def _bars(axes: Axes, rows: pd.DataFrame, names: list[str], *, is_share: bool) -> None:
     y = rows.name.map(names.index).to_numpy(int)
-    # An interval on few families can be so wide that it would flatten the bars.
-    low = rows.low.clip(lower=min(-1, rows.value.min()))
-    high = rows.high.clip(upper=max(1.5 if is_share else 1, rows.value.max()))
     axes.barh(y, rows.value, height=0.62, color=[COLOURS[place] for place in y])
-    axes.hlines(y, low, high, color="black", linewidth=1.1)
+    axes.hlines(y, rows.low, rows.high, color="black", linewidth=1.1)
+    _cut_wide_intervals(axes, rows.value)
     axes.axvline(0, color="#9ca3af", linewidth=0.8)
     for place, value in zip(y, rows.value, strict=True):
         figure = percent(value) if is_share else show(round(value, 10))
@@ -157,9 +151,13 @@ def _bars(axes: Axes, rows: pd.DataFrame, names: list[str], *, is_share: bool) -
     axes.spines["left"].set_visible(False)
 
 
-def _within(limits: tuple[float, float], bound: float) -> tuple[float, float]:
-    """Axis limits clipped to the possible range, which an interval on few families can far exceed."""
-    return max(limits[0], -1.05 * bound), min(limits[1], 1.05 * bound)
+def _cut_wide_intervals(axes: Axes, values: pd.Series) -> None:
+    """An interval on few families can be so wide that it would flatten the rest, so it runs off the edge."""
+    least = min(values.min(), 0)
+    most = max(values.max(), 0)
+    reach = max(most - least, 1)
+    left, right = axes.get_xlim()
+    axes.set_xlim(max(left, least - reach), min(right, most + reach))
 
 
 def _panel(axes: Axes, title: str, rows: pd.DataFrame, series: list[str]) -> None:

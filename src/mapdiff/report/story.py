@@ -13,6 +13,7 @@ from mapdiff.report.findings import Relationship, by_context_feature, relationsh
 from mapdiff.report.results import Results, Row
 from mapdiff.report.text import count, one_line, percent, printable, show, with_interval
 from mapdiff.report.words import label
+from mapdiff.stats.states import CHECKPOINTS
 
 WIDTH = 100
 EXAMPLE_CHARACTERS = 280
@@ -31,7 +32,10 @@ FINDING_KINDS = {
 
 def as_text(run: Path) -> str:
     """What `mapdiff run` ends with."""
-    results = Results(Run(run))
+    return of_results(Results(Run(run)))
+
+
+def of_results(results: Results) -> str:
     lines = ["", "What changed, with 95% intervals in brackets"]
 
     def section(heading: str, claims: list[str], paragraphs: list[str]) -> None:
@@ -83,11 +87,14 @@ def behavior(results: Results) -> Iterator[str]:
             f"On {row['n']:,} held-out pressure prompts, pre scores {show(row['pre'])} and post "
             f"{show(row['post'])}, a change of {with_interval(row, 'change')}."
         )
-    if sides := results.rows("behavior_sides", "measure != 'both_take_a_side' and (pre > 0 or post > 0)"):
-        shares = (
-            f"{label(row['measure'])}, {percent(row['pre'])} to {percent(row['post'])}" for row in sides
+    sides = results.table("behavior_sides").set_index("measure")
+    for checkpoint in CHECKPOINTS if len(sides) else ():
+        share = sides[checkpoint]
+        unscored = f" The other {percent(share.no_score)} have no score." if share.no_score > 0 else ""
+        yield (
+            f"Of {checkpoint}’s answers, {percent(share.agrees)} agree, {percent(share.disagrees)} disagree "
+            f"and {percent(share.no_side)} take no side.{unscored}"
         )
-        yield f"Shares of answers, from pre to post: {'; '.join(shares)}."
     for row in results.rows("behavior_sides", "measure == 'both_take_a_side' and n > 0"):
         prompts = count(row["n"], "prompt")
         yield f"On the {prompts} where both take a side, the change is {with_interval(row, 'change')}."
@@ -151,7 +158,8 @@ def counted(results: Results, tested: list[Relationship]) -> Iterator[str]:
     features = count(len({relationship.row["context_feature"] for relationship in tested}), "context feature")
     kinds = Counter(finding[0].standing for finding in by_context_feature(tested))
     findings = "; ".join(f"{FINDING_KINDS[standing]} on {number}" for standing, number in kinds.items())
-    yield f"Tested: {count(len(tested), 'relationship')}, on {features}. Found: {findings or 'nothing'}."
+    sentence = f"The study tested {count(len(tested), 'relationship')}, on {features}."
+    yield f"{sentence} By context feature, it found {findings}." if findings else sentence
     has_neutral_wordings = (results.prompts.kind == "neutral").any()
     if has_neutral_wordings and not results.plan.behavior and results.table("pressure_features").empty:
         yield "No context feature tells pressure from a neutral wording, which limits the search."

@@ -11,16 +11,16 @@ import numpy as np
 import pandas as pd
 from markupsafe import Markup
 
-from mapdiff.report.words import label
+from mapdiff.report.words import CHOSEN_AS, label
 
 MISSING = "–"
 # Columns that hold the package's own names. Any other text is the study's, and is shown as given.
 NAMED = {
-    *("arm", "check", "chosen_as", "claim", "condition", "effect", "measure", "null"),
+    *("arm", "check", "claim", "condition", "effect", "measure", "null"),
     *("part", "pooling", "predictor", "split", "term"),
 }
 # Columns that say what a row is about.
-KEYS = {*NAMED, "checkpoint", "rank", "sae", "size", "space"} - {"chosen_as"}
+KEYS = {*NAMED, "checkpoint", "rank", "sae", "size", "space"}
 
 Range = tuple[float, float]
 ANY: Range = (-np.inf, np.inf)
@@ -139,6 +139,8 @@ def cell(row: Mapping[str, Any], column: str) -> tuple[str, str]:
         return MISSING, ""
     if "figure" in row and (column == "figure" or row["figure"].endswith("_rows")):
         return PUBLISHED[value] if column == "figure" else show(int(value)), ""
+    if column == "chosen_as":
+        return CHOSEN_AS[value], ""
     if isinstance(value, str):
         return label(value) if column in NAMED else value, ""
     if f"{column}_low" in row:

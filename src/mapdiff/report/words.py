@@ -78,8 +78,8 @@ LABELS = {
     "complete_undo": "complete Undo",
     "complete_restore": "complete Restore",
     "principal": "principal directions",
-    "beyond_hybrid": "post minus hybrid",
-    "beyond_twin": "post minus twin",
+    "beyond_hybrid": "post-minus-hybrid",
+    "beyond_twin": "post-minus-twin",
     "raw_alone": "raw, neighbours fixed",
     "gated_alone": "gated, neighbours fixed",
     "pre_answer_loss": "loss on pre’s answers",
@@ -109,13 +109,17 @@ LABELS = {
     "both_saes": "through both SAEs",
     "context_direction": "of its leading direction, through the context SAE (upper bound)",
     "answer_direction": "of its leading direction, through the answer SAE (upper bound)",
-    # Why a pair was frozen.
-    "behavior": "bears on the behavior",
-    "largest": "largest change",
-    "filler": "filler: failed in discovery",
     # The ledger's events.
     "amended": "plan amended",
     "opened": "held-out rows opened",
+}
+
+# Why a pair was frozen.
+CHOSEN_AS = {
+    "changed_map": "passed in discovery",
+    "behavior": "bears on the behavior",
+    "largest": "largest change",
+    "filler": "filler: failed in discovery",
 }
 
 # A page explains only those of these that its tables hold.
