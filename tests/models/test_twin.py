@@ -17,14 +17,15 @@ SAMPLED = {"temperature": 1, "draws": 2}
 
 
 def steered_pair(folder, pair_in, **settings):
-    """Post is pre with other biases at its MLPs' outputs, which are returned."""
+    """Post is pre with other biases after its attentions and its MLPs, which are returned."""
     import transformers
 
-    pre, post = tiny_pair(folder, mlp_bias=True)
+    pre, post = tiny_pair(folder, mlp_bias=True, attention_bias=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(pre)
-    vectors = np.random.default_rng(0).normal(size=(BLOCKS, WIDTH)).astype(np.float32)
+    vectors = np.random.default_rng(0).normal(size=(BLOCKS, 2, WIDTH)).astype(np.float32)
     for block, vector in zip(model.model.layers, vectors, strict=True):
-        block.mlp.down_proj.bias.data += torch.tensor(vector)
+        block.self_attn.o_proj.bias.data += torch.tensor(vector[0])
+        block.mlp.down_proj.bias.data += torch.tensor(vector[1])
     model.save_pretrained(post)
     return pair_in(folder, generation=SAMPLED, **settings), vectors
 
@@ -33,8 +34,8 @@ def steered_pair(folder, pair_in, **settings):
 def test_the_twin_of_a_steering_vector_is_post(tmp_path, pair_in, batch_size):
     pair, vectors = steered_pair(tmp_path, pair_in, batch_size=batch_size)
     steering = pair.fit_steering(IDS, PROMPTS, hybrid=True)
-    assert_allclose(steering["twin"], np.repeat(vectors[:, None], 3, 1), atol=1e-3)
-    assert not steering["steered_hybrid"][:2, :2].any()  # post's reader needs no steering
+    assert_allclose(steering["twin"], np.repeat(vectors[:, :, None], 3, 2), atol=1e-3)
+    assert not steering["steered_hybrid"][:2, :, :2].any()  # post's reader needs no steering
     arrays = pair.capture(["x", "y"], [[1, 99, 98, 97], [1, 20, 21]], steering)
     for arm in ("twin", "steered_hybrid"):
         assert_array_equal(arrays[f"tokens_{arm}"], arrays["tokens_post"])
@@ -60,7 +61,7 @@ def block_means(model, texts, constants):
         kinds = np.sign(np.arange(len(prompt + answer)) + 1 - len(prompt)) + 1
 
         def hook(number, output, kinds=kinds):
-            output = output + torch.tensor(constants[number, kinds])
+            output = output + torch.tensor(constants[number, 1, kinds])
             for kind, state in zip(kinds[1:], output[0, 1:], strict=True):
                 states[number][kind].append(state.numpy())
             return output
@@ -69,6 +70,11 @@ def block_means(model, texts, constants):
             block.register_forward_hook(lambda _, __, out, number=number: hook(number, out))
             for number, block in enumerate(model.blocks)
         ]
+        for block, added in zip(model.blocks, torch.tensor(constants[:, 0, kinds]), strict=True):
+            attention = getattr(block, "self_attn", None) or block.attn
+            hooks.append(
+                attention.register_forward_hook(lambda _, __, out, added=added: (out[0] + added, *out[1:]))
+            )
         with torch.no_grad():
             model.model(torch.tensor([prompt + answer]), use_cache=False)
         for handle in hooks:
@@ -103,7 +109,7 @@ def test_a_sink_token_does_not_swamp_the_constants(tmp_path, pair_in):
 
     model.blocks[-1].register_forward_hook(sink)
     constants = pair.fit_steering(IDS, prompts, hybrid=False)["twin"]
-    assert np.linalg.norm(constants[-1, 0] - vectors[-1]) < np.linalg.norm(vectors[-1])
+    assert np.linalg.norm(constants[-1, 1, 0] - vectors[-1, 1]) < np.linalg.norm(vectors[-1, 1])
 
 
 def test_an_architecture_that_works_between_its_blocks_is_refused(saved, pair_in):

@@ -15,7 +15,7 @@ IDS = list("abcde")
 SAMPLED = {"temperature": 1, "draws": 3}
 ONE_ROW, ALL_PROMPTS = 12 + 6, 5 * 11
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
-STEERING = dict.fromkeys(("twin", "steered_hybrid"), np.full((3, 3, WIDTH), 0.1, np.float32))
+STEERING = dict.fromkeys(("twin", "steered_hybrid"), np.full((3, 2, 3, WIDTH), 0.1, np.float32))
 
 
 def edited(pair):

@@ -131,7 +131,7 @@ class Checkpoint:
         self._replaying = BackOff("replay", _drop_caches)
 
     def steered(self, constants: Array) -> Self:
-        """The same model, with `constants` [blocks, kinds of position, d] added to its blocks' outputs."""
+        """The same model, with `constants` [blocks, sites, kinds of position, d] added."""
         other = copy(self)
         other._constants = torch.tensor(constants, device=self.device)
         return other

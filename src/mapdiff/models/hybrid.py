@@ -16,6 +16,7 @@ from transformers import DynamicCache
 from mapdiff.models.checkpoint import Checkpoint, Prefix, Reached, Tokens, droppable
 from mapdiff.models.edit import BatchEdit
 from mapdiff.models.plain import PlainCheckpoint
+from mapdiff.models.steering import forward_replaced
 from mapdiff.stats.arrays import Array
 
 
@@ -103,8 +104,7 @@ class Hybrid(Checkpoint):
         with ExitStack() as stack:
             stack.enter_context(self.decoder.register_forward_pre_hook(remember, with_kwargs=True))
             for block in self.blocks[: self.layer + 1]:
-                block.forward = in_place_of_block  # hides the class's method until it is deleted
-                stack.callback(delattr, block, "forward")
+                stack.enter_context(forward_replaced(block, in_place_of_block))
             yield
 
 

@@ -1,4 +1,4 @@
-"""Adding a constant to each block's output, with one constant for each kind of position."""
+"""Adding constants to the output of each attention and each block, one for each kind of position."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +9,13 @@ import torch
 from torch import Tensor
 
 KINDS = ("prompt", "last prompt token", "answer")
+SITES = AFTER_ATTENTION, AFTER_BLOCK = range(2)
+ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention", "linear_attn")
+
+
+def attention_of(block: torch.nn.Module) -> torch.nn.Module | None:
+    """None if it has another name. That block is then steered at its output alone."""
+    return next((module for name, module in block.named_children() if name in ATTENTION_NAMES), None)
 
 
 def kinds_of(at: int, length: int, device: torch.device) -> Tensor:
@@ -17,7 +24,7 @@ def kinds_of(at: int, length: int, device: torch.device) -> Tensor:
 
 
 def shifted(states: Tensor, constants: Tensor) -> Tensor:
-    """What bfloat16 rounds away stays in the gap to post, so the fit adds it at a later block."""
+    """What bfloat16 rounds away stays in the gap to post, so the fit adds it at a later site."""
     return (states + constants).to(states.dtype)
 
 
@@ -25,13 +32,15 @@ def shifted(states: Tensor, constants: Tensor) -> Tensor:
 def steering(
     blocks: Iterable[torch.nn.Module], constants: Tensor | None, at: int, length: int
 ) -> Iterator[None]:
-    """Add `constants` [blocks, kinds, d] in a pass over `length` tokens, before any other hook sees them."""
+    """Add `constants` [blocks, sites, kinds, d] to `length` tokens, before any other hook sees them."""
     with ExitStack() as hooks:
         if constants is not None:
-            by_token = constants[:, kinds_of(at, length, constants.device)]
+            by_token = constants[:, :, kinds_of(at, length, constants.device)]
             for block, of_block in zip(blocks, by_token, strict=True):
-                hook = partial(_add, constants=of_block)
-                hooks.enter_context(block.register_forward_hook(hook, prepend=True))
+                for module, of_site in zip((attention_of(block), block), of_block, strict=True):
+                    if module is not None:
+                        hook = partial(_add, constants=of_site)
+                        hooks.enter_context(module.register_forward_hook(hook, prepend=True))
         yield
 
 
@@ -46,3 +55,12 @@ def states_of(output: Any) -> Tensor:
 
 def with_states(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+
+
+@contextmanager
+def forward_replaced(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    module.forward = forward  # hides the class's method until it is deleted
+    try:
+        yield
+    finally:
+        del module.forward

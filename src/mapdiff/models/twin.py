@@ -1,14 +1,15 @@
 """Fitting the constants that steer pre toward post, in closed form and in one pass.
 
-Post's answers are teacher-forced through both models. At each block in turn, the constant for a kind of
-position is the mean of post's states minus the mean of the steered model's. It is added, and the next block
-follows. A mean needs every row, so all batches pass one block before any passes the next.
+Post's answers are teacher-forced through both models. At each attention's output and each block's, in turn,
+the constant for a kind of position is post's mean minus the steered model's. It is added, and the pass goes
+on. A mean needs every row, so all batches reach one site before any goes on to the next.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,17 @@ from mapdiff.errors import AmendmentAdvised
 from mapdiff.models.checkpoint import Checkpoint, Reached, Tokens, model_inputs, padded
 from mapdiff.models.plain import PlainCheckpoint
 from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
-from mapdiff.models.steering import KINDS, kinds_of, shifted, states_of
+from mapdiff.models.steering import (
+    AFTER_ATTENTION,
+    AFTER_BLOCK,
+    KINDS,
+    attention_of,
+    forward_replaced,
+    kinds_of,
+    shifted,
+    states_of,
+    with_states,
+)
 from mapdiff.stats.arrays import Array
 
 SELF_TOLERANCE = 0.02  # of the mean states, which allows for bfloat16
@@ -47,18 +58,18 @@ class _Text(NamedTuple):
             self.history[:, start:stop],
         )
 
-    def sums(self, states: Tensor, sink_ratio: float) -> Tensor:
-        """For each kind of position, the sum of the usual tokens' states and their count, [kinds, d + 1].
+    def sums(self, outputs: Tensor, states: Tensor, sink_ratio: float) -> Tensor:
+        """For each kind of position, the sum of `outputs` and the count of their tokens, [kinds, d + 1].
 
-        A prompt's first token and other attention sinks have norms that would swamp a mean.
+        It leaves out a prompt's first token and the other sinks in the residual `states`, which would swamp a
+        mean.
         """
         length = self.ids.shape[1]
-        real = self.mask[:, -length:] > 0
-        norms = states.float().norm(dim=2).masked_fill(~real, torch.nan)
+        norms = states.float().norm(dim=2).masked_fill(self.mask[:, -length:] == 0, torch.nan)
         usual = norms <= sink_ratio * norms.nanmedian(1, keepdim=True).values
         usual &= self.mask.cumsum(1)[:, -length:] > 1
-        by_position = torch.cat([states.float(), torch.ones_like(norms[..., None])], 2)
-        by_position = torch.where(usual[..., None], by_position, 0).sum(0).double()
+        with_count = torch.cat([outputs.float(), torch.ones_like(norms[..., None])], 2)
+        by_position = torch.where(usual[..., None], with_count, 0).sum(0).double()
         return by_position.new_zeros(len(KINDS), by_position.shape[1]).index_add(0, self.kinds, by_position)
 
 
@@ -79,7 +90,7 @@ def fit_steering(
     sink_ratio: float,
     hybrid: bool,
 ) -> dict[str, Array]:
-    """The constants [blocks, kinds, d] of the twin, and with `hybrid` of the steered hybrid.
+    """The constants [blocks, sites, kinds, d] of the twin, and with `hybrid` of the steered hybrid.
 
     `texts` are batches of prompts with post's answers to them.
     """
@@ -97,7 +108,7 @@ def _require_blockwise(pre: Checkpoint, prompts: Tokens, answers: Tokens, sink_r
     """Fitted to itself, pre needs no constants, unless its architecture does work between its blocks."""
     batch = _batch(prompts, answers, pre.device)
     target = _sums_of_post(pre, batch, sink_ratio)
-    means = (target[..., :-1] / target[..., -1:]).nan_to_num().cpu().numpy()
+    means = _means(target).nan_to_num().cpu().numpy()
     try:
         constants = _matched(pre, [batch], target, sink_ratio, reader_blocks=0)
     except (TypeError, IndexError, AttributeError, ValueError):
@@ -124,34 +135,55 @@ def _batch(prompts: Tokens, answers: Tokens, device: torch.device) -> _Batch:
 
 
 def _sums_of_post(post: Checkpoint, batch: _Batch, sink_ratio: float) -> Tensor:
-    """`_Text.sums` at each of post's blocks, [blocks, kinds, d + 1]. `batch` keeps the reader's work."""
+    """`_Text.sums` at each of post's sites, [blocks, sites, kinds, d + 1]. `batch` keeps the reading."""
     cache = DynamicCache(config=post.model.config)
-    on_prompts = _outputs(post, batch.prompts, cache)
+    on_prompts = _recorded(post, batch.prompts, cache)
     batch.reader_cache = deepcopy(cache.layers[: post.layer + 1])
-    batch.read = on_prompts[post.layer]
-    sums = torch.stack([batch.prompts.sums(states, sink_ratio) for states in on_prompts])
+    batch.read = on_prompts[post.layer][-1].clone()
+    sums = _sums_at_sites(batch.prompts, on_prompts, sink_ratio)
 
     if not (length := batch.answers.ids.shape[1]):
         return sums
     step = 1 if isinstance(post, PlainCheckpoint) else length  # as in generation, which some adapters need
     passes = [
-        _outputs(post, batch.answers.part(start, start + step), cache) for start in range(0, length, step)
+        _recorded(post, batch.answers.part(start, start + step), cache) for start in range(0, length, step)
     ]
-    on_answers = (torch.cat(of_block, 1) for of_block in zip(*passes, strict=True))
-    return sums + torch.stack([batch.answers.sums(states, sink_ratio) for states in on_answers])
+    on_answers = (
+        [torch.cat(parts, 1) for parts in zip(*of_block, strict=True)]
+        for of_block in zip(*passes, strict=True)
+    )
+    return sums + _sums_at_sites(batch.answers, on_answers, sink_ratio)
 
 
-def _outputs(checkpoint: Checkpoint, text: _Text, cache: Any) -> list[Tensor]:
-    """Every block's output, each [n, t, d]."""
-    outputs: list[Tensor] = []
+def _recorded(checkpoint: Checkpoint, text: _Text, cache: Any) -> list[list[Tensor]]:
+    """For each block: its input, its attention's output and its own, each [n, t, d]."""
+    recorded: list[list[Tensor]] = []
+
+    def at_input(_block: Any, given: tuple[Tensor, ...], named: dict[str, Any]) -> None:
+        states = given[0] if given else named["hidden_states"]
+        recorded.append([states] * 3)
+
+    def at_output(_module: Any, _given: Any, output: Any, place: int) -> None:
+        recorded[-1][place] = states_of(output)
+
     with ExitStack() as hooks:
         for block in checkpoint.blocks:
-            hooks.enter_context(
-                block.register_forward_hook(lambda _, __, out: outputs.append(states_of(out)))
-            )
+            hooks.enter_context(block.register_forward_pre_hook(at_input, with_kwargs=True))
+            for place, module in enumerate((attention_of(block), block), 1):
+                if module is not None:
+                    hooks.enter_context(module.register_forward_hook(partial(at_output, place=place)))
         hooks.enter_context(once_each(tokenwise(checkpoint.blocks), text.history, checkpoint.device))
         checkpoint.model.base_model(**model_inputs(text.ids, text.mask), past_key_values=cache)
-    return outputs
+    return recorded
+
+
+def _sums_at_sites(text: _Text, recorded: Iterable[list[Tensor]], sink_ratio: float) -> Tensor:
+    return torch.stack(
+        [
+            torch.stack([text.sums(attended, given, sink_ratio), text.sums(output, output, sink_ratio)])
+            for given, attended, output in recorded
+        ]
+    )
 
 
 def _matched(
@@ -160,15 +192,22 @@ def _matched(
     """Pre's constants, when post reads the prompts in the first `reader_blocks` blocks."""
     constants = torch.zeros_like(target[..., :-1], dtype=torch.float32)
 
+    def close_gap(block: int, site: int, sums_by_batch: list[Tensor]) -> None:
+        gap = _means(target[block, site]) - _means(torch.stack(sums_by_batch).sum(0))
+        constants[block, site] += gap.nan_to_num().float()  # NaN for the kinds that these texts lack
+
     def match(passes: list[_BlockwisePass], first_block: int) -> None:
         for block in range(first_block, len(pre.blocks)) if passes else ():
+            if attention_of(pre.blocks[block]) is not None:
+                sums = [one.text.sums(one.attend(block), one.states, sink_ratio) for one in passes]
+                close_gap(block, AFTER_ATTENTION, sums)
             for one in passes:
-                one.run(block)
-            sums = torch.stack([one.text.sums(one.states, sink_ratio) for one in passes]).sum(0)
-            gap = target[block, :, :-1] / target[block, :, -1:] - sums[:, :-1] / sums[:, -1:]
-            constants[block] += gap.nan_to_num().float()  # NaN for the kinds that these texts lack
+                one.finish(block, constants[block, AFTER_ATTENTION, one.text.kinds])
+            close_gap(
+                block, AFTER_BLOCK, [one.text.sums(one.states, one.states, sink_ratio) for one in passes]
+            )
             for one in passes:
-                one.states = shifted(one.states, constants[block, one.text.kinds])
+                one.states = shifted(one.states, constants[block, AFTER_BLOCK, one.text.kinds])
 
     caches = [DynamicCache(config=pre.model.config) for _ in batches]
     passes = [_BlockwisePass(pre, batch.prompts, cache) for batch, cache in zip(batches, caches, strict=True)]
@@ -182,17 +221,21 @@ def _matched(
     return constants.cpu().numpy()
 
 
+def _means(sums: Tensor) -> Tensor:
+    return sums[..., :-1] / sums[..., -1:]
+
+
 class _BlockwisePass:
-    """A forward pass that runs a block at a time. The model itself prepares their masks and positions."""
+    """A forward pass that can wait at any site. The model itself prepares the blocks' masks and positions."""
 
     def __init__(self, checkpoint: Checkpoint, text: _Text, cache: Any) -> None:
         self.text = text
         self._blocks = checkpoint.blocks
         self._arguments: list[tuple[tuple[Any, ...], dict[str, Any]]] = []
+        self._attended: Any = None
         with ExitStack() as stack, suppress(Reached):
             for block in self._blocks:
-                block.forward = self._note  # hides the class's method until it is deleted
-                stack.callback(delattr, block, "forward")
+                stack.enter_context(forward_replaced(block, self._note))
             checkpoint.model.base_model(**model_inputs(text.ids, text.mask), past_key_values=cache)
 
     def _note(self, hidden_states: Tensor, *arguments: Any, **named: Any) -> Tensor:
@@ -203,8 +246,29 @@ class _BlockwisePass:
             raise Reached
         return self.states
 
-    def run(self, block: int) -> None:
+    def attend(self, block: int) -> Tensor:
+        """Run the block as far as its attention's output."""
+
+        def keep(_attention: Any, _given: Any, output: Any) -> None:
+            self._attended = output
+            raise Reached
+
+        attention = attention_of(self._blocks[block])
+        assert attention is not None
+        with attention.register_forward_hook(keep), suppress(Reached):
+            self._run(block)
+        return states_of(self._attended)
+
+    def finish(self, block: int, after_attention: Tensor) -> None:
+        """Run the rest of the block. Its attention must not run again, since it has filled the KV cache."""
+        with ExitStack() as stack:
+            if (attention := attention_of(self._blocks[block])) is not None:
+                steered = with_states(self._attended, partial(shifted, constants=after_attention))
+                stack.enter_context(forward_replaced(attention, lambda *_, **__: steered))
+            self.states = self._run(block)
+
+    def _run(self, block: int) -> Tensor:
         arguments, named = self._arguments[block]
         module = self._blocks[block]
         with once_each(tokenwise([module]), self.text.history, self.states.device):
-            self.states = states_of(module(self.states, *arguments, **named))
+            return states_of(module(self.states, *arguments, **named))

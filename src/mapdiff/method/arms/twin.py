@@ -1,4 +1,4 @@
-"""The steered twin: pre plus a constant at each block's output, for each of three kinds of position.
+"""The steered twin: pre plus constants after each attention and each block, for three kinds of position.
 
 It is the simplest account of a finetune, a steering vector, run as a model. `models/twin.py` has the fit.
 """

@@ -114,8 +114,8 @@ def shortlist(search: Search, settings: Relationships, delta: float, seed: int) 
     pairs["stable"] = pairs.stability >= settings.stable_share.value
 
     # This test only chooses, so it may reuse the fit rows, which hold most of a sparse feature's firings.
-    on_discovery = measure(pairs, search.discovery, search.between, gated=False)
-    pooled = stacked(measure(pairs, search.fit, {}, gated=False), on_discovery)
+    on_discovery = measure(pairs, search.discovery, search.between, gated=search.has_hybrids)
+    pooled = stacked(measure(pairs, search.fit, {}, gated=search.has_hybrids), on_discovery)
     if search.has_hybrids:
         return _by_writing_slope(pairs, pooled, on_discovery, search, delta)
     return _by_adjusted_slope(pairs, pooled, search, delta)
@@ -165,18 +165,19 @@ def _by_writing_slope(
     """Rank the pairs by their writing slope, capped by the other deciding slopes.
 
     Among so many pairs a large writing slope is often luck, which the raw slope's many fit rows do not share.
-    A pair whose raw slope passes, and whose writing slope does not, has its change `elsewhere`.
+    A pair that does not pass, but whose raw and gated slopes do, has its change `elsewhere`.
     """
     rows = search.discovery
     sign = np.sign(pairs.sensitivity.to_numpy())
     slopes_of = writing.arm_slopes(on_discovery, rows.states.items, rows.states.families)
-    slopes_of["raw"] = slopes(Clusters(*_pooled_labels(search)), pooled["activation"], pooled["raw"])
+    clusters = Clusters(*_pooled_labels(search))
+    slopes_of |= {name: slopes(clusters, pooled["activation"], pooled[name]) for name in ("raw", "gated")}
     test = decide(pairs, pooled, slopes_of, writing.DECIDING, delta)
     strength = weakest(test, writing.DECIDING, sign)
-    passes = (strength >= delta) & (test.p < ALPHA).to_numpy()
+    passes = (strength >= delta) & ((test.p < ALPHA) & test.passes_gate).to_numpy()
     raw_passes = (test.raw * sign >= delta).to_numpy() & (p_values(slopes_of["raw"], sign) < ALPHA)
     pairs = pairs.join(test[["raw", "raw_low", "raw_high", "writing", "p"]])
-    pairs = pairs.assign(adjusted=np.nan, passes=passes, elsewhere=raw_passes & ~passes)
+    pairs = pairs.assign(adjusted=np.nan, passes=passes, elsewhere=raw_passes & test.passes_gate & ~passes)
 
     # One change shows in many pairs, and most in its own, so echoes are found in order of size.
     slope = np.nan_to_num(np.where(passes, strength * sign, pairs.raw))
