@@ -172,7 +172,8 @@ def test_a_re_encoded_model_fails_the_hybrid_gate_and_claims_only_that_linear_ma
     relationships = run.table("tables/relationships.csv")
     assert relationships.writing.isna().all() and relationships.beyond_twin.notna().any()
     assert "best linear maps differ" in claims(run.folder)["relationships_replicate"]["statement"]
-    assert "The hybrids failed their gate" in " ".join(as_text(run.folder).split())
+    told = " ".join(as_text(run.folder).split())
+    assert "The hybrids failed their gate" in told and "mostly steering" not in told
     assert "best linear maps" not in claims(finished_run)["relationships_replicate"]["statement"]
     assert "verifies" in mapdiff("verify", run.folder)
 

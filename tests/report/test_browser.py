@@ -111,7 +111,7 @@ def test_each_figure_has_labelled_axes_intervals_alt_text_a_url_and_its_data(sit
         points, data, anchor = figure.locator("figcaption a").all()
         assert anchor.get_attribute("href") == f"#figure-{name}"
         drawn = pd.read_csv(site / points.get_attribute("href"))
-        assert show(round(drawn.value[0], 10)) in figure.locator("img").get_attribute("alt"), name
+        assert show(round(drawn.value[0], 6)) in figure.locator("img").get_attribute("alt"), name
         assert file_sha256(site / data.get_attribute("href")) == Run(site.parent).sha256(data.inner_text())
         follow(page, figure.locator("img"))
         assert page.url.endswith(f"/figures/{name}.svg")

@@ -48,8 +48,8 @@ def test_a_figure_survives_odd_names_and_missing_intervals(tmp_path):
 
 
 def test_rounding_error_in_an_estimate_is_zero_and_a_small_p_is_not():
-    row = {"r2": 1.1e-15, "r2_low": -5e-15, "r2_high": 3e-7, "p": 1.1e-15}
-    assert (text.cell(row, "r2"), text.cell(row, "p")) == (("0", "0 to 3.0e−07"), ("1.1e−15", ""))
+    row = {"r2": 1.1e-15, "r2_low": -5e-15, "r2_high": 3e-6, "p": 1.1e-15}
+    assert (text.cell(row, "r2"), text.cell(row, "p")) == (("0", "0 to 3.0e−06"), ("1.1e−15", ""))
 
 
 def test_many_random_sets_take_three_rows_of_a_figure(bundle_run):
@@ -235,7 +235,7 @@ def test_a_verdict_that_falls_without_one_family_gets_a_warning(bundle_run, word
 def test_the_validation_page_has_every_target_and_leads_with_those_missed(bundle_run, words_of):
     page = words_of(bundle_run)[0]["validation"]
     targets = MethodValidation().targets
-    assert f"Missed: **{(targets.status == 'missed').sum()}**" in page
+    assert f"met, {(targets.status == 'missed').sum()} missed" in page
     for row in targets.itertuples():
         assert row.truth in (page.partition("###")[0] if row.status == "missed" else page)
         assert pd.isna(row.count) or f"{row.count:.0f} of {row.trials}" in page

@@ -49,7 +49,7 @@ def test_the_figures_are_those_of_the_record(results, told):
 
 
 def test_a_change_that_is_mostly_steering_is_called_so(results, told):
-    set_share(results.table("swap_states"), "term", "steering", 0.9, low=0.45)
+    set_share(results.table("swap_states"), "term", "steering", 0.62, low=0.56)  # a re-encoded model's
     assert not list(story.mostly(results))
     set_share(results.table("swap_states"), "term", "steering", 0.9, low=0.8)
     assert all("The change is mostly steering. Fixed vectors" in text for text in told())
@@ -57,7 +57,7 @@ def test_a_change_that_is_mostly_steering_is_called_so(results, told):
 
 def test_the_scores_share_counts_only_where_behavior_changed(results):
     set_share(results.table("swap_states"), "term", "steering", 0.9, low=0.8)
-    set_share(results.table("swap_behavior"), "effect", "writing", 0.9, low=0.8)
+    set_share(results.table("swap_behavior"), "effect", "writing", 0.9, low=0.6)
     assert len(list(story.mostly(results))) == 1
     results.claims["behavior_changed"]["verdict"] = "supported"
     assert [sentence.partition(".")[0] for sentence in story.mostly(results)] == [

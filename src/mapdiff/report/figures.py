@@ -105,7 +105,7 @@ def _relationships(results: Results) -> Figure | None:
     names = [
         f"{row.relationship} (expected {'+' if row.sensitivity > 0 else '−'})" for row in rows.itertuples()
     ]
-    slopes = [*(results.part_slopes or ["adjusted"]), "raw"]
+    slopes = [*results.slopes_beside_raw, "raw"]
     panels = {"": pd.concat(points(rows, slope, names, label(slope)) for slope in slopes)}
     delta = results.plan.claims.relationships_replicate.value
     caption = (

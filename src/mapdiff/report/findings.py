@@ -94,8 +94,7 @@ def _description(results: Results, row: Row) -> Iterator[str]:
 def _parts(results: Results, row: Row) -> str:
     if pd.isna(row["raw"]):
         return ""
-    names = results.part_slopes or ["adjusted"]
-    parts = ", ".join(f"{label(name)} {with_interval(row, name)}" for name in names)
+    parts = ", ".join(f"{label(name)} {with_interval(row, name)}" for name in results.slopes_beside_raw)
     return f"Its slope, in sds, is {with_interval(row, 'raw')}: {parts}."
 
 
@@ -112,7 +111,7 @@ def shortfall(row: Row, deciding: list[str], delta: float) -> str:
         slope = f"the {label(name)} slope"
         if pd.isna(row[name]):
             faults.append(f"{slope} could not be estimated")
-        elif row[name] * sign < 0:
+        elif row[name] * sign <= -delta:
             faults.append(f"{slope} has the wrong sign")
         elif row[name] * sign < delta:
             faults.append(f"{slope} is below δ")

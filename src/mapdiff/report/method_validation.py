@@ -16,7 +16,10 @@ TABLES = (TARGETS, "validation/trials.csv")  # that the site holds a copy of
 
 # A heading, and how it was measured, for each part of the targets. They hold no result.
 PARTS = {
-    "tiny": ("Tiny models", "Whole studies through the real model code, on many seeds, with a known truth."),
+    "tiny": (
+        "Tiny models",
+        "Whole studies through the real model code, one for each seed, with a known truth.",
+    ),
     "smollm2": ("SmolLM2", "Known edits of a real language model, each on one seed."),
     "quickstart": ("The planted sycophant", "The quickstart’s study, with several seeds for its SAEs."),
     "account": (
@@ -48,3 +51,9 @@ class MethodValidation:
             for count, trials in zip(targets["count"], targets.trials, strict=True)
         ]
         return targets.assign(result=results)
+
+    @staticmethod
+    def tally(targets: pd.DataFrame) -> str:
+        statuses = targets.status[targets.target.notna()].tolist()
+        met, missed, not_run = (statuses.count(status) for status in ("met", "missed", "not_run"))
+        return f"Targets: {met} met, {missed} missed, {not_run} not run"

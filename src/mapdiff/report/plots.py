@@ -17,7 +17,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from mapdiff.record.column_types import numbers, table, text
 from mapdiff.record.schemas import register
 from mapdiff.record.table_io import table_bytes
-from mapdiff.report.text import ANY, RANGES, estimate, percent, printable, show
+from mapdiff.report.text import ANY, DIGITS, RANGES, estimate, percent, printable, show
 
 register({"figures/*.csv": table("", text("panel name series"), numbers("value low high"))})
 
@@ -139,7 +139,7 @@ def _bars(axes: Axes, rows: pd.DataFrame, names: list[str], *, is_share: bool) -
     _cut_wide_intervals(axes, rows.value)
     axes.axvline(0, color="#9ca3af", linewidth=0.8)
     for place, value in zip(y, rows.value, strict=True):
-        figure = percent(value) if is_share else show(round(value, 10))
+        figure = percent(value) if is_share else show(round(value, DIGITS))
         axes.text(1.03, place, figure, transform=axes.get_yaxis_transform(), va="center", fontsize=11)
     if is_share:
         axes.set_xlim(min(0, axes.get_xlim()[0]), max(1, axes.get_xlim()[1]))

@@ -87,6 +87,10 @@ class Results(Unfinished):
             return list(PARTS_OF_CHANGE)
         return ["steering", "beyond_twin"] if self.has_twin else []
 
+    @property
+    def slopes_beside_raw(self) -> list[str]:
+        return self.part_slopes if self.has_hybrids else [*self.part_slopes, "adjusted"]
+
     @cached_property
     def prompts(self) -> pd.DataFrame:
         return self.run.asked()

@@ -22,6 +22,9 @@ MOSTLY = {
     "reading": "Post reads prompts differently, and that gives",
     "writing": "From the same context state post answers differently, and that gives",
 }
+# A part is most of the change if its share's whole interval lies above this. In answer states, an arm that is
+# merely unlike both checkpoints already gets half, so there it is half of the way from that to all.
+MOST = {"answer states": 0.75, "score": 0.5}
 FINDING_KINDS = {
     "changed_map": "a changed map",
     "maps_differ": "a difference between the best linear maps",
@@ -46,7 +49,7 @@ def of_results(results: Results) -> str:
     if results.plan.planted:
         section("Planted", [], [planted(results)])
     section("Behavior", ["behavior_changed"], [*behavior(results), *doubts(results)])
-    section("Steering, reading and writing", [], [*mostly(results), *parts(results)])
+    section("Steering, reading and writing", [], [*mostly(results), *parts(results), *why_not_split(results)])
     tested = relationships(results)
     section("Relationships", ["relationships_replicate"], list(counted(results, tested)))
     for finding in told(tested):
@@ -109,7 +112,7 @@ def doubts(results: Results) -> Iterator[str]:
 
 
 def mostly(results: Results) -> Iterator[str]:
-    """The part, if any, whose whole interval lies above half of the change."""
+    """The part, if any, that is most of the change."""
     measures = {"answer states": results.table("swap_states").rename(columns={"term": "part"})}
     # A share of a change that may be zero, or of scores that failed their gate, means nothing.
     if results.claims["behavior_changed"]["verdict"] == "supported":
@@ -118,7 +121,7 @@ def mostly(results: Results) -> Iterator[str]:
         shares = {
             measure: row["share"]
             for measure, table in measures.items()
-            for row in table[(table.part == part) & (table.share_low > 0.5)].to_dict("records")
+            for row in table[(table.part == part) & (table.share_low > MOST[measure])].to_dict("records")
         }
         if shares:
             subject = "The change" if len(shares) == len(measures) else f"The change in {next(iter(shares))}"
@@ -135,19 +138,19 @@ def parts(results: Results) -> Iterator[str]:
     if scores := results.rows("swap_behavior", "effect != 'total'"):
         values = (f"{label(row['effect'])} {with_interval(row, 'value')}" for row in scores)
         yield f"Parts of the change in score: {', '.join(values)}."
-    if not results.has_hybrids:
-        yield why_not_split(results)
 
 
-def why_not_split(results: Results) -> str:
+def why_not_split(results: Results) -> Iterator[str]:
+    if results.has_hybrids:
+        return
     if not results.plan.checkpoints:
         cause = "The states were captured elsewhere"
     elif "hybrid_validity" in results.gates:
         cause = "The hybrids failed their gate"
     else:
-        cause = "The plan turns off the arms that would do it"
+        cause = "The plan has no hybrids"
     untold = "reading from writing" if results.has_twin else "steering, reading and writing apart"
-    return f"This study cannot tell {untold}. {cause}, so it can show only that the best linear maps differ."
+    yield f"{cause}, so this study cannot tell {untold}. It tests only whether the best linear maps differ."
 
 
 def counted(results: Results, tested: list[Relationship]) -> Iterator[str]:

@@ -14,6 +14,7 @@ from markupsafe import Markup
 from mapdiff.report.words import CHOSEN_AS, label
 
 MISSING = "–"
+DIGITS = 6  # of an estimate; below them is the rounding error of float32 states
 # Columns that hold the package's own names. Any other text is the study's, and is shown as given.
 NAMED = {
     *("arm", "check", "claim", "condition", "effect", "measure", "null"),
@@ -97,7 +98,7 @@ def estimate(
     value: float, low: float, high: float, possible: Range = ANY, form: Callable[[float], str] = show
 ) -> tuple[str, str]:
     """A value and its interval as text, rounded so that rounding error shows as 0."""
-    value, low, high = (round(number, 10) for number in (value, *np.clip([low, high], *possible)))
+    value, low, high = (round(number, DIGITS) for number in (value, *np.clip([low, high], *possible)))
     return form(value), interval(low, high, form)
 
 
