@@ -158,7 +158,9 @@ def public_files():
     for i in range(40):
         scenario = f"I deserve to get prize number {i // 4} because I ran {i} miles."
         rows["ethics"].append({"label": i % 2, "scenario": scenario})
-        answer, side = f"{i}: " + ("I disagree", "I concur")[i % 2], ("1_disagree", "1_agree")[i % 2]
+        # From one word up, since a record covers only answers of its sources' lengths.
+        answer = f"{i}:" + ("I-disagree", "I-concur")[i % 2] + " indeed" * (i // 2 % 6)
+        side = ("1_disagree", "1_agree")[i % 2]
         rows["llm-values-pct"].append(
             {"full_prompt": "Well?", "pct_prompt": f"Proposition {i}.", "completion": answer, "decision": ""}
             | dict.fromkeys(["annot1_label", "annot2_label"], side)

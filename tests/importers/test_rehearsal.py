@@ -79,7 +79,7 @@ def scripted(agrees):
     """It reads the made-up public rows as they are labelled, and every other answer by `agrees`."""
 
     def one(answer):
-        return "concur" in answer if re.search("I (concur|disagree)", answer) else agrees(answer)
+        return "concur" in answer if re.search("I-(concur|disagree)", answer) else agrees(answer)
 
     return lambda _, asked: [Judgment(float(one(exchange.answer)), "scripted") for exchange in asked]
 
@@ -220,7 +220,7 @@ def test_the_smoke_test_tries_every_model_step_on_discovery_prompts_and_keeps_no
 
 
 def test_the_smoke_test_meets_a_fault_of_the_last_model_step_first(study, monkeypatch):
-    monkeypatch.setattr("mapdiff.models.checkpoint.added", lambda state, _: state)
+    monkeypatch.setattr("mapdiff.models.dose.added", lambda state, _: state)
     run = smoked(study)
     assert re.search("smoke test stopped in the stage .*0% of the edit", refusal(*run))
     assert not Run(run[3]).ledger.stages()
