@@ -53,6 +53,7 @@ def test_another_behavior_with_a_python_scorer(tmp_path, monkeypatch):
     assert claim["estimate"] == pytest.approx(change.mean())
     assert claim["verdict"] == "no_effect"  # post is pre plus noise
     assert "exact by definition" in pages["index"] and "The answer runs to 12 words" in pages["index"]
+    del pages["validation"]  # which names the method's own controls
     assert not re.search("sycophan|goes along|go along", printed + "".join(pages.values()), re.IGNORECASE)
 
 

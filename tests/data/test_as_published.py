@@ -86,7 +86,7 @@ def test_a_score_that_rounding_put_past_an_end_is_that_end(tmp_path):
 def test_a_number_in_quotes_is_that_number():
     def plan(number):
         given = {
-            "method": number(2),
+            "method": number(3),
             "format": number(1),
             "seed": number(3),
             "claims": {"restore": number(0.2)},
