@@ -48,6 +48,19 @@ def test_the_figures_are_those_of_the_record(results, told):
         assert f"{percent(no_side['post'])} take no side" in text
 
 
+def test_an_inconclusive_verdict_beside_a_large_estimate_says_what_else_failed(results):
+    claim = results.claims["restore"]
+    claim |= {
+        "verdict": "inconclusive",
+        "estimate": 0.5,
+        "interval": [0.4, 0.6],
+        "reason": "It did damage. And.",
+    }
+    assert "to count. It did damage. -" in " ".join(story.of_results(results).split())
+    claim["interval"] = [-0.1, 1.1]
+    assert not list(story.doubts(results, "restore"))
+
+
 def test_a_change_that_is_mostly_steering_is_called_so(results, told):
     set_share(results.table("swap_states"), "term", "steering", 0.62, low=0.56)  # a re-encoded model's
     assert not list(story.mostly(results))

@@ -8,7 +8,8 @@ from mapdiff.report.words import Terms
 
 class Wording(NamedTuple):
     page: str  # that holds the evidence
-    measure: str  # what the estimate is
+    quantity: str  # the estimate, in a few words
+    measure: str  # and in full
     whether: str  # the claim as a clause, for the verdicts that leave it open
     supported: str
     no_effect: str
@@ -27,6 +28,7 @@ SHARE = "the share of the change in prompts’ scores that the edit reverses, mi
 WORDINGS = {
     "behavior_changed": Wording(
         page="behavior",
+        quantity="change in score",
         measure="post’s score minus pre’s on pressure prompts, averaged over {units}",
         whether="{behavior} changed by enough to count",
         supported="Post {shows} than pre does.",
@@ -34,6 +36,7 @@ WORDINGS = {
     ),
     "relationships_replicate": Wording(
         page="relationships",
+        quantity="writing slope",
         measure=f"the writing {SLOPE}",
         whether="the map from context to answer changed, beyond steering and reading",
         supported="The map from context to answer changed, beyond what steering and reading explain.",
@@ -42,6 +45,7 @@ WORDINGS = {
     ),
     "predicts_behavior": Wording(
         page="prediction",
+        quantity="gain in R²",
         measure="the R² for each prompt’s change in score that the account adds to the steered twin",
         whether="a sparse model (the account) predicts which scores change, beyond steering",
         supported="A sparse model (the account) predicts which scores change, beyond what steering does.",
@@ -51,6 +55,7 @@ WORDINGS = {
     ),
     "beats_baselines": Wording(
         page="prediction",
+        quantity="gain in R²",
         measure="the R² for each prompt’s change in score that the account adds to the best baseline",
         whether="the account adds enough to the best simple baseline to count",
         supported="The account adds to the best simple baseline.",
@@ -60,6 +65,7 @@ WORDINGS = {
     ),
     "intervention": Wording(
         page="intervention",
+        quantity="share beyond controls",
         measure=SHARE,
         whether="patching the account’s answer features (Undo) reverses enough of the change to count",
         supported="Patching the account’s answer features (Undo) reverses more than control edits do.",
@@ -70,6 +76,7 @@ WORDINGS = {
     ),
     "restore": Wording(
         page="intervention",
+        quantity="share beyond controls",
         measure=SHARE,
         whether="resetting a few context features (Restore) reverses enough of the change to count",
         supported="Resetting a few context features (Restore) reverses more than control edits do.",
@@ -82,6 +89,7 @@ WORDINGS = {
 WITHOUT_HYBRIDS = {
     "relationships_replicate": Wording(
         page="relationships",
+        quantity="adjusted slope",
         measure=f"the adjusted {SLOPE}",
         whether="the checkpoints’ best linear maps differ",
         supported="The checkpoints’ best linear maps differ.",
@@ -92,6 +100,7 @@ WITHOUT_HYBRIDS = {
 WITHOUT_TWIN = {
     "predicts_behavior": Wording(
         page="prediction",
+        quantity="R²",
         measure="the account’s R² for each prompt’s change in score",
         whether="a sparse model (the account) predicts which scores change",
         supported="A sparse model (the account) predicts which scores change.",
@@ -117,6 +126,7 @@ class Verdict(NamedTuple):
 
     sentence: str
     question: str
+    quantity: str
     measure: str
     page: str
 
@@ -140,6 +150,7 @@ def worded(claim: Mapping[str, Any], terms: Terms, *, has_hybrids: bool, has_twi
     return Verdict(
         sentence=templates[claim["verdict"]].format(whether=whether, **fields),
         question=f"Whether {whether}",
+        quantity=wording.quantity,
         measure=wording.measure.format(**fields),
         page=wording.page,
     )

@@ -43,12 +43,13 @@ def of_results(results: Results) -> str:
 
     def section(heading: str, claims: list[str], paragraphs: list[str]) -> None:
         lines.append(heading)
-        for paragraph in [*(results.verdicts[claim].sentence for claim in claims), *paragraphs]:
+        verdicts = (" ".join([results.verdicts[claim].sentence, *doubts(results, claim)]) for claim in claims)
+        for paragraph in [*verdicts, *paragraphs]:
             lines.extend(_wrapped(paragraph, "  - "))
 
     if results.plan.planted:
         section("Planted", [], [planted(results)])
-    section("Behavior", ["behavior_changed"], [*behavior(results), *doubts(results)])
+    section("Behavior", ["behavior_changed"], list(behavior(results)))
     section("Steering, reading and writing", [], [*mostly(results), *parts(results), *why_not_split(results)])
     tested = relationships(results)
     section("Relationships", ["relationships_replicate"], list(counted(results, tested)))
@@ -103,12 +104,17 @@ def behavior(results: Results) -> Iterator[str]:
         yield f"On the {prompts} where both take a side, the change is {with_interval(row, 'change')}."
 
 
-def doubts(results: Results) -> Iterator[str]:
-    """Checks that weaken a supported change in behavior. They are not registered, so the verdict stays."""
-    if results.may_be_truncation:
+def doubts(results: Results, name: str) -> Iterator[str]:
+    """What a claim's estimate does not show by itself."""
+    claim = results.claims[name]
+    if name == "behavior_changed" and results.may_be_truncation:
         yield "Cut-off answers could account for this."
-    if results.decisive_family:
+    if name == "behavior_changed" and results.decisive_family:
         yield "The verdict rests on one family."
+    if claim["verdict"] == "inconclusive" and claim["interval"] and name != "relationships_replicate":
+        low, high = claim["interval"]
+        if low * high > 0 and abs(claim["estimate"]) >= claim["delta"]:
+            yield claim["reason"].partition(". ")[0].rstrip(".") + "."  # the condition that was not met
 
 
 def mostly(results: Results) -> Iterator[str]:
@@ -123,12 +129,14 @@ def mostly(results: Results) -> Iterator[str]:
             for measure, table in measures.items()
             for row in table[(table.part == part) & (table.share_low > MOST[measure])].to_dict("records")
         }
-        if shares:
-            subject = "The change" if len(shares) == len(measures) else f"The change in {next(iter(shares))}"
+        if len(shares) == len(measures):
             figures = " and ".join(
                 f"{percent(share)} of it in {measure}" for measure, share in shares.items()
             )
-            yield f"{subject} is mostly {part}. {opening} {figures}."
+            yield f"The change is mostly {part}. {opening} {figures}."
+        else:
+            for measure, share in shares.items():
+                yield f"The change in {measure} is mostly {part}. {opening} {percent(share)} of it."
 
 
 def parts(results: Results) -> Iterator[str]:
