@@ -89,12 +89,13 @@ def _checks(run: StageRun, hybrid_answers: pd.DataFrame) -> Iterator[dict[str, A
         values_and_limits = {
             "empty": (of_hybrid["empty"].mean(), highest_rates["empty"]),
             "repeating": (of_hybrid["repeating"].mean(), highest_rates["repeating"]),
-            "variance_explained": (
-                _variance_explained(answer_sae, states),
-                worst_explained - margins.variance_margin.value,
-            ),
             "loss": (_loss(run, rows, of_hybrid), highest_loss + margins.loss_margin.value),
         }
+        # Constants carry states to between the checkpoints', where the SAE has seen none, however good the
+        # answers. The test reads the steered hybrid's preactivations alone, which need no reconstruction.
+        if arm == "hybrid":
+            least_explained = worst_explained - margins.variance_margin.value
+            values_and_limits["variance_explained"] = _variance_explained(answer_sae, states), least_explained
         for check, (value, limit) in values_and_limits.items():
             holds = value >= limit if check == "variance_explained" else value <= limit
             key = {"arm": arm, "check": check}
