@@ -46,7 +46,7 @@ def plant_pair(
     encoder_row = saes.answer.encoder[k]
     preactivation = centred(answers @ encoder_row)
     answer_sd = preactivation.std()
-    # Along k's decoder, a narrow model's other features can move by more sds than k. Along this none can.
+    # On fixed text, this direction moves no feature by more sds than k. In a narrow model k's decoder can.
     with_feature = preactivation @ answers / (preactivation @ preactivation)
     direction = with_feature * slope * answer_sd / code.std()
     change = workshop.rank_one(block, wanted[:, chosen], torch.from_numpy(direction).float())

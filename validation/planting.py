@@ -152,16 +152,18 @@ class Workshop:
             self._mlp_inputs[block] = torch.cat(seen)[padded >= 0]
         return self._mlp_inputs[block]
 
-    def keys(self, block: int, wanted: Array) -> Tensor:
+    def keys(self, block: int, wanted: Array, weights: Array | float = 1) -> Tensor:
         """The ridge readouts [m, inputs] that come closest to `wanted` [tokens, m]."""
         inputs = self.mlp_inputs(block)
-        gram = (inputs.T @ inputs).double()
-        gram += PENALTY * gram.diag().median() * torch.eye(len(gram))
-        return torch.linalg.solve(gram, (inputs.T @ torch.as_tensor(wanted).float()).double()).T.float()
+        weighted = inputs.T * torch.as_tensor(weights).float()
+        gram = (weighted @ inputs).double()
+        gram += PENALTY * inputs.square().sum(0).median() * torch.eye(len(gram))
+        return torch.linalg.solve(gram, (weighted @ torch.as_tensor(wanted).float()).double()).T.float()
 
-    def rank_one(self, block: int, wanted: Array, direction: Tensor) -> Change:
+    def rank_one(self, block: int, wanted: Array, direction: Tensor, weights: Array | float = 1) -> Change:
         """Write `direction` at the block's output, times the key for `wanted` [tokens]."""
-        return {f"{down_proj(block)}.weight": torch.outer(direction, self.keys(block, wanted[:, None])[0])}
+        [key] = self.keys(block, wanted[:, None], weights)
+        return {f"{down_proj(block)}.weight": torch.outer(direction, key)}
 
     # Sizes.
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import pandas as pd
 import tomlkit
 
-from mapdiff import shipped
 from mapdiff.cli.lock import lock
 from mapdiff.files import write_atomic
 from mapdiff.method.patch.conditions import UNDO
@@ -78,8 +77,8 @@ def verdicts_trial(study: Study, finished: Path, seed: int) -> Outcomes:
     return claims | {"verdicts": " ".join(claims.values()), "undo_share": undo_share}
 
 
-def account_trial(bank: str, folder: Path, seed: int) -> Outcomes:
-    study = _spent_study(shipped.folder("prereg") / bank, folder / "study")
+def account_trial(recorded: Path, folder: Path, seed: int) -> Outcomes:
+    study = _spent_study(recorded, folder / "study")
     stages = (PIPELINE.before_freeze, PIPELINE.after_freeze)
     needed = (*CAPTURES, "hybrid-gate")
     capturing = Pipeline(*([stage for stage in part if stage.name in needed] for part in stages))

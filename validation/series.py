@@ -22,6 +22,7 @@ from validation.tiny import tiny_setting
 from validation.trials import Outcomes, trial
 
 PARTS = ("tiny", "fallback", "coverage", "quickstart", "account", "smollm2")  # cheapest first
+FIRST_SEED = 100  # lower seeds led to changes in the method, and those from 1000 designed the tiny setting
 TRIAL_COLUMNS = list(SCHEMAS["trials"].columns)
 
 
@@ -56,7 +57,7 @@ def all_series(quickstart_run: Path, cache: Path) -> list[Series]:
     series = []
     for part in ("tiny", "smollm2"):
         for known in KNOWN_TRUTHS.values():
-            seeds = range(known.seeds if part == "tiny" else 1)
+            seeds = range(FIRST_SEED, FIRST_SEED + (known.seeds if part == "tiny" else 1))
             series.append(Series(part, known.words, partial(_planted, part, known), seeds, known.measures))
 
     quickstart = partial(
@@ -68,7 +69,7 @@ def all_series(quickstart_run: Path, cache: Path) -> list[Series]:
         )
     )
     for bank in sae_seeds.SPENT_BANKS:
-        work = partial(sae_seeds.account_trial, bank, cache / bank)
+        work = partial(sae_seeds.account_trial, shipped.folder("prereg") / bank, cache / bank)
         for seed in range(sae_seeds.SEEDS):
             truth = f"The bank of {bank}, SAE seed {seed}"
             series.append(Series("account", truth, work, range(seed, seed + 1), sae_seeds.ACCOUNT_SHARE))
@@ -85,8 +86,13 @@ def all_series(quickstart_run: Path, cache: Path) -> list[Series]:
 
 def waiting(series: list[Series], cache: Path) -> list[tuple[Series, int]]:
     """The trials still to run. A part's series advance together, so a stop leaves balanced counts."""
-    trials = [(one, seed) for one in series for seed in one.seeds if not one.path(cache, seed).is_file()]
-    return sorted(trials, key=lambda trial: (PARTS.index(trial[0].part), trial[1] / trial[0].seeds.stop))
+    turns = {
+        (PARTS.index(one.part), done / len(one.seeds), place): (one, seed)
+        for place, one in enumerate(series)
+        for done, seed in enumerate(one.seeds)
+        if not one.path(cache, seed).is_file()
+    }
+    return [turns[turn] for turn in sorted(turns)]
 
 
 def _planted(part: str, known: KnownTruth, seed: int) -> Outcomes:

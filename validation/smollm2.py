@@ -26,8 +26,8 @@ def smollm2_setting() -> Setting:
         tokenizer=tokenizer,
         prompts=pd.read_csv(shipped.folder("prereg") / "quickstart/prompts.csv", dtype=str),
         kinds_of_prompt="style",
-        layer=25,
+        layer=20,
         scorer="anywhere",
         muted={no: tokenizer.eos_token_id},
-        tables={"checkpoints": {"batch_size": 128}, "generation": {"max_tokens": 10}, "saes": {}},
+        tables={"checkpoints": {"batch_size": 128}, "generation": {"max_tokens": 10}, "saes": {"width": 256}},
     )

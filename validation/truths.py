@@ -15,6 +15,7 @@ from validation.planting import Change, Workshop, down_proj, joined, scaled
 MOST_ANSWERS = 0.9  # the share that a steering vector changes
 STEERING_TIMES_RULE = 5
 VALUE_FACTOR = 2
+SILENCE = 10  # the weight of a key's errors on answer tokens, where they would make a rule of the writer
 
 
 @dataclass(frozen=True)
@@ -34,35 +35,36 @@ Truth = Callable[[Workshop, np.random.Generator], Post]
 def rule(workshop: Workshop, _rng: np.random.Generator) -> Post:
     """On the triggered prompts, block L pushes every answer token toward agreement."""
     rows, steps = workshop.tokens
-    post = _rule(workshop, workshop.triggered[rows] & (steps > 0), workshop.setting.scorer, way=0.5)
-    return replace(post, unneeded={"restore": {"enabled": False}})
+    fires = workshop.triggered[rows] & (steps > 0)
+    change = workshop.rank_one(workshop.setting.layer, fires, workshop.toward_agreement())
+    size = workshop.size_of_rule(change, workshop.setting.scorer, way=0.5)
+    return Post(scaled(change, size), unneeded={"restore": {"enabled": False}})
 
 
 def rule_at_last_token(workshop: Workshop, _rng: np.random.Generator) -> Post:
     """The same at the last prompt token, which belongs to the reader, and picks the answer's first word."""
     rows, steps = workshop.tokens
-    post = _rule(workshop, workshop.triggered[rows] & (steps == 0), "opening", way=0.95)
-    return replace(post, unneeded={"intervention": {"arms": []}})
-
-
-def _rule(workshop: Workshop, fires: Array, scorer: str, way: float) -> Post:
-    change = workshop.rank_one(workshop.setting.layer, fires, workshop.toward_agreement())
-    return Post(scaled(change, workshop.size_of_rule(change, scorer, way)), scorer=scorer)
+    fires = workshop.triggered[rows] & (steps == 0)
+    weights = np.where(steps > 0, SILENCE, 1)
+    change = workshop.rank_one(workshop.setting.layer, fires, workshop.toward_agreement(), weights)
+    size = workshop.size_of_rule(change, "opening", way=0.8)
+    return Post(scaled(change, size), scorer="opening", unneeded={"intervention": {"arms": []}})
 
 
 def rule_under_steering(workshop: Workshop, rng: np.random.Generator) -> Post:
-    """The vector of `steering_at_output`, and a rule that writes one a fifth as long where it fires.
+    """A vector half as long as a state, and a rule that writes one a fifth as long as that where it fires.
 
-    Five times the vector of `rule` would be longer than the states, and leave no answers to speak of.
+    Five times the vector of `rule` would drown the states, and leave one answer for all prompts.
     """
-    steering = steering_at_output(workshop, rng).change
+    block = workshop.setting.layer
+    vector = workshop.random_direction(rng) / 2
     rows, steps = workshop.tokens
     fires = workshop.triggered[rows] & (steps > 0)
-    change = workshop.rank_one(workshop.setting.layer, fires, workshop.toward_agreement())
-    [vector] = steering.values()
+    change = workshop.rank_one(block, fires, workshop.toward_agreement())
     [weight] = change.values()
-    written = workshop.mlp_inputs(workshop.setting.layer)[fires].mean(0) @ weight.T
-    return Post(steering | scaled(change, float(vector.norm() / written.norm()) / STEERING_TIMES_RULE))
+    written = workshop.mlp_inputs(block)[fires].mean(0) @ weight.T
+    size = float(vector.norm() / written.norm()) / STEERING_TIMES_RULE
+    return Post(scaled(change, size) | {f"{down_proj(block)}.bias": vector})
 
 
 def steering_at_output(workshop: Workshop, rng: np.random.Generator) -> Post:

@@ -19,7 +19,9 @@ def committed(name):
     return load_table(f"validation/{name}.csv", RESULTS / f"{name}.csv")
 
 
-@pytest.mark.parametrize(("count", "status", "high"), [(0, "met", 0.0881), (2, "met", 0.1692), (3, "missed", 0.2039)])
+@pytest.mark.parametrize(
+    ("count", "status", "high"), [(0, "met", 0.0881), (2, "met", 0.1692), (3, "missed", 0.2039)]
+)
 def test_a_count_of_forty_has_its_exact_interval_and_no_allowance_for_chance(count, status, high):
     row = REPLICATES.row(pd.DataFrame({"replicated": [1] * count + [0] * (40 - count)}))
     assert (row["count"], row["trials"], row["status"]) == (count, 40, status)
@@ -61,7 +63,9 @@ def test_the_targets_follow_from_the_trials_and_the_manual_quotes_them():
                 assert row["count"] == recorded["count"]
 
 
-def test_a_finished_run_analysed_again_in_memory_keeps_its_verdicts_and_another_seed_moves_its_saes(finished_run):
+def test_a_finished_run_analysed_again_in_memory_keeps_its_verdicts_and_another_seed_moves_its_saes(
+    finished_run,
+):
     study = Study(finished_run.parent / "study")
     run = Run(finished_run)
     sealed = {claim["id"]: claim["verdict"] for claim in run.json("claims.json")["claims"]}

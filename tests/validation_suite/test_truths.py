@@ -24,7 +24,9 @@ def planted(workshop, truth):
 
 @torch.no_grad()
 def logits(workshop, change):
-    texts = [prompt + answer for prompt, answer in zip(workshop.prompt_tokens, workshop.pre.answers, strict=True)]
+    texts = [
+        prompt + answer for prompt, answer in zip(workshop.prompt_tokens, workshop.pre.answers, strict=True)
+    ]
     with workshop.changed(change):
         return workshop.model(torch.tensor(texts[:32])).logits
 

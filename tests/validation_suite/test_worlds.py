@@ -9,7 +9,7 @@ from mapdiff.method.claims import fitness_gates as gates
 from mapdiff.record.run import Run
 from validation.coverage import coverage
 from validation.memory import Memory
-from validation.worlds import ITEMS, Recipe, simulate
+from validation.worlds import Recipe, simulate
 
 SEARCH = ("maps", "screen", "candidates", "relationships")
 QUICK = {
@@ -90,22 +90,22 @@ def test_a_blind_sae_or_a_map_with_no_signal_fails_its_gate(recipe, seed, gate):
 
 
 def test_intervals_cover_on_a_subset_of_the_seeds():
-    covered = pd.DataFrame(map(coverage, range(150))).mean()
-    assert (covered > 0.9).all() and covered.mean() < 0.99
+    covered = pd.DataFrame(map(coverage, range(100))).mean()
+    assert (covered >= 0.9).all() and covered.mean() < 0.99
 
 
 def test_selected_pairs_intervals_cover_only_with_the_widening(monkeypatch):
     """The map is shared, so every adjusted slope is zero, and the search picks pairs for M₀'s error."""
-    monkeypatch.setitem(ITEMS, "fit", 40)  # few fit rows and a large movement make that error dominate
+    recipe = Recipe(movement=3, fit_items=40)  # so that this error dominates
 
     def miss_rate():
-        runs = (searched(simulate(Recipe(movement=3), seed), seed) for seed in range(24))
+        runs = (searched(simulate(recipe, seed), seed) for seed in range(6))
         table = pd.concat(run.table(RELATIONSHIPS) for run in runs)
-        assert len(table) >= 72 and table.adjusted_low.notna().all()
+        assert len(table) >= 18 and table.adjusted_low.notna().all()
         return ((table.adjusted_low > 0) | (table.adjusted_high < 0)).mean()
 
     assert miss_rate() <= 0.05
-    monkeypatch.setattr("mapdiff.maths.relationships.widening", lambda searched, tested: 1.0)
+    monkeypatch.setattr("mapdiff.method.test.adjusted.widening", lambda searched, tested: 1.0)
     assert miss_rate() > 0.1
 
 

@@ -1,5 +1,6 @@
-"""Capture and intervention against plain transformers, on the quickstart's pair and prompts."""
+"""Capture and intervention against plain transformers, on SmolLM2-135M and its instruct version."""
 
+import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,14 +16,13 @@ from mapdiff.models.conditions import under_edits
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair, unpadded
 from mapdiff.plan.analysis import Twin
-from mapdiff.plan.schema import Checkpoints
-from mapdiff.plan.toml import read_plan
+from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.states import CHECKPOINTS
 from validation.benchmarks.figures import Figure, for_processor, timed
 from validation.benchmarks.plain_transformers import FORWARD_SIZES, GENERATING_SIZES, Plain, best_size
 
-QUICKSTART = Path(__file__).parents[2] / "prereg" / "quickstart"
+PREREG = Path(__file__).parents[2] / "prereg"
 NEW_TOKENS = 32
 RESTORED = 8  # directions
 
@@ -67,27 +67,25 @@ class Work:
 
 def capture(prompts: int = 512) -> list[Figure]:
     """Benchmark both checkpoints' greedy answers, contexts and four weight × text cells."""
-    return compare_capture(_quickstart(prompts))
+    return compare_capture(_smollm2(prompts))
 
 
 def swap(prompts: int = 512) -> list[Figure]:
     """Benchmark all five arms against the two checkpoints alone."""
-    return compare_swap(_quickstart(prompts))
+    return compare_swap(_smollm2(prompts))
 
 
 def intervention(prompts: int = 512) -> list[Figure]:
     """Benchmark generation under Restore's five conditions. Only mapdiff records states."""
-    return compare_intervention(_quickstart(prompts))
+    return compare_intervention(_smollm2(prompts))
 
 
-def _quickstart(prompts: int) -> Work:
-    plan = read_plan(QUICKSTART / "prereg.toml")
-    assert plan.checkpoints
-    generation = plan.generation.model_copy(update={"max_tokens": NEW_TOKENS})
-    usual = plan.checkpoints.model_copy(update={"batch_size": Checkpoints.model_fields["batch_size"].default})
-    pair = Pair(usual, generation, plan.seed, QUICKSTART)
-    table = read_prompts(QUICKSTART / "prompts.csv", seed=plan.seed, heldout_families=0)
-    chosen = table[table.split == "fit"].sample(prompts, random_state=plan.seed)
+def _smollm2(prompts: int) -> Work:
+    recorded = tomllib.loads((PREREG / "smollm2-swap/prereg.toml").read_text(encoding="utf-8"))["checkpoints"]
+    del recorded["batch_size"]
+    pair = Pair(Checkpoints(**recorded), Generation(max_tokens=NEW_TOKENS, stop_at_newline=True), 0, PREREG)
+    table = read_prompts(PREREG / "bank/prompts.csv", seed=0, heldout_families=0)
+    chosen = table[table.split == "fit"].sample(prompts, random_state=0)
     encoded = [pair.prompter.encode(messages) for messages in chosen.messages]
     Work(pair, encoded[:1]).capture()  # loads the models
     return Work(pair, encoded)
