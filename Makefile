@@ -88,10 +88,10 @@ status: setup ## Show which stages are done, stale or next
 review: setup ## Write a referee's packet, which CODEX=1 sends to Codex
 	@$(MAPDIFF) review "$(STUDY)" --run "$(RUN)" $(if $(filter 1,$(CODEX)),--codex)
 
-validate: setup ## Run the quickstart, then the simulations and planted controls, into validation/results
+validate: setup ## Test the method against known truths, into validation/results; ONLY names parts, and KEEP=1 adds to the recorded trials
 	@$(MAPDIFF) lock quickstart
 	@$(MAPDIFF) run quickstart --out "$(RUNS)/quickstart"
-	@OMP_NUM_THREADS=1 $(BIN)/python -m validation "$(RUNS)/quickstart" "$(RUNS)/validation"
+	@OMP_NUM_THREADS=1 $(BIN)/python -m validation "$(RUNS)/quickstart" "$(RUNS)/validation" $(if $(ONLY),--only $(ONLY)) $(if $(filter 1,$(KEEP)),--keep)
 
 validate-explore: setup ## Test `explore` blind, on adapters with hidden rules and with noise, into validation/results
 	@$(BIN)/python -m validation.exploration "$(RUNS)/validation-explore"

@@ -11,9 +11,9 @@ from mapdiff.errors import Refusal
 from mapdiff.files import digest, file_sha256, json_bytes, write_atomic
 from mapdiff.progress import console
 from mapdiff.record.ledger import now
-from mapdiff.record.table_io import table_bytes
+from mapdiff.record.table_io import load_table, table_bytes
 from mapdiff.report.validation_schemas import SCHEMAS
-from validation.series import PARTS, TRIAL_COLUMNS, Series, all_series, waiting
+from validation.series import PARTS, TRIAL_COLUMNS, Series, adopt, all_series, waiting
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -50,10 +50,15 @@ def main() -> None:
         "cache", type=Path, help="where finished trials are kept, for each version of the code"
     )
     parser.add_argument("--only", nargs="*", choices=PARTS, default=PARTS, help="the parts to run")
+    parser.add_argument(
+        "--keep", action="store_true", help="add to the recorded trials, whatever code ran them"
+    )
     arguments = parser.parse_args()
     sources = [file_sha256(path) for path in sorted(Path(__file__).parent.glob("*.py"))]
     cache = arguments.cache / digest([analysis_hash(), sources])[:12]
     series = all_series(arguments.quickstart, cache)
+    if arguments.keep:
+        adopt(load_table("validation/trials.csv", RESULTS / "trials.csv"), series, cache)
     try:
         run_trials([one for one in series if one.part in arguments.only], cache)
     except Refusal as refusal:

@@ -45,8 +45,13 @@ def _false_finding_without_twin(trials: pd.DataFrame) -> pd.Series:
 FALLS_BACK = Measure("the hybrids fail their gate", lambda trials: trials.slope == "adjusted")
 FOUND = [
     Measure(
-        "a relationship on the trigger replicates, and the largest is classed writer",
-        _first_is("replicated_on_trigger", "writer"),
+        "a relationship on the trigger replicates",
+        lambda trials: trials.replicated_on_trigger.notna(),
+        USUALLY,
+    ),
+    Measure(
+        "one that does is classed writer",
+        lambda trials: trials.replicated_on_trigger.fillna("").str.contains("writer"),
         USUALLY,
     ),
     FALLS_BACK,

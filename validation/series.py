@@ -10,6 +10,7 @@ from pathlib import Path
 import pandas as pd
 
 from mapdiff import shipped
+from mapdiff.codehash import analysis_hash
 from mapdiff.files import digest, write_atomic
 from mapdiff.report.validation_schemas import SCHEMAS
 from mapdiff.runner.study import Study
@@ -38,8 +39,10 @@ class Series:
         return cache / self.part / f"{digest(self.truth)[:8]}-{seed}.json"
 
     def run(self, cache: Path, seed: int) -> None:
-        outcomes = pd.Series(self.work(seed), dtype=object)
-        write_atomic(self.path(cache, seed), outcomes.to_json().encode())
+        self.keep(cache, seed, self.work(seed) | {"code": _code()})
+
+    def keep(self, cache: Path, seed: int, outcomes: Outcomes) -> None:
+        write_atomic(self.path(cache, seed), pd.Series(outcomes, dtype=object).to_json().encode())
 
     def trials(self, cache: Path) -> pd.DataFrame:
         """The outcomes of those that have been run."""
@@ -93,6 +96,21 @@ def waiting(series: list[Series], cache: Path) -> list[tuple[Series, int]]:
         if not one.path(cache, seed).is_file()
     }
     return [turns[turn] for turn in sorted(turns)]
+
+
+def adopt(recorded: pd.DataFrame, series: list[Series], cache: Path) -> None:
+    """Count the `recorded` trials as done. Each still names the code that ran it."""
+    for one in series:
+        for outcomes in recorded[(recorded.part == one.part) & (recorded.truth == one.truth)].to_dict(
+            "records"
+        ):
+            if not one.path(cache, outcomes["seed"]).is_file():
+                one.keep(cache, outcomes["seed"], outcomes)
+
+
+@lru_cache(maxsize=1)
+def _code() -> str:
+    return analysis_hash()[:12]
 
 
 def _planted(part: str, known: KnownTruth, seed: int) -> Outcomes:

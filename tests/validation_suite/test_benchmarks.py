@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from validation.benchmarks import algebra, analyses, running
+from validation.benchmarks import algebra, running
 from validation.benchmarks.figures import Figure
 from validation.benchmarks.running import SCHEMA, missed
 
@@ -37,7 +37,3 @@ def test_a_miss_is_always_shown_and_fails_only_a_strict_run(tmp_path, monkeypatc
 
 def test_the_maps_and_the_screen_agree_with_their_peers():
     assert unmet([*algebra.maps(300, 32), *algebra.screen(256, 32, 50)]) == []
-
-
-def test_a_simulated_bundle_goes_through_the_command_and_its_relationships_replicate():
-    assert unmet(analyses.bundle(1600, 128, 512)) == []

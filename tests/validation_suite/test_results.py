@@ -10,7 +10,7 @@ from validation.__main__ import RESULTS, run_trials, write_results
 from validation.known_truths import KNOWN_TRUTHS
 from validation.measures import RARE, Measure
 from validation.sae_seeds import verdicts_trial, with_other_saes
-from validation.series import Series, waiting
+from validation.series import Series, adopt, waiting
 
 REPLICATES = Measure("it replicates", lambda trials: trials.replicated, RARE)
 
@@ -46,6 +46,14 @@ def test_a_stopped_validation_reports_what_it_ran_and_resumes_with_the_rest(tmp_
     assert targets.trials.tolist() == [2, 1, 0] and targets.status.iloc[-1] == "not_run"
     run_trials(series, tmp_path)
     assert ran == [0, 0, 1, "stopped", 2, 1, 3, 0] and not waiting(series, tmp_path)
+
+    adopt(load_table("validation/trials.csv", tmp_path / "trials.csv"), series, tmp_path / "new cache")
+    assert [(one.truth, seed) for one, seed in waiting(series, tmp_path / "new cache")] == [
+        ("long", 2),
+        ("short", 1),
+        ("long", 3),
+        ("costly", 0),
+    ]
 
 
 def test_the_targets_follow_from_the_trials_and_the_manual_quotes_them():

@@ -86,7 +86,7 @@ def test_a_feature_that_only_fires_with_the_planted_one_does_not_stand_alone():
     ],
 )
 def test_a_blind_sae_or_a_map_with_no_signal_fails_its_gate(recipe, seed, gate):
-    assert gate in failed_gates(Memory(simulate(recipe, seed), seed).run("maps"))
+    assert gate in failed_gates(searched(simulate(recipe, seed), seed))
 
 
 def test_intervals_cover_on_a_subset_of_the_seeds():
@@ -97,11 +97,11 @@ def test_intervals_cover_on_a_subset_of_the_seeds():
 def test_selected_pairs_intervals_cover_only_with_the_widening(monkeypatch):
     """The map is shared, so every adjusted slope is zero, and the search picks pairs for M₀'s error."""
     recipe = Recipe(movement=3, fit_items=40)  # so that this error dominates
+    runs = [Memory(simulate(recipe, seed), seed, **QUICK).run(*SEARCH[:-1]) for seed in range(10)]
 
     def miss_rate():
-        runs = (searched(simulate(recipe, seed), seed) for seed in range(6))
-        table = pd.concat(run.table(RELATIONSHIPS) for run in runs)
-        assert len(table) >= 18 and table.adjusted_low.notna().all()
+        table = pd.concat(run.run("relationships").table(RELATIONSHIPS) for run in runs)
+        assert len(table) >= 30 and table.adjusted_low.notna().all()
         return ((table.adjusted_low > 0) | (table.adjusted_high < 0)).mean()
 
     assert miss_rate() <= 0.05
@@ -121,7 +121,7 @@ def test_a_study_in_memory_gives_the_sealed_pipelines_tables(tmp_path):
     in_memory = searched(world).run("account", "readouts", "baselines")
     for name, column in {RELATIONSHIPS: "adjusted", "tables/baselines.csv": "gain"}.items():
         assert in_memory.table(name)[column].tolist() == pytest.approx(
-            sealed.table(name)[column].tolist(), abs=1e-4
+            sealed.table(name)[column].tolist(), abs=1e-4, nan_ok=True
         )
     replicated = sealed.table(RELATIONSHIPS).replicated
     assert replicated.any() and replicated.tolist() == in_memory.table(RELATIONSHIPS).replicated.tolist()

@@ -19,6 +19,7 @@ SCHEMAS = {
         text("part", "tiny", "smollm2"),
         text("truth"),
         counts("seed"),
+        text("code"),
         shares("changed_answers"),
         numbers("steering_share frozen replicated replicated_without_twin replicated_on_raw_slope"),
         text("slope sites sites_on_trigger replicated_on_trigger", nullable=True),
