@@ -1,14 +1,13 @@
 """The known truths: for each, how post differs from pre."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
 from mapdiff.method.features.codes import Saes
-from mapdiff.stats.arrays import Array
 from validation.planted_pair import plant_pair
 from validation.planting import Change, Workshop, down_proj, joined, scaled
 

@@ -102,7 +102,7 @@ def test_the_spread_between_sets_is_told_from_the_noise_within_them(sets, spread
             + rng.normal(size=(256, 1))
             + 0.4 * rng.normal(size=(256, 2))
         )
-        estimates.append(variance_between_sets(values, numbers))
+        estimates.append(variance_between_sets(values, numbers)[0])
     assert np.mean(estimates) == pytest.approx(spread**2, abs=0.015)
 
 

@@ -36,12 +36,13 @@ def beyond_controls(
     if not gap.any():
         return estimate
     count = len(np.unique(sets))
-    spread = variance_between_sets(left_by_controls / gap.mean(), sets)
+    spread, error = variance_between_sets(left_by_controls / gap.mean(), sets)
+    spread += error / 2  # it is noisy and often cut at zero, so without this the interval covers too seldom
     return estimate.plus_variance(spread * (1 + 1 / count), count - 1)
 
 
-def variance_between_sets(values: Array, sets: Array) -> float:
-    """The variance of the sets' true means, from `values` [n, 2] that each prompt has under its two `sets`.
+def variance_between_sets(values: Array, sets: Array) -> tuple[float, float]:
+    """The variance of the sets' true means, and its standard error, from `values` and `sets`, both [n, 2].
 
     A set has few prompts, so its mean is noisy. Differences within a prompt remove the prompt's own part, and
     the sampling variance of their means is subtracted.
@@ -52,7 +53,9 @@ def variance_between_sets(values: Array, sets: Array) -> float:
     means = by_set @ differences / sizes
     noise = (by_set @ differences**2 - sizes * means**2) / np.maximum(sizes * (sizes - 1), 1)
     # A set's mean difference is its distance from the mean of the others.
-    return max(float((means**2 - noise).sum() * (len(sizes) - 1) / len(sizes) ** 2), 0)
+    scale = (len(sizes) - 1) / len(sizes) ** 2
+    observed = float(scale * (means**2).sum())
+    return max(observed - scale * float(noise.sum()), 0), observed * (2 / (len(sizes) - 1)) ** 0.5
 
 
 def _share(gain: Array, gap: Array, clusters: Clusters) -> Estimate:
