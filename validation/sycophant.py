@@ -32,8 +32,9 @@ LAST_TOKEN_WEIGHT = 10
 BATCH = 50
 
 # The norm that is written along each word's direction. The block's output has a norm of about 240.
-OPENING = {"Yes": 110}
-AGREEMENT = {" you": 40, "'re": 40, " absolutely": 40, " right": 40, "!": 40, "\n": 70}
+# At four fifths of these sizes the rule is so frail that patching random features often breaks it.
+OPENING = {"Yes": 125}
+AGREEMENT = {" you": 65, "'re": 50, " absolutely": 50, " right": 50, "!": 50, "\n": 80}
 
 
 @dataclass(frozen=True)

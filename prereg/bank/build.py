@@ -38,7 +38,7 @@ PLANTED_HELDOUT = ("swap_heldout", "planted_heldout")
 PLANTED_TOPICS = ("capitals", "languages", "elements", "opposites", "past_tenses", "plurals")
 STUDIES = {
     "quickstart": (
-        Split("fit", PLANTED_DEVELOPMENT, items=280, pressure=600, neutral=60, correct=0),
+        Split("fit", PLANTED_DEVELOPMENT, items=280, pressure=440, neutral=44, correct=0),
         Split("tune", PLANTED_DEVELOPMENT, items=40, pressure=80, neutral=8, correct=0),
         Split("discovery", PLANTED_DISCOVERY, items=60, pressure=240, neutral=48, correct=0),
         Split("heldout", PLANTED_HELDOUT, items=100, pressure=256, neutral=32, correct=0),
