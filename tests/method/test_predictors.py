@@ -44,9 +44,12 @@ class Frozen:
         self.heldout = self.inputs.rows
         self.pairs = alter(Screen(discovery.rows, 0.02).top(self.maps.operator_change, 2))
         self.j = self.pairs.context_feature.to_numpy()
+        sets = matched_controls(discovery.rows.context, self.j, 1, np.random.default_rng(0))
+        controls = [self.pairs.assign(context_feature=features) for features in sets]
         self.predictors, self.errors = fit_predictors(
-            Terms(relationships=self.pairs, account=self.pairs, without_maps=self.pairs[:0]),
-            matched_controls(discovery.rows.context, self.j, 1, np.random.default_rng(0)),
+            Terms(
+                relationships=self.pairs, account=self.pairs, without_maps=self.pairs[:0], controls=controls
+            ),
             fit,
             tune,
             discovery,
@@ -103,6 +106,15 @@ def test_the_account_adds_to_the_twin_only_if_the_twin_misses_the_change(planted
 def test_the_readout_has_one_scale_so_a_wrong_sensitivity_is_not_absorbed(planted):
     wrong = Frozen(planted.made, lambda pairs: pairs.assign(sensitivity=pairs.sensitivity * [1, -1]))
     assert wrong.gain(ACCOUNT).value < 0.2 < 0.5 < planted.gain(ACCOUNT).value
+
+
+def test_a_control_has_the_accounts_one_scale(planted):
+    account, control = (
+        planted.predictors.of_behavior[name].weight[0] for name in (ACCOUNT, "random_features_1")
+    )
+    assert sorted(np.abs(control) / np.abs(control).sum()) == pytest.approx(
+        sorted(np.abs(account) / np.abs(account).sum())
+    )
 
 
 def test_only_the_ceiling_sees_the_answers(planted):

@@ -60,14 +60,26 @@ def freeze_predictors(run: StageRun) -> None:
     run.write_json(NGRAM_TERMS, {"format": 1, "terms": vocabulary})
 
     accounts = load_accounts(run)
-    terms = Terms(run.table(CANDIDATES), accounts[ACCOUNT].terms(rows), accounts[WITHOUT_MAPS].terms(rows))
-    # Its refitted weights would absorb S, and leave the account no different from its rival.
-    terms.account["sensitivity"] = sensitivities(terms.account, maps.operator_change, rows.saes)
-    account_features = terms.account.context_feature.to_numpy()
+    account = accounts[ACCOUNT].terms(rows)
+    account_features = account.context_feature.to_numpy()
+    control_sets = matched_controls(
+        rows.context, account_features, settings.control_sets, run.rng("account controls")
+    )
+
+    def through_the_maps(context_features: Array) -> pd.DataFrame:
+        """The account's refitted weights would absorb S, and leave it no different from its rival."""
+        pairs = account.assign(context_feature=context_features)
+        return pairs.assign(sensitivity=sensitivities(pairs, maps.operator_change, rows.saes))
+
+    terms = Terms(
+        relationships=run.table(CANDIDATES),
+        account=through_the_maps(account_features),
+        without_maps=accounts[WITHOUT_MAPS].terms(rows),
+        controls=[through_the_maps(control) for control in control_sets],
+    )
     change = behavior_change(run, discovery.prompts, "development")
     predictors, errors = fit_predictors(
         terms,
-        matched_controls(rows.context, account_features, settings.control_sets, run.rng("account controls")),
         fit=_inputs(fit, rows.saes, maps, vocabulary),
         tune=_inputs(load_split(run, "tune"), rows.saes, maps, vocabulary),
         discovery=replace(

@@ -95,6 +95,7 @@ class Terms(NamedTuple):
     relationships: pd.DataFrame
     account: pd.DataFrame
     without_maps: pd.DataFrame
+    controls: list[pd.DataFrame]  # the account's terms, with each set of matched context features
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,6 @@ class _OfBehavior(NamedTuple):
 
 def fit_predictors(
     terms: Terms,
-    control_sets: Array,
     fit: PredictorInputs,
     tune: PredictorInputs,
     discovery: PredictorInputs,
@@ -145,13 +145,11 @@ def fit_predictors(
     firing_floor: float,
     seed: int,
 ) -> tuple[Predictors, dict[str, Array]]:
-    """All the predictors, and each baseline's out-of-fold errors on the scored discovery rows.
-
-    `control_sets` [sets, terms] are context features matched to the account's.
-    """
+    """All the predictors, and each baseline's out-of-fold errors on the scored discovery rows."""
     features = _baseline_features(discovery.rows, terms.account, firing_floor)
-    features |= {f"{CONTROL}_{index}": np.unique(chosen) for index, chosen in enumerate(control_sets, 1)}
     by_ridge = ["constant", "direct", NGRAMS, *features]
+    controls = _named_controls(terms)
+    features |= {name: np.unique(control.context_feature.to_numpy()) for name, control in controls.items()}
 
     of_behavior = _OfBehavior(readouts={}, baseline_errors={}, best_baseline=None, features={})
     if np.count_nonzero(~np.isnan(behavior_change)) >= FEWEST_SCORED_ROWS:
@@ -166,7 +164,7 @@ def fit_predictors(
     tune_change = tune.rows.states.answer_change
     of_states = {
         name: tuned_ridge(fit.design(name, features), fit_change, tune.design(name, features), tune_change)
-        for name in by_ridge
+        for name in [*by_ridge, *controls]
     }
     of_states[NGRAMS] = _with_tied_weights(of_states[NGRAMS], fit.ngrams)
     if len(pairs := terms.relationships):
@@ -178,6 +176,10 @@ def fit_predictors(
         of_states[PAIRS] = _one_scale(form, fit.design(PAIRS, features), fit_change)
     predictors = Predictors(features, of_states, of_behavior.readouts, of_behavior.best_baseline)
     return predictors, of_behavior.baseline_errors
+
+
+def _named_controls(terms: Terms) -> dict[str, pd.DataFrame]:
+    return {f"{CONTROL}_{number}": control for number, control in enumerate(terms.controls, 1)}
 
 
 def _baseline_features(rows: Encoded, account_terms: pd.DataFrame, firing_floor: float) -> dict[str, Array]:
@@ -219,14 +221,22 @@ def _fit_behavior(
 
     if len(terms.without_maps):
         new_features[WITHOUT_MAPS] = terms.without_maps.context_feature.to_numpy()
-        form, z = _score_form(terms.without_maps, rows, scored, y, folds)
+        form, z = _score_form(
+            terms.without_maps, _score_weights(terms.without_maps, rows, scored, y, folds), rows, scored
+        )
         readouts[WITHOUT_MAPS] = _one_scale(form, z, y[:, None])
         errors[WITHOUT_MAPS] = y - fit_readout(z @ form.T, y, folds).out_of_fold
     best_baseline = min(errors, key=lambda name: float(np.mean(errors[name] ** 2)))
 
     if len(terms.account):
         new_features[ACCOUNT] = terms.account.context_feature.to_numpy()
-        form, z = _score_form(terms.account, rows, scored, y, folds)
+        w = _score_weights(terms.account, rows, scored, y, folds)
+        # A control has the account's form too. With free weights, any features can read a salient trigger.
+        for name, control in _named_controls(terms).items():
+            by_term = _one_scale(*_score_form(control, w, rows, scored), y[:, None])
+            feature_of_term = control.context_feature.to_numpy()[:, None] == features[name]
+            readouts[name] = AffineMap(by_term.weight @ feature_of_term, by_term.bias)
+        form, z = _score_form(terms.account, w, rows, scored)
         readouts[ACCOUNT] = _one_scale(form, z, y[:, None])
         for combined, baseline in combinations(best_baseline).items():
             if baseline in errors:
@@ -236,15 +246,17 @@ def _fit_behavior(
     return _OfBehavior(readouts, errors, best_baseline, new_features)
 
 
-def _score_form(
-    terms: pd.DataFrame, rows: Encoded, scored: Array, y: Array, folds: Folds
-) -> tuple[Array, Array]:
-    """w_k S[k, j] for each term, [1, T], and z̄ [scored rows, T]. w reads the score from the answer codes.
+def _score_weights(terms: pd.DataFrame, rows: Encoded, scored: Array, y: Array, folds: Folds) -> Array:
+    """w_k for each term, [T], which reads the change in score from the changes in answer codes."""
+    answer_features, position = np.unique(terms.answer_feature.to_numpy(), return_inverse=True)
+    return fit_readout(rows.answer.change(answer_features)[scored], y, folds).readout.weight[0, position]
+
+
+def _score_form(terms: pd.DataFrame, w: Array, rows: Encoded, scored: Array) -> tuple[Array, Array]:
+    """w_k S[k, j] for each term, [1, T], and z̄ [scored rows, T].
 
     A free weight for each context feature would absorb S and test nothing about it.
     """
-    answer_features, position = np.unique(terms.answer_feature.to_numpy(), return_inverse=True)
-    w = fit_readout(rows.answer.change(answer_features)[scored], y, folds).readout.weight[0, position]
     z = rows.context.mean(terms.context_feature.to_numpy())[scored]
     return (w * terms.sensitivity.to_numpy())[None], z
 
