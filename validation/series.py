@@ -22,7 +22,7 @@ from validation.smollm2 import smollm2_setting
 from validation.tiny import tiny_setting
 from validation.trials import Outcomes, trial
 
-PARTS = ("tiny", "fallback", "coverage", "quickstart", "account", "smollm2")  # cheapest first
+PARTS = ("coverage", "fallback", "tiny", "quickstart", "account", "smollm2")  # cheapest first
 FIRST_SEED = 100  # lower seeds led to changes in the method, and those from 1000 designed the tiny setting
 TRIAL_COLUMNS = list(SCHEMAS["trials"].columns)
 
