@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 from studies import HOSTILE, bundle_study, explore, finish, rule_inputs, tiny_study
@@ -6,6 +8,11 @@ settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    """Or every full collection would walk all that torch and transformers have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -54,8 +54,8 @@ def test_every_claim_has_an_estimate_and_cites_a_stored_file(finished_run):
 def test_the_tables_have_the_documented_names(finished_run):
     relationships = pd.read_csv(finished_run / "tables/relationships.csv", dtype=str)
     assert {"context_feature", "answer_feature", "sensitivity"} <= set(relationships)
-    assert {"context_name", "answer_name", "writer_low", "reader_high"} <= set(relationships)
-    assert relationships.writer.notna().any()
+    assert {"context_name", "answer_name", "steering", "writing_low", "reading_high"} <= set(relationships)
+    assert relationships.writing.notna().any()
     assert set(relationships.replicated) <= {"true", "false"}
     predictors = pd.read_csv(finished_run / "tables/state_baselines.csv").predictor
     assert {"account", "direct", "account_without_maps", "prompt_ngrams"} <= set(predictors)

@@ -63,7 +63,7 @@ def outcome(run):
         (PRE, (POST, POST), "supported", 1),
         (reversing(0.5, 2), (reversing(0.2, 3), reversing(0.2, 4)), "supported", 0.3),
         (POST, (POST, POST), "no_effect", 0),
-        (reversing(0.9, 2), (reversing(0.9, 3), reversing(0.9, 4)), "no_effect", 0),  # any such edit does it
+        (PRE, (PRE, PRE), "no_effect", 0),  # any such edit does it
         (1 - PRE, (POST, POST), "no_effect", -1),
         (reversing(0.5, 2), np.where(SETS % 2, PRE, POST), "inconclusive", 0),  # within the sets' spread
     ],

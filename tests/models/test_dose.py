@@ -6,6 +6,7 @@ from mapdiff.errors import Refusal
 from mapdiff.method.patch.conditions import Condition
 from mapdiff.method.patch.generate import _require_dose
 from mapdiff.models.dose import added
+from mapdiff.models.edit import Edit
 
 
 @pytest.mark.parametrize("norm", [0.01, 0.06, 1, 30])
@@ -23,7 +24,7 @@ def test_a_small_edit_arrives_whole_in_bfloat16(norm):
 
 
 def test_a_dose_that_does_not_arrive_stops_the_run():
-    condition = Condition("undo", "post", np.ones((2, 4)))
-    _require_dose(condition, 0.95 * condition.vectors)
-    with pytest.raises(Refusal, match="40% of the dose of 'undo in post'"):
-        _require_dose(condition, 0.4 * condition.vectors)
+    condition = Condition("restore", Edit(np.ones((2, 4)), onward=False))
+    _require_dose(condition, 0.95 * condition.edit.vectors)
+    with pytest.raises(Refusal, match="40% of the edit 'restore'"):
+        _require_dose(condition, 0.4 * condition.edit.vectors)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from mapdiff.record.table_io import parse_table, table_bytes
+from mapdiff.record.table_io import load_table, parse_table, table_bytes
 
 COVERAGE = "tables/coverage.csv"
 TEXT = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0"), min_size=1)
@@ -37,3 +37,12 @@ def test_a_table_is_checked_when_written_and_when_read():
         table_bytes(COVERAGE, pd.DataFrame({"part": ["a", "a"], "share": [1, 2]}))
     with pytest.raises(pandera.errors.SchemaError):
         parse_table("labels/labels.csv", b"id,checkpoint,draw,label\na,pre,0,7\n")
+
+
+def test_a_table_that_is_read_again_is_neither_stale_nor_shared(tmp_path):
+    path = tmp_path / "coverage.csv"
+    for share in (0.25, 0.5, 0.25):
+        path.write_bytes(table_bytes(COVERAGE, pd.DataFrame({"part": ["a"], "share": [share]})))
+        table = load_table(COVERAGE, path)
+        assert table.share.tolist() == [share]
+        table.loc[0, "share"] = 1

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pandas as pd
-import pandera.pandas as pa
 from filelock import FileLock, Timeout
 from safetensors.numpy import load_file
 
@@ -16,8 +15,7 @@ from mapdiff.errors import Refusal
 from mapdiff.files import file_sha256
 from mapdiff.record.ledger import Ledger
 from mapdiff.record.prompts import PROMPTS
-from mapdiff.record.schemas import schema_of
-from mapdiff.record.table_io import load_table
+from mapdiff.record.table_io import Schema, load_table
 from mapdiff.stats.arrays import Array
 
 LEDGER_FILE = "ledger.jsonl"
@@ -90,8 +88,9 @@ class Run:
     def table(self, name: str) -> pd.DataFrame:
         return load_table(name, self.path(name), self.schema_of(name))
 
-    def schema_of(self, name: str) -> pa.DataFrameSchema:
-        return schema_of(name)
+    def schema_of(self, name: str) -> Schema:
+        """None for the registered schema. A run of an older format has its own."""
+        return None
 
     def asked(self) -> pd.DataFrame:
         """The prompts, with the first answers that have been generated so far in their places."""

@@ -2,6 +2,7 @@
 
 import io
 import json
+from functools import lru_cache
 from pathlib import Path
 
 import pandas as pd
@@ -10,6 +11,7 @@ import pandera.pandas as pa
 from mapdiff.errors import Refusal
 from mapdiff.record.schemas import schema_of
 
+REMEMBERED_BYTES = 2**19
 # A spreadsheet runs a cell that starts with one of these. A leading quote keeps it text.
 FORMULA = r"^(?=['=+\-@\t\r])"
 
@@ -57,10 +59,19 @@ def parse_table(name: str, content: bytes, schema: Schema = None) -> pd.DataFram
 
 
 def load_table(name: str, path: Path, schema: Schema = None) -> pd.DataFrame:
+    content = path.read_bytes()
     try:
-        return parse_table(name, path.read_bytes(), schema)
+        if schema is None and len(content) <= REMEMBERED_BYTES:
+            return _remembered(name, content).copy()
+        return parse_table(name, content, schema)
     except (ValueError, KeyError, pa.errors.SchemaError, pa.errors.SchemaErrors) as error:
         raise Refusal(f"{path} does not pass its schema: {error}. Restore it, or make it again.") from None
+
+
+@lru_cache(maxsize=128)
+def _remembered(name: str, content: bytes) -> pd.DataFrame:
+    """Many stages read the same small tables, and validating one costs more than parsing it."""
+    return parse_table(name, content)
 
 
 def _columns(schema: pa.DataFrameSchema, dtype: str) -> list[str]:

@@ -111,7 +111,7 @@ class StageRun(Run):
         self.outputs[name] = self.ledger.hold(name, content)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
-        self.write(name, table_bytes(name, table, self.schema_of(name)))
+        self.write(name, table_bytes(name, table))
 
     def write_arrays(self, name: str, arrays: dict[str, Array]) -> None:
         self.write(name, _array_bytes(arrays))
