@@ -177,10 +177,10 @@ def counted(results: Results, tested: list[Relationship]) -> Iterator[str]:
 
 
 def told(tested: list[Relationship]) -> list[list[Relationship]]:
-    """The findings, or with none the relationship that came nearest."""
+    """The findings, or with none the relationship that was ranked first before the opening."""
     if findings := by_context_feature(tested):
         return findings
-    return [[strongest(tested)]] if tested else []
+    return [tested[:1]] if tested else []
 
 
 def strongest(tested: list[Relationship]) -> Relationship:
