@@ -76,7 +76,8 @@ def twin_table(work: Path) -> pd.DataFrame:
     between = {arm: rows.arrays[f"answer_{arm}"] for arm in BETWEEN}
     evidence = measure(pairs, rows.encoded(load_saes(record)), between)
     delta = plan["claims"]["relationships_replicate"]["value"]
-    return pairs[["relationship", *PAIR]].join(writing.assess(pairs, evidence, *labels(rows.prompts), delta))
+    test = writing.assess(pairs, evidence, *labels(rows.prompts), delta)
+    return pairs[["relationship", *PAIR]].join(test)[list(SCHEMA.columns)]
 
 
 if __name__ == "__main__":
