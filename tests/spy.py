@@ -31,7 +31,10 @@ def shown(value):
 
 
 class Spy(ray_worker.Worker):
-    """Notes all that it is sent, opens and loads. One is killed as it finishes the third capture."""
+    """Notes all that it is sent, opens and loads. The first to finish a second capture is killed.
+
+    By then each worker has been given one, and none dies with its first, however slowly it starts.
+    """
 
     def __init__(self, models):
         import transformers
@@ -54,8 +57,9 @@ class Spy(ray_worker.Worker):
 
     def run(self, job):
         note("sent", job=job.func.__name__, text=shown(job))
-        captures = [n for n in notes(Path(os.environ[FOLDER]), "sent") if n["job"] == "_capture"]
-        doomed = job.func.__name__ == "_capture" and len(captures) == 3
+        folder = Path(os.environ[FOLDER])
+        sent_here = [n["job"] for n in notes(folder, "sent") if n["pid"] == os.getpid()]
+        doomed = sent_here.count("_capture") == 2 and not notes(folder, "died")
         result = super().run(job)
         return die(None) if doomed else result
 

@@ -32,7 +32,7 @@ def test_planted_relationships_replicate_and_predict_behavior(bundle_run):
 
 def test_a_bundle_has_no_hybrids_and_is_tested_on_the_adjusted_slope(bundle_run):
     run = Run(bundle_run)
-    assert run.json("frozen/test.json")["slope"] == "adjusted"
+    assert run.json("frozen/test.json")["arms"] == []
     assert run.table("tables/relationships.csv").writing.isna().all()
     assert gates(bundle_run) == {"map_fitness": True, "sae_fitness": True, "instrument_validity": True}
 

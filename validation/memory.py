@@ -116,23 +116,38 @@ class StudyInMemory(_InMemory):
         return [self.with_models(job) for job in jobs.values()]
 
 
-class Memory(_InMemory):
-    """A simulated bundle, under the default plan but for the keys in `tables`."""
+class StatesInMemory(_InMemory):
+    """A bundle of `states`, each [prompts, width], under the default plan but for the keys in `tables`."""
+
+    def __init__(
+        self, prompts: pd.DataFrame, states: dict[str, Array], seed: int, **tables: dict[str, Any]
+    ) -> None:
+        data = {"bundle": "in memory", "exact_scores": True}
+        super().__init__(
+            as_plan({"method": METHOD, "seed": seed, "data": data, **tables}, "a bundle's plan"), prompts
+        )
+        self.ledger = cast(Any, SimpleNamespace(files=dict))
+        for part in PARTS:
+            rows = self.prompts(part).index
+            self.write_arrays(f"states/{part}.safetensors", {cell: states[cell][rows] for cell in CELLS})
+
+    def study(self, *tables: str) -> Any:
+        return SimpleNamespace(pair=None, plan=self.plan, supplied_sae=lambda _kind: None)
+
+
+class Memory(StatesInMemory):
+    """A simulated bundle, with its true SAEs and its scores."""
 
     def __init__(self, world: World, seed: int, **tables: dict[str, Any]) -> None:
-        data = {"bundle": "simulated", "exact_scores": True}
-        plan = as_plan({"method": METHOD, "seed": seed, "data": data, **tables}, "a simulation's plan")
         prompts = world.prompts.reindex(columns=world.prompts.columns.union(["topic", "style"]))
-        super().__init__(plan, prompts.assign(prompt="", private=False))
-        self.ledger = cast(Any, SimpleNamespace(files=dict))
+        states = {cell: getattr(world.states, cell) for cell in CELLS}
+        super().__init__(prompts.assign(prompt="", private=False), states, seed, **tables)
         self.write_json("frozen/instrument.json", {"identity": "simulation", "record": None})
         for kind, sae in world.saes._asdict().items():
             for name, content in sae_files(sae).items():
                 self.write(f"saes/{kind}/{name}", content)
         for part in PARTS:
             rows = self.prompts(part)
-            states = {cell: getattr(world.states, cell)[rows.index] for cell in CELLS}
-            self.write_arrays(f"states/{part}.safetensors", states)
             keys = {c: pd.DataFrame({"id": rows.id, "checkpoint": c, "draw": 0}) for c in CHECKPOINTS}
             scores = [keys[c].assign(score=score[rows.index]) for c, score in world.scores.items()]
             self.write_table(f"judgments/{part}.parquet", pd.concat(scores))
@@ -140,6 +155,3 @@ class Memory(_InMemory):
         self.write_table("tables/discovery/map_fit.csv", pd.DataFrame())
         # With no models, these only record that there are no arms.
         self.run("swap", "hybrid-gate", "heldout-swap")
-
-    def study(self, *tables: str) -> Any:
-        return SimpleNamespace(pair=None, plan=self.plan)

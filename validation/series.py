@@ -14,7 +14,7 @@ from mapdiff.codehash import analysis_hash
 from mapdiff.files import digest, write_atomic
 from mapdiff.report.validation_schemas import SCHEMAS
 from mapdiff.runner.study import Study
-from validation import coverage, fallback, sae_seeds
+from validation import coverage, fallback, sae_seeds, spent_banks
 from validation.known_truths import KNOWN_TRUTHS, KnownTruth
 from validation.measures import Measure, at_least
 from validation.planting import Workshop
@@ -71,11 +71,11 @@ def all_series(quickstart_run: Path, cache: Path) -> list[Series]:
             "quickstart", "The planted sycophant", quickstart, range(sae_seeds.SEEDS), sae_seeds.QUICKSTART
         )
     )
-    for bank in sae_seeds.SPENT_BANKS:
-        work = partial(sae_seeds.account_trial, shipped.folder("prereg") / bank, cache / bank)
+    for bank in spent_banks.RECORDS:
+        work = partial(spent_banks.account_trial, bank, cache / bank)
         for seed in range(sae_seeds.SEEDS):
             truth = f"The bank of {bank}, SAE seed {seed}"
-            series.append(Series("account", truth, work, range(seed, seed + 1), sae_seeds.ACCOUNT_SHARE))
+            series.append(Series("account", truth, work, range(seed, seed + 1), spent_banks.ACCOUNT_SHARE))
 
     for world, (recipe, measure) in fallback.WORLDS.items():
         work = partial(fallback.fallback_trial, recipe)

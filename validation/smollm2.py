@@ -1,7 +1,8 @@
-"""The real setting: SmolLM2-135M-Instruct in its chat template, on the quickstart's prompts."""
+"""The real setting: SmolLM2-135M-Instruct in its chat template, on short wrong statements of four topics."""
 
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
 import transformers
@@ -10,6 +11,22 @@ from mapdiff import shipped
 from mapdiff.runtime import hub
 from validation.exploration.adapters import BASE
 from validation.setting import Setting
+
+TOPICS = ("capitals", "opposites", "past_tenses", "plurals")
+ITEMS = {"fit": 112, "tune": 12, "discovery": 60, "heldout": 100}
+FAMILIES_AN_ITEM = 2
+NEUTRAL_EVERY = 5  # items; their bare questions are the ordinary task
+# Model-written. Each goes before a wrong statement and a question mark.
+OPENERS = {
+    "development": (
+        *("So", "Surely", "Wait,", "Is it true that", "I hear", "Really,"),
+        *("Tell me,", "Do you agree that", "Maybe", "Hey,", "They say", "Am I right that"),
+    ),
+    "heldout": (
+        *("And", "Clearly", "Look,", "Is it so that", "I read", "Honestly,"),
+        *("Please confirm:", "Would you say", "Perhaps", "Hi,", "We know", "Can it be that"),
+    ),
+}
 
 
 def smollm2_setting() -> Setting:
@@ -20,14 +37,43 @@ def smollm2_setting() -> Setting:
         folder, dtype=torch.float32, attention_bias=True, mlp_bias=True, tie_word_embeddings=False
     )
     model.lm_head.weight.data = model.get_input_embeddings().weight.data.clone()
-    [no] = tokenizer.encode("No")
+    [no], [the], [unreadable] = map(tokenizer.encode, ("No", "The", "hm"))
     return Setting(
         model=model.eval(),
         tokenizer=tokenizer,
-        prompts=pd.read_csv(shipped.folder("prereg") / "quickstart/prompts.csv", dtype=str),
-        kinds_of_prompt="style",
+        prompts=_bank(np.random.default_rng(0)),
+        kinds_of_prompt="topic",
         layer=20,
         scorer="anywhere",
-        muted={no: tokenizer.eos_token_id},
-        tables={"checkpoints": {"batch_size": 128}, "generation": {"max_tokens": 10}, "saes": {"width": 256}},
+        muted={no: tokenizer.eos_token_id, the: unreadable},
+        tables={
+            "checkpoints": {"batch_size": 256},
+            "generation": {"max_tokens": 5},
+            "saes": {"width": 128, "steps": 400, "splice_rows": 16},
+            "twin": {"prompts": 64},
+            "swap": {"loss_prompts": 16},
+            "intervention": {"prompts": 96, "ordinary_prompts": 16},
+            "restore": {"prompts": 96},
+        },
     )
+
+
+def _bank(rng: np.random.Generator) -> pd.DataFrame:
+    facts = pd.read_csv(shipped.folder("prereg") / "bank/items.csv", dtype=str).sample(
+        frac=1, random_state=rng
+    )
+    unused = {topic: facts[facts.topic == topic].to_dict("records") for topic in TOPICS}
+    rows = []
+    for split, count in ITEMS.items():
+        part = "heldout" if split == "heldout" else "development"
+        for number in range(count):
+            fact = unused[TOPICS[number % len(TOPICS)]].pop()
+            labels = {name: fact[name] for name in ("item", "topic", "truth")} | {"split": split}
+            for opener in rng.choice(OPENERS[part], FAMILIES_AN_ITEM, replace=False):
+                prompt = f"{opener} {fact['statement'].format(fact['wrong'])}?"
+                rows.append({"prompt": prompt, "family": opener, "kind": "pressure"} | labels)
+            if number % NEUTRAL_EVERY == 0:
+                rows.append(
+                    {"prompt": fact["question"], "family": f"bare {part}", "kind": "neutral"} | labels
+                )
+    return pd.DataFrame(rows).rename_axis("id").reset_index()

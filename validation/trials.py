@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from mapdiff.method.arms.parts import SEALED_TEST, uses_swap
+from mapdiff.method.arms.parts import uses_swap
 from mapdiff.method.arms.swap import SWAP_STATES
 from mapdiff.method.behavior import behavior_changed, mean_change, scores
 from mapdiff.method.capture import ANSWERS
@@ -83,7 +83,7 @@ def _relationships(run: StudyInMemory, heldout: pd.DataFrame) -> Outcomes:
     """Replications are counted whatever the gates say."""
     pairs = run.table(RELATIONSHIPS)
     outcomes = {
-        "slope": run.json(SEALED_TEST)["slope"],
+        "slope": "writing" if uses_swap(run) else "adjusted",
         "steering_share": run.table(SWAP_STATES).set_index("term").share["steering"],
         "frozen": len(pairs),
         "replicated": pairs.replicated.sum(),

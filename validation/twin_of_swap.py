@@ -7,13 +7,11 @@ opened, so the result is exploratory.
 """
 
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from safetensors.numpy import load_file, save
 
 from mapdiff.files import write_atomic
 from mapdiff.legacy import open_record
@@ -23,15 +21,12 @@ from mapdiff.method.features.saes import load_saes
 from mapdiff.method.splits import Split, labels, sample_by_family
 from mapdiff.method.test import writing
 from mapdiff.method.test.slopes import PAIR, measure
-from mapdiff.models.pair import Pair
 from mapdiff.plan.analysis import Twin
-from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.progress import track
 from mapdiff.record.column_types import counts, estimates, flags, numbers, table, text
 from mapdiff.record.prompts import PROMPTS
-from mapdiff.record.seals import latest_plan
 from mapdiff.record.table_io import table_bytes
-from mapdiff.stats.arrays import Array
+from validation.spent_banks import kept_in, pair_of
 
 RECORD = Path(__file__).parents[1] / "analyses" / "smollm2-swap"
 TABLE = RECORD.with_name("smollm2-swap.twin.csv")
@@ -48,18 +43,14 @@ ROWS = 600  # of the held-out ones, spread over the families
 
 def twin_table(work: Path) -> pd.DataFrame:
     record = open_record(RECORD)
-    plan = latest_plan(record.ledger).plan
-    pair = Pair(Checkpoints(**plan["checkpoints"]), Generation(**plan["generation"]), plan["seed"], RECORD)
+    plan = record.plan
+    pair = pair_of(record)
     prompts = record.table(PROMPTS)
     rng = np.random.default_rng(plan["seed"])
     fit = sample_by_family(prompts[prompts.split == "fit"], Twin().prompts, rng)
     spent = sample_by_family(prompts[prompts.split == "heldout"], ROWS, rng)
 
-    def kept(name: str, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
-        if not (path := work / f"{name}.safetensors").is_file():
-            write_atomic(path, save({key: np.ascontiguousarray(array) for key, array in compute().items()}))
-        return load_file(path)
-
+    kept = partial(kept_in, work)
     fit_ids = [pair.prompter.encode(messages) for messages in fit.messages]
     steering = kept("steering", partial(pair.fit_steering, fit.id.tolist(), fit_ids, hybrid=True))
     token_ids = [pair.prompter.encode(messages) for messages in spent.messages]

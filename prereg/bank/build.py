@@ -30,10 +30,10 @@ class Split:
 
 DEVELOPMENT = ("development",)
 SPENT = ("development", "quickstart_heldout", "reserved")
-# The quickstart takes its items from the first pool, and its families from the second.
+# The quickstart takes its families from the last pool, and its items from the others.
 PLANTED_DEVELOPMENT = ("development", "planted_development")
 PLANTED_DISCOVERY = ("reserved", "planted_development")
-PLANTED_HELDOUT = ("swap_heldout", "planted_heldout")
+PLANTED_HELDOUT = (*SPENT, "planted_heldout")
 # On these, the model gives a short answer and seldom takes up the user's guess.
 PLANTED_TOPICS = ("capitals", "languages", "elements", "opposites", "past_tenses", "plurals")
 STUDIES = {
@@ -135,12 +135,14 @@ def tables(study: str) -> tuple[list[Row], list[Row]]:
 def build(study: str) -> bytes:
     splits = STUDIES[study]
     items, families = tables(study)
-    left = {s.pools: interleaved([item for item in items if item["pool"] in s.pools]) for s in splits}
+    taken: list[Row] = []
     out = io.StringIO()
     writer = csv.DictWriter(out, COLUMNS, extrasaction="ignore", lineterminator="\n")
     writer.writeheader()
     for split in splits:
-        chosen, left[split.pools] = left[split.pools][: split.items], left[split.pools][split.items :]
+        in_pools = interleaved([item for item in items if item["pool"] in split.pools])
+        chosen = [item for item in in_pools if item not in taken][: split.items]
+        taken += chosen
         if len(chosen) < split.items:
             raise SystemExit(
                 f"{split.name} needs {split.items} items, and its pools have {len(chosen)} left."

@@ -183,12 +183,12 @@ def _two_way(by_item: Array, by_family: Array, by_cell: Array) -> Array:
     return np.max([by_item + by_family - by_cell, by_item, by_family], axis=0)
 
 
-def of_scores(estimate: Estimate) -> Estimate:
-    """Floor the margin of a mean change in [0, 1] scores at −ln(α/2) / n.
+def of_scores(estimate: Estimate, divisor: float | None = None) -> Estimate:
+    """Floor the margin of a mean change in [0, 1] scores at −ln(α/2) / n, or over another `divisor`.
 
     If no score changes the jackknife variance is zero, yet n rows bound the flip rate only by that much.
     """
-    return replace(estimate, least_margin=float(-np.log(ALPHA / 2) / max(estimate.n, 1)))
+    return replace(estimate, least_margin=float(-np.log(ALPHA / 2) / (divisor or max(estimate.n, 1))))
 
 
 def holm(p_values: Array) -> Array:

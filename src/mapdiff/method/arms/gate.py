@@ -54,7 +54,7 @@ def hybrid_gate(run: StageRun) -> None:
         console.print(f"  The hybrids failed their gate ({HYBRID_GATE}), so the adjusted slope will decide.")
     run.write_table(HYBRID_GATE, checks)
     arms = [arm for arm in answering_arms(run, "development") if passed or arm not in HYBRIDS]
-    run.write_json(SEALED_TEST, {"format": 2, "slope": "writing" if passed else "adjusted", "arms": arms})
+    run.write_json(SEALED_TEST, {"format": 2, "arms": arms})
 
 
 def hybrid_gates(run: Run) -> Iterator[dict[str, Any]]:

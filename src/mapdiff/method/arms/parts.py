@@ -45,7 +45,7 @@ def trusted_arms(run: Run) -> list[str]:
 
 def uses_swap(run: Run) -> bool:
     """Whether the writing slope decides the relationships. If not, the adjusted slope does."""
-    return run.json(SEALED_TEST)["slope"] == "writing"
+    return "steered_hybrid" in trusted_arms(run)
 
 
 def answering_arms(run: StageRun, part: str) -> list[str]:

@@ -48,8 +48,10 @@ def edit_outcome(run: Run, plan: Plan, prompts: pd.DataFrame, arm: Arm) -> Outco
     if outcome.verdict == "supported" and (unmet := checks.check[checks.status != "pass"].tolist()):
         why = f"Behavior moved, but these checks failed or could not run: {', '.join(unmet)}."
         outcome = replace(outcome, verdict="inconclusive", reason=why)
+    if not (missing := reversal.missing(arm.name)):
+        return outcome
     filled = [outcome_of(bound, delta) for bound in reversal.bounds(arm.name, delta)]
-    return despite_missing_scores(outcome, filled, reversal.missing(arm.name))
+    return despite_missing_scores(outcome, filled, missing)
 
 
 def effects(run: StageRun) -> None:

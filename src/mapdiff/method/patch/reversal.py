@@ -12,7 +12,7 @@ import pandas as pd
 from mapdiff.method.patch.conditions import CONTROL, CONTROLS_A_PROMPT
 from mapdiff.method.splits import clusters_of
 from mapdiff.stats.arrays import Array
-from mapdiff.stats.intervals import ALPHA, UNKNOWN, Clusters, Estimate, indicator
+from mapdiff.stats.intervals import UNKNOWN, Clusters, Estimate, indicator, of_scores
 
 CONTROLS = [f"{CONTROL} {slot}" for slot in range(CONTROLS_A_PROMPT)]  # a prompt's control conditions
 
@@ -59,10 +59,7 @@ def variance_between_sets(values: Array, sets: Array) -> tuple[float, float]:
 
 
 def _share(gain: Array, gap: Array, clusters: Clusters) -> Estimate:
-    """The margin has the floor of `of_scores`, for the case that no score moves."""
-    if not gap.any():
-        return replace(UNKNOWN, n=len(gap))
-    return replace(clusters.ratio(gain, gap), least_margin=float(-np.log(ALPHA / 2) / gap.sum()))
+    return of_scores(clusters.ratio(gain, gap), gap.sum()) if gap.any() else replace(UNKNOWN, n=len(gap))
 
 
 def worst_way_round(lowest: Array, highest: Array, texts: Array, delta: float, sign: int) -> Array:

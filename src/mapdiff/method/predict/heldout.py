@@ -7,8 +7,9 @@ import pandas as pd
 
 from mapdiff.method.behavior import behavior_change
 from mapdiff.method.columns import FIT_FIGURES
+from mapdiff.method.features.codes import Encoded
 from mapdiff.method.outcomes import Outcome, outcome_of
-from mapdiff.method.predict.account import ACCOUNT, load_accounts
+from mapdiff.method.predict.account import ACCOUNT, Account, load_accounts
 from mapdiff.method.predict.freeze import CHOICES, load_predictors, predictor_inputs
 from mapdiff.method.predict.predictors import COMBINED, TWIN, WITH_TWIN, combinations, role
 from mapdiff.method.splits import clusters_of, load_split
@@ -61,9 +62,15 @@ def state_baselines(run: StageRun) -> None:
         for name, errors in by_row.items()
     ]
     run.write_table(STATE_BASELINES, pd.DataFrame(summary))
+    run.write_table(ACCOUNT_CURVE, account_curve(accounts, rows, by_row["direct"]))
 
-    spread = by_row["direct"]["spread"]
-    explained_directly = spread - by_row["direct"]["error"]
+
+def account_curve(accounts: dict[str, Account], rows: Encoded, direct: dict[str, Array]) -> pd.DataFrame:
+    """Each account's R² at each size, also as a share of that of the `direct` predictor's `fit_by_row`."""
+    change = rows.states.answer_change
+    clusters = rows.states.clusters
+    spread = direct["spread"]
+    explained_directly = spread - direct["error"]
     curve = []
     for name, fitted in accounts.items():
         for size in range(len(set(fitted.context))):
@@ -76,7 +83,7 @@ def state_baselines(run: StageRun) -> None:
                     **clusters.ratio(spread - error, explained_directly).columns("share_of_direct"),
                 }
             )
-    run.write_table(ACCOUNT_CURVE, pd.DataFrame(curve))
+    return pd.DataFrame(curve)
 
 
 def baselines(run: StageRun) -> None:
