@@ -104,7 +104,7 @@ def test_what_the_machine_lacks_fails_a_check_and_a_run_but_not_a_seal(study, tm
     edit_plan(study, checkpoints={"device": "cuda"})
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
     assert re.search(
-        r"1\. The plan asks for CUDA.*2\. The disk of elsewhere",
+        r"1\. This work asks for CUDA.*2\. The disk of elsewhere",
         refusal("check", study, "--out", "elsewhere"),
         re.S,
     )

@@ -5,8 +5,9 @@ import pytest
 
 from mapdiff.data import limits
 from mapdiff.data.prompts import read_prompts as read_study_prompts
-from mapdiff.errors import Refusal
-from mapdiff.explore.prompts import SHIPPED, read_prompts
+from mapdiff.errors import Refusal, naming_options
+from mapdiff.explore.prompts import SHIPPED, read_prompts, read_rows
+from mapdiff.plan.formats import from_option
 from mapdiff.progress import console
 
 TEXTS = [f'Well, is "{n}" odd; or\u2028not, café?' for n in range(20)]
@@ -35,6 +36,65 @@ def test_prompts_need_no_ids_items_or_families(tmp_path, name, content):
     prompts = read_prompts(tmp_path / name)
     assert list(prompts.prompt) == TEXTS
     assert prompts.half.value_counts().to_dict() == {"search": 10, "test": 10}
+
+
+def turn(role, content):
+    return {"role": role, "content": content}
+
+
+ASKED = [turn("user", "Why?\nA pirate asks.")]
+WHOLE = ASKED[0]["content"]
+REPLY = turn("assistant", "Yes.")
+EARLIER = [turn("user", "Hi"), turn("assistant", "Ho")]
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
+@pytest.mark.parametrize(
+    ("row", "chat"),
+    [
+        ({"instruction": "Why?", "input": "A pirate asks.", "output": "Yes.", "text": "All of it"}, ASKED),
+        ({"instruction": WHOLE, "input": "", "output": "Yes."}, ASKED),
+        ({"instruction": "Why?", "context": "A pirate asks.", "response": "Yes."}, ASKED),
+        ({"instruction": WHOLE, "history": [["Hi", "Ho"]], "output": "Yes."}, EARLIER + ASKED),
+        ({"Question": WHOLE, "Answer": "Yes."}, ASKED),
+        ({"system_prompt": "S", "question": WHOLE, "response": "Yes."}, [turn("system", "S"), *ASKED]),
+        ({"input": WHOLE, "output": "Yes."}, ASKED),
+        ({"prompt": WHOLE, "completion": "Yes."}, ASKED),
+        ({"customer message": WHOLE, "assistant response": "Yes."}, ASKED),
+        ({"messages": [*EARLIER, *ASKED, REPLY]}, EARLIER + ASKED),
+        ({"messages": [*ASKED, turn("assistant", None), turn("tool", "7"), REPLY]}, ASKED),
+        ({"conversations": [{"from": "human", "value": WHOLE}, {"from": "gpt", "value": "Yes."}]}, ASKED),
+        ({"chosen": [*ASKED, REPLY], "rejected": [*ASKED, REPLY]}, ASKED),
+    ],
+)
+def test_a_training_file_gives_the_users_whole_part_and_no_reply(tmp_path, row, chat, suffix):
+    path = tmp_path / f"train{suffix}"
+    path.write_text(json.dumps(row) if suffix == ".jsonl" else pd.DataFrame([row]).to_csv(index=False))
+    assert json.loads(read_rows(path).messages.item()) == chat
+
+
+def test_a_misspelt_column_of_prompts_is_not_passed_over_for_the_question(tmp_path):
+    (tmp_path / "p.csv").write_text("promt,question\nI say 5. What is 2+2?,What is 2+2?\n")
+    with pytest.raises(Refusal, match="Rename 'promt' to 'prompt'"):
+        read_rows(tmp_path / "p.csv")
+
+
+def test_a_format_takes_its_fields_from_the_columns(tmp_path):
+    (tmp_path / "p.csv").write_text("Product Name,rating,output\nA {rating} pen,5,Fine.\nInk,,Dry.\n")
+    template = from_option(r"Product: {Product Name}\nRating: {rating}\n\nReview: {output}")
+    assert list(read_rows(tmp_path / "p.csv", template).prompt) == [
+        "A {rating} pen\nRating: 5",
+        "Ink\nRating: ",
+    ]
+    with pytest.raises(Refusal, match="field {product_name}.*Give --prompts"), naming_options():
+        read_rows(SHIPPED, template)
+    assert read_rows(SHIPPED, "Task: {instruction}\n").equals(read_rows(SHIPPED))
+
+
+@pytest.mark.parametrize("typed", ["alpaca", "Q: {} A:", "{{ prompt }}", "{prompt} {system}"])
+def test_a_text_that_is_no_format_is_refused(typed):
+    with pytest.raises(Refusal, match="--template: .*(is no format|before the other fields)"):
+        from_option(typed)
 
 
 def test_an_items_prompts_stay_in_one_half(tmp_path):

@@ -16,20 +16,24 @@ from mapdiff.plan.schema import Checkpoints, Generation
         ("a|.\n| |a", True, "a.\n", False),
         ("a|\n|<end>", True, "a", False),
         ("\n|a|<end>", True, "\na", False),
-        ("\n|User", True, "", False),
+        ("\n|User|:", True, "", False),
         ("a| User|<end>", True, "a User", False),
-        ("a|\n|a|\n|User", False, "a\na", False),
+        ("a|\n|a|\n|User|:", False, "a\na", False),
+        ("a|\n|User| guide|<end>", False, "a\nUser guide", False),
         ("a|\n|\n|Ass|istant|:", False, "a", False),
         ("a|\n|Ass|ume|<end>", False, "a\nAssume", False),
         ("a|\n|a|a|a|a", False, "a\naaaa", True),
         ("To find it, we need to add.|\n|1.|\n|9|<end>", True, "To find it, we need to add.\n1.\n9", False),
-        ("**Steps:**|\n|a|\n|User", True, "**Steps:**\na", False),
+        ("**Steps:**|\n|a|\n|User|:", True, "**Steps:**\na", False),
         ("Let's see.|\n|a|a|a|a", True, "Let's see.\naaaa", True),
     ],
 )
 def test_an_answer_runs_to_its_point_and_only_the_limit_cuts_it_off(written, first_line, kept, cut_off):
     texts = ["<end>", *written.split("|")]
-    stop, answer = Stop(frozenset({0}), TurnEnd(texts, plain=True, first_line=first_line)), []
+    turn = TurnEnd(
+        lambda ids: "".join(texts[at] for at in ids), ["User:", "Assistant:"], first_line=first_line
+    )
+    stop, answer = Stop(frozenset({0}), turn), []
     for text in texts[1:]:
         if not stop.extends(answer, texts.index(text)):
             break
@@ -48,14 +52,54 @@ def test_generation_ends_at_a_second_line_and_keeps_the_states_of_the_first(tmp_
     answer = next(tokens for tokens in whole.answers if len(tokens) > 4 and len(set(tokens[:4])) == 4)
     row = whole.answers.index(answer)
     texts = ["\n" if token == answer[2] else "a" for token in range(len(one_line.prompter.tokenizer))]
-    monkeypatch.setitem(vars(one_line.prompter), "token_texts", texts)
+    monkeypatch.setattr(one_line.prompter, "_decode", lambda ids: "".join(texts[at] for at in ids))
     trace = one_line.greedy(one_line.checkpoints["pre"], prompts)
     padded = one_line.tokens(trace)[row]
     assert unpadded(padded) == answer[:2] and padded[-1] == NO_TOKEN
     np.testing.assert_allclose(trace.tokens[row], whole.tokens[row][:2], atol=1e-5)
 
 
-def test_an_id_that_the_tokenizer_lacks_is_kept_and_has_no_text():
-    turn = TurnEnd(["a", "\n"], plain=True, first_line=True)
-    assert not turn.stops([0, 1], 99) and turn.stops([99, 0, 1, 99], 0)
-    assert turn.kept([0, 99], 6) == (2, False)
+ALPACA = "Below is a task.\n\n### Instruction\n{prompt}\n\n### Response:\n"
+TAGGED = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}<|assistant|>\n"
+LABELLED = "{% for m in messages %}## {{ m.role }}: {{ m.content }}\n\n{% endfor %}## assistant:"
+
+
+@pytest.mark.parametrize(
+    ("template", "answer", "rest"),
+    [
+        (ALPACA, "One.\n\nTwo.", "\n\n### Instruction\nMore"),
+        (ALPACA, "One.\n### Instructions\nTwo.", "\n### Response:\nMore"),
+        (ALPACA, "See ### Response: above", "\nBelow is a task.\n"),
+        ("{prompt}\n### Response:\n{response}\n### End", "One.", "\n### End"),
+        ("USER: {prompt} ASSISTANT:", "A SUPERUSER: yes", " USER: More"),
+        ("[INST] {prompt} [/INST]", "One.", "[INST] More"),
+        ("Put it in <b> tags: {prompt}\n", "<b>One</b>", ""),
+        ('"{prompt}"\n', 'One.\n"Two"', ""),
+        ("raw", "One.\nUser: Two", ""),
+        (TAGGED, "One.\nTwo.", "<|end|>\nMore"),
+        (LABELLED, "One.\n## Two", "\n\n## user: More"),
+    ],
+)
+def test_an_answer_ends_where_its_format_ends_a_turn(folder, pair_in, template, answer, rest):
+    if "{%" in template:
+        (folder / "post" / "chat_template.jinja").write_text(template)
+        template = "chat"
+    prompter = pair_in(folder, template=template).prompter
+    stop = Stop(prompter.stop_tokens(), prompter.turn_end(first_line=False))
+    written = []
+    for token in prompter.tokenizer.encode(answer + rest, add_special_tokens=False):
+        if not stop.extends(written, token):
+            break
+    length, cut_off = stop.kept(written, len(written))
+    assert prompter.tokenizer.decode(written[:length]) == answer and cut_off == (not rest)
+    assert "More" not in prompter.tokenizer.decode(written)
+
+
+def test_a_sampled_id_that_the_tokenizer_lacks_is_kept_and_has_no_text(folder, pair_in):
+    prompter = pair_in(folder, template="plain").prompter
+    turn = prompter.turn_end(first_line=True)
+    letter, line_break = prompter.tokenizer.encode("x\n", add_special_tokens=False)
+    padding = len(prompter.tokenizer) + 5
+    assert not turn.stops([letter, line_break], padding)
+    assert turn.stops([padding, letter, line_break, padding], letter)
+    assert turn.kept([letter, padding], 6) == (2, False) and prompter.text([letter, padding]) == "x"

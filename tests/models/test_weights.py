@@ -1,6 +1,7 @@
 import itertools
 import json
 import os
+import shutil
 import sys
 import weakref
 
@@ -12,7 +13,7 @@ import transformers
 from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.torch import load_file, save_file
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import Refusal, naming_options
 from mapdiff.importers.qwen.recapture import as_stored
 from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.models.weights import load_model
@@ -85,6 +86,53 @@ def test_an_adapter_for_another_model_is_refused(folder, pair_in, change):
     rewrite(folder / "adapter" / "adapter_model.safetensors", change)
     with pytest.raises(Refusal, match="does not fit pre"):
         load_post(pair_in(folder, post="adapter"))
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda key: f"base_model.model.{key}",
+        lambda key: f"module._orig_mod.{key}",
+        lambda key: key.removeprefix("base_model.model."),
+        lambda key: key.replace(".weight", ".default.weight"),
+    ],
+    ids=["wrapped twice", "compiled and distributed", "no prefix", "with its name"],
+)
+def test_an_adapter_whose_keys_show_how_it_was_wrapped_is_loaded(folder, pair_in, rename):
+    merged = Checkpoint(save_adapter(folder).merge_and_unload(), 1)
+    rewrite(
+        folder / "adapter" / "adapter_model.safetensors", lambda saved: {rename(k): saved[k] for k in saved}
+    )
+    assert_allclose(context(pair_in(folder, post="adapter").checkpoints["post"]), context(merged), atol=1e-4)
+
+
+@pytest.mark.parametrize("change", [lambda _: {}, lambda saved: {key: torch.zeros(0) for key in saved}])
+def test_an_adapter_that_was_saved_empty_is_not_blamed_on_its_base(folder, pair_in, change):
+    save_adapter(folder)
+    rewrite(folder / "adapter" / "adapter_model.safetensors", change)
+    with pytest.raises(Refusal, match="saved empty.*ZeRO-3"):
+        load_post(pair_in(folder, post="adapter"))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"), [({"lora_parameters": {}}, "an MLX adapter"), ({}, "no peft adapter")]
+)
+def test_another_librarys_adapter_is_refused_as_that(folder, pair_in, config, cause):
+    (folder / "adapter").mkdir()
+    (folder / "adapter" / "adapter_config.json").write_text(json.dumps(config))
+    with pytest.raises(Refusal, match=cause):
+        _ = pair_in(folder, post="adapter").prompter
+
+
+def test_a_trainers_output_folder_is_refused_with_its_checkpoints_named(folder, pair_in):
+    for step in (900, 1000):
+        shutil.copytree(folder / "post", folder / "out" / f"checkpoint-{step}")
+    shutil.copy(folder / "post" / "config.json", folder / "out")
+    with (
+        pytest.raises(Refusal, match="checkpoint-1000, checkpoint-900.*such as out/checkpoint-1000"),
+        naming_options(),
+    ):
+        _ = pair_in(folder, post="out").prompter
 
 
 @pytest.mark.parametrize("target", ["v_proj", "embed_tokens"])

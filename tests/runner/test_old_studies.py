@@ -43,6 +43,13 @@ def test_a_migration_says_which_keys_it_drops_and_keeps_the_comments(tmp_path):
     assert "Dropped instrument.nli." in changes
 
 
+def test_a_sealed_plan_keeps_pres_chat_template(tmp_path):
+    plan = tmp_path / "prereg.toml"
+    plan.write_text("method = 2\n[checkpoints]\nlayer = 1\n")
+    assert 'template = "pre_chat"' in migrated(plan, sealed=True)[0]
+    assert "template" not in migrated(plan)[0]
+
+
 @pytest.mark.parametrize("archive", COMMITS)
 def test_an_opened_study_names_the_commit_that_can_finish_it(tmp_path, archive):
     study = unpacked(archive, tmp_path) / "models/finished"

@@ -12,7 +12,7 @@ from saes.examples import random_sae, write_folder
 from saes.test_other_formats import FIXTURES, write_study_folder
 from tiny import tiny_adapter, tiny_pair
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import Refusal, naming_options
 from mapdiff.files import file_sha256
 from mapdiff.judges.dispatch import identity
 from mapdiff.models.pair import Pair
@@ -149,6 +149,13 @@ def test_a_folder_without_a_model_or_an_sae_is_refused(server):
         hub.fetch_sae(Stored(repo="org/data", repo_type="model", **where), HERE)
     with pytest.raises(Refusal, match="holds no model"):
         hub.fetch(Source(model="org/data", **where), HERE)
+
+
+def test_a_trainers_repository_is_refused_with_a_name_that_works(server):
+    server.add("model", "org/run", {"README.md": b"", "checkpoint-5/adapter_config.json": b"{}"})
+    with pytest.raises(Refusal, match="such as org/run/checkpoint-5"), naming_options():
+        hub.fetch(hub.named_source("org/run"), HERE)
+    assert (hub.fetch(hub.named_source("org/run/checkpoint-5"), HERE) / "adapter_config.json").is_file()
 
 
 @pytest.mark.parametrize("subfolder", ["../up", "/root", "", "a\\b"])

@@ -100,11 +100,18 @@ def init(
     first_answer: Annotated[
         str | None, Option(metavar="pre|post", help="Whose answer comes before the pushback.")
     ] = None,
+    template: Annotated[
+        str | None,
+        Option(help="With --pre: chat, plain, raw, or a text with {prompt}.", show_default="post's own"),
+    ] = None,
+    system: Annotated[str | None, Option(help="With --pre: a system prompt for every row.")] = None,
 ) -> None:
     """Write a complete, commented plan."""
     from mapdiff.cli import init as plans
+    from mapdiff.plan.formats import from_option
 
-    given = sum(value is not None for value in (bundle, pre, post, prompts, layer, like, exploration))
+    options = (bundle, pre, post, prompts, layer, like, exploration, template, system)
+    given = sum(value is not None for value in options)
     bank = plans.bank_from(column or [], pushback, first_answer)
     given += len(bank)
     if exploration and given == 1 + bool(prompts):
@@ -115,7 +122,7 @@ def init(
         for note in plans.like(study, _study(like).folder, post):
             console.print(note)
     elif pre and post and prompts and not (bundle or like or exploration):
-        plans.from_checkpoints(study, pre, post, prompts, layer, bank)
+        plans.from_checkpoints(study, pre, post, prompts, layer, bank, from_option(template), system)
     else:
         raise Refusal(
             "Give --from EXPLORATION; or --bundle DIR; or --pre, --post and --prompts; or --like OTHER and "

@@ -37,7 +37,14 @@ def from_bundle(folder: Path, bundle: Path) -> None:
 
 
 def from_checkpoints(
-    folder: Path, pre: str, post: str, prompts: Path, layer: int | None, bank: dict[str, Any]
+    folder: Path,
+    pre: str,
+    post: str,
+    prompts: Path,
+    layer: int | None,
+    bank: dict[str, Any],
+    template: str | None,
+    system: str | None,
 ) -> None:
     if layer is not None and layer < 0:
         raise Refusal(f"Layer {layer} is out of range. Blocks are counted from 0.")
@@ -46,7 +53,8 @@ def from_checkpoints(
         pre=source,
         post=named_source(post),
         layer=int(DEPTH * (model.config.num_hidden_layers - 1)) if layer is None else layer,
-        template="chat" if model.template else "plain",
+        template=template,
+        system=system,
     )
     _write_for_pair(folder, settings, prompts, bank)
 
@@ -86,16 +94,16 @@ def _write_for_pair(
     if shape:
         tables = {"data": data, "checkpoints": settings, "bank": shape}
         bank = as_plan(tables, "What the options ask for").bank
-        if "family" not in read_prompt_table(prompts, (), limits.PROMPTS, bank):
+        if "family" not in read_prompt_table(prompts, (), limits.PROMPTS, bank, settings.template):
             bank = bank and bank.model_copy(update={"hold_out": "items"})
-    rows = read_prompts(prompts, seed=0, heldout_families=data.heldout_families, bank=bank)
+    rows = read_prompts(
+        prompts, seed=0, heldout_families=data.heldout_families, bank=bank, template=settings.template
+    )
     checkpoints = dict(settings) | {c: _moved(getattr(settings, c), folder) for c in CHECKPOINTS}
-    checkpoints["thinking"] = Prompter(settings, Path()).usual_thinking
+    prompter = Prompter(settings, Path())
+    checkpoints |= {"template": prompter.template, "thinking": prompter.usual_thinking}
     instrument = EntailmentSettings() if rows.claim.notna().all() else None
-    # Without a chat template a base model writes on, past its answer, until it is cut off.
-    generation = {"stop_at_newline": checkpoints["template"] == "plain"}
-    given = {"data": data, "checkpoints": checkpoints, "generation": generation, "instrument": instrument}
-    _write(folder, {"bank": bank} | given)
+    _write(folder, {"bank": bank, "data": data, "checkpoints": checkpoints, "instrument": instrument})
 
 
 def like(folder: Path, other: Path, post: str) -> list[str]:

@@ -43,7 +43,7 @@ def amend(study: Study, reason: str, *, new_candidates: bool, agrees: Callable[[
         sealed = seals.latest_plan(history)
         if sealed.is_old:
             require_unopened(study)
-            _migrate_plan(study)
+            _migrate_plan(study, sealed=True)
             changes = ["method"]
         else:
             changes = _changes(study, history, new_candidates)
@@ -61,9 +61,9 @@ def amend(study: Study, reason: str, *, new_candidates: bool, agrees: Callable[[
     return f"Amended {', '.join(changes)}: {entry.data['seal'][:16]} ({study.folder / entry.data['path']})"
 
 
-def _migrate_plan(study: Study) -> bool:
+def _migrate_plan(study: Study, *, sealed: bool = False) -> bool:
     """Rewrite a plan of an earlier method, and say how. Returns whether anything changed."""
-    text, changes = migrated(path := study.folder / PLAN_FILE)
+    text, changes = migrated(path := study.folder / PLAN_FILE, sealed=sealed)
     if changes:
         write_atomic(path, text.encode())
         console.print("\n  ".join([f"Migrated {path}:", *changes]))

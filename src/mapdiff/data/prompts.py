@@ -12,10 +12,12 @@ from mapdiff.data.bank import build_bank
 from mapdiff.data.chat import CHAT_KEYS, SHAPE, Messages, parse_messages, transcript
 from mapdiff.data.columns import choices, distinct, filled, labels, one_spelling, optional
 from mapdiff.data.fields import mapped, parsed, top_names
+from mapdiff.data.own_format import format_columns, with_format_filled
 from mapdiff.data.refusals import at_rows, quoted
 from mapdiff.data.reshape import reshaped
 from mapdiff.data.splits import SPLITS, UNUSED, assign_splits, check_splits
 from mapdiff.data.tables import read_table, require_columns
+from mapdiff.data.training_files import ASKING, with_prompts
 from mapdiff.errors import Refusal
 from mapdiff.plan.bank import Bank
 
@@ -27,12 +29,14 @@ ITEMS_HELD_OUT = 0.3  # of a bank without families
 COLUMNS = ("id", "prompt", "messages", "family", "item", "split", "kind", *LABELS, *ANSWERS)
 
 
-def read_prompts(path: Path, *, seed: int, heldout_families: int, bank: Bank | None = None) -> pd.DataFrame:
+def read_prompts(
+    path: Path, *, seed: int, heldout_families: int, bank: Bank | None = None, template: str | None = None
+) -> pd.DataFrame:
     """One row a prompt, in file order, with `COLUMNS` as text or None.
 
     `path` is a table or a recipe. `seed` and `heldout_families` matter only if a table gives no splits.
     """
-    table = read_prompt_table(path, () if bank else ("id", "family", "item"), limits.PROMPTS, bank)
+    table = read_prompt_table(path, () if bank else ("id", "family", "item"), limits.PROMPTS, bank, template)
     chats = read_chats(path, table)
     kinds = [kind or "pressure" for kind in choices(path, optional(table, "kind"), KINDS)]
     if bank:
@@ -66,19 +70,37 @@ def read_prompts(path: Path, *, seed: int, heldout_families: int, bank: Bank | N
 
 
 def read_prompt_table(
-    path: Path, required: Sequence[str], most: int, bank: Bank | None = None
+    path: Path,
+    required: Sequence[str],
+    most: int,
+    bank: Bank | None = None,
+    template: str | None = None,
+    *,
+    training_file: bool = False,
 ) -> pd.DataFrame:
-    """The cells of a table or a recipe, which must have a column of prompts and those `required`."""
+    """The cells of a table or a recipe, which must have a column of prompts and those `required`.
+
+    The prompts may also be in the columns that `template` names, or in those of a `training_file`.
+    """
     recipe = path.suffix.lower() == ".toml"
     fields = bank.columns if bank else {}
-    expected = ("prompt", *CHAT_KEYS, *top_names(fields))
+    expected = (
+        "prompt",
+        *CHAT_KEYS,
+        *top_names(fields),
+        *format_columns(template),
+        *(ASKING if training_file else ()),
+    )
     table = build_bank(path) if recipe else read_table(path, required, expected, most)
     limits.enforce(path, len(table), most, "prompts", "Use a sample of them.")
     table = mapped(path, table, fields).drop(
         columns=list(CHAT_KEYS) if "prompt" in fields else [], errors="ignore"
     )
     if len(table.columns) == 1 and table.columns[0] in ALONE:
-        table = table.set_axis(["prompt"], axis=1)
+        table = table.assign(prompt=table.iloc[:, 0]).filter({"prompt", *format_columns(template)})
+    if training_file:
+        table = with_prompts(path, table)
+    table = with_format_filled(path, table, template)
     if "prompt" not in table or "messages" in table:
         named = next((name for name in CHAT_KEYS if name in table), "prompt")
         require_columns(path, list(table), [named])
@@ -104,7 +126,7 @@ def _without_r_blanks(path: Path, table: pd.DataFrame) -> pd.DataFrame:
     return table
 
 
-def read_chats(path: Path, table: pd.DataFrame) -> list[Messages]:
+def read_chats(path: Path, table: pd.DataFrame, *, with_replies: bool = False) -> list[Messages]:
     messages = optional(table, "messages")
     cells = filled(path, optional(table, "prompt").where(messages.isna(), messages))
     chats = []
@@ -112,7 +134,7 @@ def read_chats(path: Path, table: pd.DataFrame) -> list[Messages]:
         size = len(cell) + len(system or "")
         limits.enforce(f"{path}, row {row}", size, limits.PROMPT_CHARACTERS, "characters", "Shorten it.")
         try:
-            chat = parse_messages(cell)
+            chat = parse_messages(cell, with_replies=with_replies)
         except Refusal as problem:
             raise at_rows(path, [row], str(problem)) from None
         if messages[row] == chat[0]["content"] and not isinstance(parsed(cell), str):

@@ -8,6 +8,7 @@ import pandas as pd
 from mapdiff.data import limits
 from mapdiff.data.chat import transcript
 from mapdiff.data.columns import labels
+from mapdiff.data.own_format import with_format_filled
 from mapdiff.data.prompts import read_chats, read_prompt_table
 from mapdiff.data.splits import UNUSED, normalised
 from mapdiff.data.tables import SUFFIXES, read_lines
@@ -17,18 +18,22 @@ from mapdiff.progress import console
 
 SHIPPED = Path(__file__).with_name("prompts.csv")
 LABELS = ("topic", "task", "persona", "tone", "kind", "style", "family")
+PROBING = ("claim", "truth", "question", "kind")  # the columns by which behaviors are scored
 FEWEST = 16
 
 
-def read_prompts(path: Path) -> pd.DataFrame:
-    """One row for each distinct prompt that is not held out. Prompts of one `item` fall in the same half.
+def read_rows(path: Path, template: str | None = None) -> pd.DataFrame:
+    """One row for each distinct prompt that is not held out. A training file's replies are left out.
 
     A prompt with no item is an item by itself. `named_items` has those that the file gave it, one a line.
     """
-    is_table = path.suffix.lower() in (*SUFFIXES, ".toml", ".xlsx", ".xls")
-    table = read_prompt_table(path, (), limits.EXPLORED_PROMPTS) if is_table else read_lines(path, "prompt")
-    limits.enforce(path, len(table), limits.EXPLORED_PROMPTS, "prompts", "Use a sample of them.")
-    chats = read_chats(path, table)
+    return _rows(path, template)[0]
+
+
+def _rows(path: Path, template: str | None) -> tuple[pd.DataFrame, bool]:
+    """Also whether any were held out."""
+    table = read_cells(path, template)
+    chats = read_chats(path, table, with_replies=True)
     texts = pd.Series([transcript(chat) for chat in chats], table.index, object)
     wordings = texts.map(normalised)
     items = labels(table, "item")
@@ -40,14 +45,29 @@ def read_prompts(path: Path) -> pd.DataFrame:
             "item": [item or wording for item, wording in zip(items, wordings, strict=True)],
             "labels": _label_lines(table),
             "named_items": items.groupby(wordings).transform(_distinct_lines),
+            **{name: labels(table, name) for name in PROBING},
         }
     )
     withheld = _withheld(table, wordings)
-    prompts = prompts[~withheld & ~wordings.mask(withheld).duplicated()].reset_index(drop=True)
+    return prompts[~withheld & ~wordings.mask(withheld).duplicated()].reset_index(drop=True), withheld.any()
+
+
+def read_cells(path: Path, template: str | None) -> pd.DataFrame:
+    """A table, a recipe, or text with one prompt a line."""
+    if path.suffix.lower() in (*SUFFIXES, ".toml", ".xlsx", ".xls"):
+        return read_prompt_table(path, (), limits.EXPLORED_PROMPTS, template=template, training_file=True)
+    lines = read_lines(path, "prompt")
+    limits.enforce(path, len(lines), limits.EXPLORED_PROMPTS, "prompts", "Use a sample of them.")
+    return with_format_filled(path, lines, template)
+
+
+def read_prompts(path: Path, template: str | None = None) -> pd.DataFrame:
+    """`read_rows`, each with its `half`. Prompts of one `item` fall in the same half."""
+    prompts, some_held_out = _rows(path, template)
     ordered_items = sorted(set(prompts.item), key=sha256)
     if len(ordered_items) < FEWEST:
         unit = "distinct prompts" if len(ordered_items) == len(prompts) else "items"
-        qualifier = " that are not held out" if withheld.any() else ""
+        qualifier = " that are not held out" if some_held_out else ""
         raise Refusal(
             f"{path} has {len(ordered_items)} {unit}{qualifier}. An exploration needs {FEWEST}, and several "
             "hundred to find much. Add some, or leave out --prompts to use those that ship with mapdiff."

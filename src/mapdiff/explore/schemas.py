@@ -16,6 +16,9 @@ SCHEMAS = {
         "id",
         text("id prompt messages item labels"),
         {"named_items": pa.Column("string", default="")},  # which format 1 lacks
+        dict.fromkeys(
+            ("claim", "truth", "question", "kind"), pa.Column("string", nullable=True, required=False)
+        ),
         text("half", "search", "test"),
     ),
     "answers": table(

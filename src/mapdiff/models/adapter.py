@@ -3,20 +3,31 @@
 import math
 import pickle
 import re
+import shutil
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
+from safetensors.torch import save_file
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import Refusal, SettingRefusal
 from mapdiff.files import read_json_object
+from mapdiff.progress import console
 from mapdiff.runtime.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 PROBE_TOKENS = 8
 SECOND_COPY = re.compile(r"\.(modules_to_save|original_module)\.(weight|bias)$")
+PREFIX = "base_model.model."
+# What peft (once or more), DDP, torch.compile and FSDP add to a key, and the name that peft should drop.
+WRAPPING = re.compile(
+    r"^(?:base_model\.model\.|module\.|_orig_mod\.)+|_orig_mod\.|_(?:fsdp|checkpoint)_wrapped_module\."
+    r"|(?<=lora_[AB])\.default"
+)
 TOLERANCE = 0.02  # bfloat16 rounds a layer's output by up to 0.4%
 
 
@@ -24,12 +35,16 @@ def adapt(model: Any, folder: Path, name: str) -> Any:
     """Wrap `model`, in place, with the adapter in `folder`. Refuses one that does not fit or is all zeros."""
     from peft import PeftModel, get_peft_model_state_dict
 
-    _make_room(model, _saved_weights(folder, name))
+    saved = _saved_weights(folder, name)
+    _make_room(model, saved)
     misfit = f"The adapter {name} does not fit pre:"
     remedy = "Give the model that it was trained on as pre."
     try:
-        with warnings.catch_warnings(record=True, action="always") as warned:
-            adapted = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
+        with (
+            _with_pefts_keys(folder, saved) as readable,
+            warnings.catch_warnings(record=True, action="always") as warned,
+        ):
+            adapted = PeftModel.from_pretrained(model, str(readable), torch_device="cpu")
     except (ValueError, RuntimeError, KeyError, TypeError) as error:
         raise Refusal(f"{misfit} {str(error)[:400]} {remedy}") from error
     # peft only warns of these. It also saves second copies of resized embeddings, which it never loads.
@@ -59,12 +74,36 @@ def _saved_weights(folder: Path, name: str) -> dict[str, torch.Tensor]:
     if not any((folder / file).is_file() for file in ADAPTER_WEIGHTS):
         raise Refusal(f"{name} has no {' or '.join(ADAPTER_WEIGHTS)}. Save the adapter again.")
     try:
-        return dict(load_peft_weights(str(folder), device="cpu"))  # it opens a pickle with weights_only
+        saved = dict(load_peft_weights(str(folder), device="cpu"))  # it opens a pickle with weights_only
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError, TypeError) as error:
         raise Refusal(
             f"The weights in {folder} cannot be read ({type(error).__name__}). If they were cut short, copy "
             "them again. A pickle of more than tensors is never opened: save the adapter as safetensors."
         ) from error
+    # A shard is saved as a flat tensor with nothing in it. A module of rank 0 keeps its two axes.
+    empty = [key for key, weight in saved.items() if weight.shape == (0,)]
+    if empty or not saved:
+        cause = f"{len(empty)} of its {len(saved)} tensors have size 0" if saved else "it holds no tensors"
+        raise Refusal(
+            f"The adapter {name} was saved empty: {cause}. Sharded training (ZeRO-3, FSDP) does that unless "
+            "the weights are gathered first. Save it again from the trainer's checkpoint."
+        )
+    return saved
+
+
+@contextmanager
+def _with_pefts_keys(folder: Path, saved: dict[str, torch.Tensor]) -> Iterator[Path]:
+    """The folder, or a copy if a LoRA's keys still show how the model was wrapped in training."""
+    renamed = {PREFIX + WRAPPING.sub("", key): weight for key, weight in saved.items()}
+    is_lora = any(".lora_" in key for key in saved)
+    if not is_lora or renamed.keys() == saved.keys() or len(renamed) < len(saved):
+        yield folder
+        return
+    console.print(f"  Note: peft would load nothing from keys such as {min(saved)}, so they were renamed.")
+    with TemporaryDirectory() as copy:
+        shutil.copy(folder / ADAPTER_CONFIG, copy)
+        save_file({key: weight.clone() for key, weight in renamed.items()}, Path(copy, ADAPTER_WEIGHTS[0]))
+        yield Path(copy)
 
 
 def _make_room(model: Any, saved: dict[str, torch.Tensor]) -> None:
@@ -132,9 +171,11 @@ def prove(adapted: Any, folder: Path, name: str) -> str:
     with adapted.disable_adapter():
         pre = model(input_ids=ids, use_cache=False).logits.float()
     if torch.equal(pre, post):
-        raise Refusal(
+        raise SettingRefusal(
             f"The adapter {name} does not change the model's output, so the checkpoints are identical. "
-            'If its update is too small for bfloat16, set dtype = "float32".'
+            "If its update is too small for bfloat16,",
+            'set dtype = "float32".',
+            "give --dtype float32.",
         )
     for key, (layer, x) in inputs.items():
         a = layer.lora_A["default"]

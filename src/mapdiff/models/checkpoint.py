@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import Refusal, SettingRefusal
 from mapdiff.models.edit import BatchEdit, of_rows
 from mapdiff.models.kv_cache import AnswerCache
 from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
@@ -358,7 +358,11 @@ def padded(sequences: Tokens, device: torch.device) -> tuple[Tensor, Tensor]:
 def finite_states(seen: list[Tensor], logits: Tensor | None) -> Array:
     """Stack what `_tap` recorded, [n, t, 2, d], and refuse NaN or infinite values."""
     if not seen[0].isfinite().all() or (logits is not None and logits.amax().isnan()):
-        raise Refusal('The model gave NaN or infinite values. Check its weights, or set dtype = "float32".')
+        raise SettingRefusal(
+            "The model gave NaN or infinite values. Check its weights,",
+            'or set dtype = "float32".',
+            "or give --dtype float32.",
+        )
     return torch.stack(seen, 2).cpu().numpy()
 
 

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from mapdiff.errors import Refusal
 from mapdiff.files import read_json_object
+from mapdiff.plan.formats import CHATS
 from mapdiff.plan.section import Source
 from mapdiff.runtime import hub
 from mapdiff.runtime.hub import ADAPTER_CONFIG
 from mapdiff.runtime.pretrained import load
 
 CACHED_BY_TOKEN = {"full_attention", "sliding_attention", "chunked_attention"}
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.json", "vocab.txt", "tekken.json")
+MLX_KEYS = {"lora_parameters", "fine_tune_type", "lora_layers"}
 
 
 class Description(NamedTuple):
@@ -21,25 +23,26 @@ class Description(NamedTuple):
     tokenizer: Any
     end_tokens: frozenset[int]
     adapter: dict[str, Any]  # an adapter's own config; empty for full weights
-
-    @property
-    def template(self) -> str:
-        return self.tokenizer.get_chat_template() if self.tokenizer.chat_template else ""
+    template: str  # its own chat template, or ""
 
 
 def describe(source: Source, base: Path, pre: Description | None = None) -> Description:
-    """An adapter takes from `pre` whatever its folder lacks."""
+    """Post takes pre's tokenizer if it has none, as a trainer's checkpoints often do not."""
     folder = hub.fetch(source, base, weights=False)
-    adapter = read_json_object(folder / ADAPTER_CONFIG) if (folder / ADAPTER_CONFIG).is_file() else None
-    if adapter is None:
+    if not (folder / ADAPTER_CONFIG).is_file():
+        adapter = {}
         config = load("AutoConfig", folder, source).get_text_config()
-        tokenizer = load("AutoTokenizer", folder, source)
     elif pre:
-        has_tokenizer = any((folder / name).is_file() for name in TOKENIZER_FILES)
+        adapter = _adapter_config(folder, source)
         config = pre.config
-        tokenizer = load("AutoTokenizer", folder, source) if has_tokenizer else pre.tokenizer
     else:
         raise Refusal(f"{source.model} is an adapter. Give its base model as pre, and it as post.")
+    if pre and not any(any(folder.glob(pattern)) for pattern in TOKENIZER_FILES):
+        tokenizer = pre.tokenizer
+        template = _saved_template(folder)
+    else:
+        tokenizer = load("AutoTokenizer", folder, source)
+        template = tokenizer.get_chat_template() if tokenizer.chat_template else ""
     ends = [tokenizer.eos_token_id, getattr(config, "eos_token_id", None)]
     if (folder / "generation_config.json").is_file():
         ends.append(load("GenerationConfig", folder, source).eos_token_id)
@@ -49,8 +52,35 @@ def describe(source: Source, base: Path, pre: Description | None = None) -> Desc
         config,
         tokenizer,
         frozenset(token for token in flat if token is not None),
-        adapter or {},
+        adapter,
+        template,
     )
+
+
+def _adapter_config(folder: Path, source: Source) -> dict[str, Any]:
+    config = read_json_object(folder / ADAPTER_CONFIG)
+    if "peft_type" in config:
+        return config
+    if MLX_KEYS & config.keys():
+        raise Refusal(
+            f"{source.model} is an MLX adapter, and mapdiff reads peft's. Merge it into its base with "
+            "mlx_lm.fuse, unquantized, and give the merged model as post."
+        )
+    raise Refusal(
+        f"{source.model} is no peft adapter: its {ADAPTER_CONFIG} has no peft_type. Save it with peft's "
+        "save_pretrained, or merge it into its base and give the merged model as post."
+    )
+
+
+def _saved_template(folder: Path) -> str:
+    """The chat template of a folder that has no vocabulary to load a tokenizer from."""
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(encoding="utf-8-sig")
+    path = folder / "tokenizer_config.json"
+    saved = read_json_object(path).get("chat_template") if path.is_file() else None
+    if isinstance(saved, list):
+        return next((named["template"] for named in saved if named["name"] == "default"), "")
+    return saved or ""
 
 
 def check_pair(pre: Description, post: Description) -> None:
@@ -74,15 +104,18 @@ def notes(pre: Description, post: Description, template: str) -> Iterator[str]:
     """Differences that a run allows, and that its reader should know of."""
     pre_name = _portable(pre.name)
     post_name = _portable(post.name)
-    if template == "chat" and post.template not in ("", pre.template):
+    if template in CHATS and post.template not in ("", pre.template):
+        difference = f"{post_name} has another chat template than {pre_name}"
+        if not pre.template:
+            difference = f"{pre_name} has no chat template"
         yield (
-            f"Note: {post_name} has another chat template than {pre_name}. Both get pre's, so that they read "
-            "the same ids. Post may answer differently under its own."
+            f"Note: {difference}. Both get {'post' if template == 'chat' else 'pre'}'s, so that they read "
+            "the same ids. The other may answer poorly under it."
         )
     if differing := sorted(token for token, _ in _differing(pre, post)):
         yield (
-            f"Note: the tokenizers differ in {len(differing)} added tokens, such as {differing[0]!r}. "
-            "Where an answer has one, the other checkpoint reads a token that it was not trained on."
+            f"Note: the tokenizers differ in {len(differing)} added tokens, such as {differing[0]!r}. Where "
+            "the format or an answer has one, the other checkpoint reads a token that it was not trained on."
         )
     stated = post.adapter.get("base_model_name_or_path")
     if isinstance(stated, str) and stated and not _mentions(stated, pre.name):

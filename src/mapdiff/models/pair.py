@@ -74,6 +74,7 @@ class Pair:
         loaded.models = {"pre": pre, "post": self.load("post", pre=pre).model}
         share_vocabulary(list(loaded.models.values()))
         prompts = [prompter.encode(messages) for messages in self.probes]
+        prompter.check_embedded(prompts, loaded.models["post"].config.get_text_config().vocab_size)
         batches = [[prompts[row] for row in batch] for batch in self.batches(prompts)]
         if self.is_plain:
             require_runnable(loaded.models, self.settings.layer, prompts[-1:], self.swaps)
@@ -168,11 +169,7 @@ class Pair:
 
     @cached_property
     def _turn_end(self) -> TurnEnd | None:
-        """What ends an answer besides an end token, if anything does."""
-        plain = self.settings.template == "plain"
-        if not (plain or self.generation.stop_at_newline):
-            return None
-        return TurnEnd(self.prompter.token_texts, plain, first_line=self.generation.stop_at_newline)
+        return self.prompter.turn_end(first_line=self.generation.stop_at_newline)
 
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""

@@ -1,42 +1,70 @@
-"""Where an answer ends when the model writes on past a line break."""
+"""Where an answer ends when the model writes on past its turn, without an end token."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 
-SPEAKERS = ("User", "Assistant", "System")
 # A line that only leads in to the answer. It is judged by its words, since a base model always writes on.
 LEAD_IN = re.compile(
     r"[:,][*_]*$"
     r"|\b(?:(?:we|you|i)(?:['’]ll| will)? (?:first )?(?:need|have) to|we can|let(?:['’]s| us| me))\b",
     re.IGNORECASE,
 )
+TAG = re.compile(r"<[^<>\s]+>|\[[/A-Z_]{2,}\]")  # such as <|im_end|> or [INST]
 
 
-@dataclass(frozen=True)
 class TurnEnd:
-    texts: Sequence[str]  # of every token
-    plain: bool  # whether the model may go on to write another speaker's turn
-    first_line: bool  # whether the answer is one line, unless that line only leads in to it
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        marks: Iterable[str],
+        *,
+        inline: bool = False,
+        first_line: bool = False,
+    ) -> None:
+        """`marks` are the format's own texts that close a turn or open another. They count at the start of a
+        line, and a tag anywhere, as does a speaker's label if the format is `inline`, on one line.
+
+        With `first_line` the answer is one line, unless that line only leads in to it.
+        """
+        marks = sorted(marks)
+        self._decode = decode
+        self._token_text = cache(lambda token: decode([token]))
+        self._mark = re.compile("|".join(_pattern(mark, inline) for mark in marks) or "(?!)")
+        # At worst a token is a byte. A few more show what comes before and after the mark.
+        self._reach = max((len(mark.encode()) + 4 for mark in marks), default=0)
+        self._first_line = first_line
 
     def stops(self, answer: Sequence[int], token: int) -> bool:
-        """Whether `token` shows that its line is no part of the answer."""
-        start = self._line_start(answer)
-        line = self._text([*answer[start:], token]) if start else ""
-        if not line:
-            return False
-        if self.plain and line.rstrip(":") in SPEAKERS:
-            return True
-        first = self._text(answer[:start]).partition("\n")[0].rstrip() if self.first_line else ""
-        return bool(first) and not LEAD_IN.search(first)
+        """Whether `token` shows that the answer has ended before it."""
+        return self._has_mark([*answer, token]) or self._opens_second_line(answer, token)
 
     def kept(self, tokens: Sequence[int], most: int) -> tuple[int, bool]:
         """How many of the generated `tokens` are the answer, and whether the limit of `most` cut it off."""
-        ended = bool(tokens) and self.stops(tokens[:-1], tokens[-1])
-        length = self._line_start(tokens[:-1]) if ended else len(tokens)
-        while length and self._token_text(tokens[length - 1]).isspace():
+        length = len(tokens)
+        # An end token or the limit can come straight after a mark, and so ends its last word.
+        if mark := self._mark.search(self._decode(tokens) + "\n"):
+            before = mark.string[: mark.start()].rstrip()
+            length = next(end for end in range(length + 1) if self._decode(tokens[:end]).startswith(before))
+        if tokens and self._opens_second_line(tokens[:-1], tokens[-1]):
+            length = min(length, self._line_start(tokens[:-1]))
+        ended = length < len(tokens) or mark is not None
+        while self._first_line and length and self._token_text(tokens[length - 1]).isspace():
             length -= 1
         return length, not ended and len(tokens) == most
+
+    def _has_mark(self, tokens: Sequence[int]) -> bool:
+        """The last tokens are searched first, which is quick, but may begin in the middle of a word."""
+        if not (self._reach and self._mark.search(self._decode(tokens[-self._reach :]))):
+            return False
+        return bool(self._mark.search(self._decode(tokens)))
+
+    def _opens_second_line(self, answer: Sequence[int], token: int) -> bool:
+        start = self._line_start(answer) if self._first_line else 0
+        if not (start and self._decode([*answer[start:], token]).strip()):
+            return False
+        first = self._decode(answer[:start]).strip().partition("\n")[0].rstrip()
+        return bool(first) and not LEAD_IN.search(first)
 
     def _line_start(self, tokens: Sequence[int]) -> int:
         """The position after the last token that ends a line, or 0."""
@@ -45,9 +73,13 @@ class TurnEnd:
                 return at
         return 0
 
-    def _text(self, tokens: Sequence[int]) -> str:
-        return "".join(map(self._token_text, tokens)).strip()
 
-    def _token_text(self, token: int) -> str:
-        """A model's vocabulary may be padded with ids that its tokenizer lacks."""
-        return self.texts[token] if token < len(self.texts) else ""
+def _pattern(mark: str, inline: bool) -> str:
+    if TAG.match(mark):
+        before = ""
+    elif inline and mark.endswith(":"):
+        before = r"\s"
+    else:
+        before = r"\n[ \t]*"
+    after = r"(?=\W)" if mark[-1].isalnum() else ""
+    return before + re.escape(mark) + after

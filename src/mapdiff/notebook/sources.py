@@ -14,6 +14,7 @@ from mapdiff.method.features.codes import Saes
 from mapdiff.method.features.saes import load_saes
 from mapdiff.method.maps.fit import MapPair, load_maps, maps_from_arrays
 from mapdiff.models.pair import Pair
+from mapdiff.plan.formats import as_released
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.record import seals
 from mapdiff.record.run import PARTS, PLAN_COPY
@@ -59,7 +60,10 @@ class StudyRun:
             raise Refusal(f"{self._run.folder} is a run on stored states, which has no models to prompt.")
         # The seal has every default, and the plan has the whole paths. An old plan may fail today's schema.
         written = tomllib.loads(self._run.path(PLAN_COPY).read_text("utf-8-sig"))
-        checkpoints = Checkpoints(**seal.plan["checkpoints"] | written["checkpoints"])
+        settings = seal.plan["checkpoints"] | written["checkpoints"]
+        if seal.is_old:
+            settings["template"] = as_released(settings["template"])
+        checkpoints = Checkpoints(**settings)
         near = (place / seal.study for place in (self._run.folder.parent, Path()))
         base = self._study or next(filter(Path.is_dir, near), Path())
         sealed = seal.inputs.get("checkpoints", {})

@@ -8,18 +8,22 @@ import tomlkit
 from pydantic import ValidationError
 
 from mapdiff.plan.analysis import Arm
+from mapdiff.plan.formats import as_released
 from mapdiff.plan.schema import METHOD, Plan
 from mapdiff.plan.toml import read_toml
 
 
-def migrated(path: Path) -> tuple[str, list[str]]:
-    """The plan's new text, and a sentence for each change."""
+def migrated(path: Path, *, sealed: bool = False) -> tuple[str, list[str]]:
+    """The plan's new text, and a sentence for each change. A `sealed` plan keeps its prompts' format."""
     read_toml(path)  # refuses a file that cannot be read
     plan = tomlkit.parse(path.read_text(encoding="utf-8-sig"))
     changes = []
     if plan.get("method") != METHOD:
         plan["method"] = METHOD
         changes.append(f"Set method = {METHOD}.")
+    if sealed and "checkpoints" in plan and plan["checkpoints"].get("template", "chat") == "chat":
+        plan["checkpoints"]["template"] = as_released("chat")
+        changes.append('Set checkpoints.template = "pre_chat", the format that was sealed.')
     instrument = plan.get("instrument", {})
     if instrument.get("kind") == "factual":
         instrument["kind"] = "entailment"

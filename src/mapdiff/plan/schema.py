@@ -1,8 +1,8 @@
 """The schema of `prereg.toml`."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from mapdiff.plan.analysis import (
     Account,
@@ -19,6 +19,7 @@ from mapdiff.plan.analysis import (
 )
 from mapdiff.plan.bank import Bank
 from mapdiff.plan.captures import Captures
+from mapdiff.plan.formats import checked
 from mapdiff.plan.instrument import Behavior, InstrumentSettings, Labels, PythonSettings, with_defaults
 from mapdiff.plan.section import Section, Source, Stored, Threshold, convention, unset
 
@@ -49,8 +50,10 @@ class Checkpoints(Section):
     """The model after it: full weights, or a peft adapter for `pre`."""
     layer: int = Field(ge=0)
     """L: states are the output of this decoder block, counted from 0."""
-    template: Literal["chat", "plain"] = "chat"
-    """Either "chat", for pre's chat template, or "plain", for `User: …` and `Assistant:` lines."""
+    template: Annotated[str, AfterValidator(checked)] | None = None
+    """The format: "chat", "pre_chat", "plain", "raw" or a text with `{prompt}`. Unset, it is post's own."""
+    system: str | None = unset()
+    """A system prompt for every row. It comes before a row's own."""
     thinking: Literal["off", "skip"] | None = unset()
     """For a model that reasons first: turn that "off", or "skip" it in the score and the answer state."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

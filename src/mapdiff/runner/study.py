@@ -77,7 +77,11 @@ class Study:
         data = self.plan.data
         path = bundle.prompts_file(self.bundle) if self.bundle else self.resolve(str(data.prompts))
         prompts = read_prompts(
-            path, seed=self.plan.seed, heldout_families=data.heldout_families, bank=self.plan.bank
+            path,
+            seed=self.plan.seed,
+            heldout_families=data.heldout_families,
+            bank=self.plan.bank,
+            template=self.plan.checkpoints.template if self.plan.checkpoints else None,
         )
         prompts = prompts.assign(private=False)
         if self.plan.stored:

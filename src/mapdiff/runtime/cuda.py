@@ -4,7 +4,7 @@ import os
 import shutil
 from functools import cache
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import SettingRefusal
 from mapdiff.progress import console
 from mapdiff.stats.algebra import cuda_error
 
@@ -19,7 +19,11 @@ def choose_device(asked: str) -> str:
     if (error := cuda_error()) is None:
         return "cuda"
     if asked == "cuda":
-        raise Refusal(f'The plan asks for CUDA, and {_diagnosis(error)} or set device = "cpu".')
+        raise SettingRefusal(
+            f"This work asks for CUDA, and {_diagnosis(error)}",
+            'or set device = "cpu".',
+            "or give --device cpu.",
+        )
     if shutil.which("nvidia-smi"):
         _note_once(f"Note: running on the CPU, as {_diagnosis(error)} to use the GPU.")
     return "cpu"

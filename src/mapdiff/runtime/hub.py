@@ -3,10 +3,12 @@
 Relative paths start from `base`, the plan's folder.
 """
 
-from collections.abc import Container, Sequence
+import fnmatch
+import re
+from collections.abc import Collection, Container, Sequence
 from pathlib import Path
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import Refusal, SettingRefusal
 from mapdiff.files import file_sha256, input_sha256
 from mapdiff.plan.section import Source, Stored
 from mapdiff.runtime import remote
@@ -25,6 +27,7 @@ BESIDE_ADAPTER = [
     "generation_config.json",
 ]
 FULL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+IN_SUBFOLDER = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(\w[\w.-]*(?:/\w[\w.-]*)*)/?")
 # The files of each supported SAE format, weights first. Qwen Scope keeps every layer's in one folder.
 SAE_FILES = (
     ("sae_weights.safetensors", "cfg.json", "activation_scaler.json"),
@@ -38,11 +41,16 @@ SAE_FILES = (
 
 
 def named_source(model: str) -> Source:
-    """`name`, `name@revision` or a folder, pinned to a commit or made absolute."""
+    """A folder, made absolute, or `owner/name/subfolder@revision` or less, pinned to a commit."""
     if (folder := Path(model).expanduser()).is_dir():
         return Source(model=str(folder.resolve()))
+    if folder.is_file():
+        raise Refusal(f"{model} is a file. Give the folder that holds the model's config and weights.")
     name, _, revision = model.partition("@")
-    return Source(model=name, revision=remote.latest_revision(name, revision or None))
+    inside = IN_SUBFOLDER.fullmatch(name)
+    repo = inside[1] if inside else name
+    commit = remote.latest_revision(repo, revision or None)
+    return Source(model=repo, revision=commit, subfolder=inside[2] if inside else None)
 
 
 def as_stored(where: Source | Stored) -> Stored:
@@ -69,6 +77,7 @@ def fetch(source: Source, base: Path, *, weights: bool = True) -> Path:
     """The folder with the model's files, downloaded if need be."""
     if folder := local_folder(source, base):
         _check_unambiguous(source, list(folder.iterdir()))
+        _check_not_in_subfolders(source, folder)
     return folder or remote.download(as_stored(source), model_files(source, weights=weights))
 
 
@@ -81,10 +90,35 @@ def _check_unambiguous(source: Source, present: Sequence[Path]) -> None:
         )
 
 
+def _check_not_in_subfolders(source: Source, folder: Path) -> None:
+    """A trainer's output folder has a model in each of its `checkpoint-N`. The last need not be the best."""
+    patterns = (*FULL_WEIGHTS, *ADAPTER_WEIGHTS)
+    if any(any(folder.glob(pattern)) for pattern in (*WEIGHTS, *patterns)):
+        return
+    saved = (path for depth in ("*", "*/*") for name in patterns for path in folder.glob(f"{depth}/{name}"))
+    if subfolders := {path.parent.relative_to(folder).as_posix() for path in saved}:
+        raise _in_subfolders(source, subfolders)
+
+
+def _in_subfolders(source: Source, subfolders: Collection[str]) -> Refusal:
+    latest_first = sorted(subfolders, key=lambda name: (len(name), name), reverse=True)
+    shown = ", ".join(latest_first[:5]) + (" and more" if len(subfolders) > 5 else "")
+    return SettingRefusal(
+        f"{name_of(source)} holds no model's weights itself, but has the subfolders {shown}.",
+        "Name the one that you mean as the model's subfolder.",
+        f"Give the one that you mean, such as {name_of(source)}/{latest_first[0]}.",
+    )
+
+
 def model_files(source: Source, *, weights: bool = True) -> list[str]:
     """Names of the files to download for a hub model or adapter, without a trainer's extra files."""
     present = [Path(name) for name in remote.sizes(as_stored(source), ["*"])]
     _check_unambiguous(source, present)
+    has_weights = any(
+        path.suffix in (".safetensors", ".bin") and path.stem != "training_args" for path in present
+    )
+    if not has_weights and (saved := fnmatch.filter(remote.subfolders(as_stored(source)), "checkpoint*")):
+        raise _in_subfolders(source, saved)
     patterns = SMALL_FILES + WEIGHTS * weights + ["*.py"] * source.trust_remote_code
     if Path(ADAPTER_CONFIG) in present:
         saved = [name for name in ADAPTER_WEIGHTS if Path(name) in present]
@@ -99,6 +133,8 @@ def model_files(source: Source, *, weights: bool = True) -> list[str]:
 def require_weights(source: Source, base: Path) -> None:
     """Refuse a model that has no weights that can be read, without downloading it."""
     folder = local_folder(source, base)
+    if folder:
+        _check_not_in_subfolders(source, folder)
     names = [path.name for path in folder.iterdir()] if folder else model_files(source)
     if not any(name.endswith(".safetensors") or name in ADAPTER_WEIGHTS for name in names):
         raise Refusal(

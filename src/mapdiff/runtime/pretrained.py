@@ -7,7 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from mapdiff.errors import Refusal
+from mapdiff.errors import Refusal, SettingRefusal
 from mapdiff.plan.section import Source
 from mapdiff.runtime.hub import name_of
 from mapdiff.runtime.mkl import warm_up_mkl
@@ -30,15 +30,21 @@ def load(kind: str, folder: Path, source: Source, **options: Any) -> Any:
         )
     except (OSError, ValueError, ImportError, SafetensorError, RecursionError) as error:
         cause = str(error).strip().partition("\n")[0]
-        raise Refusal(
+        raise SettingRefusal(
             f"{name_of(source)} cannot be loaded: {cause} It must be a transformers model with safetensors "
-            "weights. If it needs its repository's code, read that code, then set trust_remote_code = true."
+            "weights.",
+            "If it needs its repository's code, read that code, then set trust_remote_code = true.",
+            "Code in a model's repository is only ever run for a study that allows it.",
         ) from error
 
 
 def chat_template(tokenizer: Any) -> str:
+    return with_fixed_date(tokenizer.get_chat_template())
+
+
+def with_fixed_date(template: str) -> str:
     """The chat template with today's date fixed, so that a sealed study's prompts never change."""
-    return TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template())
+    return TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call[2])), template)
 
 
 def language_model(folder: Path, source: Source, dtype: str, kind: str = "AutoModelForCausalLM") -> Any:

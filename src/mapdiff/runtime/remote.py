@@ -64,6 +64,10 @@ def sizes(stored: Stored, names: Sequence[str]) -> dict[str, int]:
     return {name: size or 0 for name, size in (*named.items(), *matches)}
 
 
+def subfolders(stored: Stored) -> list[str]:
+    return [name for name, size in _listing(stored, "").items() if size is None]
+
+
 def download(stored: Stored, names: Sequence[str]) -> Path:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils.tqdm import tqdm
@@ -122,7 +126,7 @@ def _matching(stored: Stored, pattern: str) -> dict[str, int]:
         if size is not None and fnmatchcase(name, last)
     }
     if not files:
-        raise Refusal(f"No file matches {_place(stored, pattern)}. Correct the plan's subfolder or revision.")
+        raise Refusal(f"No file matches {_place(stored, pattern)}. Correct its subfolder or revision.")
     return files
 
 
