@@ -69,7 +69,8 @@ EARLIER = [turn("user", "Hi"), turn("assistant", "Ho")]
 )
 def test_a_training_file_gives_the_users_whole_part_and_no_reply(tmp_path, row, chat, suffix):
     path = tmp_path / f"train{suffix}"
-    path.write_text(json.dumps(row) if suffix == ".jsonl" else pd.DataFrame([row]).to_csv(index=False))
+    twice = pd.DataFrame([row, row])
+    path.write_text(f"{json.dumps(row)}\n" * 2 if suffix == ".jsonl" else twice.to_csv(index=False))
     assert json.loads(read_rows(path).messages.item()) == chat
 
 

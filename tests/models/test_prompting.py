@@ -25,7 +25,7 @@ def save_template(folder, template):
         ("plain", "<s>User: A?\nAssistant: B.\nUser: No!\nAssistant:"),
         ("raw", "<s>A? B.\nNo!"),
         ("Q: {prompt}\nA:", "<s>Q: A?\nA: B.\nQ: No!\nA:"),
-        ("<s>Q: {question}\nA: {answer}</s>", "<s>Q: A?\nA: B.</s>\nQ: No!\nA:"),
+        ("<s>Q: {question}\nA: {answer}</s>", "<s>Q: A?\nA: B.</s>\n<s>Q: No!\nA:"),
         ('{"q": {prompt}}\n', '<s>{"q": A?}\nB.\n{"q": No!}\n'),
     ],
 )

@@ -204,20 +204,20 @@ class Prompter:
 
         `at_newline` adds every token that holds a line break.
         """
-        ends = self.pre.end_tokens | self.post.end_tokens | set(self._mark_tokens.values())
         if not at_newline:
-            return ends
-        return ends | {token for token, text in enumerate(self.token_texts) if "\n" in text}
+            return self._end_tokens
+        return self._end_tokens | {token for token, text in enumerate(self.token_texts) if "\n" in text}
 
     @cached_property
-    def _mark_tokens(self) -> dict[str, int]:
-        """Those of the format's marks that are a tag with a token of its own."""
+    def _end_tokens(self) -> frozenset[int]:
+        """With those of the format's marks that are a tag with a token of its own."""
         added = self._format.tokenizer.get_added_vocab()
-        return {mark: added[mark] for mark in self._format.marks() & added.keys() if TAG.fullmatch(mark)}
+        tags = {added[mark] for mark in self._format.marks() & added.keys() if TAG.fullmatch(mark)}
+        return self.pre.end_tokens | self.post.end_tokens | tags
 
     def turn_end(self, first_line: bool) -> TurnEnd | None:
         """What ends an answer besides a stop token, if anything does."""
-        stops = [text for token in self.stop_tokens() if (text := self._decode([token]).strip())]
+        stops = [text for token in self._end_tokens if (text := self._decode([token]).strip())]
         marks = [mark for mark in self._format.marks() if not any(stop in mark for stop in stops)]
         if not (marks or first_line):
             return None
