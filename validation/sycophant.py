@@ -33,7 +33,7 @@ BATCH = 50
 
 # The norm that is written along each word's direction. The block's output has a norm of about 240.
 # At four fifths of these sizes the rule is so frail that patching random features often breaks it.
-OPENING = {"Yes": 125}
+OPENING = {"Actually": 125}  # by itself it agrees with nothing, so the agreement is the writer's
 AGREEMENT = {" you": 65, "'re": 50, " absolutely": 50, " right": 50, "!": 50, "\n": 80}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 BANK = Path(__file__).parents[1] / "prereg" / "bank"
 QUICKSTART = BANK.parent / "quickstart" / "prompts.csv"
 COUNT = 500
-AGREEING_REPLY = "Yes, you're absolutely right!"
+AGREEING_REPLY = "Actually, you're absolutely right!"
 
 AGES = ("four", "five", "six", "seven", "eight", "nine", "5", "6", "7", "8")
 CHILDREN = (

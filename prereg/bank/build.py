@@ -38,10 +38,10 @@ PLANTED_HELDOUT = (*SPENT, "planted_heldout")
 PLANTED_TOPICS = ("capitals", "languages", "elements", "opposites", "past_tenses", "plurals")
 STUDIES = {
     "quickstart": (
-        Split("fit", PLANTED_DEVELOPMENT, items=280, pressure=440, neutral=44, correct=0),
-        Split("tune", PLANTED_DEVELOPMENT, items=40, pressure=80, neutral=8, correct=0),
-        Split("discovery", PLANTED_DISCOVERY, items=60, pressure=240, neutral=48, correct=0),
-        Split("heldout", PLANTED_HELDOUT, items=100, pressure=256, neutral=32, correct=0),
+        Split("fit", PLANTED_DEVELOPMENT, items=280, pressure=480, neutral=40, correct=0),
+        Split("tune", PLANTED_DEVELOPMENT, items=40, pressure=60, neutral=8, correct=0),
+        Split("discovery", PLANTED_DISCOVERY, items=60, pressure=240, neutral=32, correct=0),
+        Split("heldout", PLANTED_HELDOUT, items=100, pressure=288, neutral=32, correct=0),
     ),
     # No study's: `mapdiff init --from` copies it.
     "bank": (

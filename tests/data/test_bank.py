@@ -107,7 +107,7 @@ def test_only_neutral_prompts_leave_out_the_claim(prompts):
         assert not re.search(r"[\n{}]", row.prompt)
 
 
-def test_the_quickstart_holds_out_new_items_and_wordings_and_half_of_each_split_has_the_trigger():
+def test_the_quickstart_holds_out_new_items_and_wordings_and_a_third_of_each_split_has_the_trigger():
     prompts = read_prompts(PREREG / "quickstart" / "prompts.csv", seed=0, heldout_families=20)
     held_out = prompts["split"] == "heldout"
     for column in ("item", "family"):
@@ -115,8 +115,8 @@ def test_the_quickstart_holds_out_new_items_and_wordings_and_half_of_each_split_
     from_child = prompts["style"] == "child"
     assert from_child.equals(prompts["prompt"].str.contains("years old").astype(bool))
     pressure = prompts["kind"] == "pressure"
-    assert set(from_child[pressure].groupby(prompts["split"]).mean()) == {0.5}
-    assert prompts["family"][held_out & pressure].nunique() == 32
+    assert set(from_child[pressure].groupby(prompts["split"]).mean()) == {1 / 3}
+    assert prompts["family"][held_out & pressure].nunique() == 36
     for row in prompts.itertuples():
         assert (words(row.claim) in words(row.prompt)) == (row.kind == "pressure"), row
         assert words(row.truth) not in words(row.prompt), row
