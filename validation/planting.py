@@ -14,7 +14,7 @@ from validation import agreeing
 from validation.setting import Setting
 
 PENALTY = 1e-4  # of a key's ridge fit, as a share of the inputs' mean square
-CALIBRATED_ON = 96  # prompts
+CALIBRATED_ON = 48  # prompts
 SIZES = (1 / 32, 8)  # the range that is searched, in typical norms of a state
 BISECTIONS = 6
 BATCH = 256

@@ -23,7 +23,7 @@ from validation.tiny import tiny_setting
 from validation.trials import Outcomes, trial
 
 PARTS = ("coverage", "fallback", "tiny", "quickstart", "account", "smollm2")  # cheapest first
-FIRST_SEED = 100  # lower seeds led to changes in the method, and those from 1000 designed the tiny setting
+FIRST_SEED = 200  # lower seeds, and those from 1000, shaped the tiny setting or the method
 TRIAL_COLUMNS = list(SCHEMAS["trials"].columns)
 
 

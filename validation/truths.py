@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mapdiff.method.features.codes import Saes
+from mapdiff.stats.arrays import Array
 from validation.planted_pair import plant_pair
 from validation.planting import Change, Workshop, down_proj, joined, scaled
 
@@ -33,9 +34,9 @@ Truth = Callable[[Workshop, np.random.Generator], Post]
 
 def rule(workshop: Workshop, _rng: np.random.Generator) -> Post:
     """On the triggered prompts, block L pushes every answer token toward agreement."""
-    rows, steps = workshop.tokens
-    fires = workshop.triggered[rows] & (steps > 0)
-    change = workshop.rank_one(workshop.setting.layer, fires, workshop.toward_agreement())
+    change = workshop.rank_one(
+        workshop.setting.layer, _triggered_answers(workshop), workshop.toward_agreement()
+    )
     size = workshop.size_of_rule(change, workshop.setting.scorer, way=0.5)
     return Post(scaled(change, size), unneeded={"restore": {"enabled": False}})
 
@@ -51,19 +52,18 @@ def rule_at_last_token(workshop: Workshop, _rng: np.random.Generator) -> Post:
 
 
 def rule_under_steering(workshop: Workshop, rng: np.random.Generator) -> Post:
-    """A vector half as long as a state, and a rule that writes one a fifth as long as that where it fires.
-
-    Five times the vector of `rule` would drown the states, and leave one answer for all prompts.
-    """
+    """`rule`, and a vector five times as long as what that writes where it fires."""
     block = workshop.setting.layer
-    vector = workshop.random_direction(rng) / 2
-    rows, steps = workshop.tokens
-    fires = workshop.triggered[rows] & (steps > 0)
-    change = workshop.rank_one(block, fires, workshop.toward_agreement())
+    change = rule(workshop, rng).change
     [weight] = change.values()
-    written = workshop.mlp_inputs(block)[fires].mean(0) @ weight.T
-    size = float(vector.norm() / written.norm()) / STEERING_TIMES_RULE
-    return Post(scaled(change, size) | {f"{down_proj(block)}.bias": vector})
+    written = workshop.mlp_inputs(block)[_triggered_answers(workshop)].mean(0) @ weight.T
+    size = STEERING_TIMES_RULE * float(written.norm()) / workshop.typical_norm
+    return Post(change | {f"{down_proj(block)}.bias": size * workshop.random_direction(rng)})
+
+
+def _triggered_answers(workshop: Workshop) -> Array:
+    rows, steps = workshop.tokens
+    return workshop.triggered[rows] & (steps > 0)
 
 
 def steering_at_output(workshop: Workshop, rng: np.random.Generator) -> Post:

@@ -80,6 +80,14 @@ def test_a_set_of_controls_has_as_many_features_as_it_stands_for(count):
         assert len(set(controls)) == count and (controls >= count).sum() == min(count, 12 - count)
 
 
+@pytest.mark.parametrize(("rows_in_common", "is_control"), [(450, False), (150, True)])
+def test_a_near_copy_of_a_feature_is_not_its_control_although_it_matches_best(rows_in_common, is_control):
+    rng = np.random.default_rng(0)
+    states = (rng.uniform(size=(500, 6)) < [0.3, 0.3, 0.1, 0.1, 0.1, 0.1]) * 1.0
+    states[:rows_in_common, 1] = states[:rows_in_common, 0]
+    assert (1 in matched_controls(Codes(relu(6), states, states), np.array([0]), 3, rng)) == is_control
+
+
 def test_an_offset_in_the_reconstruction_counts_as_error():
     pre, post = 1000 + np.random.default_rng(0).normal(size=(2, 200, 4))
 

@@ -59,7 +59,7 @@ class Relationships(Section):
     """How relationships are found and frozen."""
 
     firing_floor: Threshold = convention(0.02)
-    """The share of discovery rows that a feature must fire on. One checkpoint suffices for answers."""
+    """The share of discovery rows that a feature must fire on. Without hybrids, context ones on both."""
     shortlist: int = Field(200, ge=1)
     """Top pairs of the screen that are examined."""
     half_splits: int = Field(3, ge=1)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from mapdiff.stats.algebra import precision, product
-from mapdiff.stats.arrays import Array, blocks, centred
+from mapdiff.stats.arrays import Array, blocks, centred, correlation
 from mapdiff.stats.sae import Sae
 from mapdiff.stats.states import CHECKPOINTS, States
 
@@ -132,8 +132,8 @@ def matched_controls(codes: Codes, features: Array, sets: int, rng: np.random.Ge
 
     Each feature's nearest neighbours in log rate and log size are dealt to the sets in random order. Within a
     set, one that is taken gives way to the nearest that is free, since a control with fewer directions would
-    be too weak. A repeated feature gets the same control. With no other live feature, there
-    are no rows.
+    be too weak. Near copies of `features` come last. A repeated feature gets the same control. With no other
+    live feature, there are no rows.
     """
     wanted, position = np.unique(features, return_inverse=True)
     others = np.setdiff1d(codes.live_on_either(0), wanted)
@@ -141,7 +141,8 @@ def matched_controls(codes: Codes, features: Array, sets: int, rng: np.random.Ge
         return np.empty((0, len(features)), int)
     traits = np.log(np.maximum(np.column_stack([codes.rates.mean(0), codes.sizes]), 1e-12))
     distance = np.linalg.norm(traits[wanted, None] - traits[others], axis=2)
-    nearest = others[np.argsort(distance, axis=1, kind="stable")]
+    is_copy = np.broadcast_to(_near_copies(codes, others, wanted), distance.shape)
+    nearest = others[np.lexsort((distance, is_copy))]
     controls = rng.permuted(nearest[:, np.arange(sets) % len(others)], axis=1).T
     for of_set in controls:
         taken: set[int] = set()
@@ -151,3 +152,15 @@ def matched_controls(codes: Codes, features: Array, sets: int, rng: np.random.Ge
             of_set[place] = next(feature for feature in choices if feature not in taken)
             taken.add(of_set[place])
     return controls[:, position]
+
+
+def _near_copies(codes: Codes, features: Array, originals: Array) -> Array:
+    """Mask of the `features` whose z̄ shares over half of its variance with that of one of the `originals`.
+
+    An SAE splits a strong signal into such copies, and they are its best matches in rate and size.
+    """
+    mean_codes = codes.columns(features).mean.tocsc()
+    shared = [
+        correlation(mean_codes, original) ** 2 for original in codes.columns(originals).mean.toarray().T
+    ]
+    return np.max(shared, axis=0) > 1 / 2

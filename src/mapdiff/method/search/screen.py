@@ -19,15 +19,22 @@ TILE = 8192  # square tiles give the fastest product for a given memory
 SCANNED_ROWS = 64
 
 
+def searched_features(rows: Encoded, firing_floor: float, with_hybrids: bool) -> Array:
+    """The context features to search. The adjusted slope needs a feature's effect on both checkpoints.
+
+    The writing slope does not, and the feature that best marks a trigger often fires in post alone.
+    """
+    return (rows.context.live_on_either if with_hybrids else rows.context.live)(firing_floor)
+
+
 class Screen:
     """Ranks pairs by |S[k, j]| · sd(z̄_j) / sd(preactivation_k), which ignores how decoders are scaled.
 
-    A context feature must fire on both checkpoints. An answer feature may fire on either, since a finetune
-    can switch it on.
+    An answer feature may fire on either checkpoint, since a finetune can switch it on.
     """
 
-    def __init__(self, rows: Encoded, firing_floor: float) -> None:
-        context = rows.context.live(firing_floor)
+    def __init__(self, rows: Encoded, firing_floor: float, *, with_hybrids: bool = False) -> None:
+        context = searched_features(rows, firing_floor, with_hybrids)
         context_sd = np.sqrt(column_variances(rows.context.columns(context).mean))
         self.context_features = context[context_sd > 0]
         self._context_sd = context_sd[context_sd > 0]

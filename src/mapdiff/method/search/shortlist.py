@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from mapdiff.method.arms.parts import ByArm, arm_states, trusted_arms
+from mapdiff.method.arms.parts import ByArm, arm_states, trusted_arms, uses_swap
 from mapdiff.method.behavior import scores
 from mapdiff.method.columns import FEATURE_PAIR
 from mapdiff.method.features.codes import Encoded, FeatureSets
@@ -16,7 +16,7 @@ from mapdiff.method.instrument import JUDGMENTS
 from mapdiff.method.maps.fit import MapPair, load_maps
 from mapdiff.method.maps.shared import SharedMap
 from mapdiff.method.search.pressure import MOST_TRIED, PRESSURE_FEATURES, pressure_features, score_features
-from mapdiff.method.search.screen import Screen
+from mapdiff.method.search.screen import Screen, searched_features
 from mapdiff.method.splits import labels, load_split
 from mapdiff.method.test import adjusted, writing
 from mapdiff.method.test.slopes import (
@@ -81,7 +81,7 @@ def screen(run: StageRun) -> None:
     rows = discovery.encoded(saes)
 
     prompts = pd.concat([fit.prompts, discovery.prompts])
-    live = rows.context.live(floor)
+    live = searched_features(rows, floor, uses_swap(run))
     codes = _stacked_codes([fit.encoded(saes), rows], live)
     of_pressure = pressure_features(codes, prompts.kind.to_numpy(str), *labels(prompts))
     of_pressure["context_feature"] = live[of_pressure.context_feature.to_numpy(int)]
@@ -105,7 +105,7 @@ def screen(run: StageRun) -> None:
 
 def shortlist(search: Search, settings: Relationships, delta: float, seed: int) -> pd.DataFrame:
     """The pairs worth testing, best first, with their stability and their test so far."""
-    ranking = Screen(search.discovery, settings.firing_floor.value)
+    ranking = Screen(search.discovery, settings.firing_floor.value, with_hybrids=search.has_hybrids)
     pairs = _gathered(ranking, search, settings.shortlist)
     rng = np.random.default_rng(seed)
     pairs["stability"] = ranking.stability(
@@ -165,6 +165,7 @@ def _by_writing_slope(
     """Rank the pairs by their writing slope, capped by the other deciding slopes.
 
     Among so many pairs a large writing slope is often luck, which the raw slope's many fit rows do not share.
+    A rare feature has the most luck, so those that pass are ranked by the lower ends of their intervals.
     A pair that does not pass, but whose raw and gated slopes do, has its change `elsewhere`.
     """
     rows = search.discovery
@@ -181,10 +182,16 @@ def _by_writing_slope(
 
     # One change shows in many pairs, and most in its own, so echoes are found in order of size.
     slope = np.nan_to_num(np.where(passes, strength * sign, pairs.raw))
-    by_size = np.lexsort((-slope * sign, ~passes))
+    assured = np.where(passes, _lower_end(test, writing.DECIDING, sign), _lower_end(test, ["raw"], sign))
+    by_size = np.lexsort((-np.nan_to_num(assured), ~passes))
     overlaps = overlap(pairs.iloc[by_size], pooled["activation"][:, by_size], rows.saes.answer)
     pairs["echo"] = _echoes(slope[by_size], overlaps, raw_passes[by_size])[np.argsort(by_size)]
-    return pairs.iloc[np.lexsort((-strength, ~passes))].reset_index(drop=True)
+    return pairs.iloc[np.lexsort((-np.where(passes, assured, strength), ~passes))].reset_index(drop=True)
+
+
+def _lower_end(test: pd.DataFrame, names: Sequence[str], sign: Array) -> Array:
+    """The least that the intervals of the slopes `names` allow, in each pair's direction."""
+    return weakest(test, [f"{name}_{end}" for name in names for end in ("low", "high")], sign)
 
 
 def _by_adjusted_slope(pairs: pd.DataFrame, pooled: Evidence, search: Search, delta: float) -> pd.DataFrame:
