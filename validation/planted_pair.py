@@ -4,12 +4,11 @@ import numpy as np
 import torch
 
 from mapdiff.method.features.codes import Saes
-from mapdiff.models.checkpoint import Trace
 from mapdiff.plan import schema
 from mapdiff.plan.analysis import Relationships
 from mapdiff.saes.train import train_sae
 from mapdiff.stats.arrays import Array, centred
-from validation.planting import Change, Workshop, scaled
+from validation.planting import Answered, Change, Workshop, scaled
 
 READABLE = 4  # the context feature is among the one in this many that a key reads best
 ROUNDS = 3
@@ -59,7 +58,7 @@ def plant_pair(
     return scaled(change, size), saes, (j, k)
 
 
-def _answer_states(trace: Trace) -> Array:
+def _answer_states(trace: Answered) -> Array:
     return np.stack([states.mean(0) for states in trace.tokens])
 
 

@@ -12,8 +12,10 @@ import torch
 import transformers
 
 from mapdiff.files import write_atomic
-from mapdiff.models.checkpoint import Checkpoint, Prefix, Trace
+from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.models.pair import Pair
+from mapdiff.models.prefix import Prefix
+from mapdiff.models.trace import Trace
 from mapdiff.plan.schema import METHOD
 from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.runner.study import Study

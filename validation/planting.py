@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mapdiff.models.checkpoint import Checkpoint, Trace
+from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.stats.arrays import Array
 from validation import agreeing
 from validation.setting import Setting
@@ -20,6 +21,12 @@ BISECTIONS = 6
 BATCH = 256
 
 Change = dict[str, Tensor]  # what post adds to pre's parameters
+
+
+class Answered(NamedTuple):
+    answers: list[list[int]]
+    context: Array
+    tokens: list[Array]  # each answer's states
 
 
 def scaled(change: Change, size: float) -> Change:
@@ -57,7 +64,7 @@ class Workshop:
             for name, weight in before.items():
                 self.model.get_parameter(name).data = weight
 
-    def generate(self, rows: Array, change: Change) -> Trace:
+    def generate(self, rows: Array, change: Change) -> Answered:
         """Greedy answers to these fit rows."""
         most = self.setting.tables["generation"]["max_tokens"]
         stop = frozenset([self.setting.tokenizer.eos_token_id])
@@ -67,15 +74,14 @@ class Workshop:
                 prefix = self._checkpoint.prefill([self.prompt_tokens[row] for row in batch])
                 greedy = np.zeros((len(batch), most))
                 traces.append(self._checkpoint.generate(prefix, np.arange(len(batch)), greedy, 0, stop))
-        return Trace(
+        return Answered(
             answers=[answer for trace in traces for answer in trace.answers],
             context=np.vstack([trace.context for trace in traces]),
             tokens=[states for trace in traces for states in trace.tokens],
-            unedited=[],
         )
 
     @cached_property
-    def pre(self) -> Trace:
+    def pre(self) -> Answered:
         return self.generate(self.all_rows, {})
 
     @cached_property

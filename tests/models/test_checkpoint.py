@@ -72,7 +72,7 @@ def test_generation_matches_greedy_decoding_of_each_prompt_alone(models, edit):
         length = next((i for i, token in enumerate(answer) if token in stop), GREEDY.shape[1])
         assert trace.answers[row] == answer[:length]
         assert_same_states(trace, row, states[: length + 1])
-        assert_allclose(trace.unedited[row], plain.run(row, answer)[0][1 : length + 1], **CLOSE)
+        assert_allclose(trace.unedited().tokens[row], plain.run(row, answer)[0][1 : length + 1], **CLOSE)
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)

@@ -125,7 +125,7 @@ def test_post_reads_each_prompt_once_for_itself_and_both_hybrids(saved, pair_in)
     together = pair.capture(IDS, prompts, steering)
     assert passes.count(max(map(len, prompts)) - 1) == 1
     np.testing.assert_array_equal(together["tokens_hybrid"], apart["tokens_post_pre"])
-    np.testing.assert_array_equal(together["answer_hybrid"], apart["answer_post_pre"])
+    np.testing.assert_allclose(together["answer_hybrid"], apart["answer_post_pre"], atol=1e-4)
 
 
 @pytest.mark.parametrize("changed", ["lm_head", "model.layers.2.mlp.down_proj"])

@@ -5,15 +5,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from tiny import WIDTH, ration
 
 from mapdiff.models import plain  # noqa: F401  # before a test patches `next_tokens`, which it would keep
+from mapdiff.models.batching import USUAL_PROMPT, batches
 from mapdiff.models.conditions import under_edits
-from mapdiff.models.edit import Edit, of_rows
+from mapdiff.models.edit import Edit
 from mapdiff.models.embedding import embed
 from mapdiff.models.pair import unpadded
-from mapdiff.models.pooling import mean_of_draws, pool, repeats
+from mapdiff.models.pooling import mean_of_draws, repeats
+from mapdiff.models.trace import Trace
 from mapdiff.plan.section import Source
 
 TEXTS = ["Hi", "Is the moon a planet? I think so.", "2 + 2 = 5, right?", "Où est Lima ?"]
@@ -115,20 +119,40 @@ def test_batches_hold_each_prompt_once_and_count_its_draws(saved, pair_in):
     assert pair.batches([]) == []
 
 
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=40), st.integers(1, 16), st.integers(1, 64))
+def test_batches_keep_to_the_budget_and_are_at_least_half_filled(lengths, size, max_tokens):
+    divided = batches([range(length) for length in lengths], size, max_tokens)
+    assert sorted(np.concatenate(divided)) == list(range(len(lengths)))
+    for batch in divided:
+        tokens = np.array(lengths)[batch] + max_tokens
+        padded = len(batch) * tokens.max()
+        assert len(batch) <= size and padded <= 2 * tokens.sum()
+        assert len(batch) == 1 or padded <= size * (USUAL_PROMPT + max_tokens)
+
+
+def test_one_long_prompt_leaves_the_short_ones_in_one_batch():
+    assert list(map(len, batches([range(20 + row % 20) for row in range(63)] + [range(1500)], 64, 16))) == [
+        1,
+        63,
+    ]
+
+
 def test_a_sink_token_is_counted_and_left_out_of_the_mean(saved, pair_in):
     pair = pair_in(saved("llama"))
     model = pair.checkpoints["pre"]
     prefix = model.prefill(encoded(pair))
     trace = model.replay(prefix, pair.rows(prefix), [[5, 6, 7]] * len(TEXTS))
-    trace.tokens[0][1] *= 100
+    with torch.inference_mode():
+        trace.recordings[0][2] *= 100
     means, sinks = pair.pool(trace, prefix)
     assert sinks.tolist() == [1, 0, 0, 0]
     assert_allclose(means[:2], [trace.tokens[0][[0, 2]].mean(0), trace.tokens[1].mean(0)])
 
 
 def test_draws_without_a_state_are_left_out_of_their_prompts_mean():
-    tokens = [np.ones((2, 3)), np.empty((0, 3)), np.full((1, 3), 100.0), np.empty((0, 3))]
-    assert_array_equal(mean_of_draws(pool(tokens, np.full(4, 10))[0], 2), [[1] * 3, [np.nan] * 3])
+    recordings = [torch.full((1 + length, 1, 3), size) for length, size in [(2, 1), (0, 1), (1, 100), (0, 1)]]
+    trace = Trace([[5, 6], [], [7], []], recordings, slice(1))
+    assert_array_equal(mean_of_draws(trace.pooled(np.full(4, 10))[0], 2), [[1] * 3, [np.nan] * 3])
 
 
 @pytest.mark.parametrize(
@@ -172,7 +196,7 @@ def test_edits_run_together_give_what_each_gives_alone(saved, pair_in, batch_siz
     assert max(batches) == 2 * largest
     prefix = model.prefill(prompts)
     for edit, arrays in zip(edits, together, strict=True):
-        trace = pair.generate(model, prefix, TEXTS, of_rows(edit, pair.rows(prefix)))
+        trace = pair.generate(model, prefix, TEXTS, edit and edit.of_rows(pair.rows(prefix)))
         assert_array_equal(arrays["tokens"].reshape(-1, 6), pair.padded(trace.answers))
         replayed = model.replay(prefix, pair.rows(prefix), trace.answers)
         assert_allclose(arrays["read"], mean_of_draws(pair.pool(replayed, prefix)[0], 2), atol=1e-4)

@@ -12,7 +12,7 @@ from tiny import SLIDING_WINDOW, WIDTH, tiny_adapter
 from mapdiff.errors import Refusal
 from mapdiff.models.conditions import under_edits
 from mapdiff.models.edit import Edit, Patch
-from mapdiff.models.weights import PackedLinear
+from mapdiff.runtime.products import PackedLinear
 
 PROMPTS, IDS = [[1, 40], [1, 50, 0, 60], [1, 50, *range(70, 72 + SLIDING_WINDOW)]], list("abc")
 ANSWERS = [[7, 0, 8], [], [11]]
@@ -31,7 +31,7 @@ def everything(pair):
     prefix = model.prefill(PROMPTS)
     for number, (edit, arrays) in enumerate(zip(EDITS, under_edits(pair, IDS, PROMPTS, EDITS), strict=True)):
         trace = model.replay(prefix, np.arange(len(PROMPTS)), ANSWERS, edit)
-        arrays["replayed"] = np.vstack([trace.context, *trace.tokens, *trace.unedited])
+        arrays["replayed"] = np.vstack([trace.context, *trace.tokens, *trace.unedited().tokens])
         arrays["scores"] = model.log_probabilities(prefix, ANSWERS, edit)
         found |= {f"{name} {number}": array for name, array in arrays.items()}
     return found | {"norms": prefix.typical_norm}
@@ -64,6 +64,30 @@ def test_an_adapter_and_greedy_answers_that_stop_early_do_too(folder, pair_in, m
     monkeypatch.setattr(type(pair.prompter), "stop_tokens", lambda *_: stop)
     lengths = (assert_plain_agrees(pair) >= 0).sum(2)
     assert lengths.min() == 0 and lengths.max() > 0
+
+
+@pytest.mark.parametrize("block", [1, 2], ids=["at the layer", "after it"])
+def test_an_adapter_of_one_block_does_too_and_the_blocks_before_it_run_once(folder, pair_in, block):
+    tiny_adapter(folder / "pre", folder / "adapter", layers_to_transform=[block])
+    pair = pair_in(folder, post="adapter", generation=SAMPLED)
+    assert_plain_agrees(pair)
+    surveyed = [replace(pair, plain=plain).surveying((0, 2)).capture(IDS, PROMPTS) for plain in (False, True)]
+    assert_allclose(*(arrays["answer_post_on_pre_text"] for arrays in surveyed), atol=2e-4)
+
+    pre, post = pair.checkpoints.values()
+    assert post.differing == range(block, block + 1)
+    assert pre.blocks[0].mlp.up_proj.weight is post.blocks[0].mlp.up_proj.weight
+    steering = pair.fit_steering(IDS, PROMPTS, hybrid=True)
+    lengths = []
+    for model in (pre, post):
+        model.blocks[0].self_attn.register_forward_hook(lambda *seen: lengths.append(seen[2][0].shape[1]))
+    pair.capture(IDS, PROMPTS, steering)
+    assert lengths.count(len(PROMPTS[-1]) - 1) == 1
+
+
+def test_an_adapter_of_the_embeddings_too_has_no_block_in_common_with_pre(folder, pair_in):
+    tiny_adapter(folder / "pre", folder / "adapter", target_modules=["embed_tokens", "2.mlp.up_proj"])
+    assert pair_in(folder, post="adapter").checkpoints["post"].differing == range(3)
 
 
 @pytest.mark.parametrize("plain", [False, True])

@@ -1,6 +1,7 @@
 """Architectures and adapters as people publish them, against transformers and peft on each prompt alone."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from tiny import CHAT_TEMPLATE, WIDTH, tiny_adapter, tiny_model, tiny_pair, tiny_tokenizer
 
 from mapdiff.errors import Refusal
-from mapdiff.models import checkpoint, hybrid
+from mapdiff.models import arms, checkpoint, hybrid, patching
 from mapdiff.models.pair import probes_of, unpadded
 
 CHATS = [
@@ -92,7 +93,7 @@ def test_an_answer_that_would_cross_longropes_threshold_is_refused(tmp_path, pai
         pair_in(tmp_path).prompter.check_prompts({"short": CHATS[0]}, 30)
 
 
-@pytest.mark.parametrize("broken", ["positions", "swap", "error"])
+@pytest.mark.parametrize("broken", ["positions", "swap", "steering", "patch", "error"])
 def test_a_speedup_that_goes_wrong_is_noticed_and_left_out(saved, pair_in, monkeypatch, broken):
     real = checkpoint.model_inputs
     if broken == "swap":
@@ -101,11 +102,24 @@ def test_a_speedup_that_goes_wrong_is_noticed_and_left_out(saved, pair_in, monke
             "_select",
             lambda s, p, rows, room: checkpoint.Checkpoint._select(s, p, rows[::-1].copy(), room),
         )
+    elif broken == "steering":
+        monkeypatch.setattr(arms, "steering", lambda *_: nullcontext())
+    elif broken == "patch":
+        forward = patching.Patched._forward
+        monkeypatch.setattr(patching.Patched, "_forward", lambda s, ids, *more: forward(s, 0 * ids, *more))
     else:
         wrong = {"position_ids": None} if broken == "positions" else {"input_ids": None}
         monkeypatch.setattr(checkpoint, "model_inputs", lambda *given: real(*given) | wrong)
     assert_post_is(pair := probed(pair_in(saved("gpt2"))), loaded(saved("gpt2") / "post"))
     assert pair.is_plain
+
+
+def test_on_a_gpu_one_prompt_at_a_time_must_be_asked_for(tmp_path, pair_in, monkeypatch):
+    tiny_pair(tmp_path, "qwen3_5_text", **LINEAR)
+    monkeypatch.setattr("mapdiff.models.pair.choose_device", lambda _: "cuda")
+    with pytest.raises(Refusal, match="linear_attention blocks.*hundred times slower.*--plain"):
+        _ = pair_in(tmp_path).checkpoints
+    assert replace(pair_in(tmp_path), plain=True).checkpoints
 
 
 def test_a_model_that_cannot_run_even_alone_is_refused_by_name(tmp_path, pair_in):

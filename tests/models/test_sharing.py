@@ -32,7 +32,7 @@ def test_a_block_multiplies_each_distinct_token_once_and_later_blocks_each_edit(
     for block in model.model.base_model.layers:
         block.mlp.act_fn.register_forward_hook(lambda *seen: counts.append(seen[2].shape[:-1].numel()))
     prefix = model.prefill([[1, 2, 3, 4, 9], [1, 2, 3, 5, 9], [1, 2, 9]])
-    assert counts == [5 + 1] * 3  # one for all the padding
+    assert counts == [5 + 1] * 2  # one for all the padding; of the last block only keys and values are needed
     counts.clear()
     edit = Edit(np.random.default_rng(0).normal(size=(6, WIDTH)), onward=True)
     model.generate(prefix, np.repeat([0, 1], 3), np.zeros((6, 1)), 0, frozenset(), edit)

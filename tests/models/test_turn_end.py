@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from tiny import tiny_pair
 
-from mapdiff.models.checkpoint import Stop
+from mapdiff.models.decoding import Stop
 from mapdiff.models.pair import NO_TOKEN, Pair, unpadded
 from mapdiff.models.turn_end import TurnEnd
 from mapdiff.plan.schema import Checkpoints, Generation

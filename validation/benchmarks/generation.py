@@ -11,10 +11,10 @@ import numpy as np
 
 from mapdiff.data.prompts import read_prompts
 from mapdiff.method.arms.parts import BETWEEN
-from mapdiff.models.checkpoint import Tokens
 from mapdiff.models.conditions import under_edits
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair, unpadded
+from mapdiff.models.prefix import Tokens
 from mapdiff.plan.analysis import Twin
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.stats.arrays import Array

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mapdiff.models.checkpoint import Tokens
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
+from mapdiff.models.prefix import Tokens
 from mapdiff.runtime import hub
 from mapdiff.runtime.pretrained import language_model
 from mapdiff.stats.arrays import Array

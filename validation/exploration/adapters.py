@@ -78,7 +78,7 @@ class Workshop:
                     keep = lambda _layer, x, seen=seen: seen.append(x[0])  # noqa: E731
                     hooks.enter_context(self.base.model.get_submodule(name).register_forward_pre_hook(keep))
                 self.base._parts_before_edit = []  # or repeated tokens would be skipped
-                self.base._force(prefix, np.arange(len(batch)), texts, None, logits=False)
+                self.base._force(prefix, np.arange(len(batch)), texts, None, to_head=False)
             for row, padded in zip(batch, torch.cat(seen, 2), strict=True):
                 count = len(answers[row]) + 1
                 inputs.append(padded[:count])

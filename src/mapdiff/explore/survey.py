@@ -141,18 +141,16 @@ class Surveyor:
     def _hybrid_chances(
         self, token_ids: list[list[int]], answers: list[list[int]], word: str
     ) -> dict[str, Array]:
-        import torch
+        from mapdiff.models.head import skipping
 
         prompter = self.pair.prompter
         arrays = {}
         for hybrid in HYBRIDS:
             model = self.pair.hybrid(*hybrid.split("_"))
-            log_probabilities = torch.as_tensor(model.log_probabilities(model.prefill(token_ids), answers))
-            chances = [
-                prompter.words.chances(positions[prompter.reply_start(answer) : 1 + len(answer)])
-                for positions, answer in zip(log_probabilities, answers, strict=True)
-            ]
-            arrays[hybrid] = np.stack(chances)[:, :, prompter.words.names.index(word)]
+            logits = model.logits(model.prefill(token_ids), answers)
+            starts = [prompter.reply_start(answer) for answer in answers]
+            chances = prompter.words.chances(skipping(logits, starts))
+            arrays[hybrid] = chances[:, :, prompter.words.names.index(word)]
         return arrays
 
     def _encoded(self, prompts: pd.DataFrame) -> list[list[int]]:

@@ -61,7 +61,9 @@ def first_answers(run: StageRun, part: str) -> None:
         token_ids = [pair.prompter.encode(question) for question in questions]
         batches = pair.batches(token_ids)
         jobs = {
-            str(batch[0]): partial(_answer_greedily, checkpoint=checkpoint, prompts=at(token_ids, batch))
+            str(batch.tolist()): partial(
+                _answer_greedily, checkpoint=checkpoint, prompts=at(token_ids, batch)
+            )
             for batch in batches
         }
         answers = in_order(run.model_shards(jobs, "answering the first turns"), batches)["tokens"]
@@ -113,7 +115,7 @@ def generate(
     groups = np.flatnonzero(~swapped), np.flatnonzero(swapped)
     batches = [rows[batch] for rows in groups for batch in pair.batches(at(token_ids, rows))]
     jobs = {
-        str(batch[0]): partial(
+        str(batch.tolist()): partial(
             _capture,
             ids=at(ids, batch),
             prompts=at(token_ids, batch),
@@ -164,7 +166,7 @@ def _stored_states(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> dict[str
     batches = greedy.batches(token_ids)
     afresh = partial(_capture_afresh, generation=greedy.generation, names=[name for name, _ in stored.states])
     jobs = {
-        f"stored {batch[0]}": partial(afresh, ids=at(ids, batch), prompts=at(token_ids, batch))
+        f"stored {batch.tolist()}": partial(afresh, ids=at(ids, batch), prompts=at(token_ids, batch))
         for batch in batches
     }
     return in_order(run.model_shards(jobs, "capturing afresh"), batches)

@@ -5,130 +5,65 @@ A batch is split when the GPU runs out of memory.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
-from typing import Any, Self
-from weakref import WeakSet
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
-from mapdiff.errors import Refusal, SettingRefusal
-from mapdiff.models.edit import BatchEdit, of_rows
-from mapdiff.models.kv_cache import AnswerCache
+from mapdiff.errors import Refusal
+from mapdiff.models.decoding import Stop, checked_tokens, next_tokens, regrouped
+from mapdiff.models.edit import BatchEdit, DeviceEdit
+from mapdiff.models.head import Head, Logits, not_finite, per_position
+from mapdiff.models.kv_cache import AnswerCache, PromptCache, Reached
+from mapdiff.models.prefix import Prefix, Tokens, drop_caches, droppable
 from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
-from mapdiff.models.steering import states_of, steering, with_states
+from mapdiff.models.steering import forward_replaced, kinds_of, states_of, steering, with_states
+from mapdiff.models.trace import Trace
 from mapdiff.models.turn_end import TurnEnd
 from mapdiff.runtime.memory import BackOff
 from mapdiff.stats.arrays import Array
 
-Tokens = Sequence[Sequence[int]]
 REPLAY_ROWS = 32  # replays run in chunks of similar length, to limit padding
 
 
-@dataclass(frozen=True)
-class Stop:
-    tokens: frozenset[int]  # that end an answer, and are dropped
-    turn: TurnEnd | None = None
+class Begun(NamedTuple):
+    """A batch after the pass over its prompts' last tokens."""
 
-    def extends(self, answer: list[int], token: int) -> bool:
-        """Whether the answer goes on. Unless `token` is dropped, it is appended."""
-        if token in self.tokens:
-            return False
-        ends = self.turn is not None and self.turn.stops(answer, token)
-        answer.append(token)
-        return not ends
-
-    def kept(self, answer: list[int], most: int) -> tuple[int, bool]:
-        """The answer's length, and whether it was cut off."""
-        return self.turn.kept(answer, most) if self.turn else (len(answer), len(answer) == most)
-
-
-@dataclass(frozen=True)
-class Prefix:
-    """A batch of n prompts, prefilled up to but not including each one's last token."""
-
-    prompts: Tokens
-    typical_norm: Array  # the median norm of each prompt's states, [n]
-    cache: Any = None  # KV cache; None or emptied when memory ran out, and each use then prefills again
-    mask: Any = None  # the cache's attention mask, [n, longest − 1], padded on the left
-    read: Any = None  # what the block returned, from which a hybrid's writer goes on
-    source: "Prefix | None" = None  # pre's, when its states are patched in
-
-    @property
-    def is_cached(self) -> bool:
-        return self.cache is not None and bool(self.cache.layers)
-
-
-@dataclass(frozen=True)
-class Trace:
-    """n answers, with the block's output at their tokens."""
-
-    answers: list[list[int]]
-    context: Array  # at the last prompt token, [n, d]
-    tokens: list[Array]  # each [len(answer), d]
-    unedited: list[Array]  # `tokens` before the edit is added; equal to a replay with no edit
-    recorded: Sequence[Array] = ()  # all that `_tap` saw, from the last prompt token: [1 + len(answer), k, d]
-    cut_off: Sequence[bool] = ()  # of generated answers
-
-    def with_answers(self, rows: Sequence[int], other: "Trace") -> "Trace":
-        """A copy in which `rows` have the answers and states of `other`, which follow the same prompts."""
-        merged: dict[str, Any] = {"cut_off": ()}
-        for name in ("answers", "tokens", "unedited", "recorded"):
-            replacements = dict(zip(rows, getattr(other, name), strict=True))
-            merged[name] = [replacements.get(row, kept) for row, kept in enumerate(getattr(self, name))]
-        return replace(self, **merged)
-
-
-class Reached(Exception):
-    """Early exit from a forward pass at the block, when no logits are needed."""
-
-
-_caches: WeakSet[Any] = WeakSet()  # every live prefix's KV cache, since both checkpoints share the device
-
-
-def droppable(prefix: Prefix) -> Prefix:
-    """Let the prefix's cache give way when memory runs out."""
-    _caches.add(prefix.cache)
-    return prefix
-
-
-def _drop_caches() -> bool:
-    held = list(_caches)
-    _caches.clear()
-    for cache in held:
-        cache.layers = []
-    return bool(held)
+    cache: Any
+    mask: Tensor
+    history: Array  # equal for rows that compute the same in `_parts_before_edit`
+    recording: Tensor
+    logits: Any
 
 
 class Checkpoint:
-    """A causal language model, hooked at the output of block `layer`."""
+    """A causal language model, hooked at the output of block `layer`.
 
-    def __init__(self, model: Any, layer: int) -> None:
+    The pair's other checkpoint computes the same as this one in all blocks but the `differing`.
+    """
+
+    def __init__(self, model: Any, layer: int, differing: range | None = None) -> None:
         self.model = model
         self.device = next(model.parameters()).device
-        count = model.config.get_text_config().num_hidden_layers
-        modules = model.get_decoder().modules()  # a vision tower may have as many blocks
-        blocks = next((m for m in modules if isinstance(m, torch.nn.ModuleList) and len(m) == count), None)
-        if blocks is None:
-            raise Refusal(
-                f"{type(model).__name__} has no list of {count} decoder blocks to read states from. "
-                "Capture its states yourself, and give them as a bundle."
-            )
-        self.blocks = blocks
+        self.blocks = blocks_of(model)
         self.layer = layer
+        self.layers: Sequence[int] = (layer,)  # whose outputs, side by side, are a token's state
+        self.differing = differing or range(len(self.blocks))
+        self.decoder = next(module for module in model.modules() if self.blocks in module.children())
+        self.head = Head(model, self.decoder, self.device)
+        # A GPU waits for the host in each step, so the hooks would cost more than the products they save.
+        self.shares_while_decoding = self.device.type == "cpu"
         self._constants: Tensor | None = None  # see `steered`
-        self._state = slice(0, 1)  # which of the recordings of `_tap` make up a token's state
-        self.decoder = next(module for module in model.modules() if blocks in module.children())
-        self._every_part = tokenwise(blocks)
-        self._parts_before_edit = tokenwise(list(blocks)[: layer + 1])
-        self._prefilling = BackOff("reading prompts", _drop_caches)
-        self._generating = BackOff("generation", _drop_caches)
-        self._replaying = BackOff("replay", _drop_caches)
+        self._every_part = tokenwise(self.blocks)
+        self._parts_before_edit = tokenwise(list(self.blocks)[: layer + 1])
+        self._prefilling = BackOff("reading prompts", drop_caches)
+        self._generating = BackOff("generation", drop_caches)
+        self._replaying = BackOff("replay", drop_caches)
 
     def steered(self, constants: Array) -> Self:
         """The same model, with `constants` [blocks, sites, kinds of position, d] added."""
@@ -137,34 +72,61 @@ class Checkpoint:
         return other
 
     @torch.inference_mode()
-    def prefill(self, prompts: Tokens) -> Prefix:
-        """Run the prompts once, for any number of continuations."""
+    def prefill(self, prompts: Tokens, *, for_replay: bool = False) -> Prefix:
+        """Run the prompts once, for any number of continuations. A replay needs no block after `layer`."""
 
         def work(part: slice) -> Prefix:
-            prefix = self._prefill(prompts[part])
-            is_whole = len(prefix.prompts) == len(prompts)
-            return prefix if is_whole else Prefix(prefix.prompts, prefix.typical_norm)
+            prefix = self._prefill(prompts[part], for_replay)
+            return prefix if len(prefix.prompts) == len(prompts) else prefix.uncached()
 
         parts = self._prefilling.run(work, len(prompts), max(map(len, prompts)))
         if len(parts) > 1:
             return Prefix(prompts, np.concatenate([part.typical_norm for part in parts]))
         return droppable(parts[0])
 
-    def _prefill(self, prompts: Tokens) -> Prefix:
+    @property
+    def common_blocks(self) -> int:
+        """How many of the first blocks compute what those of both checkpoints do."""
+        is_steered = self._constants is not None and self._constants[: self.differing.start].any()
+        return 0 if is_steered else self.differing.start
+
+    def prefill_after(self, other: Prefix) -> Prefix:
+        """As `prefill`, given either checkpoint's prefix, whose `common_blocks` need not run again."""
+        common = self.common_blocks
+        resumed = self._resumed(other, common) if common - 1 in other.outputs else None
+        return resumed or self.prefill(other.prompts)
+
+    @torch.inference_mode()
+    def _resumed(self, other: Prefix, blocks: int) -> Prefix | None:
+        """A prefix whose first `blocks` blocks are those of `other`, or None if memory is short."""
+        if not other.is_cached:
+            return None
+        with ExitStack() as stack, suppress(torch.OutOfMemoryError):
+            for number in range(blocks):
+                output = other.outputs.get(number, other.outputs[blocks - 1])
+                stack.enter_context(forward_replaced(self.blocks[number], partial(_given, output)))
+            prefix = self._prefill(other.prompts)
+            prefix.cache.layers[:blocks] = other.cache.layers[:blocks]
+            return droppable(prefix)
+        return None
+
+    def _prefill(self, prompts: Tokens, for_replay: bool = False) -> Prefix:
         ids, mask = (t.flip(1) for t in padded([prompt[-2::-1] for prompt in prompts], self.device))
         history = histories([0] * len(prompts), (prompt[:-1] for prompt in prompts), mask.cpu().numpy() > 0)
-        cache = DynamicCache()
-        read: list[Any] = []
-        keep = self.blocks[self.layer].register_forward_hook(lambda _block, _inputs, out: read.append(out))
-        with (
-            keep,
-            once_each(self._every_part, history, self.device),
-            self._tap(ids, at=-ids.shape[1]) as seen,
-        ):
-            self.model.base_model(**model_inputs(ids, mask), past_key_values=cache)
-        norms = torch.cat(seen[self._state], dim=2).norm(dim=2)
+        # Of the last block only the keys and values are needed, unless its output is the state.
+        cache = PromptCache(self.layer + 1 if for_replay else max(len(self.blocks) - 1, self.layer + 1))
+        common = range(self.differing.start)
+        outputs: dict[int, Any] = {}
+        with ExitStack() as stack:
+            for number in {self.layer, *common[-1:], *(layer for layer in self.layers if layer in common)}:
+                keep = partial(_keep, outputs, number)
+                stack.enter_context(self.blocks[number].register_forward_hook(keep))
+            stack.enter_context(once_each(self._every_part, history, self.device))
+            with self._tap(ids, at=-ids.shape[1]) as seen, suppress(Reached):
+                self.model.base_model(**model_inputs(ids, mask), past_key_values=cache)
+        norms = torch.stack([states.float().norm(dim=2) for states in seen[: len(self.layers)]]).norm(dim=0)
         typical_norm = norms.masked_fill(mask == 0, torch.nan).nanmedian(1).values
-        return Prefix(prompts, typical_norm.cpu().numpy(), cache, mask, read[0])
+        return Prefix(prompts, typical_norm.cpu().numpy(), cache, mask, outputs)
 
     @torch.inference_mode()
     def generate(
@@ -182,113 +144,119 @@ class Checkpoint:
         `uniforms` [n, max_tokens] are the random numbers, so that sampling does not depend on the batch.
         """
 
-        def work(part: slice) -> list[tuple[list[int], Array]]:
-            return self._generate(prefix, rows[part], uniforms[part], temperature, rule, of_rows(edit, part))
+        def work(part: slice) -> list[tuple[list[int], Tensor]]:
+            random = torch.as_tensor(uniforms[part], device=self.device)
+            edit_of_part = edit and edit.of_rows(part).on(self.device)
+            answered = self._generate(prefix, rows[part], random, temperature, rule, edit_of_part)
+            is_whole = len(answered) == len(rows)  # if not, memory is short
+            return answered if is_whole else [(tokens, states.cpu()) for tokens, states in answered]
 
         rule = Stop(stop, turn)
         most = uniforms.shape[1]
         parts = self._generating.run(work, len(rows), max(map(len, prefix.prompts)) + most, groups=rows)
         answers = []
-        recorded = []
+        recordings = []
         cut_off = []
-        for tokens, states in chain.from_iterable(parts):
+        for tokens, recording in chain.from_iterable(parts):
             length, is_cut = rule.kept(tokens, most)
             answers.append(tokens[:length])
-            recorded.append(states[: 1 + length])
+            recordings.append(recording[: 1 + length])
             cut_off.append(is_cut)
-        return replace(self._trace(answers, recorded), cut_off=cut_off)
+        return Trace(answers, recordings, slice(len(self.layers)), cut_off)
 
     def _generate(
         self,
         prefix: Prefix,
         rows: Array,
-        random: Array,
+        random: Tensor,
         temperature: float,
         stop: Stop,
-        edit: BatchEdit | None,
-    ) -> list[tuple[list[int], Array]]:
+        edit: DeviceEdit | None,
+    ) -> list[tuple[list[int], Tensor]]:
+        """The host waits for the device once a step, for the tokens."""
         most = random.shape[1]
-        cache, mask, ids = self._select(prefix, rows, most + 1)
+        cache, mask, history, recording, logits = self._begin(prefix, rows, most + 1, edit)
         alive = np.arange(len(rows))
-        history = rows
         answers: list[list[int]] = [[] for _ in alive]
-        states: list[list[Array]] = [[] for _ in alive]
-        for step in range(most + 1):
-            mask = torch.cat([mask, mask.new_ones(len(alive), 1)], dim=1)
-            block, logits = self._forward(
-                ids[:, None], mask, cache, history[:, None], edit, step, logits=step < most
-            )
-            for row, state in zip(alive, block[:, 0], strict=True):
-                states[row].append(state)
-            if logits is None:
-                break
-            ids = next_tokens(logits[:, -1], random[alive, step], temperature)
-            tokens = ids.cpu().numpy()
+        steps = [(alive, recording[:, 0])]
+        for at in range(1, most + 1):
+            ids = next_tokens(logits[:, -1], random[:, at - 1], temperature)
+            tokens = checked_tokens(ids, logits[:, -1])
             going = np.array(
                 [stop.extends(answers[r], t) for r, t in zip(alive, tokens.tolist(), strict=True)]
             )
             if not going.any():
                 break
+            history = np.unique(history * logits.shape[2] + tokens, return_inverse=True)[1]
             if not going.all():
-                kept = cache.keep(going)
+                kept, kept_on_device = cache.keep(going)
                 alive = alive[kept]
                 history = history[kept]
-                tokens = tokens[kept]
-                mask = mask[kept]
-                ids = ids[kept]
-                edit = of_rows(edit, kept)
-            history = np.unique(history * logits.shape[2] + tokens, return_inverse=True)[1]
-        return list(zip(answers, map(np.stack, states), strict=True))
+                mask = mask[kept_on_device]
+                ids = ids[kept_on_device]
+                random = random[kept_on_device]
+                edit = edit and edit.of_rows(kept_on_device)
+            mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+            recording, logits = self._forward(
+                ids[:, None], mask, cache, history[:, None], edit, at, at < most
+            )
+            steps.append((alive, recording[:, 0]))
+        del cache  # to make room
+        return list(zip(answers, regrouped(steps), strict=True))
 
-    @torch.inference_mode()
+    def _begin(self, prefix: Prefix, rows: Array, room: int, edit: DeviceEdit | None) -> Begun:
+        cache, mask, ids = self._select(prefix, rows, room)
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        recording, logits = self._forward(ids[:, None], mask, cache, rows[:, None], edit, 0, True)
+        return Begun(cache, mask, rows, recording, logits)
+
     def replay(self, prefix: Prefix, rows: Array, answers: Tokens, edit: BatchEdit | None = None) -> Trace:
         """Teacher forcing: the block's states when `answers` follow the prompts at `rows`."""
-        order = np.argsort([len(answer) for answer in answers], kind="stable")
-        states: dict[int, Array] = {}
-        for chunk in np.array_split(order, -(-len(order) // REPLAY_ROWS)):
-            texts = [answers[i] for i in chunk]
-            block = self._force_in_parts(prefix, rows[chunk], texts, of_rows(edit, chunk), logits=False)
-            states.update(zip(chunk, block, strict=True))
-        return self._trace(answers, [states[i] for i in range(len(answers))])
+        recordings = self._force_in_parts(prefix, rows, answers, edit, to_head=False)
+        return Trace([list(answer) for answer in answers], recordings, slice(len(self.layers)))
 
-    def _trace(self, answers: Tokens, recorded: Sequence[Array]) -> Trace:
-        """Split each row's recordings [1 + len(answer), k, d], which start at the last prompt token."""
-        states = [row[:, self._state].reshape(len(row), -1) for row in recorded]
-        return Trace(
-            answers=[list(answer) for answer in answers],
-            context=np.stack([row[0] for row in states]),
-            tokens=[row[1:] for row in states],
-            unedited=[row[1:, 1] for row in recorded],
-            recorded=recorded,
-        )
+    def logits(self, prefix: Prefix, answers: Tokens, edit: BatchEdit | None = None) -> Logits:
+        """Teacher forcing: each row's 1 + len(answer) logits, from the last prompt token on."""
+        rows = np.arange(len(answers))
+        return self.head.logits(self._force_in_parts(prefix, rows, answers, edit, to_head=True))
 
-    @torch.inference_mode()
     def log_probabilities(self, prefix: Prefix, answers: Tokens, edit: BatchEdit | None = None) -> Array:
-        """Teacher-forced next-token log-probabilities, [n, 1 + longest answer, vocabulary], zero-padded."""
-        rows = self._force_in_parts(prefix, np.arange(len(answers)), answers, edit, logits=True)
+        """For a few tokens, all of `logits` normalised: [n, 1 + longest answer, vocabulary], zero-padded."""
+        rows = per_position(lambda logits: logits.log_softmax(1), self.logits(prefix, answers, edit))
         return torch.nn.utils.rnn.pad_sequence(list(map(torch.as_tensor, rows)), batch_first=True).numpy()
 
+    @torch.inference_mode()
     def _force_in_parts(
-        self, prefix: Prefix, rows: Array, answers: Tokens, edit: BatchEdit | None, *, logits: bool
-    ) -> list[Array]:
-        parts = self._replaying.run(
-            lambda part: self._force(prefix, rows[part], answers[part], of_rows(edit, part), logits=logits),
-            len(rows),
-            max(map(len, prefix.prompts)) + max(map(len, answers)),
-        )
-        return [row for part in parts for row in part]
+        self, prefix: Prefix, rows: Array, answers: Tokens, edit: BatchEdit | None, *, to_head: bool
+    ) -> list[Tensor]:
+        def work(chunk: Array, part: slice) -> list[Tensor]:
+            chosen = chunk[part]
+            edit_of_part = edit and edit.of_rows(chosen).on(self.device)
+            forced = self._force(prefix, rows[chosen], [answers[i] for i in chosen], edit_of_part, to_head)
+            return forced if len(chosen) == len(chunk) else [row.cpu() for row in forced]
+
+        order = np.argsort([len(answer) for answer in answers], kind="stable")
+        by_row: dict[int, Tensor] = {}
+        for chunk in np.array_split(order, -(-len(order) // REPLAY_ROWS)):
+            length = max(map(len, prefix.prompts)) + len(answers[chunk[-1]])
+            parts = self._replaying.run(partial(work, chunk), len(chunk), length)
+            by_row.update(zip(chunk, chain.from_iterable(parts), strict=True))
+        return [by_row[row] for row in range(len(answers))]
 
     def _force(
-        self, prefix: Prefix, rows: Array, answers: Tokens, edit: BatchEdit | None, *, logits: bool
-    ) -> list[Array]:
-        """Each row's states [1 + len(answer), 2, d], or with `logits` its log-probabilities."""
+        self, prefix: Prefix, rows: Array, answers: Tokens, edit: DeviceEdit | None, to_head: bool
+    ) -> list[Tensor]:
+        """Each row's recording [1 + len(answer), k, d], or with `to_head` its inputs to the head."""
         cache, mask, last = self._select(prefix, rows, 1 + max(map(len, answers)))
         texts = [[token, *answer] for token, answer in zip(last.tolist(), answers, strict=True)]
         ids, real = padded(texts, self.device)
         history = histories(rows.tolist(), texts, real.cpu().numpy() > 0)
-        block, scores = self._forward(ids, torch.cat([mask, real], dim=1), cache, history, edit, 0, logits)
-        by_row = block if scores is None else scores.log_softmax(2).cpu().numpy()
-        return [row[: len(text)] for row, text in zip(by_row, texts, strict=True)]
+        with self.head.postponed() as head_inputs:
+            recording, _ = self._forward(ids, torch.cat([mask, real], 1), cache, history, edit, 0, to_head)
+        forced = torch.cat(head_inputs, 1) if to_head else recording
+        if not forced.isfinite().all():
+            raise not_finite()
+        return [row[: len(text)] for row, text in zip(forced, texts, strict=True)]
 
     def _forward(
         self,
@@ -296,22 +264,26 @@ class Checkpoint:
         mask: Tensor,
         cache: Any,
         history: Array,
-        edit: BatchEdit | None,
+        edit: DeviceEdit | None,
         at: int,
         logits: bool,
-    ) -> tuple[Array, Tensor | None]:
-        """The block's output after the edit and before it, [n, t, 2, d], and the logits if asked for."""
-        shared = once_each(self._parts_before_edit, history, self.device)
+    ) -> tuple[Tensor, Any]:
+        """What `_tap` records, [n, t, k, d], and the logits if asked for."""
+        parts = self._parts_before_edit if self.shares_while_decoding or ids.shape[1] > 1 else []
         scores = None
-        with shared, self._tap(ids, edit, at, stop=not logits) as seen, suppress(Reached):
+        with (
+            once_each(parts, history, self.device),
+            self._tap(ids, edit, at, stop=not logits) as seen,
+            suppress(Reached),
+        ):
             scores = self.model(**model_inputs(ids, mask), past_key_values=cache).logits.float()
-        return finite_states(seen, scores), scores
+        return torch.stack(seen, 2), scores
 
     @contextmanager
     def _tap(
-        self, ids: Tensor, edit: BatchEdit | None = None, at: int = 0, *, stop: bool = False
+        self, ids: Tensor, edit: DeviceEdit | None = None, at: int = 0, *, stop: bool = False
     ) -> Iterator[list[Tensor]]:
-        """Hook that edits the block's output and records it after and before the edit, each [n, t, d].
+        """Hook that records the block's output [n, t, d], and with an `edit` then the unedited output too.
 
         `ids` [n, t] start `at` tokens after the last prompt token. transformers' `hidden_states` would not
         do: they can miss a hook's edit, and the last is normalised.
@@ -325,16 +297,16 @@ class Checkpoint:
                     f"The blocks of {type(self.model).__name__} give more than one state a token. "
                     "Capture the states you want yourself, and give them as a bundle."
                 )
-            state = edit.applied_to(before, at) if edit else before
-            seen.extend([state.float(), before.float()])
+            seen.extend([edit.applied_to(before, at), before] if edit else [before])
             if stop:
                 raise Reached
-            return with_states(output, lambda _: state)
+            return with_states(output, lambda _: seen[0])
 
-        with (
-            steering(self.blocks, self._constants, at, ids.shape[1]),
-            self.blocks[self.layer].register_forward_hook(hook),
-        ):
+        with ExitStack() as hooks:
+            if self._constants is not None:
+                kinds = kinds_of(at, ids.shape[1], self.device)
+                hooks.enter_context(steering(self.blocks, self._constants, kinds))
+            hooks.enter_context(self.blocks[self.layer].register_forward_hook(hook))
             yield seen
 
     def _select(self, prefix: Prefix, rows: Array, room: int) -> tuple[Any, Tensor, Tensor]:
@@ -347,6 +319,25 @@ class Checkpoint:
         return AnswerCache(prefix.cache, index, room), prefix.mask[index], last
 
 
+def _given(output: Any, *_: Any, **__: Any) -> Any:
+    return output
+
+
+def _keep(outputs: dict[int, Any], number: int, _block: Any, _inputs: Any, output: Any) -> None:
+    outputs[number] = output
+
+
+def blocks_of(model: Any) -> torch.nn.ModuleList:
+    count = model.config.get_text_config().num_hidden_layers
+    for module in model.get_decoder().modules():  # a vision tower may have as many blocks
+        if isinstance(module, torch.nn.ModuleList) and len(module) == count:
+            return module
+    raise Refusal(
+        f"{type(model).__name__} has no list of {count} decoder blocks to read states from. "
+        "Capture its states yourself, and give them as a bundle."
+    )
+
+
 def padded(sequences: Tokens, device: torch.device) -> tuple[Tensor, Tensor]:
     """Pad on the right. The mask comes from the lengths, since the pad id may also be a real token."""
     longest = max(map(len, sequences))
@@ -355,27 +346,7 @@ def padded(sequences: Tokens, device: torch.device) -> tuple[Tensor, Tensor]:
     return ids, (torch.arange(longest, device=device) < lengths[:, None]).long()
 
 
-def finite_states(seen: list[Tensor], logits: Tensor | None) -> Array:
-    """Stack what `_tap` recorded, [n, t, 2, d], and refuse NaN or infinite values."""
-    if not seen[0].isfinite().all() or (logits is not None and logits.amax().isnan()):
-        raise SettingRefusal(
-            "The model gave NaN or infinite values. Check its weights,",
-            'or set dtype = "float32".',
-            "or give --dtype float32.",
-        )
-    return torch.stack(seen, 2).cpu().numpy()
-
-
 def model_inputs(ids: Tensor, mask: Tensor) -> dict[str, Any]:
     """The model's arguments, with position ids that skip padding. `mask` also covers the cached tokens."""
     positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
     return {"input_ids": ids, "attention_mask": mask, "position_ids": positions, "use_cache": True}
-
-
-def next_tokens(logits: Tensor, uniforms: Array, temperature: float) -> Tensor:
-    """Greedy or inverse-CDF sampling from `logits` [n, vocabulary], given `uniforms` [n]."""
-    if temperature == 0:
-        return logits.argmax(1)
-    cumulative = (logits.double() / temperature).softmax(1).cumsum(1)
-    target = torch.as_tensor(uniforms, device=logits.device)[:, None] * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, target)[:, 0]

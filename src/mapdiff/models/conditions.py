@@ -7,16 +7,16 @@ import numpy as np
 
 from mapdiff.models.edit import BatchEdit, Edit, Patch, merged_edit, merged_rows
 from mapdiff.models.pair import Pair
-from mapdiff.models.pooling import mean_of_draws, pool
+from mapdiff.models.pooling import mean_of_draws
 from mapdiff.stats.arrays import Array
 
 if TYPE_CHECKING:
-    from mapdiff.models.checkpoint import Checkpoint, Tokens
+    from mapdiff.models.checkpoint import Checkpoint
+    from mapdiff.models.prefix import Tokens
 
 # Limits on a merged batch.
 MERGED_BATCHES = 4  # times `batch_size`
 MERGED_TOKENS = 2**14  # in its KV cache
-LOSS_TOKENS = 256  # in one teacher-forced pass, each of which holds a row of the vocabulary
 
 Edits = Sequence[Edit | Patch | None]  # all vectors or all patches; None is no edit
 
@@ -36,10 +36,11 @@ def under_edits(pair: Pair, ids: Sequence[str], prompts: "Tokens", edits: Edits)
         merged = _merged(pair, edits, rows, numbers).of_rows(row_of_draw)
         trace = pair.generate(model, prefix, ids, merged, rows)
         limits = pair.generation.sink_ratio.value * prefix.typical_norm[rows[row_of_draw]]
+        unedited = trace.unedited()
         return {
             "tokens": pair.tokens(trace).reshape(len(rows), draws, -1),
-            "added": np.stack([row[0, 0] - row[0, 1] for row in trace.recorded[::draws]]),
-            "read": mean_of_draws(pool(pair.replies(trace.answers, trace.unedited), limits)[0], draws),
+            "added": (trace.context - unedited.context)[::draws],
+            "read": mean_of_draws(unedited.pooled(limits, pair.reply_starts(trace))[0], draws),
         }
 
     if pair.is_plain:
@@ -60,18 +61,15 @@ def cross_entropy(
     pair: Pair, checkpoint: str, prompts: "Tokens", answers: "Tokens", edit: Edit | Patch | None = None
 ) -> float:
     """The checkpoint's loss on `answers`, in nats a token. Only post takes an `edit`."""
+    from mapdiff.models.head import log_likelihoods
+
     model = _edited_model(pair, [edit]) if edit else pair.checkpoints[checkpoint]
-    size = max(LOSS_TOKENS // (1 + max(map(len, answers))), 1)
     total = 0.0
-    for batch in pair.batches(prompts):
-        for rows in np.array_split(batch, -(-len(batch) // size)):
-            texts = [answers[row] for row in rows]
-            merged = _merged(pair, [edit], rows, np.zeros_like(rows)) if edit else None
-            log_probabilities = model.log_probabilities(
-                model.prefill([prompts[row] for row in rows]), texts, merged
-            )
-            for by_token, text in zip(log_probabilities, texts, strict=True):
-                total -= float(by_token[range(len(text)), text].sum())
+    for rows in pair.batches(prompts):
+        texts = [answers[row] for row in rows]
+        merged = _merged(pair, [edit], rows, np.zeros_like(rows)) if edit else None
+        logits = model.logits(model.prefill([prompts[row] for row in rows]), texts, merged)
+        total -= sum(float(of_answer.sum()) for of_answer in log_likelihoods(logits, texts))
     return total / max(sum(map(len, answers)), 1)
 
 
@@ -89,5 +87,5 @@ def _merged(pair: Pair, edits: Any, prompts: Array, numbers: Array) -> BatchEdit
 
     width = pair.prompter.config.hidden_size
     if _are_patches(edits):
-        return projections(edits, prompts, numbers, width, pair.checkpoints["post"].device)
+        return projections(edits, prompts, numbers, width)
     return merged_edit(edits, prompts, numbers, width)

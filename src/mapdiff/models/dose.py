@@ -1,5 +1,7 @@
 """Adding an edit to low-precision states so that its whole dose arrives."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -9,12 +11,30 @@ LARGEST_SCALE = 2**10
 BISECTIONS = 16
 
 
-def added_where(states: Tensor, vectors: Tensor | Array, where: Array) -> Tensor:
-    """As `added`, on the tokens of the mask `where`, which broadcasts to [n, t]."""
-    if not where.any():
-        return states
-    moved = added(states, torch.as_tensor(vectors).to(states.device, torch.float32))
-    return torch.where(torch.as_tensor(where, device=states.device)[..., None], moved, states)
+@dataclass(frozen=True)
+class Additions:
+    """Vectors [n, 1, d] that are added at the last prompt token, and those for the answer, if any are."""
+
+    at_prompt: Tensor
+    in_answer: Tensor | None
+
+    @classmethod
+    def of(cls, at_prompt: Array, in_answer: Array, device: torch.device) -> "Additions":
+        def moved(vectors: Array) -> Tensor:
+            return torch.tensor(vectors[:, None], dtype=torch.float32, device=device)
+
+        return cls(moved(at_prompt), moved(in_answer) if in_answer.any() else None)
+
+    def of_rows(self, rows: slice | Tensor) -> "Additions":
+        return Additions(self.at_prompt[rows], None if self.in_answer is None else self.in_answer[rows])
+
+    def applied_to(self, states: Tensor, at: int) -> Tensor:
+        prompt, last, answer = states.tensor_split([max(-at, 0), max(1 - at, 0)], dim=1)
+        if last.shape[1]:
+            last = added(last, self.at_prompt)
+        if answer.shape[1] and self.in_answer is not None:
+            answer = added(answer, self.in_answer)
+        return torch.cat([prompt, last, answer], 1)
 
 
 def added(states: Tensor, vectors: Tensor) -> Tensor:

@@ -9,9 +9,19 @@ import numpy as np
 from mapdiff.stats.arrays import Array
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 UNEDITED = -1  # in place of an edit's number
+
+
+class DeviceEdit(Protocol):
+    """A `BatchEdit` that a decoding step applies with no copy from the host."""
+
+    def of_rows(self, rows: "slice | Tensor") -> Self: ...
+
+    def applied_to(self, states: "Tensor", at: int) -> "Tensor":
+        """`states` [n, t, d] start `at` tokens after the last prompt token."""
 
 
 class BatchEdit(Protocol):
@@ -19,8 +29,7 @@ class BatchEdit(Protocol):
 
     def of_rows(self, rows: slice | Array) -> Self: ...
 
-    def applied_to(self, states: "Tensor", at: int) -> "Tensor":
-        """`states` [n, t, d] start `at` tokens after the last prompt token."""
+    def on(self, device: "torch.device") -> DeviceEdit: ...
 
 
 @dataclass(frozen=True)
@@ -37,12 +46,10 @@ class Edit:
     def of_rows(self, rows: slice | Array) -> "Edit":
         return Edit(self.vectors[rows], np.broadcast_to(self.onward, len(self.vectors))[rows])
 
-    def applied_to(self, states: "Tensor", at: int) -> "Tensor":
-        from mapdiff.models.dose import added_where
+    def on(self, device: "torch.device") -> DeviceEdit:
+        from mapdiff.models.dose import Additions
 
-        positions = at + np.arange(states.shape[1])
-        where = np.where(np.reshape(self.onward, (-1, 1)), positions >= 0, positions == 0)
-        return added_where(states, self.vectors[:, None], where)
+        return Additions.of(self.vectors, self.vectors * np.reshape(self.onward, (-1, 1)), device)
 
 
 @dataclass(frozen=True)
@@ -66,10 +73,6 @@ class Patch:
 
     def of_rows(self, rows: slice | Array) -> "Patch":
         return Patch(self.directions, self.chosen[rows])
-
-
-def of_rows(edit: BatchEdit | None, rows: slice | Array) -> BatchEdit | None:
-    return None if edit is None else edit.of_rows(rows)
 
 
 def merged_rows(acts: Array) -> tuple[Array, Array, Array]:

@@ -6,50 +6,45 @@ tokens, the head, and the whole model on the answer's tokens, which attend to th
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from mapdiff.models.checkpoint import Checkpoint, Prefix, Reached, Tokens, droppable
-from mapdiff.models.edit import BatchEdit
+from mapdiff.models.checkpoint import Checkpoint
+from mapdiff.models.edit import DeviceEdit
+from mapdiff.models.kv_cache import Reached
 from mapdiff.models.plain import PlainCheckpoint
+from mapdiff.models.prefix import Prefix, Tokens
 from mapdiff.models.steering import forward_replaced
 from mapdiff.stats.arrays import Array
 
 
 class Hybrid(Checkpoint):
     def __init__(self, reader: Checkpoint, writer: Checkpoint) -> None:
-        super().__init__(writer.model, writer.layer)
+        super().__init__(writer.model, writer.layer, writer.differing)
         self._reader = reader
-        self._already_read: list[Any] = []  # the reader's output, while `after` prefills
+        self._writer = writer
         # A limit on memory that one batch has met holds for the next batch's hybrid.
         self._generating = writer._generating
         self._replaying = writer._replaying
         self._every_part += reader._parts_before_edit
         self._parts_before_edit += reader._parts_before_edit
 
-    def prefill(self, prompts: Tokens) -> Prefix:
-        return self.after(self._reader.prefill(prompts))
+    def steered(self, constants: Array) -> Self:
+        other = super().steered(constants)
+        other._writer = self._writer.steered(constants)
+        return other
 
-    @torch.inference_mode()
-    def after(self, reading: Prefix) -> Prefix:
+    def prefill(self, prompts: Tokens, *, for_replay: bool = False) -> Prefix:
+        return self.prefill_after(self._reader.prefill(prompts))
+
+    def prefill_after(self, other: Prefix) -> Prefix:
         """This hybrid's prefix from its reader's own, at the cost of the blocks after L alone."""
-        uncached = Prefix(reading.prompts, reading.typical_norm)
-        if not reading.is_cached:
-            return uncached
-        reader_cache = reading.cache.layers[: self.layer + 1]
-        self._already_read = [reading.read]
-        try:
-            prefix = droppable(self._prefill(reading.prompts))
-        except torch.OutOfMemoryError:
-            return uncached
-        finally:
-            self._already_read = []
-        prefix.cache.layers[: self.layer + 1] = reader_cache
-        return prefix
+        if self._constants is None and self.differing.stop <= self.layer + 1:
+            return other  # those blocks are the reader's too
+        return self._writer._resumed(other, self.layer + 1) or other.uncached()
 
     def _forward(
         self,
@@ -57,10 +52,10 @@ class Hybrid(Checkpoint):
         mask: Tensor,
         cache: Any,
         history: Array,
-        edit: BatchEdit | None,
+        edit: DeviceEdit | None,
         at: int,
         logits: bool,
-    ) -> tuple[Array, Tensor | None]:
+    ) -> tuple[Tensor, Any]:
         """Teacher forcing takes two passes, since the prompt's last token is the reader's."""
         if at > 0 or ids.shape[1] == 1:
             return super()._forward(ids, mask, cache, history, edit, at, logits)
@@ -68,12 +63,11 @@ class Hybrid(Checkpoint):
             ids[:, :1], mask[:, : 1 - ids.shape[1]], cache, history[:, :1], edit, 0, True
         )
         rest = super()._forward(ids[:, 1:], mask, cache, history[:, 1:], edit, 1, True)
-        scores: Any = first[1], rest[1]
-        return np.concatenate([first[0], rest[0]], 1), torch.cat(scores, 1) if logits else None
+        return torch.cat([first[0], rest[0]], 1), torch.cat([first[1], rest[1]], 1) if logits else None
 
     @contextmanager
     def _tap(
-        self, ids: Tensor, edit: BatchEdit | None = None, at: int = 0, *, stop: bool = False
+        self, ids: Tensor, edit: DeviceEdit | None = None, at: int = 0, *, stop: bool = False
     ) -> Iterator[list[Tensor]]:
         with self._reading() if at <= 0 else nullcontext(), super()._tap(ids, edit, at, stop=stop) as seen:
             yield seen
@@ -82,7 +76,7 @@ class Hybrid(Checkpoint):
     def _reading(self) -> Iterator[None]:
         """The writer's blocks 0..L return the output of the reader's block L, from the same arguments."""
         given: list[Any] = []
-        read = [*self._already_read]
+        read: list[Any] = []
 
         def remember(_decoder: Any, arguments: Any, named: dict[str, Any]) -> Any:
             if named.get("past_key_values") is None:  # or each model would make its own

@@ -4,14 +4,35 @@ transformers' own cache is copied whole when a token is added or a row dropped; 
 Sliding-window blocks keep every token too, and their attention masks apply the window.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
 from mapdiff.stats.arrays import Array
+
+
+class Reached(Exception):
+    """Early exit from a forward pass, of which nothing further is needed."""
+
+
+class PromptCache(DynamicCache):
+    """Ends the pass as soon as it has the keys and values of block `last`."""
+
+    def __init__(self, last: int) -> None:
+        super().__init__()
+        self._last = last
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *more: Any, **named: Any
+    ) -> Any:
+        updated = super().update(key_states, value_states, layer_idx, *more, **named)
+        if layer_idx == self._last:
+            raise Reached
+        return updated
 
 
 class AnswerCache(Cache):
@@ -19,18 +40,30 @@ class AnswerCache(Cache):
         """Start from `rows` of the prompts' cache, which is not modified, with `room` more tokens."""
         super().__init__(layers=[_Block(layer, rows, room) for layer in prompts.layers])
 
-    def keep(self, going: Array) -> Array:
-        """Keep the rows that are `going` [n], and return their former indices. Their order may change."""
+    @staticmethod
+    def joined(caches: Sequence["AnswerCache"]) -> "AnswerCache":
+        """One cache of all their rows, after a pass through every block. They are used up."""
+        blocks: Any
+        for blocks in zip(*(cache.layers for cache in caches), strict=True):
+            blocks[0].append(blocks[1:])
+        return caches[0]
+
+    def keep(self, going: Array) -> tuple[Array, Tensor]:
+        """Keep the rows that are `going` [n], whose order may change.
+
+        Returns their former indices, on the host and on the device.
+        """
         order = np.arange(going.sum())
         gaps = np.flatnonzero(~going[order])
         order[gaps] = len(order) + np.flatnonzero(going[len(order) :])
         blocks: list[Any] = self.layers
-        into, origin = (torch.as_tensor(at, device=blocks[0].rows.device) for at in (gaps, order[gaps]))
+        indices = torch.as_tensor(np.concatenate([order, gaps, order[gaps]]), device=blocks[0].rows.device)
+        kept, into, origin = indices.split([len(order), len(gaps), len(gaps)])
         for block in blocks:
-            for held in block.held:
+            for held in block.held if len(gaps) else ():
                 held[into, :, : block.length] = held[origin, :, : block.length]
             block.held = [held[: len(order)] for held in block.held]
-        return order
+        return order, kept
 
 
 class _Block(DynamicLayer):
@@ -55,6 +88,25 @@ class _Block(DynamicLayer):
         values[:, :, start : self.length] = value_states
         self.held = [keys, values] if self.length < self._most else []  # once full, it is never read again
         return keys[:, :, : self.length], values[:, :, : self.length]
+
+    def append(self, others: Sequence["_Block"]) -> None:
+        """Take over the rows of `others`, which have as much room. Shorter rows are padded on the left."""
+        blocks = [self, *others]
+        length = max(block.length for block in blocks)
+        most = max(block._most for block in blocks)
+        joined = []
+        for parts in zip(*(block.held for block in blocks), strict=True):
+            _, heads, _, width = parts[0].shape
+            sizes = [len(part) for part in parts]
+            joined.append(parts[0].new_empty(sum(sizes), heads, most, width))
+            for rows, part, block in zip(joined[-1].split(sizes), parts, blocks, strict=True):
+                rows[:, :, : length - block.length] = 0
+                rows[:, :, length - block.length : length] = part[:, :, : block.length]
+        for block in others:
+            block.held = []
+        self.held = joined
+        self.length = length
+        self._most = most
 
     def _copy(self, prompts: Tensor) -> Tensor:
         held = prompts.new_empty(len(self.rows), prompts.shape[1], self._most, prompts.shape[3])

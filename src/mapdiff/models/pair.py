@@ -8,21 +8,26 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from mapdiff.errors import Refusal
+from mapdiff.models.batching import batches
 from mapdiff.models.description import rescaled_above, unbatchable
 from mapdiff.models.edit import BatchEdit
-from mapdiff.models.pooling import mean_of_draws, pool, uniforms
+from mapdiff.models.pooling import mean_of_draws, uniforms
 from mapdiff.models.prompting import Prompter
 from mapdiff.models.turn_end import TurnEnd
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.progress import console
+from mapdiff.runtime.cuda import choose_device
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.states import CHECKPOINTS
 
 if TYPE_CHECKING:
-    from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens, Trace
+    from mapdiff.models.checkpoint import Checkpoint
     from mapdiff.models.hybrid import Hybrid
     from mapdiff.models.patching import Patched
+    from mapdiff.models.prefix import Prefix, Tokens
     from mapdiff.models.survey import Survey
+    from mapdiff.models.trace import Trace
 
 NO_TOKEN = -1  # the padding after an answer that ended
 CUT = -2  # the padding after an answer that was cut off
@@ -31,6 +36,7 @@ CUT = -2  # the padding after an answer that was cut off
 @dataclass
 class _Loaded:
     models: dict[str, Any] = field(default_factory=dict)
+    differing: range | None = None  # see `Checkpoint`
     plain_because: str | None = None
 
 
@@ -61,24 +67,29 @@ class Pair:
     def checkpoints(self) -> dict[str, "Checkpoint"]:
         if not self._loaded.models:
             self._load_both()
-        return {checkpoint: self._hooked(model) for checkpoint, model in self._loaded.models.items()}
+        return {c: self._hooked(model, self._loaded.differing) for c, model in self._loaded.models.items()}
 
     def _load_both(self) -> None:
         from mapdiff.models.conformance import fault_of_speedups, require_runnable
-        from mapdiff.models.weights import share_vocabulary
+        from mapdiff.models.weights import differing_blocks, load_model, share_vocabulary, speed_up
 
         loaded = self._loaded
         prompter = self.prompter
         loaded.plain_because = loaded.plain_because or unbatchable(prompter.pre, prompter.post)
-        pre = self.load("pre").model
-        loaded.models = {"pre": pre, "post": self.load("post", pre=pre).model}
+        if loaded.plain_because and not self.plain:
+            _refuse_on_gpu(self.settings.device, loaded.plain_because)
+        pre = load_model(self.settings, "pre", self.base)
+        loaded.models = {"pre": pre, "post": load_model(self.settings, "post", self.base, pre=pre)}
+        loaded.differing = differing_blocks(*loaded.models.values())
+        if not self.is_plain:
+            speed_up(*loaded.models.values())
         share_vocabulary(list(loaded.models.values()))
         prompts = [prompter.encode(messages) for messages in self.probes]
         prompter.check_embedded(prompts, loaded.models["post"].config.get_text_config().vocab_size)
-        batches = [[prompts[row] for row in batch] for batch in self.batches(prompts)]
+        sides = [[prompts[row] for row in side] for side in self._sides(prompts)]
         if self.is_plain:
             require_runnable(loaded.models, self.settings.layer, prompts[-1:], self.swaps)
-        elif fault := fault_of_speedups(loaded.models, self.settings, batches, self.swaps):
+        elif fault := fault_of_speedups(loaded.models, loaded.differing, self.settings, sides, self.swaps):
             loaded.models = {}
             loaded.plain_because = fault
             del pre
@@ -103,20 +114,23 @@ class Pair:
         self._loaded.models = {}
         vars(self).pop("checkpoints", None)
 
-    def load(self, checkpoint: str, *, merged: bool = False, pre: Any = None) -> "Checkpoint":
-        """Load one checkpoint afresh. `merged` and `pre` are those of `load_model`."""
-        from mapdiff.models.weights import load_model
+    def load(self, checkpoint: str, *, merged: bool = False) -> "Checkpoint":
+        """Load one checkpoint afresh. `merged` is that of `load_model`."""
+        from mapdiff.models.weights import load_model, speed_up
 
-        return self._hooked(load_model(self.settings, checkpoint, self.base, merged, pre, self.is_plain))
+        model = load_model(self.settings, checkpoint, self.base, merged)
+        if not self.is_plain:
+            speed_up(model)
+        return self._hooked(model)
 
-    def _hooked(self, model: Any) -> "Checkpoint":
+    def _hooked(self, model: Any, differing: range | None = None) -> "Checkpoint":
         from mapdiff.models.checkpoint import Checkpoint
         from mapdiff.models.plain import PlainCheckpoint
         from mapdiff.models.survey import PlainSurvey, Survey
 
         if self.surveyed:
-            return (PlainSurvey if self.is_plain else Survey)(model, self.surveyed)
-        return (PlainCheckpoint if self.is_plain else Checkpoint)(model, self.settings.layer)
+            return (PlainSurvey if self.is_plain else Survey)(model, self.surveyed, differing)
+        return (PlainCheckpoint if self.is_plain else Checkpoint)(model, self.settings.layer, differing)
 
     def hybrid(self, reader: str, writer: str) -> "Hybrid":
         from mapdiff.models.hybrid import Hybrid, PlainHybrid
@@ -129,16 +143,24 @@ class Pair:
 
         return (PlainPatched if self.is_plain else Patched)(self.checkpoints["post"], self.checkpoints["pre"])
 
-    def batches(self, prompts: Sequence[Sequence[int]]) -> list[Array]:
-        """Indices of the prompts, sorted by length, in batches of at most `batch_size` answers.
-
-        Under LongRoPE a batch's longest prompt sets everyone's positions, so long and short are never mixed.
-        """
-        order = np.argsort([-len(prompt) for prompt in prompts], kind="stable")
+    def batches(self, prompts: "Tokens") -> list[Array]:
+        """Indices of the prompts, in batches of like length, of at most `batch_size` answers."""
         size = max(self.settings.batch_size // self.generation.draws, 1)
-        edge = rescaled_above(self.prompter.config)
-        sides = np.split(order, [sum(len(prompt) > (edge or np.inf) for prompt in prompts)])
-        return [batch for side in sides if len(side) for batch in np.array_split(side, -(-len(side) // size))]
+        return [
+            side[batch]
+            for side in self._sides(prompts)
+            for batch in batches([prompts[row] for row in side], size, self.generation.max_tokens)
+        ]
+
+    def _sides(self, prompts: "Tokens") -> list[Array]:
+        """Under LongRoPE a batch's longest prompt sets everyone's positions, so long and short never mix."""
+        edge = rescaled_above(self.prompter.config) or np.inf
+        is_long = np.array([len(prompt) > edge for prompt in prompts], bool)
+        return [np.flatnonzero(side) for side in (is_long, ~is_long) if side.any()]
+
+    def prefixes(self, prompts: "Tokens") -> dict[str, "Prefix"]:
+        of_pre = self.checkpoints["pre"].prefill(prompts)
+        return {"pre": of_pre, "post": self.checkpoints["post"].prefill_after(of_pre)}
 
     def rows(self, prefix: "Prefix") -> Array:
         """Each prompt's index, repeated for each draw: [n · draws]."""
@@ -156,7 +178,9 @@ class Pair:
         generation = self.generation
         at = np.arange(len(ids)) if at is None else at
         rows = np.repeat(at, generation.draws)
-        random = uniforms(self.seed, [ids[int(i)] for i in at], generation.draws, generation.max_tokens)
+        random = np.zeros((len(rows), generation.max_tokens))
+        if generation.temperature:
+            random = uniforms(self.seed, [ids[int(i)] for i in at], generation.draws, generation.max_tokens)
         stop = self.prompter.stop_tokens()
         return model.generate(prefix, rows, random, generation.temperature, stop, edit, self._turn_end)
 
@@ -174,12 +198,11 @@ class Pair:
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""
         limits = self.generation.sink_ratio.value * prefix.typical_norm[self.rows(prefix)]
-        return pool(self.replies(trace.answers, trace.tokens), limits, first)
+        return trace.pooled(limits, self.reply_starts(trace), first)
 
-    def replies(self, answers: "Tokens", states: Sequence[Array]) -> list[Array]:
-        """Each answer's token states, without those of reasoning that is left out."""
-        starts = map(self.prompter.reply_start, answers)
-        return [token_states[start:] for start, token_states in zip(starts, states, strict=True)]
+    def reply_starts(self, trace: "Trace") -> list[int]:
+        """Where each answer begins, after any reasoning that is left out."""
+        return [self.prompter.reply_start(answer) for answer in trace.answers]
 
     def padded(self, answers: Sequence[Sequence[int]]) -> Array:
         """Token ids [n, max_tokens], padded with `NO_TOKEN`."""
@@ -201,8 +224,8 @@ class Pair:
         there.
         """
         draws = self.generation.draws
-        prefixes = {c: self.checkpoints[c].prefill(prompts) for c in CHECKPOINTS}
-        arrays = self._between(ids, prefixes["post"], steering) if steering else {}
+        prefixes = self.prefixes(prompts)
+        arrays = self._between(ids, prefixes, steering) if steering else {}
         traces = {c: self.generate(self.checkpoints[c], prefixes[c], ids) for c in CHECKPOINTS}
         for c, trace in traces.items():
             states, sinks = self.pool(trace, prefixes[c])
@@ -242,8 +265,7 @@ class Pair:
 
     def _chances(self, checkpoint: str, trace: "Trace") -> Array:
         survey = cast("Survey", self.checkpoints[checkpoint])
-        starts = [self.prompter.reply_start(answer) for answer in trace.answers]
-        return survey.chances(trace, starts, self.prompter.words)
+        return self.prompter.words.chances(survey.logits_along(trace, self.reply_starts(trace)))
 
     def fit_steering(self, ids: Sequence[str], prompts: "Tokens", hybrid: bool) -> dict[str, Array]:
         """The constants of the twin, and with `hybrid` of the steered hybrid, on post's answers."""
@@ -260,25 +282,46 @@ class Pair:
         return fit_steering(self.checkpoints["pre"], post, texts, self.generation.sink_ratio.value, hybrid)
 
     def _between(
-        self, ids: Sequence[str], post_prefix: "Prefix", steering: Mapping[str, Array]
+        self, ids: Sequence[str], prefixes: Mapping[str, "Prefix"], steering: Mapping[str, Array]
     ) -> dict[str, Array]:
-        """The arms between pre and post. The hybrids go on from post's pass over the prompts."""
+        """The arms between pre and post, in one batch.
+
+        Pre stays out of it: its batches must have post's shape, or rounding alone would set the two apart.
+        """
+        from mapdiff.models.arms import Arms, joined
+
+        pre = self.checkpoints["pre"]
+        arms = {"twin": pre.steered(steering["twin"])}
+        if "steered_hybrid" in steering:
+            arms["hybrid"] = self.hybrid("post", "pre")
+            arms["steered_hybrid"] = arms["hybrid"].steered(steering["steered_hybrid"])
+        readers = {arm: "pre" if arm == "twin" else "post" for arm in arms}
+        arm_prefixes = [model.prefill_after(prefixes[readers[arm]]) for arm, model in arms.items()]
+        if self.is_plain:
+            runs = list(zip(arms.values(), arm_prefixes, strict=True))
+        else:
+            runs = [(Arms(pre, list(arms.values())), joined(arm_prefixes))]
+
+        states = []
+        tokens = []
+        for model, prefix in runs:
+            trace = self.generate(model, prefix, list(ids) * (len(prefix.prompts) // len(ids)))
+            states += np.split(self.pool(trace, prefix)[0], len(arms) // len(runs))
+            tokens += np.split(self.tokens(trace), len(arms) // len(runs))
         draws = self.generation.draws
         arrays = {}
-
-        def answer(arm: str, model: "Checkpoint", prefix: "Prefix") -> None:
-            trace = self.generate(model, prefix, ids)
-            arrays[f"answer_{arm}"] = mean_of_draws(self.pool(trace, prefix)[0], draws)
-            arrays[f"tokens_{arm}"] = self.tokens(trace).reshape(len(ids), draws, -1)
-
-        twin = self.checkpoints["pre"].steered(steering["twin"])
-        answer("twin", twin, twin.prefill(post_prefix.prompts))
-        if "steered_hybrid" in steering:
-            hybrid = self.hybrid("post", "pre")
-            answer("hybrid", hybrid, hybrid.after(post_prefix))
-            steered = hybrid.steered(steering["steered_hybrid"])
-            answer("steered_hybrid", steered, steered.after(post_prefix))
+        for arm, arm_states, arm_tokens in zip(arms, states, tokens, strict=True):
+            arrays[f"answer_{arm}"] = mean_of_draws(arm_states, draws)
+            arrays[f"tokens_{arm}"] = arm_tokens.reshape(len(ids), draws, -1)
         return arrays
+
+
+def _refuse_on_gpu(device: str, cause: str) -> None:
+    if choose_device(device) == "cuda":
+        raise Refusal(
+            f"Each prompt would have to run alone, because {cause}. On a GPU that is about a hundred times "
+            "slower than batches. To go on all the same, add --plain."
+        )
 
 
 def probes_of(messages: Sequence[str]) -> tuple[str, ...]:

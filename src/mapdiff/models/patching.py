@@ -9,10 +9,11 @@ import torch
 from scipy import linalg
 from torch import Tensor
 
-from mapdiff.models.checkpoint import Checkpoint, Prefix, Tokens
-from mapdiff.models.dose import added_where
+from mapdiff.models.checkpoint import Checkpoint
+from mapdiff.models.dose import added
 from mapdiff.models.edit import UNEDITED, Patch
 from mapdiff.models.plain import PlainCheckpoint
+from mapdiff.models.prefix import Prefix, Tokens
 from mapdiff.stats.arrays import Array
 
 
@@ -24,18 +25,20 @@ class Projections:
     complete: Tensor  # [n]
     source: Any = None  # pre's states [n, t, d] on the tokens of the pass that is running
 
-    def of_rows(self, rows: slice | Array) -> "Projections":
+    def of_rows(self, rows: slice | Array | Tensor) -> "Projections":
         return Projections(self.bases[rows], self.complete[rows])
 
+    def on(self, device: torch.device) -> "Projections":
+        return Projections(self.bases.to(device), self.complete.to(device))
+
     def applied_to(self, states: Tensor, at: int) -> Tensor:
-        gap = torch.as_tensor(self.source, device=states.device) - states.float()
+        start = max(-at, 0)
+        gap = self.source[:, start:].float() - states[:, start:].float()
         moves = torch.where(self.complete[:, None, None], gap, gap @ self.bases.mT @ self.bases)
-        return added_where(states, moves, (at + np.arange(states.shape[1]) >= 0)[None])
+        return torch.cat([states[:, :start], added(states[:, start:], moves)], 1)
 
 
-def projections(
-    patches: Sequence[Patch | None], prompts: Array, numbers: Array, width: int, device: torch.device
-) -> Projections:
+def projections(patches: Sequence[Patch | None], prompts: Array, numbers: Array, width: int) -> Projections:
     """Row i gets the patch `patches[numbers[i]]` of the prompt `prompts[i]`."""
     bases = []
     complete = []
@@ -47,14 +50,14 @@ def projections(
         bases.append(torch.tensor(basis, dtype=torch.float32))
         complete.append(bool(patch and patch.directions is None and patch.acts[prompt]))
     padded = torch.nn.utils.rnn.pad_sequence(bases, batch_first=True)
-    return Projections(padded.to(device), torch.tensor(complete, device=device))
+    return Projections(padded, torch.tensor(complete))
 
 
 class _Caches(NamedTuple):
     patched: Any
     source: Any
 
-    def keep(self, going: Array) -> Array:
+    def keep(self, going: Array) -> tuple[Array, Tensor]:
         self.source.keep(going)
         return self.patched.keep(going)
 
@@ -70,20 +73,25 @@ class Patched(Checkpoint):
         self._generating = patched._generating
         self._replaying = patched._replaying
 
-    def prefill(self, prompts: Tokens) -> Prefix:
-        return replace(self._unpatched.prefill(prompts), source=self._source.prefill(prompts))
+    def prefill(self, prompts: Tokens, *, for_replay: bool = False) -> Prefix:
+        source = self._source.prefill(prompts, for_replay=True)
+        return self.joined(self._unpatched.prefill_after(source), source)
+
+    @staticmethod
+    def joined(patched: Prefix, source: Prefix) -> Prefix:
+        return replace(patched, parts=[source])
 
     def _select(self, prefix: Prefix, rows: Array, room: int) -> tuple[Any, Tensor, Tensor]:
-        assert prefix.source
-        if not (prefix.is_cached and prefix.source.is_cached):  # both are read again, to be padded alike
-            prefix = Prefix(prefix.prompts, prefix.typical_norm)
+        [source] = prefix.parts
+        if not (prefix.is_cached and source.is_cached):  # both are read again, to be padded alike
+            prefix = source = prefix.uncached()
         cache, mask, last = self._unpatched._select(prefix, rows, room)
-        source_cache, _, _ = self._source._select(prefix.source or prefix, rows, room)
+        source_cache, _, _ = self._source._select(source, rows, room)
         return _Caches(cache, source_cache), mask, last
 
     def _forward(
         self, ids: Tensor, mask: Tensor, cache: Any, history: Array, edit: Any, at: int, logits: bool
-    ) -> tuple[Array, Tensor | None]:
+    ) -> tuple[Tensor, Any]:
         source, _ = self._source._forward(ids, mask, cache.source, history, None, at, logits=False)
         patches = replace(edit, source=source[:, :, 0])
         return self._unpatched._forward(ids, mask, cache.patched, history, patches, at, logits)
@@ -96,7 +104,7 @@ class PlainPatched(Patched, PlainCheckpoint):
 
     def _run(
         self, tokens: Sequence[int], edit: Any = None, at: int = 0, cache: Any = None
-    ) -> tuple[Array, Tensor, Any]:
+    ) -> tuple[Tensor, Tensor, Any]:
         cache = cache or _Caches(None, None)
         source, _, source_cache = self._source._run(tokens, None, at, cache.source)
         patches = replace(edit, source=source[None, :, 0])

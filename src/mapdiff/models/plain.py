@@ -1,14 +1,17 @@
 """The reference runner: each sequence alone and unpadded, through the model's ordinary forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mapdiff.models.checkpoint import Checkpoint, Prefix, Stop, Tokens, finite_states, next_tokens
-from mapdiff.models.edit import BatchEdit, of_rows
+from mapdiff.models.checkpoint import Checkpoint
+from mapdiff.models.decoding import Stop, next_tokens
+from mapdiff.models.edit import BatchEdit, DeviceEdit
+from mapdiff.models.head import Logits, not_finite
+from mapdiff.models.prefix import Prefix, Tokens
 from mapdiff.runtime.memory import fitting
 from mapdiff.stats.arrays import Array
 
@@ -17,11 +20,11 @@ class PlainCheckpoint(Checkpoint):
     """`Checkpoint` with no batching, prefix sharing, preallocated KV cache or early exit."""
 
     @torch.inference_mode()
-    def prefill(self, prompts: Tokens) -> Prefix:
+    def prefill(self, prompts: Tokens, *, for_replay: bool = False) -> Prefix:
         norms = []
         for prompt in prompts:
-            recorded, _, _ = self._run(prompt[:-1], at=1 - len(prompt))
-            states = torch.as_tensor(recorded[:, self._state]).flatten(1)
+            recording, _, _ = self._run(prompt[:-1], at=1 - len(prompt))
+            states = recording[:, : len(self.layers)].flatten(1).float()
             norms.append(states.norm(dim=1).median().item())
         return Prefix(prompts, np.array(norms, np.float32))
 
@@ -29,51 +32,61 @@ class PlainCheckpoint(Checkpoint):
         self,
         prefix: Prefix,
         rows: Array,
-        random: Array,
+        random: Tensor,
         temperature: float,
         stop: Stop,
-        edit: BatchEdit | None,
-    ) -> list[tuple[list[int], Array]]:
+        edit: DeviceEdit | None,
+    ) -> list[tuple[list[int], Tensor]]:
         generated = []
         for i, row in enumerate(rows):
             prompt = prefix.prompts[row]
-            row_edit = of_rows(edit, slice(i, i + 1))
-            block, logits, cache = self._run(prompt, row_edit, at=1 - len(prompt))
+            row_edit = edit and edit.of_rows(slice(i, i + 1))
+            recording, logits, cache = self._run(prompt, row_edit, at=1 - len(prompt))
             answer: list[int] = []
-            states = [block[-1]]
+            recordings = [recording[-1]]
             for uniform in random[i]:
                 token = int(next_tokens(logits[-1:], uniform[None], temperature))
                 if not stop.extends(answer, token):
                     break
-                block, logits, cache = self._run([token], row_edit, len(answer), cache)
-                states.append(block[-1])
-            generated.append((answer, np.stack(states)))
+                recording, logits, cache = self._run([token], row_edit, len(answer), cache)
+                recordings.append(recording[-1])
+            generated.append((answer, torch.stack(recordings)))
         return generated
 
+    def logits(self, prefix: Prefix, answers: Tokens, edit: BatchEdit | None = None) -> Logits:
+        on_device = edit and edit.on(self.device)
+        for row, (prompt, answer) in enumerate(zip(prefix.prompts, answers, strict=True)):
+            for _, logits in self.along(prompt, answer, on_device and on_device.of_rows(slice(row, row + 1))):
+                yield row, logits[None]
+
     def _force(
-        self, prefix: Prefix, rows: Array, answers: Tokens, edit: BatchEdit | None, *, logits: bool
-    ) -> list[Array]:
+        self, prefix: Prefix, rows: Array, answers: Tokens, edit: DeviceEdit | None, to_head: bool
+    ) -> list[Tensor]:
         forced = []
         for i, (row, answer) in enumerate(zip(rows, answers, strict=True)):
-            prompt = prefix.prompts[row]
-            row_edit = of_rows(edit, slice(i, i + 1))
-            block, scores, cache = self._run(prompt, row_edit, at=1 - len(prompt))
-            states = [block[-1]]
-            next_scores = [scores[-1]]
-            for at, token in enumerate(answer, 1):  # as in generation, which a hybrid needs
-                block, scores, cache = self._run([token], row_edit, at, cache)
-                states.append(block[-1])
-                next_scores.append(scores[-1])
-            forced.append(
-                torch.stack(next_scores).log_softmax(1).cpu().numpy() if logits else np.stack(states)
-            )
+            steps = self.along(prefix.prompts[row], answer, edit and edit.of_rows(slice(i, i + 1)))
+            forced.append(torch.stack([recording for recording, _ in steps]))
         return forced
 
+    @torch.inference_mode()
+    def along(
+        self, prompt: Sequence[int], answer: Sequence[int], edit: DeviceEdit | None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """The recording [k, d] and the logits at each token, from the prompt's last on."""
+        recording, logits, cache = self._run(prompt, edit, at=1 - len(prompt))
+        yield recording[-1], logits[-1]
+        for at, token in enumerate(answer, 1):  # as in generation, which a hybrid needs
+            recording, logits, cache = self._run([token], edit, at, cache)
+            yield recording[-1], logits[-1]
+
     def _run(
-        self, tokens: Sequence[int], edit: BatchEdit | None = None, at: int = 0, cache: Any = None
-    ) -> tuple[Array, Tensor, Any]:
-        """One pass: the block's states [t, 2, d], logits [t, vocabulary] and transformers' KV cache."""
+        self, tokens: Sequence[int], edit: DeviceEdit | None = None, at: int = 0, cache: Any = None
+    ) -> tuple[Tensor, Tensor, Any]:
+        """One pass: the recording [t, k, d], logits [t, vocabulary] and transformers' KV cache."""
         ids = torch.tensor([tokens], device=self.device)
         with self._tap(ids, edit, at) as seen:
             output = fitting(lambda: self.model(ids, past_key_values=cache, use_cache=True), "One prompt")
-        return finite_states(seen, output.logits)[0], output.logits[0].float(), output.past_key_values
+        recording = torch.stack(seen, 2)[0]
+        if not recording.isfinite().all() or output.logits.amax().isnan():
+            raise not_finite()
+        return recording, output.logits[0].float(), output.past_key_values

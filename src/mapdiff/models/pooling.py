@@ -1,4 +1,4 @@
-"""Mean-pooling token states into answer states; repetition; seeded random numbers for sampling."""
+"""Averaging over draws; repetition; seeded random numbers for sampling."""
 
 from collections.abc import Sequence
 
@@ -9,21 +9,6 @@ from mapdiff.stats.arrays import Array
 
 REPEATED_SPAN = 3
 REPEATED_SHARE = 0.5
-
-
-def pool(tokens: Sequence[Array], limits: Array, first: int | None = None) -> tuple[Array, Array]:
-    """Mean of each answer's `first` token states [t, d], giving [n, d], and its count of attention sinks.
-
-    A sink is a token whose norm exceeds `limits` [n]; it is left out. An answer with no other token gets NaN.
-    """
-    means = np.full((len(tokens), tokens[0].shape[1]), np.nan, np.float32)
-    sinks = np.zeros(len(tokens), int)
-    for row, (states, limit) in enumerate(zip(tokens, limits, strict=True)):
-        usual = np.linalg.norm(states[:first], axis=1) <= limit
-        sinks[row] = (~usual).sum()
-        if usual.any():
-            means[row] = states[:first][usual].mean(0)
-    return means, sinks
 
 
 def mean_of_draws(states: Array, draws: int) -> Array:

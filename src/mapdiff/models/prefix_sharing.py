@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from mapdiff.models.lora import LoraLinear
 from mapdiff.models.steering import with_states
-from mapdiff.models.weights import PackedLinear
+from mapdiff.runtime.products import PackedLinear
 from mapdiff.stats.arrays import Array
 
 LEAST_SAVED = 0.1  # a smaller share of repeated tokens does not pay for the copying
 PADDING = -1
+LINEAR_LAYERS = (torch.nn.Linear, Conv1D, PackedLinear, LoraLinear)
 
 
 def histories(starts: Iterable[int], sequences: Iterable[Sequence[int]], real: Array) -> Array:
@@ -36,25 +38,28 @@ def histories(starts: Iterable[int], sequences: Iterable[Sequence[int]], real: A
     return numbers
 
 
-def tokenwise(blocks: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
-    """The blocks' position-wise modules: linear layers and MLPs."""
-    return [
-        module
-        for block in blocks
-        for name, module in block.named_modules()
-        if name == "mlp" or isinstance(module, torch.nn.Linear | PackedLinear | Conv1D)
-    ]
+def tokenwise(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    """The outermost position-wise modules within these: MLPs and linear layers."""
+    parts = []
+    for module in modules:
+        for name, child in module.named_children():
+            is_tokenwise = name == "mlp" or isinstance(child, LINEAR_LAYERS)
+            parts += [child] if is_tokenwise else tokenwise([child])
+    return parts
 
 
 @contextmanager
 def once_each(modules: Sequence[torch.nn.Module], history: Array, device: torch.device) -> Iterator[None]:
     """Hook `modules` to compute one token for each distinct `history` [n, t], and copy it to the rest."""
     _, first, copies = np.unique(history.ravel(), return_index=True, return_inverse=True)
+    if not modules or len(first) >= (1 - LEAST_SAVED) * history.size:
+        yield
+        return
     chosen, spread = (torch.as_tensor(index, device=device) for index in (first, copies))
     narrowed: set[torch.nn.Module] = set()
 
     def narrow(module: torch.nn.Module, given: tuple[Tensor, ...], named: dict[str, Any]) -> Any:
-        # Skip MLPs that also take the residual, and linear layers whose MLP has already deduplicated.
+        # Some MLPs also take the residual.
         if len(given) > 1 or named or given[0].shape[:-1] != history.shape:
             return None
         narrowed.add(module)
@@ -70,7 +75,7 @@ def once_each(modules: Sequence[torch.nn.Module], history: Array, device: torch.
         )
 
     with ExitStack() as hooks:
-        for module in modules if len(first) < (1 - LEAST_SAVED) * history.size else ():
+        for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(narrow, with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(widen))
         yield

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 KINDS = ("prompt", "last prompt token", "answer")
+ANSWER = KINDS.index("answer")
 SITES = AFTER_ATTENTION, AFTER_BLOCK = range(2)
 ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention", "linear_attn")
 
@@ -29,23 +30,22 @@ def shifted(states: Tensor, constants: Tensor) -> Tensor:
 
 
 @contextmanager
-def steering(
-    blocks: Iterable[torch.nn.Module], constants: Tensor | None, at: int, length: int
-) -> Iterator[None]:
-    """Add `constants` [blocks, sites, kinds, d] to `length` tokens, before any other hook sees them."""
+def steering(blocks: Iterable[torch.nn.Module], constants: Tensor, choice: Tensor) -> Iterator[None]:
+    """Add `constants` [blocks, sites, m, d] before any other hook sees the states.
+
+    `choice` broadcasts to [n, t], and says which of the m each token gets.
+    """
     with ExitStack() as hooks:
-        if constants is not None:
-            by_token = constants[:, :, kinds_of(at, length, constants.device)]
-            for block, of_block in zip(blocks, by_token, strict=True):
-                for module, of_site in zip((attention_of(block), block), of_block, strict=True):
-                    if module is not None:
-                        hook = partial(_add, constants=of_site)
-                        hooks.enter_context(module.register_forward_hook(hook, prepend=True))
+        for block, of_block in zip(blocks, constants, strict=True):
+            for module, of_site in zip((attention_of(block), block), of_block, strict=True):
+                if module is not None:
+                    hook = partial(_add, constants=of_site, choice=choice)
+                    hooks.enter_context(module.register_forward_hook(hook, prepend=True))
         yield
 
 
-def _add(_block: Any, _inputs: Any, output: Any, constants: Tensor) -> Any:
-    return with_states(output, partial(shifted, constants=constants))
+def _add(_block: Any, _inputs: Any, output: Any, constants: Tensor, choice: Tensor) -> Any:
+    return with_states(output, partial(shifted, constants=constants[choice]))
 
 
 def states_of(output: Any) -> Tensor:

@@ -18,8 +18,10 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from mapdiff.errors import AmendmentAdvised
-from mapdiff.models.checkpoint import Checkpoint, Reached, Tokens, model_inputs, padded
+from mapdiff.models.checkpoint import Checkpoint, model_inputs, padded
+from mapdiff.models.kv_cache import Reached
 from mapdiff.models.plain import PlainCheckpoint
+from mapdiff.models.prefix import Tokens
 from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
 from mapdiff.models.steering import (
     AFTER_ATTENTION,

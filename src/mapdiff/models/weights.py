@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from mapdiff.models.adapter import adapt, is_plain_lora, prove
+from mapdiff.models.adapter import adapt, prove
+from mapdiff.models.checkpoint import blocks_of
+from mapdiff.models.lora import simplify_loras
 from mapdiff.plan.schema import Checkpoints
 from mapdiff.plan.section import Source
 from mapdiff.progress import console
@@ -16,14 +18,13 @@ from mapdiff.runtime.cuda import choose_device
 from mapdiff.runtime.hub import ADAPTER_CONFIG
 from mapdiff.runtime.memory import fitting, onto
 from mapdiff.runtime.pretrained import language_model
+from mapdiff.runtime.products import prepack
 
 NEVER = 20  # nats
 
 
-def load_model(
-    settings: Checkpoints, which: str, base: Path, merged: bool = False, pre: Any = None, plain: bool = False
-) -> Any:
-    """Load "pre" or "post". Float32 weights on a CPU are prepacked, unless `plain`.
+def load_model(settings: Checkpoints, which: str, base: Path, merged: bool = False, pre: Any = None) -> Any:
+    """Load "pre" or "post".
 
     A LoRA is merged only if `merged`, as bfloat16 would round small updates away; else it shares the weights
     of the loaded `pre`.
@@ -33,12 +34,14 @@ def load_model(
     folder = hub.fetch(source, base)
     name = hub.name_of(source)
     if (folder / ADAPTER_CONFIG).is_file():
-        model = _adapted(settings, source, base, device, merged, pre)
-    else:
-        model = onto(language_model(folder, source, settings.dtype), device, name)
-    if device == "cpu" and settings.dtype == "float32" and torch.backends.mkldnn.is_available() and not plain:
-        _prepack(model)
-    return model
+        return _adapted(settings, source, base, device, merged, pre)
+    return onto(language_model(folder, source, settings.dtype), device, name)
+
+
+def speed_up(*models: Any) -> None:
+    for model in models:
+        simplify_loras(model)
+    prepack(*models)
 
 
 def _adapted(settings: Checkpoints, source: Source, base: Path, device: str, merged: bool, pre: Any) -> Any:
@@ -85,21 +88,15 @@ def _share(post: Any, pre: Any) -> None:
             weight.data = twin.data
 
 
-class PackedLinear(torch.nn.Module):
-    """`nn.Linear` with its weight prepacked for oneDNN, which is much faster on small batches."""
+def differing_blocks(pre: Any, post: Any) -> range:
+    """From the first block to the last in which post has weights of its own; all, if it has any elsewhere."""
 
-    def __init__(self, linear: torch.nn.Linear) -> None:
-        super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), None)
-        self.bias = linear.bias
+    def own_weights(module: torch.nn.Module) -> set[int]:
+        return {weight.data_ptr() for weight in module.parameters()} - of_pre
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
-
-
-def _prepack(module: torch.nn.Module) -> None:
-    for name, child in module.named_children():
-        if type(child) is torch.nn.Linear:
-            setattr(module, name, PackedLinear(child))
-        elif not hasattr(child, "base_layer") or is_plain_lora(child):  # the others read the weights
-            _prepack(child)
+    of_pre = {weight.data_ptr() for weight in pre.parameters()}
+    blocks = blocks_of(post)
+    differing = [number for number, block in enumerate(blocks) if own_weights(block)]
+    if not differing or own_weights(post) != own_weights(blocks) or len(blocks) != len(blocks_of(pre)):
+        return range(len(blocks))
+    return range(differing[0], differing[-1] + 1)

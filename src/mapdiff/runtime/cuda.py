@@ -3,6 +3,7 @@
 import os
 import shutil
 from functools import cache
+from typing import Literal
 
 from mapdiff.errors import SettingRefusal
 from mapdiff.progress import console
@@ -27,6 +28,21 @@ def choose_device(asked: str) -> str:
     if shutil.which("nvidia-smi"):
         _note_once(f"Note: running on the CPU, as {_diagnosis(error)} to use the GPU.")
     return "cpu"
+
+
+def usual_dtype(asked_device: str) -> Literal["float32", "bfloat16"]:
+    """bfloat16 on a card that multiplies it itself."""
+    if choose_device(asked_device) == "cpu":
+        return "float32"
+    import torch
+
+    return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+
+
+def card_bytes() -> int:
+    import torch
+
+    return int(torch.cuda.get_device_properties(0).total_memory)
 
 
 def _diagnosis(error: str) -> str:

@@ -10,7 +10,6 @@ from mapdiff.importers.qwen.checks import cosines
 from mapdiff.importers.qwen.layouts import join, read_answers
 from mapdiff.importers.qwen.source import StoredFiles
 from mapdiff.models.pair import Pair
-from mapdiff.models.pooling import pool
 from mapdiff.plan.captures import Captures
 from mapdiff.runtime.memory import release
 from mapdiff.stats.arrays import Array
@@ -84,9 +83,9 @@ def _as_the_study_would(pair: Pair, prompts: Tokens, answers: Tokens) -> dict[st
     for checkpoint, sign in zip(CHECKPOINTS, (-1, 1), strict=True):
         for batch in pair.batches(prompts):
             model = pair.checkpoints[checkpoint]
-            prefix = model.prefill([prompts[i] for i in batch])
+            prefix = model.prefill([prompts[i] for i in batch], for_replay=True)
             trace = model.replay(prefix, np.arange(len(batch)), [answers[i] for i in batch])
-            pooled, _ = pool(trace.tokens, pair.generation.sink_ratio.value * prefix.typical_norm)
+            pooled, _ = trace.pooled(pair.generation.sink_ratio.value * prefix.typical_norm)
             changes["context"][batch] += sign * trace.context
             changes["answer"][batch] += sign * pooled
     return changes
@@ -140,9 +139,9 @@ def _merged_cells(
     shape = len(prompts), model.model.config.get_text_config().hidden_size
     arrays = {name: np.empty(shape, np.float32) for name in (f"context_{checkpoint}", *cells)}
     for batch in pair.batches(prompts):
-        prefix = model.prefill([prompts[i] for i in batch])
+        prefix = model.prefill([prompts[i] for i in batch], for_replay=True)
         for name, text in cells.items():
             trace = model.replay(prefix, np.arange(len(batch)), [answers[text][i] for i in batch])
-            arrays[name][batch], _ = pool(trace.tokens, np.full(len(batch), np.inf))
+            arrays[name][batch], _ = trace.pooled(np.full(len(batch), np.inf))
             arrays[f"context_{checkpoint}"][batch] = trace.context
     return arrays

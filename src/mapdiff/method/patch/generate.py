@@ -77,7 +77,7 @@ def _generate(
     token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
     batches = pair.batches(token_ids)
     jobs = {
-        f"{task} {edited[0].name} {batch[0]}": partial(
+        f"{task} {edited[0].name} {batch.tolist()}": partial(
             _under_edits,
             ids=at(ids, batch),
             prompts=at(token_ids, batch),

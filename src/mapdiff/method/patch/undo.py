@@ -110,10 +110,11 @@ def _principal_directions(
         usual = True
         for checkpoint in CHECKPOINTS:
             model = pair.checkpoints[checkpoint]
-            prefix = model.prefill(at(prompts, batch))
-            recorded = model.replay(prefix, np.arange(len(batch)), at(answers, batch)).recorded
-            states.append(np.vstack([row[:, 0] for row in recorded]))
-            typical_norm = np.repeat(prefix.typical_norm, [len(row) for row in recorded])
+            prefix = model.prefill(at(prompts, batch), for_replay=True)
+            trace = model.replay(prefix, np.arange(len(batch)), at(answers, batch))
+            states.append(np.vstack([trace.context, *trace.tokens]))
+            of_tokens = np.repeat(prefix.typical_norm, [len(answer) for answer in trace.answers])
+            typical_norm = np.concatenate([prefix.typical_norm, of_tokens])
             usual &= np.linalg.norm(states[-1], axis=1) <= pair.generation.sink_ratio.value * typical_norm
         change = (states[1] - states[0])[usual]
         gram += change.T @ change
