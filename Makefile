@@ -96,7 +96,7 @@ validate: setup ## Test the method against known truths, into validation/results
 validate-explore: setup ## Test `explore` blind, on adapters with hidden rules and with noise, into validation/results
 	@$(BIN)/python -m validation.exploration "$(RUNS)/validation-explore"
 
-bench: setup ## Time mapdiff and its peers, in all benchmarks or in those that ONLY names; STRICT=1 fails on a missed target
+bench: setup ## Time mapdiff and its peers, in the quick benchmarks or in those that ONLY names; STRICT=1 fails on a missed target
 	@$(BIN)/python -m validation.benchmarks "$(RUNS)/bench" $(ONLY) $(if $(filter 1,$(STRICT)),--strict)
 
 validate-instrument: setup ## Score the instrument on public labels; DATA names a local copy

@@ -3,7 +3,15 @@
 import numpy as np
 import pytest
 
-from validation.benchmarks.generation import Work, compare_capture, compare_intervention, compare_swap
+from validation.benchmarks import decoding, products
+from validation.benchmarks.generation import (
+    compare_capture,
+    compare_intervention,
+    compare_long,
+    compare_patch,
+    compare_swap,
+)
+from validation.benchmarks.work import Work
 
 PROMPTS = [[1, 9, *range(40 + n, 42 + n + n % 4)] for n in range(10)]
 
@@ -30,13 +38,29 @@ def test_capture_agrees_with_the_peer_until_it_is_spoilt(work):
     spoil(work, 1.001)
     assert missed(compare_capture(work)) == ["largest relative error of a state"]
     spoil(work, -1)
-    assert "share of prompts with the same two answers" in missed(compare_capture(work))
+    assert "share of prompts with the peer's answers" in missed(compare_capture(work))
 
 
-def test_the_other_arms_answer_differently_and_leave_the_checkpoints_answers_alone(work):
+def test_the_other_arms_answer_differently_and_as_they_do_one_at_a_time(work):
     figures = compare_swap(work)
     assert missed(figures) == []
     assert {f.name: f.value for f in figures}["share of the other arms' answers that differ from post's"] > 0
+
+
+def test_a_patch_and_a_long_prompt_agree_with_their_peers_until_they_are_spoilt(work):
+    assert missed([*compare_patch(work), *compare_long(work, 100)]) == []
+    spoil(work, 1.01)
+    assert missed(compare_patch(work))
+
+
+def test_a_decoding_step_gives_pefts_tokens_and_blocks_only_twice():
+    figures = decoding.step(blocks=3, steps=3)
+    assert missed(figures) == []
+    assert {figure.name: figure.value for figure in figures}["blocking copies"] >= 1
+
+
+def test_prepacked_and_bfloat16_products_agree_with_float32(work):
+    assert missed([*products.conv1d(width=8, blocks=1), *products.compare_capture(work)]) == []
 
 
 def test_edits_agree_with_the_peer_until_they_are_spoilt(work):

@@ -11,13 +11,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mapdiff.record.run import Run
 from validation.benchmarks.bundles import PLANTED, write_bundle
-from validation.benchmarks.figures import Figure, for_processor, timed
+from validation.benchmarks.figures import Figure, peak_rate, timed
 
 MAPDIFF = (sys.executable, "-m", "mapdiff")
+COUNTED = (sys.executable, "-m", "validation.benchmarks.counted")
 
 
 class Cost(NamedTuple):
@@ -25,6 +24,7 @@ class Cost(NamedTuple):
     gigabytes: float
     stages: dict[str, float]
     planted: int  # how many of the planted relationships replicated
+    multiplications: int
 
 
 def apart(work: Callable[..., Any], *arguments: Any) -> Any:
@@ -33,42 +33,41 @@ def apart(work: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(work, *arguments).result()
 
 
+def run_measured(arguments: list[str]) -> tuple[float, float]:
+    """A command's seconds, and its peak of memory in GB."""
+    (_, status, usage), seconds = timed(
+        lambda: os.wait4(os.posix_spawn(arguments[0], arguments, os.environ), 0)
+    )
+    if status:
+        raise subprocess.CalledProcessError(status, arguments)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return seconds, usage.ru_maxrss * unit / 1e9
+
+
 def run_study(rows: int, width: int, features: int, top_k: int | None = None) -> Cost:
     with TemporaryDirectory() as scratch:
         bundle, study, out = (Path(scratch) / name for name in ("bundle", "study", "run"))
         apart(write_bundle, bundle, rows, width, features, top_k)
         for command in (["init", study, "--bundle", bundle], ["lock", study]):
             subprocess.run([*MAPDIFF, *map(str, command)], check=True, stdout=subprocess.DEVNULL)
-        arguments = [*MAPDIFF, "run", str(study), "--out", str(out)]
-        (_, status, usage), seconds = timed(
-            lambda: os.wait4(os.posix_spawn(arguments[0], arguments, os.environ), 0)
-        )
-        if status:
-            raise subprocess.CalledProcessError(status, arguments)
+        tally = Path(scratch) / "multiplications"
+        seconds, gigabytes = run_measured([*COUNTED, str(tally), "run", str(study), "--out", str(out)])
         run = Run(out)
         stages = {name: entry.data["seconds"] for name, entry in run.ledger.stages().items()}
         pairs = run.table("tables/relationships.csv").query(f"answer_feature == context_feature + {PLANTED}")
-        unit = 1 if sys.platform == "darwin" else 1024
-        return Cost(seconds, usage.ru_maxrss * unit / 1e9, stages, int(pairs.replicated.sum()))
-
-
-def product_seconds(width: int) -> list[float]:
-    left, right = np.random.default_rng(0).standard_normal((2, width, width), np.float32)
-    return [timed(lambda: left @ right)[1] for _ in range(7)]
+        return Cost(seconds, gigabytes, stages, int(pairs.replicated.sum()), int(tally.read_text()))
 
 
 def bundle(
     rows: int = 16_400, width: int = 3584, features: int = 32768, top_k: int | None = None
 ) -> list[Figure]:
-    before, cost = product_seconds(width), run_study(rows, width, features, top_k)
-    unit = float(np.median(before + product_seconds(width)))
+    cost = run_study(rows, width, features, top_k)
     slowest = sorted(cost.stages.items(), key=lambda stage: -stage[1])[:5]
     return [
         Figure("seconds", cost.seconds),
         *(Figure(f"seconds of {name}", seconds) for name, seconds in slowest),
-        Figure("seconds of one product", unit),
         Figure("planted relationships that replicated", cost.planted, at_least=PLANTED),
-        Figure("time in products", cost.seconds / unit, at_most=for_processor(epyc=550, xeon=1015)),
+        Figure("share of the processor's peak", 2 * cost.multiplications / cost.seconds / peak_rate()),
         Figure("GB at the peak", cost.gigabytes, at_most=12),
     ]
 

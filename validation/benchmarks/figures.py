@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import numpy as np
+
 T = TypeVar("T")
 
 
@@ -25,9 +27,10 @@ def processor() -> str:
     return named[1] if named else platform.processor()
 
 
-def for_processor(*, epyc: float, xeon: float) -> float:
-    """The target on this machine. Any processor but AMD's is held to the Xeon's."""
-    return epyc if "AMD" in processor() else xeon
+def peak_rate(width: int = 2048) -> float:
+    """The operations a second of the fastest of several large float32 products."""
+    left, right = np.random.default_rng(0).standard_normal((2, width, width), np.float32)
+    return 2 * width**3 / min(timed(lambda: left @ right)[1] for _ in range(5))
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:

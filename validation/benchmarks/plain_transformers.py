@@ -1,13 +1,14 @@
 """The independent baseline for generation: batched `transformers.generate`, at its best batch size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import StoppingCriteria
 
+from mapdiff.models.decoding import Stop
 from mapdiff.models.edit import Edit
 from mapdiff.models.pair import Pair
 from mapdiff.models.prefix import Tokens
@@ -16,25 +17,37 @@ from mapdiff.runtime.pretrained import language_model
 from mapdiff.stats.arrays import Array
 from validation.benchmarks.figures import timed
 
-GENERATING_SIZES, FORWARD_SIZES = (16, 32, 64, 128, 256), (4, 8, 16, 32, 64)
-PROBE_ROWS = 128
+GENERATING_SIZES = (32, 64, 128)
+FORWARD_SIZE = 16
 
 
 def by_length(texts: Tokens, size: int) -> list[Array]:
     return np.split(np.argsort([len(text) for text in texts], kind="stable"), range(size, len(texts), size))
 
 
-def best_size(work: Callable[[Array, int], object], texts: Tokens, sizes: Sequence[int]) -> int:
-    """The batch size at which `work(rows, size)` takes least time per row, on texts of median length."""
-    [order] = by_length(texts, len(texts))
-    work(order[:2], 2)  # the first call pages the weights in
+def best_size(peer: "Plain", prompts: Tokens) -> int:
+    """The batch size at which one batch of prompts of median length takes least time a row."""
+    ordered = sorted(prompts, key=len)
+    peer.generate(ordered[:1], 1)  # the first call pages the weights in
 
     def seconds_a_row(size: int) -> float:
-        count = max(size, min(PROBE_ROWS, len(order)))
-        rows = order[(len(order) - count) // 2 :][:count]
-        return timed(lambda: work(rows, size))[1] / count
+        return timed(lambda: peer.generate(ordered[(len(ordered) - size) // 2 :][:size], size))[1] / size
 
-    return min(sorted({min(size, len(order)) for size in sizes}), key=seconds_a_row)
+    return min({min(size, len(ordered)) for size in GENERATING_SIZES}, key=seconds_a_row)
+
+
+class _Ending(StoppingCriteria):
+    """The pair's rule for where an answer ends. It keeps the answers."""
+
+    def __init__(self, stop: Stop, rows: int) -> None:
+        self._stop = stop
+        self._ended = [False] * rows
+        self.answers: list[list[int]] = [[] for _ in range(rows)]
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        rows = zip(self._ended, self.answers, input_ids[:, -1].tolist(), strict=True)
+        self._ended = [ended or not self._stop.extends(answer, token) for ended, answer, token in rows]
+        return torch.tensor(self._ended, device=input_ids.device)
 
 
 class Plain:
@@ -47,23 +60,21 @@ class Plain:
         self._model.to(self._device).eval()
         self._layer = pair.settings.layer
         self._generation = pair.generation
-        self._stop = pair.prompter.stop_tokens(self._generation.stop_at_newline)
+        self._stop = Stop(pair.prompter.stop_tokens(), pair._turn_end)
 
     @torch.inference_mode()
     def generate(self, prompts: Tokens, size: int, edit: Edit | None = None) -> list[list[int]]:
+        most = self._generation.max_tokens
         answers = {}
         for batch in by_length(prompts, size):
             inputs = self._padded([prompts[i] for i in batch], "left")
+            ending = _Ending(self._stop, len(batch))
             with self._hooked(edit and edit.of_rows(batch)):
-                ids = self._model.generate(
-                    **inputs,
-                    max_new_tokens=self._generation.max_tokens,
-                    do_sample=False,
-                    eos_token_id=sorted(self._stop),
-                    pad_token_id=min(self._stop),
+                self._model.generate(
+                    **inputs, max_new_tokens=most, do_sample=False, stopping_criteria=[ending], pad_token_id=0
                 )
-            for row, new in zip(batch, ids[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
-                answers[row] = list(takewhile(lambda token: token not in self._stop, new))
+            for row, answer in zip(batch, ending.answers, strict=True):
+                answers[row] = answer[: self._stop.kept(answer, most)[0]]
         return [answers[row] for row in range(len(prompts))]
 
     def _hooked(self, edit: Edit | None) -> Any:

@@ -17,15 +17,20 @@ from validation.benchmarks.analyses import apart
 from validation.benchmarks.figures import Figure, processor
 
 # The module that holds a benchmark, as a function of the same name. Only its own process imports it.
-BENCHMARKS = {
-    "capture": "generation",
-    "swap": "generation",
+QUICK = {
+    **dict.fromkeys(("capture", "swap", "patch", "long"), "generation"),
+    "step": "decoding",
+    "conv1d": "products",
+    "bfloat16": "products",
+    "vocabulary": "vocabulary",
+    "start": "analyses",
+}
+BENCHMARKS = QUICK | {  # each of these takes minutes, and runs only if it is named
     "intervention": "generation",
     "maps": "algebra",
     "screen": "algebra",
     "bundle": "analyses",
     "rows": "analyses",
-    "start": "analyses",
 }
 SCHEMA = pa.DataFrameSchema(
     {name: pa.Column(str) for name in ("benchmark", "name")}
@@ -65,7 +70,7 @@ def main() -> None:
     console.print(
         f"{processor()}, {platform.platform()}, {os.cpu_count()} cores. Run nothing else meanwhile."
     )
-    for name in arguments.names or BENCHMARKS:
+    for name in arguments.names or QUICK:
         figures = SCHEMA.validate(pd.DataFrame(apart(measure, name)).assign(benchmark=name))
         write_atomic(arguments.out / f"{name}.csv", figures.to_csv(index=False).encode())
         console.print(shown(figures))
