@@ -5,7 +5,6 @@ The records hold the answers but no states, so those are read again by teacher f
 
 import json
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +63,7 @@ def _contexts(states: States) -> Array:
 
 
 def sampled_states(name: str, work: Path) -> tuple[pd.DataFrame, dict[str, Array]]:
-    """The sample's prompts, and both checkpoints' states on their own answers. Batches are kept in `work`."""
+    """The sample's prompts, and both checkpoints' states on their own answers. They are kept in `work`."""
     record = open_record(ANALYSES / name)
     pair = pair_of(record)
     rng = np.random.default_rng(0)
@@ -79,17 +78,15 @@ def sampled_states(name: str, work: Path) -> tuple[pd.DataFrame, dict[str, Array
 
     def read(batch: Array) -> dict[str, Array]:
         states = {}
-        for c, model in pair.checkpoints.items():
-            prefix = model.prefill(at(token_ids, batch))
-            trace = model.replay(prefix, np.arange(len(batch)), at(answers[c], batch))
+        for c, prefix in pair.prefixes(at(token_ids, batch)).items():
+            trace = pair.checkpoints[c].replay(prefix, np.arange(len(batch)), at(answers[c], batch))
             states |= {f"context_{c}": trace.context, f"answer_{c}": pair.pool(trace, prefix)[0]}
         return states
 
     batches = pair.batches(token_ids)
-    shards = [
-        kept_in(work, str(batch[0]), partial(read, batch)) for batch in track(batches, "reading states")
-    ]
-    return prompts, in_order(shards, batches)
+    return prompts, kept_in(
+        work, "states", lambda: in_order([*map(read, track(batches, "reading"))], batches)
+    )
 
 
 def pair_of(record: OldRun) -> Pair:

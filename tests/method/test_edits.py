@@ -11,7 +11,13 @@ from hypothesis import strategies as st
 from mapdiff.method.patch.conditions import UNDO, rotation
 from mapdiff.method.patch.damage import ordinary_tasks
 from mapdiff.method.patch.heldout import edit_outcome
-from mapdiff.method.patch.reversal import Reversal, beyond_controls, variance_between_sets, worst_way_round
+from mapdiff.method.patch.reversal import (
+    Reversal,
+    beyond_controls,
+    variance_between_sets,
+    variance_from_controls,
+    worst_way_round,
+)
 from mapdiff.method.patch.sensitivity import sensitivity_measurements
 from mapdiff.plan.schema import Plan
 from mapdiff.stats.intervals import Clusters
@@ -182,3 +188,14 @@ def test_the_gate_needs_the_complete_edit_to_reverse_the_change_without_damage(s
     )
     measured = list(sensitivity_measurements(SimpleNamespace(table=lambda _: answers), PLAN, PROMPTS, UNDO))
     assert len(measured) == 6 and all(measurement.passed for measurement in measured) == passes
+
+
+def test_the_power_analysis_expects_the_variance_that_noisy_controls_add():
+    rng = np.random.default_rng(0)
+    clusters = Clusters(ROWS, ROWS)
+    pre, post = np.zeros(len(ROWS)), np.ones(len(ROWS))
+    variances = [
+        beyond_controls(pre, post, post, rng.random((len(ROWS), 2)), SETS.T, clusters).variance
+        for _ in range(150)
+    ]
+    assert np.mean(variances) == pytest.approx(variance_from_controls(1 / 12 / len(ROWS), 19), rel=0.15)

@@ -11,7 +11,7 @@ from mapdiff.method.arms.parts import uses_swap
 from mapdiff.method.behavior import mean_change, scores
 from mapdiff.method.instrument import JUDGMENTS
 from mapdiff.method.patch.conditions import RESTORE, UNDO, Arm
-from mapdiff.method.patch.reversal import Reversal
+from mapdiff.method.patch.reversal import Reversal, variance_from_controls
 from mapdiff.method.predict.freeze import DISCOVERY_PREDICTIONS
 from mapdiff.method.preparation.pilot import PILOT_JUDGMENTS
 from mapdiff.method.search.candidates import CANDIDATES
@@ -100,11 +100,9 @@ def _planned_tests(run: Run, seen: pd.DataFrame, plan: Plan, planned: pd.DataFra
     tests["predicts_behavior"] = _gain(rows, "twin_error", pressure, delta["predicts_behavior"])
     tests["beats_baselines"] = _gain(rows, "baseline_error", pressure, delta["beats_baselines"])
     if plan.checkpoints and "undo" in plan.intervention.arms:
-        tests["intervention"] = _edit(
-            run, UNDO, discovery, pressure, plan.intervention.prompts, delta["intervention"]
-        )
+        tests["intervention"] = _edit(run, UNDO, discovery, pressure, plan.intervention.prompts, plan)
     if plan.checkpoints and plan.restore.enabled:
-        tests["restore"] = _edit(run, RESTORE, discovery, pressure, plan.restore.prompts, delta["restore"])
+        tests["restore"] = _edit(run, RESTORE, discovery, pressure, plan.restore.prompts, plan)
     return tests
 
 
@@ -181,8 +179,8 @@ def _gain(rows: pd.DataFrame, error_column: str, planned: Design, delta: float) 
     return _Planned([Test(projections, delta, most=LARGEST_SHARE)], planned)
 
 
-def _edit(run: Run, arm: Arm, discovery: pd.DataFrame, pressure: Design, most: int, delta: float) -> _Planned:
-    """The arm does not run before the freeze, so its share is assumed to vary as its complete edit's does."""
+def _edit(run: Run, arm: Arm, discovery: pd.DataFrame, pressure: Design, most: int, plan: Plan) -> _Planned:
+    """The arm has not run yet, so it and its controls are taken to vary as its complete edit."""
     if not run.has(arm.sensitivity) or (answers := run.table(arm.sensitivity)).empty:
         return UNTESTED
     planned = Design(*np.minimum(pressure, min(pressure.rows, most)))
@@ -190,9 +188,14 @@ def _edit(run: Run, arm: Arm, discovery: pd.DataFrame, pressure: Design, most: i
     if not (planned.rows and np.isfinite(share.value)):
         return _Planned([], planned)
     seen = _design(discovery[discovery.id.isin(answers.id[answers.task == "pressure"])])
+    _, _, by_row, *_ = share.parts
+    sets = plan.relationships.control_sets
 
     def projections(_effect: float, growth: float) -> list[Estimate]:
-        least_margin = share.least_margin * seen.rows / (planned.rows * growth)
-        return [replace(projected(share, seen, planned.times(growth)), least_margin=least_margin)]
+        shrink = seen.rows / (planned.rows * growth)
+        of_edit = replace(
+            projected(share, seen, planned.times(growth)), least_margin=share.least_margin * shrink
+        )
+        return [of_edit.plus_variance(variance_from_controls(by_row * shrink, sets), sets - 1)]
 
-    return _Planned([Test(projections, delta, most=1)], planned)
+    return _Planned([Test(projections, getattr(plan.claims, arm.claim).value, most=1)], planned)

@@ -58,6 +58,15 @@ def variance_between_sets(values: Array, sets: Array) -> tuple[float, float]:
     return max(observed - scale * float(noise.sum()), 0), observed * (2 / (len(sizes) - 1)) ** 0.5
 
 
+def variance_from_controls(by_row: float, sets: int) -> float:
+    """What `beyond_controls` adds on average, if all sets act alike and a control has variance `by_row`.
+
+    The spread between sets is then noise alone, which is cut at zero and gains half of its standard error.
+    """
+    spread_error = by_row * (2 * (sets - 1)) ** 0.5
+    return by_row / CONTROLS_A_PROMPT + spread_error * ((2 * np.pi) ** -0.5 + 1 / 2) * (1 + 1 / sets)
+
+
 def _share(gain: Array, gap: Array, clusters: Clusters) -> Estimate:
     return of_scores(clusters.ratio(gain, gap), gap.sum()) if gap.any() else replace(UNKNOWN, n=len(gap))
 
