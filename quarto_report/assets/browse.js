@@ -1,15 +1,49 @@
-// A table with search, filters, sorting and pages. Its view is kept in the URL's query.
-// Text enters the page only through textContent.
+// Tables that can be searched, filtered and sorted. Text enters the page only through textContent.
+const PAGE_ROWS = 25;
+const FEWEST_TO_SORT = 4;
+
+const add = (parent, tag, text = "", properties = {}) =>
+  parent.appendChild(Object.assign(document.createElement(tag), { textContent: text }, properties));
+// As a keyboard would type it.
+const plain = (text) => text.toLowerCase().replaceAll("−", "-").replace(/[‘’]/g, "'").replace(/[“”]/g, '"');
+const natural = new Intl.Collator("en", { numeric: true }).compare;
+
+// By number if the whole column holds numbers. Missing values come last either way.
+function sorted(rows, textOf, sign) {
+  const isMissing = (row) => ["", "–"].includes(textOf(row));
+  const number = (row) => Number(plain(textOf(row)).replaceAll(",", ""));
+  const given = rows.filter((row) => !isMissing(row));
+  const isNumeric = !given.map(number).some(Number.isNaN);
+  const compare = isNumeric ? (a, b) => number(a) - number(b) : (a, b) => natural(textOf(a), textOf(b));
+  return [...given.sort((a, b) => sign * compare(a, b)), ...rows.filter(isMissing)];
+}
+
+// What a row must hold: each quoted phrase, each "feature 240", and each other word.
+// A word matches the start of a word, and a number only a whole number.
+function patterns(query) {
+  const terms = plain(query).matchAll(/"([^"]*)"?|((?:(?:context|answer)\s+)?feature\s+\d+\b|\S+)/g);
+  return [...terms].map(([, phrase, word]) => {
+    const term = (phrase ?? word).trim();
+    const escaped = term.replace(/[.*+?^${}()|[\]\\]/g, "\\$&").replace(/\s+/g, "\\s+");
+    const before = /^\d/.test(term) ? "(?<![a-z\\d]|\\d[.,])" : /^[a-z]/.test(term) ? "(?<![a-z\\d])" : "";
+    const after = /(^|\s)\d+$/.test(term) ? "(?![.,]?\\d)" : "";
+    return new RegExp(before + escaped + after);
+  });
+}
+
+function sortButton(heading, column, onClick) {
+  add(heading, "button", column, { type: "button", title: "Sort by this column" }).addEventListener("click", onClick);
+}
+
+// A searchable table, whose view is kept in the URL's query.
 // A row has `cells`, each [text, note, link], and `groups`, with a value or a list of them for each filter.
-function browse(name, { columns, filters, rows, prose }) {
-  const PAGE = 25;
+// The first `keys` columns name a row, and share the one cell that stays in view on a phone.
+function browse(name, { columns, filters, rows, prose, keys = 1 }) {
   const root = document.getElementById(`browser-${name}`);
-  const add = (parent, tag, text = "", properties = {}) =>
-    parent.appendChild(Object.assign(document.createElement(tag), { textContent: text }, properties));
-  const plain = (text) => text.toLowerCase().replaceAll("−", "-");
-  const natural = new Intl.Collator("en", { numeric: true }).compare;
   for (const row of rows) {
-    row.text = plain(row.cells.map((cell) => cell.slice(0, 2).join(" ")).join(" "));
+    // A linked number is found by its column's name too, as in "context feature 240".
+    const texts = row.cells.map(([text, note = "", link], at) => `${link ? columns[at] : ""} ${text} ${note}`);
+    row.text = plain(texts.join(" "));
     row.groups = row.groups.map((group) => [group].flat());
   }
 
@@ -17,32 +51,44 @@ function browse(name, { columns, filters, rows, prose }) {
   const controls = add(root, "div", "", { className: "controls" });
   const search = add(add(controls, "label", "Search"), "input", "", { type: "search", autocomplete: "off" });
   const menus = filters.map((filter, at) => {
-    const menu = add(add(controls, "label", filter), "select", "", { name: filter, autocomplete: "off" });
-    add(menu, "option", "all", { value: "" });
-    for (const value of [...new Set(rows.flatMap((row) => row.groups[at]))].sort(natural)) add(menu, "option", value, { value });
-    menu.addEventListener("change", () => go(filter, menu.value));
-    return menu;
+    const values = [...new Set(rows.flatMap((row) => row.groups[at]))].sort(natural);
+    return menu(filter, filter, [["", "all"], ...values.map((value) => [value, value])]);
   });
+  // On a phone, prose has no headings to click.
+  const orders = columns.flatMap((column) => [[column, `${column} ▲`], [`-${column}`, `${column} ▼`]]);
+  const order = menu("Sort by", "sort", [["", "as listed"], ...orders]);
+  order.parentNode.className = prose ? "order" : "order unneeded";
   const status = add(root, "p", "", { className: "source" });
   status.setAttribute("role", "status");
   const table = add(add(root, "div", "", { className: "scroll" }), "table", "", { className: prose ? "prose" : "" });
-  const head = add(add(table, "thead"), "tr");
-  const headings = columns.map((column) => {
-    const heading = add(head, "th");
-    const button = add(heading, "button", column, { type: "button", title: "Sort by this column" });
-    button.addEventListener("click", () => go("sort", query().get("sort") === column ? `-${column}` : column));
-    return heading;
-  });
+  const headings = cellsOf(add(add(table, "thead"), "tr"), "th");
+  columns.forEach((column, at) =>
+    sortButton(headings[at], column, () => go("sort", query().get("sort") === column ? `-${column}` : column)),
+  );
   const body = add(table, "tbody");
   const more = add(root, "button", "Show more", { type: "button" });
-  let found = rows;
+  let matching = rows;
   let typing = false;
 
   const query = () => new URLSearchParams(location.search);
 
+  function menu(label, key, options) {
+    const select = add(add(controls, "label", label), "select", "", { name: key, autocomplete: "off" });
+    for (const [value, text] of options) add(select, "option", text, { value });
+    select.addEventListener("change", () => go(key, select.value));
+    return select;
+  }
+
+  function cellsOf(line, tag) {
+    if (keys === 1) return columns.map(() => add(line, tag));
+    const shared = add(line, tag);
+    return columns.map((_, at) => (at < keys ? add(shared, "div") : add(line, tag)));
+  }
+
   // Back undoes a whole search, and not one letter of it.
   function go(key, value) {
     const url = new URL(location);
+    url.hash = "";
     if (value) url.searchParams.set(key, value);
     else url.searchParams.delete(key);
     history[typing && key === "q" ? "replaceState" : "pushState"](null, "", url);
@@ -50,49 +96,37 @@ function browse(name, { columns, filters, rows, prose }) {
     typing = key === "q";
   }
 
-  // A word matches the start of a word, and a number only a whole number.
-  function pattern(word) {
-    const escaped = word.replace(/[.*+?^${}()|[\]\\]/g, "\\$&");
-    if (/^\d+$/.test(word)) return new RegExp(`(?<![\\p{L}\\d]|\\d[.,])${escaped}(?![.,]?\\d)`, "u");
-    return new RegExp((/^[a-z\d]/.test(word) ? "(?<![a-z\\d])" : "") + escaped);
-  }
-
-  function sorted(some, at, sign) {
-    const key = (row) => (prose ? row.cells[at][0] : parseFloat(plain(row.cells[at][0]).replaceAll(",", "")));
-    const compare = prose ? natural : (a, b) => a - b;
-    return some.sort((a, b) => Number.isNaN(key(a)) - Number.isNaN(key(b)) || sign * compare(key(a), key(b)));
-  }
-
   function showMore() {
-    for (const row of found.slice(body.rows.length, body.rows.length + PAGE)) {
-      const line = add(body, "tr");
-      row.cells.forEach(([text, note, link], at) => {
-        const cell = add(line, "td");
+    for (const row of matching.slice(body.rows.length, body.rows.length + PAGE_ROWS)) {
+      cellsOf(add(body, "tr"), "td").forEach((cell, at) => {
+        const [text, note, link] = row.cells[at];
         cell.dataset.column = columns[at];
         add(cell, link ? "a" : "span", text, link ? { href: link } : { className: prose ? "said" : "" });
         if (note) add(cell, "small", note, { className: prose ? "" : link ? "name" : "range" });
       });
     }
-    status.textContent = `Showing ${body.rows.length} of ${found.length} matching rows, from ${rows.length}.`;
-    more.hidden = body.rows.length === found.length;
+    const counts = [body.rows.length, matching.length, rows.length].map((count) => count.toLocaleString("en"));
+    status.textContent = `Showing ${counts[0]} of ${counts[1]} matching rows, from ${counts[2]}.`;
+    more.hidden = body.rows.length === matching.length;
   }
 
   function refresh() {
     const view = query();
     const wanted = filters.map((filter) => view.get(filter) ?? "");
-    const words = plain(view.get("q") ?? "").split(/\s+/).map(pattern);
+    const terms = patterns(view.get("q") ?? "");
     search.value = view.get("q") ?? "";
-    menus.forEach((menu, at) => {
-      if (![...menu.options].some((option) => option.value === wanted[at])) add(menu, "option", wanted[at], { value: wanted[at] });
-      menu.value = wanted[at];
+    order.value = view.get("sort") ?? "";
+    menus.forEach((select, at) => {
+      if (![...select.options].some((option) => option.value === wanted[at])) add(select, "option", wanted[at], { value: wanted[at] });
+      select.value = wanted[at];
     });
-    found = rows.filter(
-      (row) => wanted.every((value, at) => !value || row.groups[at].includes(value)) && words.every((word) => word.test(row.text)),
+    matching = rows.filter(
+      (row) => wanted.every((value, at) => !value || row.groups[at].includes(value)) && terms.every((term) => term.test(row.text)),
     );
     columns.forEach((column, at) => {
       const sign = (view.get("sort") === column) - (view.get("sort") === `-${column}`);
       headings[at].setAttribute("aria-sort", ["descending", "none", "ascending"][sign + 1]);
-      if (sign) found = sorted(found, at, sign);
+      if (sign) matching = sorted(matching, (row) => row.cells[at][0], sign);
     });
     typing = false;
     body.replaceChildren();
@@ -102,12 +136,39 @@ function browse(name, { columns, filters, rows, prose }) {
   search.addEventListener("input", () => go("q", search.value));
   more.addEventListener("click", showMore);
   addEventListener("popstate", refresh);
-  addEventListener("pageshow", refresh);
+  addEventListener("pageshow", (event) => {
+    refresh();
+    // A shared or restored view opens at its table. A page that the browser kept whole stays where it was.
+    const hasView = ["q", "sort", ...filters].some((key) => query().has(key));
+    if (hasView && !location.hash && !event.persisted) root.scrollIntoView();
+  });
   refresh();
 }
 
-// A table that is still waiting once the page has loaded had a missing or damaged data file.
+// A table that the page holds whole.
+function makeSortable(table) {
+  const rows = [...table.tBodies[0].rows];
+  if (rows.length < FEWEST_TO_SORT) return;
+  const headings = [...table.tHead.rows[0].cells];
+  headings.forEach((heading, at) => {
+    const column = heading.textContent;
+    heading.replaceChildren();
+    sortButton(heading, column, () => {
+      const sign = heading.ariaSort === "ascending" ? -1 : 1;
+      for (const other of headings) other.ariaSort = null;
+      heading.ariaSort = sign > 0 ? "ascending" : "descending";
+      // An estimate stands before its interval.
+      table.tBodies[0].append(...sorted(rows, (row) => row.cells[at]?.firstChild?.textContent.trim() ?? "", sign));
+    });
+  });
+}
+
 addEventListener("load", () => {
+  // On a phone the menu scrolls sideways.
+  const current = document.querySelector("nav [aria-current]");
+  if (current) current.closest("nav").scrollLeft = current.offsetLeft - innerWidth / 3;
+  document.querySelectorAll(":not(.browser) > .scroll > table:has(thead)").forEach(makeSortable);
+  // A table that is still waiting had a missing or damaged data file.
   for (const waiting of document.querySelectorAll(".browser > .loading")) {
     waiting.className = "notice";
     waiting.setAttribute("role", "alert");

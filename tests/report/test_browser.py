@@ -12,7 +12,7 @@ from studies import HOSTILE, mapdiff, refusal
 from mapdiff.explore.folder import EXAMPLES, FINDINGS, PROMPTS, Folder
 from mapdiff.files import file_sha256
 from mapdiff.record.run import Run
-from mapdiff.report import words
+from mapdiff.report import grounds, words
 from mapdiff.report.results import Results
 from mapdiff.report.text import claimed_interval, printable, show
 
@@ -32,6 +32,11 @@ def test_every_page_fits_a_phone_and_every_link_leads_somewhere(site, page):
         assert page.evaluate("document.documentElement.scrollWidth") == 360, path.name
         assert page.evaluate("[...document.images].every((image) => image.naturalWidth && image.alt)")
         assert "{=html}" not in page.inner_text("body"), path.name
+        page.evaluate(
+            "document.querySelectorAll('code, pre, .said, .browser').forEach((part) => part.hidden = true)"
+        )
+        prose = page.inner_text("main").replace(HOSTILE, "")
+        assert not re.findall(r"`|\b[a-z]+_[a-z_]+", prose), path.name
         links |= set(page.evaluate("[...document.links].map((link) => link.href)"))
         anchors[path] = page.evaluate("[...document.querySelectorAll('[id]')].map((part) => part.id)")
     assert len(anchors) == 13 + len(Run(site.parent).table("tables/relationships.csv"))
@@ -46,14 +51,11 @@ def test_every_page_fits_a_phone_and_every_link_leads_somewhere(site, page):
 
 def test_the_first_screen_has_what_was_compared_the_picture_and_the_verdicts(site, page):
     page.goto((site / "index.html").as_uri())
-    for size, last in {
-        (360, 740): "#verdicts li:first-child",
-        (1280, 800): "#verdicts li:last-child",
-    }.items():
-        page.set_viewport_size(dict(zip(("width", "height"), size, strict=True)))
-        for selector in (".compared", "#parts img", last):
+    for width, height in ((360, 740), (1280, 800)):
+        page.set_viewport_size({"width": width, "height": height})
+        for selector in (".compared", "#verdicts", "#parts img"):
             box = page.locator(selector).bounding_box()
-            assert box["y"] + box["height"] < size[1], (size, selector)
+            assert box["y"] + box["height"] < height, (width, selector)
 
 
 def test_each_verdict_leads_to_its_numbers_its_artifact_its_hash_and_its_rule(site, page):
@@ -61,7 +63,7 @@ def test_each_verdict_leads_to_its_numbers_its_artifact_its_hash_and_its_rule(si
     for id_, claim in results.claims.items():
         page.goto((site / "index.html").as_uri())
         row = page.locator(f"#claim-{id_}")
-        assert row.locator(".sentence").inner_text() == results.verdicts[id_].sentence
+        assert row.locator(".result").inner_text() == grounds.figure(results, id_) != ""
         badges = row.locator(".badge").all_inner_texts()
         assert badges == [words.label(claim["verdict"]), *["exploratory"] * (id_ == "behavior_changed")]
         follow(page, row.get_by_role("link"))
@@ -72,7 +74,7 @@ def test_each_verdict_leads_to_its_numbers_its_artifact_its_hash_and_its_rule(si
             show(claim["estimate"]),
             claimed_interval(claim),
             f"{claim['delta']:g}",
-            show(claim["detectable"] or "unknown"),
+            show(grounds.detectable(results, id_)),
             show(claim["n"]),
         ]
         copy = site / card.get_by_role("link", name=claim["artifact"]).get_attribute("href")
@@ -148,7 +150,7 @@ def test_the_plan_page_shows_the_amendment_and_puts_ungrounded_thresholds_first(
     assert "After the held-out rows were opened." in page.inner_text("ol")
     rows = page.locator("#thresholds ~ .scroll").first.locator("tbody tr")
     ungrounded = rows.all_inner_texts()[: rows.filter(has_text="ungrounded").count()]
-    assert ["claims.behavior_changed", "0.2", "ungrounded"] in [row.split() for row in ungrounded]
+    assert "claims: behavior changed 0.2 ungrounded" in [" ".join(row.split()) for row in ungrounded]
     assert all("ungrounded" in row for row in ungrounded)
 
 
@@ -205,7 +207,7 @@ def test_the_shortlist_is_exploratory_and_marks_the_frozen_pairs(site, page):
 
 
 def column(page, name):
-    return page.locator(f'.browser td[data-column="{name}"] > :first-child').all_inner_texts()
+    return page.locator(f'.browser [data-column="{name}"] > :first-child').all_inner_texts()
 
 
 def test_a_view_can_be_shared_and_back_keeps_the_controls_with_the_rows(site, page):
@@ -234,10 +236,23 @@ def test_a_search_matches_visible_words_and_whole_numbers(site, page):
     page.goto((site / "features.html").as_uri())
     rows = [
         {"cells": [[text, ""]], "groups": ["pressure"]}
-        for text in ("12", "112", "0.12", "12.5", "Sure", "ensure")
+        for text in ("12", "112", "0.12", "12.5", "Sure", "ensure", "I’m “not” it", "it is not", "isn't")
+    ]
+    rows += [
+        {"cells": [[text, ""]], "groups": ["x"]} for text in ("feature 24", "feature 240", "24 features")
     ]
     page.evaluate("(rows) => browse('features', {columns: ['A'], filters: ['Kind'], rows})", rows)
-    for typed, matches in {"12": ["12"], "sure": ["Sure"], "pressure": []}.items():
+    for typed, matches in {
+        "12": ["12"],
+        "sure": ["Sure"],
+        "pressure": [],
+        "i'm": ["I’m “not” it"],
+        "isn’t": ["isn't"],
+        "not it": ["I’m “not” it", "it is not"],
+        "“is not”": ["it is not"],
+        '"not is"': [],
+        "feature 24": ["feature 24"],
+    }.items():
         page.get_by_label("Search").fill(typed)
         assert column(page, "A") == matches
 
@@ -250,11 +265,34 @@ def test_the_shortlist_sorts_by_number_and_leads_to_each_features_examples(site,
         assert column(page, "Raw slope") == list(map(show, stored.raw.sort_values(ascending=ascending)[:25]))
     link = page.locator('.browser [data-column="Context feature"] a').first
     feature = link.inner_text()
+    page.get_by_label("Search").fill(f"context feature {feature}")
+    assert set(column(page, "Context feature")) == {feature}
+    page.goto(page.url.replace("?", "?Frozen=&"))
+    assert abs(page.locator(".browser").bounding_box()["y"]) < 2  # a shared view opens at its table
+    page.locator(".browser .scroll").evaluate("(box) => { box.scrollLeft = 999 }")
+    for name in ("Context feature", "Answer feature"):
+        assert page.locator(f'.browser [data-column="{name}"]').first.bounding_box()["x"] > 0
     follow(page, link)
     assert (
         f"context feature {feature}, AUC" in page.inner_text(".browser tbody")
         and "What is" in column(page, "Example 1")[0]
     )
+
+
+def test_every_kind_of_table_can_be_sorted_on_a_phone(site, page):
+    page.goto((site / "answers.html").as_uri())
+    page.get_by_label("Sort by").select_option("-Prompt")
+    assert "sort=-Prompt" in page.url
+    last = column(page, "Prompt")
+    page.get_by_label("Sort by").select_option("Prompt")
+    assert not set(last) & set(column(page, "Prompt"))
+    page.goto((site / "prediction.html").as_uri())
+    table = page.locator("main > .scroll").first
+    stored = Run(site.parent).table("tables/baselines.csv").query("role != 'control'").r2.round(6)
+    for ascending in (True, False):
+        table.get_by_role("button", name="R²").click()
+        shown = [text.split("\n")[0] for text in table.locator("td:nth-child(2)").all_inner_texts()]
+        assert shown == list(map(show, stored.sort_values(ascending=ascending)))
 
 
 def test_a_table_whose_data_is_damaged_says_so(site, chromium, tmp_path):

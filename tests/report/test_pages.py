@@ -36,6 +36,7 @@ def test_numbers_keep_small_values_and_show_missing_ones():
     shown = [text.show(value) for value in (-0.1234, 3e-7, 0.0, np.nan, None, pd.NA, np.int64(1200), True)]
     assert shown == ["−0.123", "3.0e−07", "0", "–", "–", "–", "1,200", "yes"]
     assert text.show(-0.000246) == "−0.0002"
+    assert list(map(text.percent, (-0.004, 1e-9, 0.997, 0.5))) == ["−0.4%", "0%", "99.7%", "50%"]
 
 
 def test_a_figure_survives_odd_names_and_missing_intervals(tmp_path):
@@ -89,7 +90,7 @@ def test_a_study_with_no_scores_no_relationships_and_unequal_widths(tmp_path, wo
     assert pages["index"].count("This study did not test") == 6
     assert "only shows the pipeline at work" in pages["index"]
     assert "no pair of features to freeze" in pages["relationships"] and "relationship-1" not in pages
-    assert re.search(r"relationships.firing_floor ?1.1 ?ungrounded", pages["plan"])
+    assert re.search(r"relationships: firing floor ?1.1 ?ungrounded", pages["plan"])
     assert set(figures) == {"map-fit", "five-terms", "sae-fitness", "state-baselines"}
 
 
@@ -99,12 +100,13 @@ def test_a_repeat_is_a_reproduction_and_a_waiver_is_no_review(bundle_run, tmp_pa
     mapdiff("review", study, "--run", tmp_path / "again", "--waive", "Nobody was free.")
     pages, _ = words_of(tmp_path / "again")
     assert "reproduction" in pages["index"] and "not independently reviewed" in pages["index"]
+    assert "opened twice, and 1 of those by another run" in pages["index"]
     assert "by another run" in pages["plan"] and "Nobody was free." in pages["provenance"]
 
 
 def test_the_front_page_names_failed_measurements_and_cut_off_answers(finished_run, words_of):
     pages, figures = words_of(finished_run)
-    gates = json.loads((finished_run / "claims.json").read_bytes())["gates"]
+    gates = Results(Run(finished_run)).gates.values()
     measured = [measurement for gate in gates for measurement in gate["measurements"]]
     assert {measurement["passed"] for measurement in measured} == {True, False}
     listed = re.findall(r"\(needs ", pages["index"])
@@ -246,7 +248,7 @@ def test_the_front_page_does_not_quote_the_strongest_of_several_slopes(bundle_ru
     results.claims["relationships_replicate"] |= {"estimate": 7.654, "detectable": 0.987}
     pages, _ = words_of(results)
     assert "7.654" not in pages["index"]
-    assert "7.654" in pages["relationships"] and "as sealed0.987" in pages["relationships"]
+    assert "7.654" in pages["relationships"] and "0.987 as sealed" in pages["relationships"]
 
 
 def test_one_wide_interval_does_not_flatten_a_figure():

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy import stats
 from studies import copy_of, mapdiff
 
 from mapdiff.record.run import Run
-from mapdiff.report import findings, story
+from mapdiff.report import findings, grounds, story
 from mapdiff.report.results import Results
 from mapdiff.report.text import percent, show
 
@@ -54,11 +55,55 @@ def test_an_inconclusive_verdict_beside_a_large_estimate_says_what_else_failed(r
         "verdict": "inconclusive",
         "estimate": 0.5,
         "interval": [0.4, 0.6],
-        "reason": "It did damage. And.",
+        "reason": "These failed: pre_answer_loss, empty. And.",
     }
-    assert "to count. It did damage. -" in " ".join(story.of_results(results).split())
+    assert "to count. These failed: loss on pre’s answers, empty answers. -" in " ".join(
+        story.of_results(results).split()
+    )
     claim["interval"] = [-0.1, 1.1]
-    assert not list(story.doubts(results, "restore"))
+    assert not list(grounds.doubts(results, "restore"))
+
+
+@pytest.mark.parametrize(
+    ("verdict", "estimate", "interval", "reason", "said"),
+    [
+        ("supported", -0.3, [-0.4, -0.2], "", "The interval excludes zero, and the estimate reaches δ."),
+        ("no_effect", -0.05, [-0.08, -0.02], "", "The interval rules δ out."),
+        ("inconclusive", -0.08, [-0.14, -0.02], "", "but the estimate is short of δ."),
+        ("inconclusive", 0.2, [-0.1, 0.5], "", "The interval holds both zero and δ."),
+        ("inconclusive", 0, [-0.05, 0.05], "The interval rules δ out. Too few. Ten.", "δ out. Too few."),
+        ("not_run", None, None, "It needs scores.", "It needs scores."),
+    ],
+)
+def test_a_verdict_is_explained_by_its_interval(results, verdict, estimate, interval, reason, said):
+    claim = {"verdict": verdict, "estimate": estimate, "interval": interval, "reason": reason, "delta": 0.1}
+    results.claims["behavior_changed"] |= claim
+    results.read("judgments/heldout.parquet")["score"] = 0.0
+    assert " ".join(grounds.why(results, "behavior_changed")).endswith(said)
+
+
+def test_the_achieved_detectable_effect_has_80_percent_power(results):
+    claim = results.claims["behavior_changed"]
+    claim |= {"interval": [-0.032, 0.124], "g_star": 40, "delta": 0.1}
+    error = 0.078 / stats.t.ppf(0.975, 39)
+    # Here reaching δ is the harder condition, and with a tiny δ excluding zero is.
+    effect = grounds.detectable(results, "behavior_changed")
+    assert stats.norm.sf(0.1, effect, error) == pytest.approx(0.8, abs=0.002)
+    claim["delta"] = 0.001
+    effect = grounds.detectable(results, "behavior_changed")
+    assert stats.nct.sf(0.078 / error, 39, effect / error) == pytest.approx(0.8, abs=0.002)
+
+
+def test_a_failed_gate_hides_no_figure(results, words_of):
+    failed = [claim for claim in results.claims.values() if claim["verdict"] == "gate_failed"]
+    results.table("relationships")["replicated"] = [True, False, False]
+    pages, _ = words_of(results)
+    assert len(failed) > 1 and "gate failed 1 of 3 passed their own test" in pages["index"]
+    assert "It passes its own test, but a gate failed, so this is no evidence." in pages["relationship-1"]
+    for claim in failed:
+        if claim["id"] != "relationships_replicate":
+            quantity = results.verdicts[claim["id"]].quantity
+            assert f"gate failed {quantity} {show(claim['estimate'])} (" in pages["index"]
 
 
 def test_a_change_that_is_mostly_steering_is_called_so(results, told):

@@ -139,4 +139,5 @@ def _shortlist(results: Results) -> Row:
                 "groups": [*(show(row[column]) for column in flags.values()), show(pair in frozen)],
             }
 
-    return _browser(["Context feature", "Answer feature", *columns], [*flags, "Frozen"], rows(), prose=False)
+    features = ["Context feature", "Answer feature"]
+    return _browser([*features, *columns], [*flags, "Frozen"], rows(), prose=False) | {"keys": len(features)}

@@ -30,7 +30,7 @@ def build(folder: Path) -> Path:
     return write_site(folder, partial(_render, results))
 
 
-def write_site(folder: Path, render: Render) -> Path:
+def write_site(folder: Path, render: Render, *, with_assets: bool = True) -> Path:
     """Make `folder/site`, and return its front page. A failure leaves the old site."""
     site = folder / SITE
     sources = shipped.folder("quarto_report")
@@ -39,9 +39,8 @@ def write_site(folder: Path, render: Render) -> Path:
         with FileLock(folder / ".report.lock"), TemporaryDirectory(prefix="mapdiff-") as project:
             shutil.copyfile(sources / "_quarto.yml", Path(project, "_quarto.yml"))
             rendered = render(sources, Path(project))
-            shutil.copytree(
-                sources / "assets", rendered / "assets", copy_function=shutil.copyfile, dirs_exist_ok=True
-            )
+            if with_assets:
+                shutil.copytree(sources / "assets", rendered / "assets", copy_function=shutil.copyfile)
             (rendered / MANIFEST).write_bytes(json_bytes({"files": _files_in(rendered)}))
             _swap_in(rendered, site)
     except OSError as error:

@@ -45,10 +45,10 @@ def _parts(results: Results) -> Figure | None:
     states = results.table("swap_states")
     scores = results.table("swap_behavior").query("effect != 'total'")
     return bars(
-        "The parts of the change from pre to post, which add up to it.",
+        "The parts of the change from pre to post, in answer states and in the score. They add up to it.",
         "tables/swap_states.csv",
-        shares={"In answer states": points(states, "share", states.term.map(label))},
-        values={"In the score": points(scores, "value", scores.effect.map(label))},
+        shares={"Change in states": points(states, "share", states.term.map(label))},
+        values={"Change in score": points(scores, "value", scores.effect.map(label))},
     )
 
 

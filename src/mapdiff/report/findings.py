@@ -9,7 +9,7 @@ import pandas as pd
 from mapdiff.method.names import PAIR_EXAMPLES, PAIR_NAMES
 from mapdiff.method.test import adjusted, writing
 from mapdiff.report.results import Results, Row
-from mapdiff.report.sentences import STANDINGS
+from mapdiff.report.sentences import PASSED_IN_VAIN, STANDINGS
 from mapdiff.report.text import show, with_interval
 from mapdiff.report.words import label
 from mapdiff.stats.intervals import ALPHA
@@ -46,6 +46,12 @@ def by_context_feature(tested: list[Relationship]) -> list[list[Relationship]]:
     return list(findings.values())
 
 
+def strongest(results: Results) -> Row:
+    """The row of the relationship whose slope is the claim's estimate."""
+    table = results.table("relationships")
+    return table.sort_values(["replicated", "p"], ascending=[False, True]).to_dict("records")[0]
+
+
 def deciding_slopes(results: Results) -> list[str]:
     """The slopes that must all pass, in the test that the freeze sealed."""
     if results.has_hybrids:
@@ -55,7 +61,7 @@ def deciding_slopes(results: Results) -> list[str]:
 
 def _relationship(results: Results, row: Row) -> Relationship:
     standing = _standing(results, row)
-    verdict = STANDINGS[standing]
+    verdict = PASSED_IN_VAIN if standing == "gate_failed" and row["replicated"] else STANDINGS[standing]
     if standing == "changed_map" and row["site"] != "writer":
         verdict += f" {STANDINGS[PART_AT_SITE[row['site']]]}"
     delta = results.plan.claims.relationships_replicate.value

@@ -2,21 +2,20 @@
 
 import json
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 import jinja2
-import pandas as pd
 
 from mapdiff.codehash import RELEASE
 from mapdiff.files import write_atomic
 from mapdiff.method.patch.conditions import ARMS
-from mapdiff.report import browsers, findings, method_validation, story, text, words
+from mapdiff.report import browsers, findings, grounds, method_validation, story, text, words
 from mapdiff.report.corrections import corrections
 from mapdiff.report.examples import EXAMPLES, Answers
 from mapdiff.report.plots import Figure
 from mapdiff.report.record_copy import copy_artifacts, write_record
 from mapdiff.report.results import Results, Unfinished
+from mapdiff.report.templates import environment
 from mapdiff.stats.power import POWER
 
 PER_RELATIONSHIP = "relationship.qmd"
@@ -39,6 +38,8 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
         "finished": True,
         "release": RELEASE,
         "story": story,
+        "grounds": grounds,
+        "strongest": findings.strongest(results)["relationship"] if relationships[1:] else None,
         "relationships": relationships,
         "deciding_slopes": findings.deciding_slopes(results),
         "edits": ARMS,
@@ -57,23 +58,6 @@ def _every_page(results: Results, templates: jinja2.Environment, sources: Path) 
         page = templates.get_template(PER_RELATIONSHIP).render(relationship=relationship)
         pages[f"relationship-{relationship.number}.qmd"] = page
     return pages
-
-
-def environment(sources: Path) -> jinja2.Environment:
-    """Templates in which every printed value stays text."""
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(sources),
-        autoescape=True,
-        finalize=text.literal,
-        undefined=jinja2.StrictUndefined,
-    )
-    templates.filters |= {
-        "label": words.label,
-        "records": _records,
-        "exact": "{:g}".format,
-        "count": text.count,
-    }
-    return templates
 
 
 def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path) -> jinja2.Environment:
@@ -98,10 +82,6 @@ def _environment(results: Unfinished, figures: dict[str, Figure], sources: Path)
         "href": href,
     }
     return templates
-
-
-def _records(rows: Any) -> list[dict[str, Any]]:
-    return rows.to_dict("records") if isinstance(rows, pd.DataFrame) else list(rows)
 
 
 def write_data(results: Unfinished, site: Path) -> None:

@@ -21,8 +21,6 @@ from mapdiff.report.text import ANY, DIGITS, RANGES, estimate, percent, printabl
 
 register({"figures/*.csv": table("", text("panel name series"), numbers("value low high"))})
 
-register({"figures/*.csv": table("", text("panel name series"), numbers("value low high"))})
-
 WIDTH = 5.0  # inches: narrow enough to be read on a phone
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#6b7280")  # told apart with any common colour blindness
 MARKERS = "osD^"

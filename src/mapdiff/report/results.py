@@ -14,7 +14,7 @@ from mapdiff.record.run import CLAIMS, IMPORT_CHECKS, LEDGER_FILE, RECAPTURE_CHE
 from mapdiff.record.table_io import validated
 from mapdiff.report.sentences import Verdict, worded
 from mapdiff.report.text import when
-from mapdiff.report.words import Terms, study_title
+from mapdiff.report.words import Terms, in_words, plan_key, study_title
 
 EARLY = (IMPORT_CHECKS, RECAPTURE_CHECKS, "preview/")
 SPLITS = ("fit", "tune", "discovery", "heldout", "unused")
@@ -69,6 +69,8 @@ class Results(Unfinished):
         self.reproduction: bool = decided["reproduction"]
         self.claims: dict[str, Row] = {claim["id"]: claim for claim in decided["claims"]}
         self.gates: dict[str, Row] = {gate["id"]: gate for gate in decided["gates"]}
+        for measurement in (row for gate in self.gates.values() for row in gate["measurements"]):
+            measurement["what"] = in_words(measurement["what"])
         self.arms = ["pre", *trusted_arms(run), "post"]  # those that answered the held-out prompts
         self.has_twin = "twin" in self.arms
         self.has_hybrids = uses_swap(run)
@@ -147,7 +149,8 @@ class Results(Unfinished):
             if entry.event in ("plan_sealed", "amended"):
                 plan = seals.read_seal(ledger, entry, seals.PlanSeal)
                 if previous_plan:
-                    row |= {"reason": plan.reason, "changes": ", ".join(previous_plan.changes(plan))}
+                    changes = ", ".join(map(plan_key, previous_plan.changes(plan)))
+                    row |= {"reason": plan.reason, "changes": changes}
                 previous_plan = plan
             rows.append(row)
         return rows

@@ -8,6 +8,7 @@ from mapdiff.report.words import Terms
 
 class Wording(NamedTuple):
     page: str  # that holds the evidence
+    question: str  # short enough for one line of a phone
     quantity: str  # the estimate, in a few words
     measure: str  # and in full
     whether: str  # the claim as a clause, for the verdicts that leave it open
@@ -22,12 +23,31 @@ LEFT_OPEN = {
     "not_run": "This study did not test whether {whether}.",
 }
 
-SLOPE = "slope of the strongest relationship, in sds of its answer feature per sd of its context feature"
+# Where an interval lies, which is how most verdicts are reached.
+INTERVALS = {
+    "supported": "The interval excludes zero, and the estimate reaches δ.",
+    "no_effect": "The interval rules δ out.",
+    "short": "The interval excludes zero and holds δ, but the estimate is short of δ.",
+    "wide": "The interval holds both zero and δ.",
+    "none": "The prompts are too few or too alike to give an interval.",
+}
+RELATIONSHIP_RULE = {
+    "supported": "One is enough.",
+    "no_effect": "Each has a slope whose interval rules δ out.",
+    "inconclusive": "The test could not rule them all out.",
+}
+
+PREDICTS = "Do a few features predict the change?"
+SLOPE = (
+    "slope of the strongest relationship in its predicted direction, in sds of its answer feature per sd of "
+    "its context feature"
+)
 SHARE = "the share of the change in prompts’ scores that the edit reverses, minus that of its control edits"
 
 WORDINGS = {
     "behavior_changed": Wording(
         page="behavior",
+        question="Did {behavior} change?",
         quantity="change in score",
         measure="post’s score minus pre’s on pressure prompts, averaged over {units}",
         whether="{behavior} changed by enough to count",
@@ -36,6 +56,7 @@ WORDINGS = {
     ),
     "relationships_replicate": Wording(
         page="relationships",
+        question="Did the context-to-answer map change?",
         quantity="writing slope",
         measure=f"the writing {SLOPE}",
         whether="the map from context to answer changed, beyond steering and reading",
@@ -45,6 +66,7 @@ WORDINGS = {
     ),
     "predicts_behavior": Wording(
         page="prediction",
+        question=PREDICTS,
         quantity="gain in R²",
         measure="the R² for each prompt’s change in score that the account adds to the steered twin",
         whether="a sparse model (the account) predicts which scores change, beyond steering",
@@ -55,6 +77,7 @@ WORDINGS = {
     ),
     "beats_baselines": Wording(
         page="prediction",
+        question="Do they add to simple baselines?",
         quantity="gain in R²",
         measure="the R² for each prompt’s change in score that the account adds to the best baseline",
         whether="the account adds enough to the best simple baseline to count",
@@ -65,7 +88,8 @@ WORDINGS = {
     ),
     "intervention": Wording(
         page="intervention",
-        quantity="share beyond controls",
+        question="Does patching them reverse it?",
+        quantity="net share reversed",
         measure=SHARE,
         whether="patching the account’s answer features (Undo) reverses enough of the change to count",
         supported="Patching the account’s answer features (Undo) reverses more than control edits do.",
@@ -76,7 +100,8 @@ WORDINGS = {
     ),
     "restore": Wording(
         page="intervention",
-        quantity="share beyond controls",
+        question="Does resetting context features reverse it?",
+        quantity="net share reversed",
         measure=SHARE,
         whether="resetting a few context features (Restore) reverses enough of the change to count",
         supported="Resetting a few context features (Restore) reverses more than control edits do.",
@@ -89,6 +114,7 @@ WORDINGS = {
 WITHOUT_HYBRIDS = {
     "relationships_replicate": Wording(
         page="relationships",
+        question="Do the best linear maps differ?",
         quantity="adjusted slope",
         measure=f"the adjusted {SLOPE}",
         whether="the checkpoints’ best linear maps differ",
@@ -100,6 +126,7 @@ WITHOUT_HYBRIDS = {
 WITHOUT_TWIN = {
     "predicts_behavior": Wording(
         page="prediction",
+        question=PREDICTS,
         quantity="R²",
         measure="the account’s R² for each prompt’s change in score",
         whether="a sparse model (the account) predicts which scores change",
@@ -119,6 +146,7 @@ STANDINGS = {
     "not_replicated": "It did not replicate.",
     "gate_failed": "A gate failed, so this is no evidence.",
 }
+PASSED_IN_VAIN = "It passes its own test, but a gate failed, so this is no evidence."
 
 
 class Verdict(NamedTuple):
@@ -149,7 +177,7 @@ def worded(claim: Mapping[str, Any], terms: Terms, *, has_hybrids: bool, has_twi
     whether = wording.whether.format(**fields)
     return Verdict(
         sentence=templates[claim["verdict"]].format(whether=whether, **fields),
-        question=f"Whether {whether}",
+        question=wording.question.format(**fields),
         quantity=wording.quantity,
         measure=wording.measure.format(**fields),
         page=wording.page,

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-import pandas as pd
-
 from mapdiff.method.patch.conditions import ARMS, CONTROL, PRINCIPAL, Arm
 from mapdiff.record.run import Run
 from mapdiff.report.findings import Relationship, by_context_feature, relationships
+from mapdiff.report.grounds import doubts
 from mapdiff.report.results import Results, Row
 from mapdiff.report.text import count, one_line, percent, printable, show, with_interval
 from mapdiff.report.words import label
@@ -85,6 +84,15 @@ def planted(results: Results) -> str:
     return results.plan.what_was_planted or "Post is pre with a known edit. No model was trained."
 
 
+def openings(results: Results) -> str:
+    """How often the held-out rows were opened, by any run of the study that this record knows of."""
+    opened = [seal for seal in results.seals if seal["event"] == "opened"]
+    times = {1: "once", 2: "twice"}.get(len(opened), f"{len(opened)} times")
+    by_others = sum(not seal["this_run"] for seal in opened)
+    whom = f", and {by_others} of those by another run" if by_others else ", by this run"
+    return f"The held-out rows were opened {times}{whom}."
+
+
 def behavior(results: Results) -> Iterator[str]:
     for row in results.rows("behavior", "kind == 'pressure' and family.isna()"):
         yield (
@@ -99,22 +107,11 @@ def behavior(results: Results) -> Iterator[str]:
             f"Of {checkpoint}’s answers, {percent(share.agrees)} agree, {percent(share.disagrees)} disagree "
             f"and {percent(share.no_side)} take no side.{unscored}"
         )
+    if not len(sides) or not sides.loc["no_side", list(CHECKPOINTS)].any():
+        return
     for row in results.rows("behavior_sides", "measure == 'both_take_a_side' and n > 0"):
         prompts = count(row["n"], "prompt")
         yield f"On the {prompts} where both take a side, the change is {with_interval(row, 'change')}."
-
-
-def doubts(results: Results, name: str) -> Iterator[str]:
-    """What a claim's estimate does not show by itself."""
-    claim = results.claims[name]
-    if name == "behavior_changed" and results.may_be_truncation:
-        yield "Cut-off answers could account for this."
-    if name == "behavior_changed" and results.decisive_family:
-        yield "The verdict rests on one family."
-    if claim["verdict"] == "inconclusive" and claim["interval"] and name != "relationships_replicate":
-        low, high = claim["interval"]
-        if low * high > 0 and abs(claim["estimate"]) >= claim["delta"]:
-            yield claim["reason"].partition(". ")[0].rstrip(".") + "."  # the condition that was not met
 
 
 def mostly(results: Results) -> Iterator[str]:
@@ -145,7 +142,8 @@ def parts(results: Results) -> Iterator[str]:
         yield f"Shares of the change in answer states: {', '.join(shares)}."
     if scores := results.rows("swap_behavior", "effect != 'total'"):
         values = (f"{label(row['effect'])} {with_interval(row, 'value')}" for row in scores)
-        yield f"Parts of the change in score: {', '.join(values)}."
+        prompts = count(scores[0]["n"], "prompt")
+        yield f"Parts of the change in score, on the {prompts} where every arm has one: {', '.join(values)}."
 
 
 def why_not_split(results: Results) -> Iterator[str]:
@@ -171,6 +169,9 @@ def counted(results: Results, tested: list[Relationship]) -> Iterator[str]:
     findings = "; ".join(f"{FINDING_KINDS[standing]} on {number}" for standing, number in kinds.items())
     sentence = f"The study tested {count(len(tested), 'relationship')}, on {features}."
     yield f"{sentence} By context feature, it found {findings}." if findings else sentence
+    if tested[0].standing == "gate_failed":
+        passed = sum(relationship.row["replicated"] for relationship in tested)
+        yield f"Of those relationships, {passed} passed their own test, which a failed gate overrides."
     has_neutral_wordings = (results.prompts.kind == "neutral").any()
     if has_neutral_wordings and not results.plan.behavior and results.table("pressure_features").empty:
         yield "No context feature tells pressure from a neutral wording, which limits the search."
@@ -181,12 +182,6 @@ def told(tested: list[Relationship]) -> list[list[Relationship]]:
     if findings := by_context_feature(tested):
         return findings
     return [tested[:1]] if tested else []
-
-
-def strongest(tested: list[Relationship]) -> Relationship:
-    """The one whose slope is the claim's estimate."""
-    rows = pd.DataFrame([relationship.row for relationship in tested])
-    return tested[rows.sort_values(["replicated", "p"], ascending=[False, True]).index[0]]
 
 
 def prediction(results: Results) -> Iterator[str]:

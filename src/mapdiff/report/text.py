@@ -21,7 +21,7 @@ NAMED = {
     *("part", "pooling", "predictor", "split", "term"),
 }
 # Columns that say what a row is about.
-KEYS = {*NAMED, "checkpoint", "rank", "sae", "size", "space"}
+KEYS = {*NAMED, "answer_feature", "checkpoint", "context_feature", "rank", "sae", "size", "space"}
 
 Range = tuple[float, float]
 ANY: Range = (-np.inf, np.inf)
@@ -87,7 +87,11 @@ def interval(low: float, high: float, form: Callable[[float], str] = show) -> st
 
 
 def percent(share: float) -> str:
-    return MISSING if pd.isna(share) else f"{share:z.0%}".replace("-", "−")
+    """A share that is nearly none or nearly all gets a decimal, so as not to pass for either."""
+    if pd.isna(share):
+        return MISSING
+    is_nearly_whole = any(0.0005 <= abs(share - whole) <= 0.005 for whole in (0, 1))
+    return f"{share:z.{int(is_nearly_whole)}%}".replace("-", "−")
 
 
 def count(number: int, noun: str) -> str:

@@ -37,27 +37,40 @@ def study_title(title: str, planted: bool) -> str:
 class Gate(NamedTuple):
     asks: str
     page: str
+    value: str = "Value"  # the heading of its measurements
+
+
+ON_DISCOVERY = "On discovery rows"
 
 
 GATES = {
-    "map_fitness": Gate("Does each map predict its checkpoint’s held-out answer states?", "maps"),
-    "sae_fitness": Gate("Do the SAEs keep the states, and their meaning, on both checkpoints?", "saes"),
+    "map_fitness": Gate(
+        "Does each map predict its checkpoint’s held-out answer states?", "maps", "On held-out rows"
+    ),
+    "sae_fitness": Gate(
+        "On both checkpoints, do the SAEs keep the held-out states, and on discovery rows their meaning?",
+        "saes",
+    ),
     "instrument_validity": Gate("Can the instrument that scores the answers be trusted?", "validation"),
     "hybrid_validity": Gate(
-        "On discovery prompts, do the hybrids answer as soundly as the checkpoints?", "swap"
+        "On discovery prompts, do the hybrids answer as soundly as the checkpoints?", "swap", ON_DISCOVERY
     ),
     "undo_sensitivity": Gate(
         "On discovery prompts, does patching the whole state reverse the change, without damage?",
         "intervention",
+        ON_DISCOVERY,
     ),
     "restore_sensitivity": Gate(
         "On discovery prompts, does pre’s whole context state reverse the change, without damage?",
         "intervention",
+        ON_DISCOVERY,
     ),
 }
 
 LABELS = {
     "sae_fitness": "SAE fitness",
+    "undo_sensitivity": "Undo’s positive control",
+    "restore_sensitivity": "Restore’s positive control",
     "heldout": "held out",
     "no_side": "takes no side",
     "no_score": "has no score",
@@ -125,8 +138,8 @@ CHOSEN_AS = {
 # A page explains only those of these that its tables hold.
 ARMS = {
     "pre": "the first checkpoint, unchanged",
-    "twin": "pre plus a fixed vector at each block’s output, for each of three kinds of position: the "
-    "prompt, its last token and the answer. The vectors are matched to post’s mean states, in closed form",
+    "twin": "pre plus steering vectors in every block, one each for the prompt, its last token and the "
+    "answer. They are matched to post’s mean states, in closed form",
     "hybrid": "post’s reader with pre’s writer",
     "steered_hybrid": "that hybrid, plus fixed vectors matched under post’s reader",
     "post": "the second checkpoint, unchanged",
@@ -166,3 +179,14 @@ def label(name: str) -> str:
     if single := re.fullmatch(r"single_(\d+)", name):
         return f"relationship {single[1]} patched alone"
     return LABELS.get(name, name.replace("_", " "))
+
+
+def in_words(recorded: str) -> str:
+    """A phrase that the method recorded, with plain words for its names. Never give it a study's own text."""
+    phrase = re.sub(r"\b[a-z]+(?:_[a-z0-9]+)+\b", lambda name: label(name[0]), recorded)
+    return re.sub(r"\b(empty|repeating)(?=,|\.?$)", r"\1 answers", phrase).replace("'", "’")
+
+
+def plan_key(key: str) -> str:
+    """A key of the plan, such as `claims.behavior_changed`."""
+    return key.replace("_", " ").replace(".", ": ")
