@@ -78,8 +78,9 @@ def sampled_states(name: str, work: Path) -> tuple[pd.DataFrame, dict[str, Array
 
     def read(batch: Array) -> dict[str, Array]:
         states = {}
-        for c, prefix in pair.prefixes(at(token_ids, batch)).items():
-            trace = pair.checkpoints[c].replay(prefix, np.arange(len(batch)), at(answers[c], batch))
+        for c, model in pair.checkpoints.items():
+            prefix = model.prefill(at(token_ids, batch), for_replay=True)
+            trace = model.replay(prefix, np.arange(len(batch)), at(answers[c], batch))
             states |= {f"context_{c}": trace.context, f"answer_{c}": pair.pool(trace, prefix)[0]}
         return states
 

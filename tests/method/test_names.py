@@ -91,6 +91,12 @@ def test_a_term_that_fails_on_the_checked_items_is_not_shown():
     assert shown < 20
 
 
+def test_a_stock_answer_is_named_by_each_of_its_parts_once():
+    agrees = agreeing(0)
+    named = AnswerNamer(PROMPTS, answers(texts_of(agrees)), Names()).name(agrees * 1.0)
+    assert named["name"] == "opening “indeed”, “quite so”"
+
+
 def test_length_is_named_once():
     lengths = np.random.default_rng(0).integers(1, 30, (2, N))
     texts = [[" ".join(["the"] * length) for length in side] for side in lengths]

@@ -134,15 +134,23 @@ class AnswerNamer:
 
     def contrast(self, activation: Array, among: Array) -> Contrast:
         """What marks the answers with these activations [2, n], on the prompts `among` [n]."""
+        has, rows = self._classes(activation, among)
+        return self._corpus.contrast(has, self._settings.terms, rows)
+
+    def name(self, activation: Array, among: Array | None = None) -> dict[str, Any]:
+        """The name of a feature on the prompts `among` [n], or on all."""
+        among = np.ones(activation.shape[1], bool) if among is None else among
+        contrast = self.contrast(activation, among)
+        terms = self._corpus.companions(
+            contrast.terms, *self._classes(activation, among), self._settings.terms
+        )
+        return _name_columns(terms, contrast.auc, self._settings)
+
+    def _classes(self, activation: Array, among: Array) -> tuple[Array, Array]:
+        """Masks of the corpus's rows that have the feature, and of those on the prompts `among`."""
         by_row = activation[self._side, self._position]
         rows = among[self._position]
-        weakest = np.quantile(by_row[rows], LEAST_LACKING) if rows.any() else 0
-        return self._corpus.contrast(by_row > weakest, self._settings.terms, rows)
-
-    def name(self, activation: Array) -> dict[str, Any]:
-        """The name of a feature on its own, over all the prompts."""
-        contrast = self.contrast(activation, np.ones(activation.shape[1], bool))
-        return _name_columns(contrast.terms, contrast.auc, self._settings)
+        return by_row > (np.quantile(by_row[rows], LEAST_LACKING) if rows.any() else 0), rows
 
     def example(self, activation: Array, among: Array, contrast: Contrast, rises: bool) -> pd.DataFrame:
         """Pre's and post's answers to the prompt `among` that shows the change and its name best, if any."""
@@ -165,7 +173,8 @@ class AnswerNamer:
 
 
 def _name_columns(terms: list[str], auc: float, settings: Names) -> dict[str, Any]:
-    listed = ", ".join(map(shown, terms)) or None
+    whole = [term for term in terms if not any(f" {term} " in f" {other} " for other in {*terms} - {term})]
+    listed = ", ".join(map(shown, whole)) or None
     return {"name": listed if auc >= settings.least_auc.value else None, "terms": listed, "auc": auc}
 
 
@@ -207,7 +216,7 @@ def names(run: StageRun) -> None:
     run.write_table(FEATURE_EXAMPLES, pd.DataFrame(most_active))
 
     context_names = {row["feature"]: row["name"] for row in name_rows if row["sae"] == "context"}
-    pair_names, pair_examples = _name_pairs(pairs, activations, context_names, answer_namer, settings)
+    pair_names, pair_examples = _name_pairs(pairs, activations, context_names, answer_namer)
     run.write_table(PAIR_NAMES, pair_names)
     run.write_table(PAIR_EXAMPLES, pair_examples)
     run.write_table(ACCOUNT_TERMS, with_names(_with_slopes(account_terms, discovery), pair_names))
@@ -226,7 +235,6 @@ def _name_pairs(
     activations: dict[str, dict[int, Array]],
     context_names: dict[int, str | None],
     namer: AnswerNamer,
-    settings: Names,
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """The tables `PAIR_NAMES` and `PAIR_EXAMPLES`."""
     name_rows = []
@@ -240,7 +248,7 @@ def _name_pairs(
             key
             | {
                 "context_name": context_names[pair.context_feature],
-                "answer_name": _name_columns(contrast.terms, contrast.auc, settings)["name"],
+                "answer_name": namer.name(activation, among)["name"],
                 "auc": contrast.auc,
                 "contrast": in_words(contrast),
             }

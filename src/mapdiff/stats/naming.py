@@ -18,6 +18,7 @@ from mapdiff.stats.phrases import LENGTH
 CHECKED_EVERY = 3  # items
 # A term must be this much commoner with the feature than without. Others only correct for a better term.
 LEAST_GAP = 0.1
+AS_WELL = 0.9  # of the best term's gap
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,24 @@ class Corpus:
             list(compress(terms, holds)), weights[holds], auc, share_with[holds], share_without[holds]
         )
 
+    def companions(self, terms: Sequence[str], has: Array, among: Array, most: int) -> list[str]:
+        """`terms`, and up to `most` in all with other words that mark the same rows about as well.
+
+        A selection needs one word of a stock answer, where a reader needs the others too.
+        """
+        listed = list(terms)
+        gap = _gap(self._shares[among], has[among]) * ~self._is_length
+        best = max((gap[self.vocabulary.index(term)] for term in terms), default=0)
+        for column in np.argsort(-gap.round(9), kind="stable"):
+            if len(listed) >= most or gap[column] < max(AS_WELL * best, 1 / 2) or not terms:
+                break
+            if {*self.vocabulary[column].split()}.isdisjoint(" ".join(listed).split()):
+                listed.append(self.vocabulary[column])
+        return listed
+
     def _choose(self, shares: sparse.csr_array, has: Array, most: int) -> tuple[Array, Array]:
         """The chosen columns and their weights."""
-        gap = (has / max(has.sum(), 1) - ~has / max((~has).sum(), 1)) @ shares
+        gap = _gap(shares, has)
         eligible = gap >= LEAST_GAP
         # One length at most, since "at most 3 words, at most 6 words" says no more to a reader.
         lengths = np.flatnonzero(self._is_length)
@@ -82,3 +98,8 @@ class Corpus:
         columns = np.flatnonzero(eligible)
         chosen, weights = ngrams.fit_name(shares[:, columns], has, most)
         return columns[chosen], weights
+
+
+def _gap(shares: sparse.csr_array, has: Array) -> Array:
+    """How much commoner each term is among the rows that `has` picks than among the others."""
+    return (has / max(has.sum(), 1) - ~has / max((~has).sum(), 1)) @ shares
