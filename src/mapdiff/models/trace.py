@@ -10,6 +10,8 @@ from torch import Tensor
 
 from mapdiff.stats.arrays import Array
 
+POOLED_ROWS = 16  # at a time, which bounds the copy of their states
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -51,12 +53,20 @@ class Trace:
         """
         means = []
         sinks = []
-        for row, start, limit in zip(self.recordings, starts or [0] * len(limits), limits, strict=True):
-            states = row[1 + start :, self.state][:first].flatten(1).float()
-            usual = states[torch.linalg.vector_norm(states, dim=1) <= float(limit)]
-            means.append(on_host(usual.mean(0)))
-            sinks.append(len(states) - len(usual))
-        return np.stack(means), np.array(sinks)
+        starts = starts or [0] * len(limits)
+        for rows in np.array_split(np.arange(len(limits)), -(-len(limits) // POOLED_ROWS)):
+            answers = [self.recordings[row][1 + starts[row] :][:first] for row in rows]
+            states = torch.cat(answers)[:, self.state].flatten(1).float()
+            lengths = np.array([len(answer) for answer in answers])
+            limit = torch.as_tensor(np.repeat(limits[rows], lengths), device=states.device)
+            usual = (torch.linalg.vector_norm(states, dim=1) <= limit)[:, None]
+            with_count = torch.cat([torch.where(usual, states, 0), usual], 1)
+            sums = torch.segment_reduce(
+                with_count, "sum", lengths=torch.as_tensor(lengths, device=states.device)
+            )
+            means.append(on_host(sums[:, :-1] / sums[:, -1:]))
+            sinks.append(lengths - on_host(sums[:, -1]).astype(int))
+        return np.concatenate(means), np.concatenate(sinks)
 
 
 def on_host(values: Tensor) -> Array:
