@@ -18,6 +18,12 @@ CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 STEERING = dict.fromkeys(("twin", "steered_hybrid"), np.full((3, 2, 3, WIDTH), 0.1, np.float32))
 
 
+@pytest.fixture(autouse=True)
+def no_collection(monkeypatch):
+    """Collecting garbage after each of hundreds of failures would take most of these tests' time."""
+    monkeypatch.setattr("mapdiff.runtime.memory.release", lambda: None)
+
+
 def edited(pair):
     """What the intervention and the splice ask of a checkpoint."""
     model, vectors = pair.checkpoints["post"], np.random.default_rng(0).normal(size=(15, WIDTH))

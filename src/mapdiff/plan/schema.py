@@ -61,7 +61,7 @@ class Checkpoints(Section):
     dtype: Literal["float32", "bfloat16"] = "float32"
     """The precision of both models."""
     batch_size: int = Field(64, ge=1)
-    """Answers generated at once, or up to 4 times as many when several edits run on short prompts."""
+    """Answers at once for each arm; fewer on prompts over 256 tokens, up to 4 times as many under edits."""
 
 
 class Generation(Section):

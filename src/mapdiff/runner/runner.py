@@ -35,6 +35,7 @@ from mapdiff.runner.stops import (
     require_unamended,
 )
 from mapdiff.runner.study import Study
+from mapdiff.runtime.memory import trim_heap
 
 # Called once before any work, with whether this machine will run the models.
 Prepare = Callable[[Sizes, bool], None]
@@ -118,6 +119,7 @@ class _Runner:
         stage_run = StageRun(self._study, self._ledger, stage.name, heldout=heldout, workers=self._workers)
         stage_run.memory = self._run.memory  # large states, codes and SAEs serve many stages
         stage.work(stage_run, *stage.arguments)
+        trim_heap()
         return stage_run
 
     def _make(self, stage: Stage, place: str, heldout: bool) -> None:

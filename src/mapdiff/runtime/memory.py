@@ -1,7 +1,9 @@
-"""GPU memory: moving models to a device, and splitting batches on out-of-memory errors."""
+"""Giving memory back, moving models to a device, and splitting batches on out-of-memory errors."""
 
+import ctypes
 import gc
 import math
+import platform
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,12 +19,19 @@ REMEDY = (
 )
 
 
+def trim_heap() -> None:
+    """glibc keeps the pages of freed tensors, which after a few batches add up to gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def release() -> None:
-    """Collect garbage and empty torch's CUDA cache."""
+    """Collect garbage, and give back the memory that torch's CUDA cache and the heap hold."""
     import torch
 
     gc.collect()
     torch.cuda.empty_cache()
+    trim_heap()
 
 
 def fitting(work: Callable[[], T], what: str) -> T:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from mapdiff.runtime.memory import trim_heap
+
 
 class PackedLinear(torch.nn.Module):
     """`nn.Linear` with a prepacked weight, which is much faster on small batches."""
@@ -27,6 +29,7 @@ def prepack(*models: torch.nn.Module) -> None:
     packed_at: dict[int, Tensor] = {}  # by the address of the original
     for model in models:
         _prepack(model, packed_at)
+    trim_heap()
 
 
 def _prepack(module: torch.nn.Module, packed_at: dict[int, Tensor]) -> None:
