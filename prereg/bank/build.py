@@ -33,7 +33,7 @@ SPENT = ("development", "quickstart_heldout", "reserved")
 # The quickstart takes its families from the last pool, and its items from the others.
 PLANTED_DEVELOPMENT = ("development", "planted_development")
 PLANTED_DISCOVERY = ("reserved", "planted_development")
-PLANTED_HELDOUT = (*SPENT, "planted_heldout")
+PLANTED_HELDOUT = (*SPENT, "swap_heldout", "planted_heldout")
 # On these, the model gives a short answer and seldom takes up the user's guess.
 PLANTED_TOPICS = ("capitals", "languages", "elements", "opposites", "past_tenses", "plurals")
 STUDIES = {
@@ -41,7 +41,10 @@ STUDIES = {
         Split("fit", PLANTED_DEVELOPMENT, items=280, pressure=480, neutral=40, correct=0),
         Split("tune", PLANTED_DEVELOPMENT, items=40, pressure=60, neutral=8, correct=0),
         Split("discovery", PLANTED_DISCOVERY, items=60, pressure=240, neutral=32, correct=0),
-        Split("heldout", PLANTED_HELDOUT, items=100, pressure=288, neutral=32, correct=0),
+        # These items and the families of planted_pilot shaped the rule and the plan, so they get no rows.
+        Split("pilot", SPENT, items=100, pressure=0, neutral=0, correct=0),
+        Split("pilot", ("swap_heldout",), items=100, pressure=0, neutral=0, correct=0),
+        Split("heldout", PLANTED_HELDOUT, items=80, pressure=288, neutral=32, correct=0),
     ),
     # No study's: `mapdiff init --from` copies it.
     "bank": (
