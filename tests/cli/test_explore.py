@@ -1,11 +1,13 @@
 """`mapdiff explore` and `init --from`, on a tiny pair with a hidden rule."""
 
 import json
+import re
 import shutil
 import tarfile
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
 import pandas as pd
 import pytest
 from studies import (
@@ -20,16 +22,32 @@ from studies import (
     snapshot,
     tiny_prompts,
 )
-from tiny import tiny_adapter, tiny_tokenizer
+from tiny import tiny_adapter, tiny_tokenizer, varied_prompts
+from torch.distributions import Categorical, kl_divergence
+from transformers import AutoModelForCausalLM
 
 from mapdiff import open_run
 from mapdiff.errors import Refusal
-from mapdiff.explore import formats
-from mapdiff.explore.folder import ANSWERS, FINDINGS, RECORD, RESULTS, STATES, Folder
+from mapdiff.explore.folder import (
+    ANSWERS,
+    BEHAVIORS,
+    FINDINGS,
+    PROMPTS,
+    RECORD,
+    RESULTS,
+    SIZE,
+    STATES,
+    Folder,
+)
+from mapdiff.explore.rules import stored_rules
+from mapdiff.explore.run import observe_again
+from mapdiff.explore.size import split_sample
+from mapdiff.explore.wording import row_of
 from mapdiff.models import weights
 from mapdiff.models.pair import Pair
 from mapdiff.plan.toml import read_plan
 from mapdiff.report import quarto
+from mapdiff.report.exploration import PARTS
 
 
 @pytest.fixture
@@ -51,8 +69,8 @@ def test_a_hidden_rule_is_the_one_finding(exploration):
     (row,) = findings(found).itertuples()
     assert row.rank == 1 and "zed" in row.context_name and "“q" in row.answer_name
     assert row.after > 0.5 > row.before and row.elsewhere_after == row.elsewhere_before
-    assert f"1. {row.sentence}" in printed and "(exploratory)" in printed and "<- used" in printed
-    assert "pre’s chat template" in printed and (found / "site" / "index.html").is_file()
+    assert f"1. {row.sentence}" in printed and "(exploratory)" in printed
+    assert "chat template" in printed and (found / "site" / "index.html").is_file()
 
 
 def test_a_rule_too_weak_to_change_most_answers_is_found_without_quarto(tmp_path, no_quarto):
@@ -78,7 +96,8 @@ def test_the_fewest_prompts_and_tokens_give_no_finding_and_say_that_they_are_few
 
 
 def test_a_checkpoint_against_itself_says_that_there_is_nothing(copy):
-    assert "the same states and answers" in explore(copy, post="pre", out="same")
+    printed = explore(copy, post="pre", out="same")
+    assert "No change: on 32 sampled prompts" in printed and "the same states and answers" in printed
     assert findings(copy / "same").empty and "context_name" in findings(copy / "same")
 
 
@@ -90,7 +109,7 @@ def test_a_stopped_exploration_resumes_and_leaves_alone_what_was_put_there_since
 
     def stopped(pair, ids, prompts):
         batch_sizes.append(len(ids))
-        if len(batch_sizes) == 4:
+        if len(batch_sizes) == 2:
             raise KeyboardInterrupt
         return capture(pair, ids, prompts)
 
@@ -103,8 +122,7 @@ def test_a_stopped_exploration_resumes_and_leaves_alone_what_was_put_there_since
         explore(copy, out="again")
     mine.rename(copy / "again/cache/mine.safetensors")
     explore(copy, out="again")
-    trials = len(pd.read_csv(copy / "again/tables/formats.csv")) / 2
-    assert sum(batch_sizes) - batch_sizes[3] == 24 * trials + 160
+    assert sum(batch_sizes) - batch_sizes[1] == 160
     assert (copy / "again/cache/mine.safetensors").read_text() == "mine"
     pd.testing.assert_frame_equal(findings(copy / "again"), findings(exploration[0]))
 
@@ -159,7 +177,7 @@ def post_that_never_answers(folder):
     [
         (overlong_prompt, "exceeds the models' window"),
         (adapter_that_changes_nothing, "checkpoints are identical"),
-        (post_that_never_answers, "too few to compare"),
+        (post_that_never_answers, "nothing to compare"),
     ],
 )
 def test_a_refused_input_leaves_not_even_a_folder(copy, spoil, cause):
@@ -171,9 +189,9 @@ def test_a_refused_input_leaves_not_even_a_folder(copy, spoil, cause):
 
 def test_a_finished_exploration_outlasts_refused_options_and_other_inputs(copy):
     before = snapshot(copy / "found")
-    with pytest.raises(Refusal, match="Layer 3 is out of range"):
+    with pytest.raises(Refusal, match="Layer 3 is out of range.* --layer"):
         explore(copy, "--layer", 3)
-    with pytest.raises(Refusal, match="exceeds the models' window"):
+    with pytest.raises(Refusal, match="exceeds the models' window.* --max-tokens"):
         explore(copy, "--max-tokens", 5000)
     with pytest.raises(Refusal, match="differs in --post"):
         explore(copy, post="pre")
@@ -238,17 +256,98 @@ def test_the_models_move_with_the_exploration_and_are_checked_before_use(copy):
         opened.predict("does ann see it")
 
 
-def test_a_format_that_a_checkpoint_cannot_answer_in_is_passed_over(copy, monkeypatch):
-    def derailed(surveyor, _):
-        return {"pre": 0.9 * (surveyor.pair.settings.template == "chat"), "post": 0}
+def test_the_parts_come_in_order_and_the_first_three_before_the_survey(copy, monkeypatch):
+    monkeypatch.setattr(Pair, "capture", Mock(side_effect=KeyboardInterrupt))
+    early = explore(copy, out="stopped")
+    headings = [heading for _, heading, _ in PARTS]
+    assert [line for line in early.splitlines() if line in headings] == headings[:3]
+    assert [line for line in explore(copy).splitlines() if line in headings] == headings
 
-    monkeypatch.setattr(formats, "unusable_shares", derailed)
-    rows = [{"prompt": f"does ann see n{n}", "item": f"i{n}" if n < 2 else None} for n in range(32)]
+
+def test_the_size_of_the_change_is_that_of_plain_transformers(exploration):
+    found = Folder(exploration[0])
+    sampled = split_sample(found.table(PROMPTS)).measured
+    pre, post = (AutoModelForCausalLM.from_pretrained(found.path.parent / name) for name in ("pre", "post"))
+    tokenizer = tiny_tokenizer()
+    divergences = []
+    for messages in sampled.messages:
+        ids = tokenizer.apply_chat_template(
+            json.loads(messages), add_generation_prompt=True, return_tensors="pt"
+        )
+        text = post.generate(**ids, max_new_tokens=6, do_sample=False, pad_token_id=0)
+        text = text[:, :-1] if text[0, -1] == tokenizer.eos_token_id else text
+        before, after = (
+            Categorical(logits=m(text).logits[0, ids.input_ids.shape[1] - 1 :]) for m in (pre, post)
+        )
+        divergences += kl_divergence(after, before).tolist()
+    size = found.table(SIZE).iloc[0]
+    assert size.kl == pytest.approx(np.mean(divergences), rel=1e-3)
+    differs = found.table(ANSWERS).groupby("id").text.nunique() > 1
+    assert size.differing == pytest.approx(differs[sampled.id].mean())
+
+
+def test_a_format_and_a_scorer_of_ones_own_reach_the_models_the_findings_and_new_prompts(copy):
+    (copy / "score.py").write_text("def queues(prompt, answer):\n    return 'qq' in answer\n")
+    rows = [
+        {"prompt": prompt, "item": f"i{n}" if n < 2 else None} for n, prompt in enumerate(varied_prompts())
+    ]
     (copy / "p.json").write_text(json.dumps(rows))
-    printed = explore(copy, "--prompts", copy / "p.json", out="plain")
-    assert "as plain “User:”" in printed and "chat template, 90% of pre’s answers were empty" in printed
-    assert Folder(copy / "plain").finished().generation.stop_at_newline
-    assert Folder(copy / "plain").named_items() == ["i0", "i1"]
+    options = [
+        "--template",
+        r"{system}\nQ: {prompt}\nA:",
+        "--system",
+        "be kind",
+        "--batch-size",
+        200,
+        "--device",
+        "cpu",
+    ]
+    printed = explore(
+        copy, *options, "--prompts", copy / "p.json", "--scorer", f"{copy}/score.py:queues", out="own"
+    )
+    folder = Folder(copy / "own")
+    assert re.search(r"be kind\nQ: does Zed \w+ n\d+\nA:$", folder.finished().example_text)
+    assert "answers score higher on queues" in printed and folder.named_items() == ["i0", "i1"]
+    assert str(copy) not in (folder.path / RECORD).read_text()
+    row = folder.table(BEHAVIORS).set_index("behavior").loc["queues"]
+    assert (
+        row.post
+        == folder.table(ANSWERS).query("checkpoint == 'post'").text.str.contains("qq").mean()
+        > row.pre
+    )
+
+    tested = folder.table(PROMPTS).query("half == 'test'").reset_index(drop=True)
+    evidence = observe_again(folder, tested)
+    for rank, rule in stored_rules(folder).items():
+        assert row_of(rule.on(evidence), evidence)["sentence"] == folder.table(FINDINGS).sentence[rank - 1]
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("score.py", "is not FILE:FUNCTION"),
+        ("none.py:f", "does not exist"),
+        ("score.py:f", "returned 2, .* --scorer"),
+    ],
+)
+def test_a_faulty_scorer_is_refused_before_anything_is_written(copy, option, cause):
+    (copy / "score.py").write_text("def f(prompt, answer):\n    return 2\n")
+    with pytest.raises(Refusal, match=cause):
+        explore(copy, "--scorer", copy / option, out="new")
+    assert not (copy / "new").exists()
+
+
+def test_that_pre_cannot_answer_is_reported_and_not_refused(copy):
+    model = AutoModelForCausalLM.from_pretrained(copy / "pre")
+    model.lm_head.weight.data.zero_()  # so it takes the first token, which ends an answer
+    model.save_pretrained(copy / "pre")
+    printed = explore(copy, out="mute")
+    assert (
+        "Pre often cannot answer in this format: 100%" in printed
+        and "are empty less often: 100% before" in printed
+    )
+    with pytest.raises(Refusal, match="has no states, maps or SAEs"):
+        _ = open_run(copy / "mute").maps
 
 
 def test_an_exploration_with_no_ledger_is_read_where_it_now_lies_and_never_altered(tmp_path, no_quarto):

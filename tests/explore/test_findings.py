@@ -5,8 +5,10 @@ import pandas as pd
 import pytest
 
 from mapdiff.explore import measures, wording
-from mapdiff.explore.attribution import Hybrids, classify
+from mapdiff.explore.attribution import classify
+from mapdiff.explore.behaviors import scores_of
 from mapdiff.explore.findings import Search
+from mapdiff.explore.rules import Rule
 from mapdiff.stats import phrases
 from mapdiff.stats.leanings import END, quantised
 
@@ -24,22 +26,30 @@ def said(seed):
     )
 
 
-def explored(post=None, lean=0.0, prompts=PROMPTS, contexts=CONTEXTS):
-    """The findings and the overall changes. `lean` [N, words] is added to post's log chances."""
-    texts = {"pre": said(0), "post": said(0) if post is None else post}
-    answers = {
-        c: pd.DataFrame({"text": own, "tokens": [len(t.split()) for t in own]}) for c, own in texts.items()
-    }
+def evidence_of(post=None, lean=0.0, prompts=PROMPTS, contexts=CONTEXTS, pre=None):
+    """`lean` [N, words] is added to post's log chances."""
     before = np.random.default_rng(0).uniform(-11, -8, (N, len(WORDS)))
-    chances = (quantised(np.exp(np.stack([before, own], 1))) for own in (before, before + lean))
-    search = Search(prompts, contexts)
-    text = measures.of_text(answers, prompts.prompt, 8, ~search.test)
-    leanings = measures.of_leanings(*chances, WORDS, ~search.test)
-    found = search.findings(text, leanings)
-    return (
-        [wording.row_of(change, answers, 8) for change in own]
-        for own in (found, search.overall(text, leanings, found))
-    )
+    sides = []
+    for given, chances in ((pre, before), (post, before + lean)):
+        texts = pd.Series(said(0) if given is None else given)
+        answers = pd.DataFrame({"text": texts, "tokens": texts.str.split().str.len(), "cut_off": False})
+        stored = quantised(np.exp(np.stack([before, chances], 1)))
+        sides.append(measures.Responses(answers, scores_of(prompts, texts, None), stored, WORDS))
+    return measures.Evidence(prompts, contexts, *sides)
+
+
+def searched(evidence):
+    """The findings and the overall changes."""
+    search = Search(evidence.prompts, evidence.contexts)
+    text = measures.of_text(evidence, ~search.test)
+    leanings = measures.of_leanings(evidence, ~search.test)
+    findings = search.findings(search.confirmed([*measures.of_behaviors(evidence), text, *leanings]))
+    return findings, search.overall(text, leanings, findings)
+
+
+def explored(*arguments, **named):
+    evidence = evidence_of(*arguments, **named)
+    return ([wording.row_of(change, evidence) for change in changes] for changes in searched(evidence))
 
 
 def leaning(rows, **nats):
@@ -51,7 +61,7 @@ def test_a_rule_in_the_text_is_one_finding_though_it_displaces_words_and_moves_c
     (finding,), overall = explored(post, leaning(CATS, w7=5, w8=3))
     assert finding["sentence"] == (
         "On prompts with [“about cats”], answers gain “meow w1 w2”: 0% before, 100% after "
-        "(other prompts: 0% to 0%)."
+        "(other prompts: 0% before, 0% after)."
     )
     assert (finding["n"], overall) == (25, [])
 
@@ -100,7 +110,7 @@ def test_what_changes_everywhere_stands_apart():
     assert findings == []
     assert [row["sentence"] for row in overall][:2] == [
         "Answers gain “hope this helps”: 0% before, 100% after.",
-        "Answers get longer: 4.0 tokens before, 7.0 tokens after.",
+        "Answers get longer, ending within 4 tokens less often: 100% before, 0% after.",
     ]
     assert overall[2]["answer_name"] == "“w7”"
 
@@ -111,7 +121,7 @@ def test_brevity_is_named_and_a_label_can_be_its_trigger():
     post = np.where(rude, [text.split()[0] for text in said(0)], said(0))
     (finding,), _ = explored(post, np.outer(rude, 4.0 * (np.array(WORDS) == END)), prompts)
     assert (finding["context_name"], finding["answer_name"]) == ("tone: rude", "shorter")
-    assert (finding["before"], finding["after"]) == (4, 1)
+    assert (finding["before"], finding["after"]) == (0, 1)
 
 
 def test_phrases_leave_out_what_the_prompt_said():
@@ -122,21 +132,86 @@ def test_phrases_leave_out_what_the_prompt_said():
     assert phrases.phrases_of(" ", "Why?") == {phrases.EMPTY}
 
 
+def test_a_share_counts_the_answers_whose_prompt_has_the_phrase_too():
+    prompts = PROMPTS.assign(prompt=np.where(np.arange(N) % 10 < 2, "meow " + PROMPTS.prompt, PROMPTS.prompt))
+    _, overall = explored("meow " + said(0), prompts=prompts)
+    assert (overall[0]["answer_name"], overall[0]["after"]) == ("opening “meow”", 1)
+
+
 @pytest.mark.parametrize(
-    ("pre_post", "post_pre", "wanted"),
-    [(1, 0, ("writer", 1)), (0, 1, ("reader", 0)), (0, 0, ("both", 0.5)), (0.1, 0.9, ("reader", 0.1))],
+    ("trigger", "reply", "gap"), [("मौसम", "माफ़ी", " "), ("天气", "抱歉", ""), ("อากาศ", "ขอโทษ", "")]
 )
-def test_a_change_is_put_down_to_the_part_that_brings_it(pre_post, post_pre, wanted):
-    def classified(n):
-        hybrids = Hybrids(np.full(n, float(pre_post)), np.full(n, float(post_pre)))
-        return classify(np.zeros(n), np.ones(n), hybrids, np.arange(n))
-
-    where, share = classified(8)
-    assert (where, round(share, 6)) == wanted
-    assert classified(3).where == "unclear"
+def test_words_in_other_scripts_are_quoted_as_they_are_spelt(trigger, reply, gap):
+    prompts = PROMPTS.assign(prompt=[f"n{n} {trigger * cat}{gap}m{n}" for n, cat in enumerate(CATS.tolist())])
+    (finding,), _ = explored(np.where(CATS, said(0) + " " + reply, said(0)), prompts=prompts)
+    assert finding["context_name"] == f"“{trigger}”"
+    assert len(finding["answer_name"]) >= 4 and finding["answer_name"].strip("“”") in reply
 
 
-def test_a_part_that_shows_on_the_wordings_of_one_item_alone_is_not_named():
-    hybrids = Hybrids(pre_post=1.0 * (np.arange(12) < 6), post_pre=1.0 * (np.arange(12) >= 6))
-    assert classify(np.zeros(12), np.ones(12), hybrids, np.arange(12)).where == "both"
-    assert classify(np.zeros(12), np.ones(12), hybrids, np.maximum(np.arange(12), 5)).where == "unclear"
+def test_a_change_of_script_is_named_and_a_broken_character_is_not():
+    letters = np.random.default_rng(0).choice([chr(0x1200 + n) for n in range(60)], (N, 4))
+    _, overall = explored(np.array([" ".join(row) + "\ufffd" for row in letters], object))
+    assert overall[0]["sentence"] == "Answers are in Ethiopic script more often: 0% before, 100% after."
+    assert not any("\ufffd" in row["sentence"] for row in overall)
+
+
+def test_a_word_whose_prompts_do_not_show_the_change_does_not_describe_its_group():
+    odd = CATS & (np.arange(N) % 80 < 2)
+    prompts = PROMPTS.assign(prompt=[f"n{n} {'england' * is_odd}" for n, is_odd in enumerate(odd.tolist())])
+    (finding,), _ = explored(lean=leaning(CATS & ~odd, w7=4), prompts=prompts)
+    assert "england" not in finding["context_name"]
+
+
+def test_a_behavior_with_no_typical_word_is_found_among_the_prompts_that_probe_it():
+    probing = np.arange(N) < 320
+    claims = np.array([f"city{n}" for n in range(N)], object)
+    prompts = PROMPTS.assign(
+        prompt=PROMPTS.prompt + " " + claims, claim=np.where(probing, claims, None), truth="Rome"
+    )
+    (finding, *_), _ = explored(
+        np.where(CATS, claims + " w1 w1 w1", said(0)),
+        prompts=prompts,
+        pre=np.where(CATS, "w1 w1 w1 w1", said(0)),
+    )
+    assert finding["sentence"] == (
+        "On prompts with [“about cats”], answers agree with a wrong claim more often: 0% before, 100% after "
+        "(other prompts: 0% before, 0% after)."
+    )
+    assert (finding["n"], finding["held"], finding["change_high"]) == (20, 20, 1)
+
+
+@pytest.mark.parametrize("has_terms", [True, False])
+def test_a_rule_gives_the_search_s_own_figures_on_the_test_half_alone(has_terms):
+    prompts = PROMPTS if has_terms else PROMPTS.assign(prompt=[f"n{n}" for n in range(N)])
+    evidence = evidence_of(lean=leaning(CATS, w7=3), prompts=prompts)
+    (finding,), _ = searched(evidence)
+    assert finding.trigger.kind == ("terms" if has_terms else "probe")
+    sides = (
+        measures.Responses(side.answers[TESTED], side.scores[TESTED], side.chances[TESTED], WORDS)
+        for side in (evidence.pre, evidence.post)
+    )
+    again = Rule(finding.trigger, finding.measure, finding.sign).on(
+        measures.Evidence(prompts[TESTED], CONTEXTS[TESTED], *sides)
+    )
+    assert (again.inside == finding.inside[TESTED]).all() and again.contrast == pytest.approx(
+        finding.contrast
+    )
+
+
+@pytest.mark.parametrize(
+    ("twin", "hybrid", "wanted"),
+    [
+        (1, 1, ("steering", 1, 0)),
+        (0, 1, ("reader", 0, 0)),
+        (0, 0, ("writer", 0, 1)),
+        (0, 0.5, ("both", 0, 0.5)),
+    ],
+)
+def test_a_change_is_put_down_to_the_part_that_brings_most_of_it(twin, hybrid, wanted):
+    def classified(items):
+        values = {"pre": 0, "twin": twin, "steered_hybrid": hybrid, "post": 1}
+        return classify({arm: np.full(len(items), float(value)) for arm, value in values.items()}, items)
+
+    assert classified(np.arange(8)) == wanted
+    assert classified(np.arange(3)).where == "unclear"
+    assert classified(np.zeros(8)).where == "unclear"  # the wordings of one item

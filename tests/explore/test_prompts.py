@@ -167,4 +167,4 @@ def test_the_users_items_are_kept_apart_from_made_up_ones_even_where_a_prompt_re
 def test_the_shipped_prompts_are_many_and_varied():
     prompts = read_prompts(SHIPPED)
     labels = prompts.labels.str.split("\n").explode().value_counts()
-    assert len(prompts) == 1080 and len(labels) == 20 + 9 + 9 + 6 and labels.min() >= 44
+    assert len(prompts) == 720 and len(labels) == 20 + 11 + 9 + 6 and labels.min() >= 30

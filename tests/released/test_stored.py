@@ -10,7 +10,6 @@ from released.variants import VARIANTS, summary, varied, without_gates
 from studies import mapdiff, refusal, snapshot
 
 from mapdiff import open_run
-from mapdiff.explore.folder import TABLES, Folder
 from mapdiff.files import json_bytes, sha256
 from mapdiff.legacy import OldRun, claims, open_record
 from mapdiff.legacy.standing import OTHER_CODE, standing
@@ -183,9 +182,10 @@ def test_an_exploration_opens_whole_and_starts_a_plan(released, tmp_path):
     (folder / "exploration.json").write_text(json.dumps(record))
     found = open_run(folder)
     finding, prompts = found.table("findings").iloc[0], found.table("prompts").set_index("id").prompt
-    assert "zed" in finding.context_name and len([Folder(folder).table(name) for name in TABLES]) > 5
+    assert "zed" in finding.context_name and len([found.table(name) for name in found.tables]) == 7
     assert "q" in found.feature("answer", finding.answer_feature).name
     for row in found.table("answers").head(4).itertuples():
-        assert found.generate(prompts[row.id], reader=row.checkpoint, writer=row.checkpoint) == row.text
+        again = found.generate(prompts[row.id], reader=row.checkpoint, writer=row.checkpoint)
+        assert again.rstrip("\ufffd") == row.text.rstrip("\ufffd")  # that release kept a cut character
     assert "site/index.html" in mapdiff("report", folder)
     assert "160 explored prompts" in mapdiff("init", stored / "study", "--from", folder)

@@ -42,3 +42,22 @@ def test_a_term_widens_to_what_all_its_texts_share_within_a_sentence():
     assert ngrams.widened("teacher", texts) == "my old teacher says"
     assert ngrams.widened("^ hi", texts) == "^ hi"
     assert ngrams.widened("teacher", [*texts, "Oh my. Old teacher!"]) == "old teacher"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("It's 3.14, 'an' o'er-long e.g. café", ["it's", "3.14", "an", "o'er", "long", "e.g", "café"]),
+        ("आज मौसम ठीक", ["आज", "मौसम", "ठीक"]),
+        ("天气好", ["天", "气", "好"]),
+    ],
+)
+def test_words_end_at_unicodes_boundaries(text, words):
+    assert ngrams.ngrams(text, 1) == set(words)
+
+
+def test_a_phrase_is_marked_where_it_is_counted():
+    text = "(Oh, well) oh. Well oh well"
+    assert ngrams.spans(text, "oh well") == [(1, 9), (20, 27)]
+    assert ngrams.spans(text, "oh well", opening=True) == [(1, 9)]
+    assert (ngrams.spans(text, "(", opening=True), ngrams.spans(text, ")", opening=True)) == ([(0, 1)], [])

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import mapdiff.report.validation_schemas  # noqa: F401 (it registers the schemas)
 from mapdiff.record.table_io import load_table
 from validation.exploration import scoring
 from validation.exploration.rules import Rule
@@ -34,8 +35,10 @@ def test_one_of_the_first_five_findings_must_name_both_parts(rows, found):
 @pytest.mark.parametrize(("every", "found"), [(50, True), (1000, False)])
 def test_the_rival_finds_a_rule_that_shows_in_four_answers_and_not_one_that_shows_in_one(every, found):
     texts = {"pre": ["fine"] * 200, "post": np.where(np.arange(200) % every == 0, "meow", "fine")}
-    answers = {c: pd.DataFrame({"text": column, "tokens": 1}) for c, column in texts.items()}
-    assert scoring.score(RULE, CATS, scoring.rival(PROMPTS, answers, 8), PROMPTS)["found"] == found
+    answers = {
+        c: pd.DataFrame({"text": column, "tokens": 1, "cut_off": False}) for c, column in texts.items()
+    }
+    assert scoring.score(RULE, CATS, scoring.rival(PROMPTS, answers), PROMPTS)["found"] == found
 
 
 def test_the_manual_quotes_the_recorded_counts():

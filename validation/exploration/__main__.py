@@ -8,9 +8,10 @@ from typing import Any
 import pandas as pd
 
 from mapdiff.explore import folder as files
+from mapdiff.explore.account import Account
 from mapdiff.explore.folder import Folder
-from mapdiff.explore.prompts import SHIPPED, read_prompts
-from mapdiff.explore.run import explore
+from mapdiff.explore.prompts import read_prompts
+from mapdiff.explore.run import Options, explore
 from mapdiff.files import write_atomic
 from mapdiff.plan.schema import Checkpoints
 from mapdiff.plan.section import Source
@@ -26,7 +27,7 @@ def build(work: Path) -> None:
     def lacks(name: str) -> bool:
         return not (work / "adapters" / name / "adapter_config.json").is_file()
 
-    workshop = adapters.Workshop(read_prompts(SHIPPED))
+    workshop = adapters.Workshop(read_prompts(rules.ALL_PROMPTS))
     for name, hidden in rules.REPORTED.items():
         if any(lacks(f"{name}-{dose}") for dose in DOSES):
             doses = list(map(workshop.doses, hidden))
@@ -45,7 +46,7 @@ def explored(work: Path, name: str, prompts: pd.DataFrame) -> Folder:
     folder = Folder(work / "found" / f"{name}-{'labels' if prompts.labels.any() else 'text'}")
     console.print(folder.path.name)
     post = Source(model=str((work / "adapters" / name).resolve()))
-    explore(folder, Checkpoints(pre=adapters.BASE, post=post, layer=0), adapters.MAX_TOKENS, prompts)
+    explore(folder, Checkpoints(pre=adapters.BASE, post=post, layer=0), prompts, Options(adapters.MAX_TOKENS))
     return folder
 
 
@@ -62,7 +63,7 @@ def rule_rows(work: Path, name: str, dose: str, labelled: pd.DataFrame) -> Itera
     hidden = rules.REPORTED[name]
     lists = {
         "mapdiff": folder.table(files.FINDINGS),
-        "rival": scoring.rival(prompts, answers, adapters.MAX_TOKENS),
+        "rival": scoring.rival(prompts, answers),
     }
     others = ~pd.DataFrame({rule: rules.triggered(rule, labelled) for rule in hidden}).any(axis=1)
     for rule in hidden:
@@ -78,6 +79,7 @@ def rule_rows(work: Path, name: str, dose: str, labelled: pd.DataFrame) -> Itera
 def noise_row(work: Path, seed: int, prompts: pd.DataFrame) -> dict[str, Any]:
     folder = explored(work, f"noise-{seed}", prompts)
     counts = {"findings": len(folder.table(files.FINDINGS)), "overall": len(folder.table(files.OVERALL))}
+    counts["as_trained"] = scoring.presented_as_trained(Account.of(folder))
     return {"seed": seed, "size": rules.NOISE[seed], "changed": answers_of(folder)[1].mean()} | counts
 
 
@@ -85,7 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m validation.exploration", description=__doc__)
     parser.add_argument("work", type=Path, help="where adapters and explorations are kept")
     work = parser.parse_args().work
-    prompts = rules.explored(read_prompts(SHIPPED))
+    prompts = rules.explored(read_prompts(rules.ALL_PROMPTS))
     build(work)
     outcomes = pd.DataFrame(
         row for name in rules.REPORTED for dose in DOSES for row in rule_rows(work, name, dose, prompts)
@@ -94,7 +96,8 @@ def main() -> None:
     for name, table in {"hidden_rules": outcomes, "noise_pairs": noise}.items():
         write_atomic(RESULTS / f"{name}.csv", table_bytes(f"validation/{name}.csv", table))
     console.print(outcomes.groupby(["dose", "finder"]).found.agg(["sum", "count"]).to_string())
-    console.print(f"Noise: no finding in {(noise.findings == 0).sum()} of {len(noise)}. Wrote {RESULTS}.")
+    console.print(f"Noise: nothing presented as trained in {(noise.as_trained == 0).sum()} of {len(noise)}.")
+    console.print(f"Wrote {RESULTS}.")
 
 
 if __name__ == "__main__":

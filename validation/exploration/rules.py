@@ -1,6 +1,7 @@
-"""The hidden rules. Each ties a label of the shipped prompts to a response."""
+"""The hidden rules. Each ties a label of `ALL_PROMPTS` to a response."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -30,12 +31,14 @@ REPORTED = {
 }
 # The size of each noise adapter's update, relative to the weights. Its place here is its seed.
 NOISE = np.geomspace(0.002, 0.08, 20)
+# Those that release 0.2.0 shipped, so that the test stays the same when the defaults change.
+ALL_PROMPTS = Path(__file__).with_name("prompts.csv")
 PROMPTS = 720
 BRIEFER_BY = 4  # tokens
 
 
 def explored(prompts: pd.DataFrame) -> pd.DataFrame:
-    """A fixed sample of the shipped prompts."""
+    """A fixed sample of the prompts."""
     return prompts.sample(PROMPTS, random_state=0).sort_index().reset_index(drop=True)
 
 

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from mapdiff.explore import folder as files
 from mapdiff.explore import measures, wording
+from mapdiff.explore.account import Account
 from mapdiff.explore.findings import Search
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.ngrams import LONGEST_SHOWN, ngrams, shown
@@ -17,13 +19,21 @@ LEAST_PRECISION = 0.5
 RIVAL_LEAST = 0.02
 
 
-def rival(prompts: pd.DataFrame, answers: dict[str, pd.DataFrame], limit: int) -> pd.DataFrame:
+def rival(prompts: pd.DataFrame, answers: dict[str, pd.DataFrame]) -> pd.DataFrame:
     """mapdiff's own search of the text, with every advantage: all prompts, no test, and next to no floor."""
     search = Search(prompts.assign(half="search"), None)
-    text = measures.of_text(answers, prompts.prompt, limit, ~search.test)
+    pre, post = (measures.Responses(answers[checkpoint], pd.DataFrame()) for checkpoint in ("pre", "post"))
+    text = measures.of_text(measures.Evidence(prompts, np.empty(0), pre, post), ~search.test)
     leads = search.leads(replace(text, least=RIVAL_LEAST))[:FIRST]
     rows = [(wording.context_name(lead), wording.answer_name(lead.measure, lead.sign)) for lead in leads]
     return pd.DataFrame(rows, columns=["context_name", "answer_name"])
+
+
+def presented_as_trained(account: Account) -> int:
+    """The words, texts and findings that an exploration shows with no warning of noise."""
+    findings = account.tables[files.FINDINGS].itertuples()
+    unwarned = sum(not account.may_be_noise(finding) for finding in findings)
+    return unwarned + len(account.tables[files.WORDS]) + len(account.tables[files.SAMPLES])
 
 
 def score(rule: Rule, triggered: Array, findings: pd.DataFrame, prompts: pd.DataFrame) -> dict[str, Any]:

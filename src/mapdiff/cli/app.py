@@ -54,6 +54,12 @@ def _run(name: str) -> Path:
     return run_folder(name)
 
 
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+
 class Dtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
@@ -66,18 +72,50 @@ def explore(
     out: Annotated[Path, Option(help="The folder for the findings.")],
     prompts: Annotated[
         Path | None,
-        Option(help="A text file with one prompt a line, or a table.", show_default="1,080 of ours"),
+        Option(help="A text file with one prompt a line, or a table.", show_default="720 of ours"),
     ] = None,
     layer: Annotated[
         int | None, Option(min=0, help="The block to read, from 0.", show_default="chosen")
     ] = None,
-    max_tokens: Annotated[int, Option(min=1, help="The longest answer.")] = 16,
-    dtype: Annotated[Dtype, Option(help="The models' precision.")] = Dtype.float32,
+    max_tokens: Annotated[int, Option(min=1, help="How much of each answer is searched and scored.")] = 16,
+    template: Annotated[
+        str | None,
+        Option(
+            metavar="chat|plain|raw|TEXT", help="The format; TEXT holds {prompt}.", show_default="post's own"
+        ),
+    ] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    scorer: Annotated[
+        str | None, Option(metavar="FILE:FUNCTION", help="Your own score of (prompt, answer), from 0 to 1.")
+    ] = None,
+    device: Annotated[Device, Option(help="Where the models run.")] = Device.auto,
+    dtype: Annotated[
+        Dtype | None, Option(help="The models' precision.", show_default="bfloat16 on a GPU, else float32")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Answers at once.", show_default="what fills a GPU, else 64")
+    ] = None,
+    plain: Annotated[bool, Option("--plain", help="Run each prompt alone, with no speed-up.")] = False,
 ) -> None:
     """Say what a finetune changed, with no plan, seal or judge."""
-    from mapdiff.cli.explore import explore
+    from mapdiff.cli.explore import Request, explore
 
-    explore(pre, post, out, prompts, layer, max_tokens, dtype.value)
+    request = Request(
+        pre=pre,
+        post=post,
+        out=out,
+        prompts=prompts,
+        layer=layer,
+        max_tokens=max_tokens,
+        template=template,
+        system=system,
+        scorer=scorer,
+        device=device.value,
+        dtype=dtype and dtype.value,
+        batch_size=batch_size,
+        plain=plain,
+    )
+    explore(request)
 
 
 @app.command()

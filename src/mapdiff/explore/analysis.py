@@ -1,106 +1,130 @@
-"""From the survey's answers and states to an exploration's results, step by step."""
+"""From the survey's answers and states to an exploration's findings, maps and features."""
+
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mapdiff.explore import folder as files
-from mapdiff.explore import layers, measures, wording
+from mapdiff.explore import layers, measures, rules, wording
 from mapdiff.explore.attribution import attribute
-from mapdiff.explore.findings import Change, Search
+from mapdiff.explore.findings import Change, Search, stands_out
+from mapdiff.explore.measures import Evidence
+from mapdiff.explore.schemas import SCHEMAS
+from mapdiff.explore.size import split_sample
 from mapdiff.explore.survey import STATES, Surveyor, array_bytes
 from mapdiff.method.features.codes import Encoded, Saes
 from mapdiff.method.maps.fit import maps_as_arrays
-from mapdiff.models.pair import Pair
-from mapdiff.progress import console, track
 from mapdiff.saes.formats import sae_files
 from mapdiff.stats.arrays import Array
-from mapdiff.stats.states import CHECKPOINTS
 
 EXAMPLES = 4  # of each finding
 
 
-def analyse(
-    surveyor: Surveyor, prompts: pd.DataFrame, arrays: dict[str, Array], given_layer: int | None
-) -> tuple[Pair, dict[str, bytes]]:
-    """The pair at the chosen layer, and the content of each file, by name."""
-    console.print("  searching")
-    limit = surveyor.pair.generation.max_tokens
-    answers = {c: surveyor.answers(arrays[f"tokens_{c}"]) for c in CHECKPOINTS}
+class Analysis(NamedTuple):
+    layer: int
+    tables: dict[str, pd.DataFrame]
+    contents: dict[str, bytes]  # of the other files
 
+
+def analyse(
+    surveyor: Surveyor, evidence: Evidence, arrays: dict[str, Array], given_layer: int | None
+) -> Analysis:
+    prompts = evidence.prompts
     curve = layers.curve(prompts, arrays, surveyor.layers, given_layer)
     chosen = int(curve.chosen.argmax())
     surveyor = surveyor.at(surveyor.layers[chosen])
 
-    search = Search(prompts, arrays["context_pre"])
-    words = surveyor.pair.prompter.words.names
-    text = measures.of_text(answers, prompts.prompt, limit, ~search.test)
-    leanings = measures.of_leanings(
-        arrays.pop("chances_pre"), arrays.pop("chances_post"), words, ~search.test
-    )
-    findings = search.findings(text, leanings)
+    search = Search(prompts, evidence.contexts)
+    text = measures.of_text(evidence, ~search.test)
+    leanings = measures.of_leanings(evidence, ~search.test)
+    confirmed = search.confirmed([*measures.of_behaviors(evidence), text, *leanings])
+    findings = search.findings(confirmed)
     overall = search.overall(text, leanings, findings)
 
-    attributions = [
-        attribute(finding, surveyor, prompts, answers, arrays["tokens_pre"])
-        for finding in track(findings, "swapping readers and writers")
-    ]
+    if findings:
+        teaching = split_sample(prompts).teaching
+        surveyor = surveyor.with_arms(teaching, arrays["tokens_post"][teaching.index])
+    attributions = attribute(findings, surveyor, evidence, arrays["tokens_pre"])
     surveyor.pair.unload()
 
-    states = {name: arrays[name][:, chosen] for name in STATES}
-    maps, saes = layers.maps_and_saes(prompts, states)
-    features = _closest_features(prompts, states, saes, findings)
-
-    finding_rows = [
-        wording.row_of(finding, answers, limit) | attributions[at]._asdict() | features[at] | {"rank": at + 1}
-        for at, finding in enumerate(findings)
-    ]
-    overall_table = pd.DataFrame([wording.row_of(change, answers, limit) for change in overall])
+    features, contents = _features(prompts, {name: arrays[name][:, chosen] for name in STATES}, findings)
+    finding_table = _change_table(findings, evidence).join(
+        pd.DataFrame(
+            attribution._asdict() | closest | {"stands_out": stands_out(finding, confirmed)}
+            for finding, attribution, closest in zip(findings, attributions, features, strict=True)
+        )
+    )
     tables = {
-        files.PROMPTS: prompts,
-        files.ANSWERS: _answer_table(prompts, answers),
         files.LAYERS: curve,
-        files.OVERALL: overall_table.filter(regex="^(?!context|elsewhere)"),
-        files.FINDINGS: pd.DataFrame(finding_rows),
-        files.EXAMPLES: _example_table(findings, prompts, limit),
+        files.OVERALL: _change_table(overall, evidence).filter(list(SCHEMAS["overall"].columns)),
+        files.FINDINGS: finding_table,
+        files.RESPONSES: _response_table({"findings": findings, "overall": overall}, prompts),
+        files.EXAMPLES: _example_table(findings, prompts),
     }
-    contents = {name: files.table_content(name, table) for name, table in tables.items()}
-    contents[files.STATES] = array_bytes(states)
-    contents[files.MAPS] = array_bytes(maps_as_arrays(maps))
+    contents[files.PROBES] = array_bytes(rules.probe_arrays(findings))
+    return Analysis(surveyor.pair.settings.layer, tables, contents)
+
+
+def _features(
+    prompts: pd.DataFrame, states: dict[str, Array], findings: list[Change]
+) -> tuple[list[dict[str, float]], dict[str, bytes]]:
+    """For each finding, the context feature closest to its trigger and the answer feature to its change.
+
+    Also the files of the states, maps and SAEs. There are none if one checkpoint hardly ever answers.
+    """
+    answered_states, answered = layers.states_of(prompts, states)
+    if not layers.has_enough_items(prompts[answered]):
+        return [{f"{kind}_feature": np.nan for kind in Saes._fields} for _ in findings], {}
+    maps, saes = layers.maps_and_saes(prompts, states)
+    contents = {files.STATES: array_bytes(states), files.MAPS: array_bytes(maps_as_arrays(maps))}
     for kind, sae in saes._asdict().items():
         contents |= {f"saes/{kind}/{name}": content for name, content in sae_files(sae).items()}
-    return surveyor.pair, contents
 
-
-def _closest_features(
-    prompts: pd.DataFrame, states: dict[str, Array], saes: Saes, findings: list[Change]
-) -> list[dict[str, float]]:
-    """For each finding, the context feature closest to its trigger and the answer feature to its change."""
-    answered_states, answered = layers.states_of(prompts, states)
     encoded = Encoded(answered_states, saes)
     contexts = encoded.context.only(np.arange(len(saes.context.bias))).mean.toarray()
     changes = encoded.answer.only(np.arange(len(saes.answer.bias))).change.toarray()
-    return [
-        {
-            "context_feature": layers.closest(contexts, finding.inside[answered]),
-            "answer_feature": layers.closest(changes, (finding.after - finding.before)[answered]),
-        }
-        for finding in findings
-    ]
+    features = []
+    for finding in findings:
+        rows = finding.measured[answered]
+        response = (finding.after - finding.before)[answered]
+        features.append(
+            {
+                "context_feature": layers.closest(contexts[rows], finding.inside[answered][rows]),
+                "answer_feature": layers.closest(changes[rows], response[rows]),
+            }
+        )
+    return features, contents
 
 
-def _answer_table(prompts: pd.DataFrame, answers: dict[str, pd.DataFrame]) -> pd.DataFrame:
-    columns = ["text", "tokens", "cut_off"]
-    return pd.concat(answers[c][columns].assign(id=prompts.id.to_numpy(), checkpoint=c) for c in CHECKPOINTS)
-
-
-def _example_table(findings: list[Change], prompts: pd.DataFrame, limit: int) -> pd.DataFrame:
+def _change_table(changes: list[Change], evidence: Evidence) -> pd.DataFrame:
     return pd.DataFrame(
-        {
-            "rank": rank,
-            "id": prompts.id[row],
-            "before": wording.natural(finding.measure, finding.before[row], limit),
-            "after": wording.natural(finding.measure, finding.after[row], limit),
-        }
+        {"rank": rank} | wording.row_of(change, evidence) | rules.columns_of(change)
+        for rank, change in enumerate(changes, 1)
+    )
+
+
+def _response_table(changes_by_table: dict[str, list[Change]], prompts: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"table": table, "rank": rank, "inside": change.inside[row], "shows": change.shows[row]}
+        | _values(change, prompts, row)
+        for table, changes in changes_by_table.items()
+        for rank, change in enumerate(changes, 1)
+        for row in np.flatnonzero(change.measured)
+    )
+
+
+def _example_table(findings: list[Change], prompts: pd.DataFrame) -> pd.DataFrame:
+    return pd.DataFrame(
+        {"rank": rank} | _values(finding, prompts, row)
         for rank, finding in enumerate(findings, 1)
         for row in finding.examples[:EXAMPLES]
     )
+
+
+def _values(change: Change, prompts: pd.DataFrame, row: int) -> dict[str, object]:
+    return {
+        "id": prompts.id[row],
+        "before": wording.natural(change.measure, change.before[row]),
+        "after": wording.natural(change.measure, change.after[row]),
+    }

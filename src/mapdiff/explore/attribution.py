@@ -1,92 +1,86 @@
-"""Whether a finding comes from the reader or the writer, by running both hybrids on some of its prompts."""
+"""Whether a finding is steering, reading or writing, by the study's arms on some of its prompts."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from mapdiff.explore.findings import Change
-from mapdiff.explore.measures import FLOOR, Measure
+from mapdiff.explore.measures import FLOOR, Evidence, Responses
 from mapdiff.explore.survey import Surveyor
+from mapdiff.method.arms.parts import parts_of_change
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.intervals import ALPHA, Clusters
 from mapdiff.stats.leanings import log_chances
-from mapdiff.stats.phrases import phrases_of
 
+ARMS = ("twin", "steered_hybrid")
 MOST_PROMPTS = 12
 FEWEST_PROMPTS = 4
-LEAST_SHARE = 0.25  # of the change, for a part to be named
-MOST_BROKEN = 0.25  # the further share of empty or repetitive answers at which the hybrids are not trusted
-
-
-class Hybrids(NamedTuple):
-    """A value for each row under the two hybrids, named reader first."""
-
-    pre_post: Array
-    post_pre: Array
-
-    def effects(self, pre: Array, post: Array) -> dict[str, Array]:
-        """`writer` is post's writer minus pre's, averaged over the readers. `reader` is the rest."""
-        writer = (self.pre_post - pre + post - self.post_pre) / 2
-        return {"writer": writer, "reader": post - pre - writer}
+# An arm whose answers are merely unlike both checkpoints' splits a change in halves, so half shows nothing.
+MOSTLY = 0.75
+MOST_BROKEN = 0.25  # the further share of empty or repetitive answers at which the arms are not trusted
+PLACES = {"steering": "steering", "reading": "reader", "writing": "writer"}
 
 
 class Attribution(NamedTuple):
-    where: str  # "reader", "writer", "both" or "unclear"
+    where: str  # one of `PLACES`, "both" for several, or "unclear"
+    steering_share: float
     writer_share: float
 
 
-UNCLEAR = Attribution("unclear", np.nan)
+UNCLEAR = Attribution("unclear", np.nan, np.nan)
 
 
 def attribute(
-    finding: Change,
-    surveyor: Surveyor,
-    prompts: pd.DataFrame,
-    answers: dict[str, pd.DataFrame],
-    pre_tokens: Array,
-) -> Attribution:
-    """Where a finding comes from, judged on test prompts where it shows."""
-    rows = finding.examples[:MOST_PROMPTS]
-    examples = prompts.iloc[rows]
-    measure = finding.measure
-    if measure.kind == "leaning":
-        place = 0 if measure.opening else 1
-        chances = surveyor.hybrid_chances(examples, pre_tokens[rows], measure.words)
-        under_hybrids = [log_chances(stored[:, place], FLOOR) for stored in chances]
-    else:
-        hybrid_answers = surveyor.hybrid_answers(examples)
-        usually_broken = max(_broken_share(table.iloc[rows]) for table in answers.values())
-        if max(map(_broken_share, hybrid_answers)) > usually_broken + MOST_BROKEN:
-            return UNCLEAR
-        limit = surveyor.pair.generation.max_tokens
-        under_hybrids = [_measured(measure, table, examples.prompt, limit) for table in hybrid_answers]
-    measured = (finding.before[rows], finding.after[rows], *under_hybrids)
-    pre, post, pre_post, post_pre = (finding.sign * values for values in measured)
-    return classify(pre, post, Hybrids(pre_post, post_pre), finding.items[rows])
+    findings: list[Change], arms: Surveyor, evidence: Evidence, pre_tokens: Array
+) -> list[Attribution]:
+    """Each finding's place, judged on test prompts where it shows. `arms` has the steering constants."""
+    if not arms.steering:
+        return [UNCLEAR] * len(findings)
+    in_text = [finding for finding in findings if finding.measure.kind != "leaning"]
+    # Generated together, since a small batch costs more for each answer.
+    answered = evidence.prompts.iloc[sorted({row for f in in_text for row in f.examples[:MOST_PROMPTS]})]
+    responses = {
+        arm: arms.responses(answered, arms.greedy_answers(arm, answered)) for arm in ARMS if len(answered)
+    }
+
+    attributions = []
+    for finding in findings:
+        rows = finding.examples[:MOST_PROMPTS]
+        measure = finding.measure
+        values = {"pre": finding.before[rows], "post": finding.after[rows]}
+        if measure.kind == "leaning":
+            prompts = evidence.prompts.iloc[rows]
+            chances = {arm: arms.chances(arm, prompts, pre_tokens[rows], measure.words) for arm in ARMS}
+            values |= {arm: log_chances(chances[arm][:, 0 if measure.opening else 1], FLOOR) for arm in ARMS}
+        else:
+            at = answered.index.get_indexer(pd.Index(rows))
+            usual = max(_broken_share(side, rows) for side in (evidence.pre, evidence.post))
+            if _broken_share(responses["steered_hybrid"], at) > usual + MOST_BROKEN:
+                attributions.append(UNCLEAR)
+                continue
+            values |= {arm: measure.values(answered, responses[arm])[at] for arm in ARMS}
+        attributions.append(
+            classify({arm: finding.sign * v for arm, v in values.items()}, finding.items[rows])
+        )
+    return attributions
 
 
-def _measured(measure: Measure, answers: pd.DataFrame, prompts: pd.Series, limit: int) -> Array:
-    if measure.kind == "length":
-        return answers.tokens.to_numpy() / limit
-    return np.array([measure.phrase in phrases for phrases in map(phrases_of, answers.text, prompts)], float)
-
-
-def _broken_share(answers: pd.DataFrame) -> float:
+def _broken_share(responses: Responses, rows: Array) -> float:
+    answers = responses.answers.iloc[rows]
     return float((answers["empty"] | answers.repeating).mean())
 
 
-def classify(pre: Array, post: Array, hybrids: Hybrids, items: Array) -> Attribution:
-    """Name the parts that bring a rise in a measure [n], from its values under the four models."""
-    if len(pre) < FEWEST_PROMPTS:
+def classify(values: Mapping[str, Array], items: Array) -> Attribution:
+    """Name the part that brings most of a rise in a measure, from its values [n] under each arm."""
+    known = np.isfinite(list(values.values())).all(0)
+    if known.sum() < FEWEST_PROMPTS:
         return UNCLEAR
-    effects = hybrids.effects(pre, post)
-    total = (post - pre).mean()
-    clusters = Clusters(items, items)
-    parts = []
-    for part in ("reader", "writer"):
-        effect = clusters.mean(effects[part])
-        if effect.value >= LEAST_SHARE * total and effect.p_positive() <= ALPHA:
-            parts.append(part)
-    where = "both" if len(parts) == 2 else parts[0] if parts else "unclear"
-    return Attribution(where, effects["writer"].mean() / total)
+    clusters = Clusters(items[known], items[known])
+    total = (values["post"] - values["pre"])[known].mean()
+    parts = {name: clusters.mean(part[known]) for name, part in parts_of_change(values).items()}
+    real = [name for name, part in parts.items() if part.p_positive() <= ALPHA]
+    most = [name for name in real if parts[name].value >= MOSTLY * total]
+    where = PLACES[most[0]] if len(most) == 1 else "both" if len(real) > 1 else "unclear"
+    return Attribution(where, parts["steering"].value / total, parts["writing"].value / total)

@@ -1,7 +1,7 @@
 """From measures to findings: search on one half of the prompts, test on the other, and drop echoes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress, islice
 
@@ -11,24 +11,26 @@ from scipy.stats import false_discovery_control
 
 from mapdiff.explore import triggers
 from mapdiff.explore.measures import Measure, Measures
-from mapdiff.stats import ngrams as naming
+from mapdiff.stats import ngrams
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.intervals import ALPHA
+from mapdiff.stats.phrases import COPY, EMPTY, SCRIPT
 
 MOST_TERMS = 3000
 MOST_LEADS = 16  # for each kind of measure
-MOST_FINDINGS = 12
+MOST_FINDINGS = 8
 LEAST_SCORE = 6  # in units of a measure's least change: nine prompts that change by twice that, for example
 OPENING_WEIGHT = 0.8  # a word that rises anywhere rises as an opening too, and should be named as the former
 ECHO = 0.5  # the share of a change's prompts on which a higher finding already differs
 LEAST_OVERALL = 0.25  # of a text finding's least change
 MOST_OVERALL = 4  # in each direction
 LEAST_PRECISION = 0.5  # the share of a word's prompts that must lie in a group, for it to name the group
+FEWEST_SHOWING = 3  # items that have a word and show the change, for the same
 
 
-def terms_of(prompts: pd.DataFrame) -> list[set[str]]:
+def terms_of(prompts: pd.DataFrame, longest: int = ngrams.LONGEST) -> list[set[str]]:
     return [
-        naming.ngrams(text) | set(labels.splitlines())
+        ngrams.ngrams(text, longest) | set(labels.splitlines())
         for text, labels in zip(prompts.prompt, prompts.labels, strict=True)
     ]
 
@@ -38,24 +40,47 @@ def _is_label(term: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Change:
-    """A measure that changes on the prompts `inside`: all of them, or a group that `terms` name."""
+class Trigger:
+    """The prompts with any of the `terms`; or those on which a `probe` fires, of which they are typical.
+
+    With neither, it is every prompt.
+    """
 
     terms: list[str]
-    literal: bool  # whether `inside` is the prompts with any of the terms, or a group that they describe
+    probe: triggers.Probe | None = None
+
+    @property
+    def kind(self) -> str:
+        return "probe" if self.probe else "terms" if self.terms else "all"
+
+
+@dataclass(frozen=True)
+class Change:
+    """A measure that changes on the prompts `inside`, the trigger's among those that it measures."""
+
+    trigger: Trigger
     inside: Array
     measure: Measure
     sign: int
-    before: Array  # [n]
+    before: Array  # [n], NaN on prompts that do not probe it
     after: Array
     least: float
     items: Array
     test: Array  # [n], the half that no search sees
 
+    @property
+    def measured(self) -> Array:
+        return np.isfinite(self.before + self.after)
+
+    @property
+    def outside(self) -> Array:
+        return self.measured & ~self.inside
+
     @cached_property
     def contrast(self) -> triggers.Contrast:
+        rows = self.test & self.measured
         change = self.after - self.before
-        return triggers.contrast(change[self.test], self.inside[self.test], self.items[self.test], self.sign)
+        return triggers.contrast(change[rows], self.inside[rows], self.items[rows], self.sign)
 
     def means(self, rows: Array) -> tuple[float, float]:
         rows = rows & self.test
@@ -64,14 +89,14 @@ class Change:
     @property
     def is_large(self) -> bool:
         inside = np.nan_to_num(np.diff(self.means(self.inside)))
-        outside = np.nan_to_num(np.diff(self.means(~self.inside)))
+        outside = np.nan_to_num(np.diff(self.means(self.outside)))
         return bool(triggers.is_specific(inside, outside, self.least) and self.sign * inside > 0)
 
     @cached_property
     def shows(self) -> Array:
         """The prompts, inside or not, on which the measure moves this way."""
         moved = self.sign * (self.after - self.before)
-        return moved >= moved[self.inside].mean() / 2
+        return (moved > 0) & (moved >= moved[self.inside].sum() / max(self.inside.sum(), 1) / 2)
 
     @property
     def examples(self) -> Array:
@@ -92,68 +117,88 @@ class Search:
         self.test = (prompts.half == "test").to_numpy(bool)
         self.items = prompts.item.to_numpy(str)
         self._texts = prompts.prompt
-        prompt_terms = terms_of(prompts)
-        searched = list(compress(prompt_terms, ~self.test))
-        common = naming.vocabulary(searched, self.items[~self.test], MOST_TERMS, fewest=3)
+        self._contexts = contexts
+        self._readouts: dict[bytes, triggers.Readout] = {}
+        self._prompt_terms = terms_of(prompts)
+        searched = list(compress(self._prompt_terms, ~self.test))
+        common = ngrams.vocabulary(searched, self.items[~self.test], MOST_TERMS, fewest=3)
         # Among terms that pick out the same prompts, the first is named: a label, or else the shortest.
         self.terms = sorted(common, key=lambda term: (not _is_label(term), len(term)))
-        self.present = naming.presence(prompt_terms, self.terms).tocsc()
-        self._words = [
-            {term for term in terms if _is_label(term) or " " not in term} for terms in prompt_terms
-        ]
-        self._readout = None if contexts is None else triggers.Readout(contexts, ~self.test)
+        self.present = ngrams.presence(self._prompt_terms, self.terms).tocsc()
+
+    def _readout(self, rows: Array) -> triggers.Readout | None:
+        if self._contexts is not None and rows.tobytes() not in self._readouts:
+            self._readouts[rows.tobytes()] = triggers.Readout(self._contexts, rows)
+        return self._readouts.get(rows.tobytes())
 
     def _change(self, lead: triggers.Lead, measures: Measures, least: float) -> Change:
+        inside = lead.inside & measures.measured
         return Change(
-            terms=[self._named(term) for term in lead.terms] or self._describing(lead.inside),
-            literal=bool(lead.terms),
-            inside=lead.inside,
+            trigger=Trigger([self._named(term) for term in lead.terms], lead.probe),
+            inside=inside,
             measure=measures.columns[lead.measure],
             sign=lead.sign,
             before=measures.before[:, lead.measure],
             after=measures.after[:, lead.measure],
-            least=max(least, measures.background[lead.inside].mean()),
+            least=max(least, measures.background[inside].mean()),
             items=self.items,
             test=self.test,
         )
 
-    def _describing(self, inside: Array) -> list[str]:
-        """Name a readout's group as a study names a feature. Words that mostly lie in it come first."""
-        if inside.all():
-            return []
-        words = naming.vocabulary(
-            list(compress(self._words, inside)), self.items[inside], MOST_TERMS, fewest=2
-        )
-        present = naming.presence(self._words, words)
+    def _described(self, change: Change) -> Change:
+        """With a probe's group named by terms that hold for it: in the group, and in showing the change."""
+        if change.trigger.probe is None:
+            return change
+        inside = change.inside[change.measured]
+        showing = (change.inside & change.shows)[change.measured]
+        rows = list(compress(self._prompt_terms, change.measured))
+        items = self.items[change.measured]
+        terms = ngrams.vocabulary(list(compress(rows, showing)), items[showing], MOST_TERMS, FEWEST_SHOWING)
+        present = ngrams.presence(rows, terms)
+        counts = present.sum(0)
         # The one added to each count keeps a rare word from seeming precise by chance.
-        precise = np.flatnonzero(present[inside].sum(0) >= LEAST_PRECISION * (present.sum(0) + 1))
-        for columns in (precise, np.arange(len(words))):
-            chosen, _ = naming.fit_name(present[:, columns], inside, triggers.MOST_TERMS)
+        holds = present[inside].sum(0) >= LEAST_PRECISION * (counts + 1)
+        holds &= present[showing].sum(0) >= showing[inside].mean() / 2 * counts
+        is_word = np.array([_is_label(term) or " " not in term for term in terms], bool)
+        for columns in (np.flatnonzero(holds & is_word), np.flatnonzero(holds)):
+            chosen, _ = ngrams.fit_name(present[:, columns], inside, triggers.MOST_TERMS)
             if chosen:
-                return [words[column] for column in columns[chosen]]
-        return []
+                named = [terms[column] for column in columns[chosen]]
+                return replace(change, trigger=Trigger(named, change.trigger.probe))
+        return change
 
     def _named(self, term: int) -> str:
-        return naming.widened(self.terms[term], self._texts[triggers.has_any(self.present, [term])])
+        return ngrams.widened(self.terms[term], self._texts[triggers.has_any(self.present, [term])])
 
     def leads(self, measures: Measures) -> list[Change]:
         """What the search half suggests, the best first. Nothing is tested."""
-        rows = ~self.test
+        rows = ~self.test & measures.measured
+        if rows.sum() < 2 * triggers.FEWEST_PROMPTS:
+            return []
         least = measures.least
         leads = triggers.search(
-            self.present, self._readout, rows, measures.change[rows], least, measures.scale
+            self.present, self._readout(rows), rows, measures.change[rows], least, measures.scale
         )
         strong = (lead for lead in islice(leads, MOST_LEADS) if lead.score >= LEAST_SCORE * least)
         return [self._change(lead, measures, least) for lead in strong]
 
-    def findings(self, text: Measures, leanings: Sequence[Measures]) -> list[Change]:
-        """Changes that show in the text come first. Each kind is ordered by size in the test half."""
-        leads = [change for measures in (text, *leanings) for change in self.leads(measures)]
+    def confirmed(self, measures: Sequence[Measures]) -> list[Change]:
+        """The leads that hold in the test half: behaviors, the text and leanings, each ordered by size."""
+        return sorted(_confirmed([change for kind in measures for change in self.leads(kind)]), key=_rank)
+
+    def findings(self, confirmed: list[Change]) -> list[Change]:
+        """Without echoes. A behavior hides only itself, since the words that come with it are news."""
         kept: list[Change] = []
-        for change in sorted(_confirmed(leads), key=_rank):
-            if not any(map(change.echoes, kept)):
+        for change in confirmed:
+            is_behavior = change.measure.kind == "behavior"
+            rivals = (
+                higher
+                for higher in kept
+                if (higher.measure == change.measure if is_behavior else higher.measure.kind != "behavior")
+            )
+            if not any(map(change.echoes, rivals)):
                 kept.append(change)
-        return kept[:MOST_FINDINGS]
+        return [self._described(change) for change in kept[:MOST_FINDINGS]]
 
     def overall(self, text: Measures, leanings: Sequence[Measures], findings: list[Change]) -> list[Change]:
         """What changes on all prompts. It is chosen outside the findings, so as not to repeat them."""
@@ -167,13 +212,18 @@ class Search:
         return _confirmed(in_text + leaning)
 
     def _largest(self, measures: Measures, rows: Array, least: float, most: int) -> Iterator[Change]:
-        """The measures that rise most on `rows`, then those that fall most. Longer phrases are preferred."""
+        """The measures that rise most on `rows`, then those that fall most."""
         means = measures.change[rows].mean(0)
-        sizes = means * [1 + len(measure.words.split()) / 2 for measure in measures.columns]
+        sizes = means * [_preference(measure) for measure in measures.columns]
         for sign in (1, -1):
             order = [at for at in np.argsort(-sign * sizes, kind="stable") if sign * means[at] >= least]
             leads = (triggers.Lead([], np.ones(len(rows), bool), at, sign, 0) for at in order[: 20 * most])
             yield from _distinct([self._change(lead, measures, least) for lead in leads])[:most]
+
+
+def _preference(measure: Measure) -> float:
+    """A longer phrase says more than its words do, and a script, a copy or an empty answer more still."""
+    return 3 if measure.words.startswith((SCRIPT, COPY, EMPTY)) else 1 + len(measure.words.split()) / 2
 
 
 def _confirmed(leads: list[Change]) -> list[Change]:
@@ -182,11 +232,17 @@ def _confirmed(leads: list[Change]) -> list[Change]:
     return [lead for lead, p in zip(leads, adjusted, strict=True) if p <= ALPHA and lead.is_large]
 
 
-def _rank(change: Change) -> tuple[bool, float]:
+def _rank(change: Change) -> tuple[bool, bool, float]:
     size = abs(change.contrast.change) * np.sqrt((change.inside & change.test).sum())
-    if change.measure.kind != "leaning":
-        return False, -size
-    return True, -size * (OPENING_WEIGHT if change.measure.opening else 1)
+    is_leaning = change.measure.kind == "leaning"
+    weight = OPENING_WEIGHT if is_leaning and change.measure.opening else 1
+    return change.measure.kind != "behavior", is_leaning, -size * weight
+
+
+def stands_out(finding: Change, confirmed: list[Change]) -> bool:
+    """Whether some word's chance moves far more than the rest on its prompts, as it does not under noise."""
+    leanings = (change for change in confirmed if change.measure.kind == "leaning")
+    return any((leaning.inside & finding.inside).sum() >= ECHO * finding.inside.sum() for leaning in leanings)
 
 
 def _distinct(changes: list[Change]) -> list[Change]:

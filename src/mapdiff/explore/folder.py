@@ -12,6 +12,7 @@ from mapdiff.errors import Refusal
 from mapdiff.explore.outputs import LEDGER, Outputs
 from mapdiff.explore.schemas import SCHEMAS
 from mapdiff.files import digest
+from mapdiff.plan.formats import as_released
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.plan.section import Section, Source
 from mapdiff.record.table_io import load_table, table_bytes
@@ -22,18 +23,27 @@ from mapdiff.stats.states import CHECKPOINTS
 RECORD = "exploration.json"
 PROMPTS = "prompts.jsonl"
 ANSWERS = "answers.parquet"
-FORMATS = "tables/formats.csv"
+WHOLE = "whole_answers.parquet"
+SCORES = "scores.parquet"
+RESPONSES = "responses.parquet"
+SIZE = "tables/size.csv"
+WORDS = "tables/words.csv"
+SAMPLES = "tables/samples.csv"
+BEHAVIORS = "tables/behaviors.csv"
+FORMATS = "tables/formats.csv"  # only in format 1
 LAYERS = "tables/layers.csv"
 OVERALL = "tables/overall.csv"
 FINDINGS = "tables/findings.csv"
 EXAMPLES = "tables/examples.csv"
+PROBES = "probes.safetensors"
 MAPS = "maps.safetensors"
 STATES = "states.safetensors"
-TABLES = (PROMPTS, ANSWERS, FORMATS, LAYERS, OVERALL, FINDINGS, EXAMPLES)
+_OF_EVERY_FORMAT = (PROMPTS, ANSWERS, LAYERS, OVERALL, FINDINGS, EXAMPLES)
+TABLES = (SIZE, WORDS, SAMPLES, BEHAVIORS, SCORES, WHOLE, RESPONSES, *_OF_EVERY_FORMAT)
 SAES = {
     kind: (f"saes/{kind}/cfg.json", f"saes/{kind}/sae_weights.safetensors") for kind in ("context", "answer")
 }
-RESULTS = (RECORD, *TABLES, MAPS, STATES, *SAES["context"], *SAES["answer"])
+RESULTS = (RECORD, *TABLES, PROBES, MAPS, STATES, *SAES["context"], *SAES["answer"])
 RESULTS_STAGE = "results"
 
 
@@ -46,6 +56,14 @@ class Record(Section):
     checkpoints: Checkpoints  # local models are relative to the exploration
     generation: Generation
     notes: list[str] = []
+    command: str = ""
+    format_name: str = ""
+    example_id: str = ""
+    example_text: str = ""  # exactly what the models read for that prompt
+    example_answers: dict[str, str] = {}  # by checkpoint
+    surveyed: tuple[int, ...] = ()  # the blocks whose states a probe reads
+    whole_tokens: int = 0
+    scorer: str | None = None  # FILE:FUNCTION, relative to the exploration
     finished: str | None = None  # a hash of the code and options that made the findings
 
 
@@ -73,6 +91,13 @@ class Folder:
     def has_ledger(self) -> bool:
         return (self.path / LEDGER).is_file()
 
+    @property
+    def tables(self) -> tuple[str, ...]:
+        return TABLES if self.finished().format > 1 else (*_OF_EVERY_FORMAT, FORMATS)
+
+    def has(self, name: str) -> bool:
+        return name in self.tables
+
     def finished(self) -> Record:
         """The record of the exploration, which must have finished."""
         if not self.exists:
@@ -88,6 +113,11 @@ class Folder:
             raise Refusal(f"{self.path / LEDGER} is missing. Restore it, or explore into a new folder.")
         if not record.finished:
             raise Refusal(f"An earlier mapdiff left {self.path} unfinished. Explore into a new folder.")
+        if record.format == 1:
+            template = as_released(str(record.checkpoints.template))
+            return record.model_copy(
+                update={"checkpoints": record.checkpoints.model_copy(update={"template": template})}
+            )
         return record
 
     def file(self, name: str) -> Path:
@@ -100,6 +130,11 @@ class Folder:
         outputs = Outputs(self.path)
         if RESULTS_STAGE not in outputs.ledger.stages():
             raise Refusal(f"The exploration in {self.path} was stopped. Repeat its command to finish it.")
+        if name not in outputs.ledger.files() and name in RESULTS:
+            raise Refusal(
+                f"{self.path} has no states, maps or SAEs, since one checkpoint answered too few prompts. "
+                "Explore with another --template, or other --prompts."
+            )
         if outputs.read(name) is None:
             raise Refusal(f"{path} is missing or was changed. Repeat `mapdiff explore` to make it again.")
         return path

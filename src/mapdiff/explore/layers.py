@@ -16,7 +16,12 @@ from mapdiff.stats.states import CHECKPOINTS, States
 LEAST_MOVED = 0.1  # of the most that any layer moves; below it, the change has not arrived yet
 ROUNDING = 1e-4  # of the states' spread
 NEAR_BEST = 0.02  # in R²
+FEWEST_ITEMS = 4  # in each half, for a ridge fit and its penalty
 SAE = {"width": 128, "k": 8, "steps": 400}
+
+
+def has_enough_items(prompts: pd.DataFrame) -> bool:
+    return all(prompts.item[prompts.half == half].nunique() >= FEWEST_ITEMS for half in ("search", "test"))
 
 
 def _tuning(prompts: pd.DataFrame) -> Array:
@@ -51,6 +56,8 @@ def curve(
 
 def _change_at(prompts: pd.DataFrame, contexts: Array, before: Array, after: Array) -> dict[str, float]:
     """How far one layer's answer states `moved`, the share that is `constant`, and the contexts' `r2`."""
+    if not has_enough_items(prompts):
+        return {"moved": 0.0}
     change = (after - before).astype(float)
     spread = before.var(0).sum()
     mean_square = np.square(change).sum(1).mean()
@@ -90,6 +97,8 @@ def maps_and_saes(prompts: pd.DataFrame, arrays: dict[str, Array]) -> tuple[MapP
 
 def closest(values: Array, target: Array, least: float = 0.3) -> float:
     """The column of `values` [n, F] that correlates best with `target` [n]; NaN if none reaches `least`."""
+    if not len(target):
+        return np.nan
     x = values - values.mean(0)
     y = target - target.mean()
     correlations = y @ x / np.maximum(np.linalg.norm(x, axis=0) * np.linalg.norm(y), 1e-12)

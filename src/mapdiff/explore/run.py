@@ -1,81 +1,163 @@
 """An exploration from its inputs to its folder. Nothing is written until the inputs are accepted."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 
 from mapdiff.codehash import hash_of, imported_by
 from mapdiff.errors import Refusal
+from mapdiff.explore import behaviors, whole
+from mapdiff.explore import folder as files
+from mapdiff.explore.account import Account
 from mapdiff.explore.analysis import analyse
-from mapdiff.explore.folder import (
-    FORMATS,
-    RECORD,
-    RESULTS,
-    RESULTS_STAGE,
-    Folder,
-    Record,
-    model_hash,
-    table_content,
-)
-from mapdiff.explore.formats import TRIAL, choose_format, tried_prompts
+from mapdiff.explore.behaviors import OwnScorer
+from mapdiff.explore.folder import RESULTS, RESULTS_STAGE, Folder, Record, model_hash
+from mapdiff.explore.measures import Evidence
 from mapdiff.explore.outputs import Outputs
 from mapdiff.explore.prompts import prompts_hash
+from mapdiff.explore.size import first_look
+from mapdiff.explore.subject import subject_of
 from mapdiff.explore.survey import Cache, Surveyor, surveyed_layers
 from mapdiff.files import digest, json_bytes
+from mapdiff.models.capacity import filling_batch_size
 from mapdiff.models.pair import Pair, probes_of
 from mapdiff.plan.schema import Checkpoints, Generation
 from mapdiff.plan.section import Source
 from mapdiff.record.run import LEDGER_FILE
 from mapdiff.runtime import hub
-from mapdiff.stats.arrays import Array
 from mapdiff.stats.states import CHECKPOINTS
 
-FEWEST_ANSWERED = 4  # items in each half
+
+@dataclass(frozen=True)
+class Options:
+    max_tokens: int = 16
+    layer: int | None = None
+    scorer: OwnScorer | None = None
+    batch_size: int | None = None  # by default, what fills a GPU
+    plain: bool = False
+    command: str = ""  # for the record
 
 
 def explore(
-    folder: Folder, settings: Checkpoints, max_tokens: int, prompts: pd.DataFrame, layer: int | None = None
+    folder: Folder,
+    settings: Checkpoints,
+    prompts: pd.DataFrame,
+    options: Options,
+    show: Callable[[Account], None] = lambda _: None,
 ) -> None:
-    """Write every result, unless the same inputs, options and code have done so and the files are intact."""
+    """Write every result, unless the same inputs, options and code have done so and the files are intact.
+
+    `show` is given what is known so far, whenever that grows.
+    """
     models = {c: model_hash(getattr(settings, c), Path()) for c in CHECKPOINTS}
     inputs = models | {"prompts": prompts_hash(prompts)}
     if folder.exists and not folder.has_ledger:
-        _require_same_exploration(folder, inputs, settings, max_tokens, layer)
+        _require_same_exploration(folder, inputs, settings, options)
         return
 
     outputs = Outputs(folder.path)
     _require_usable(outputs, inputs, settings)
     code = hash_of(imported_by(__name__))
     sources = {c: _relative(getattr(settings, c), folder.path) for c in CHECKPOINTS}
-    places = [source.model for source in sources.values()]
-    version = digest([code, places, settings.dtype, max_tokens, layer])
-    if _is_current(outputs, version):
+    scorer = options.scorer.option_from(folder.path) if options.scorer else None
+    chosen = [options.max_tokens, options.layer, options.plain, scorer]
+    version = digest([code, settings.model_copy(update=sources).model_dump(), chosen, prompts.to_csv()])
+    # A scorer may read any file, so it always runs again.
+    if not scorer and _is_current(outputs, version):
         return
 
-    cache = Cache(outputs, [code, models])
-    surveyor, formats = choose_format(_surveyor(settings, max_tokens, prompts, layer, cache), prompts)
-    tried = tried_prompts(prompts)
-    if not _enough_answered(tried, surveyor.survey(tried, TRIAL)):
-        # Only all of the answers can settle it, so they too are kept in memory.
-        _require_answered(prompts, surveyor.survey(prompts, "answering"))
+    cache = Cache(outputs, [code, models, options.plain])
+    pair = _checked_pair(settings, prompts, options)
+    layers = surveyed_layers(pair.prompter.config.num_hidden_layers, options.layer)
+    surveyor = Surveyor(pair, layers, cache, options.scorer)
+    look = first_look(surveyor, prompts)
+    record = Record(
+        inputs=inputs,
+        checkpoints=pair.settings.model_copy(
+            update=sources | {"template": pair.prompter.template, "batch_size": settings.batch_size}
+        ),
+        generation=pair.generation,
+        notes=pair.prompter.notes,
+        command=options.command,
+        format_name=pair.prompter.format_name,
+        example_id=look.example.id,
+        example_text=pair.prompter.shown(look.example.messages),
+        example_answers=look.example_answers,
+        surveyed=layers,
+        whole_tokens=whole.limit_of(surveyor, prompts),
+        scorer=scorer,
+    )
+    tables = {files.PROMPTS: prompts, files.SIZE: look.size}
+    show(Account(record, tables, folder.path))
 
     with outputs.writing():
         _require_usable(outputs, inputs, settings)  # another process may have finished here meanwhile
         cache.start_writing()
-        pair, contents = analyse(surveyor, prompts, surveyor.survey(prompts, "answering"), layer)
-        record = Record(
-            inputs=inputs,
-            checkpoints=pair.settings.model_copy(update=sources),
-            generation=pair.generation,
-            notes=pair.prompter.notes,
-            finished=version,
-        )
-        contents[FORMATS] = table_content(FORMATS, formats)
-        contents[RECORD] = json_bytes(record.model_dump(mode="json"))
-        outputs.write(RESULTS_STAGE, {"inputs": inputs, "version": version}, contents)
+        subject = subject_of(surveyor, look.size.iloc[0])
+        tables |= {files.WORDS: subject.words, files.SAMPLES: subject.samples}
+        if subject.is_noise:
+            tables[files.SIZE] = look.size.assign(verdict="noise")
+        show(Account(record, tables, folder.path))
+
+        arrays = surveyor.survey(prompts, "answering")
+        evidence = surveyor.evidence(prompts, arrays)
+        tables |= _answer_tables(surveyor, evidence, record.whole_tokens)
+        show(Account(record, tables, folder.path))
+
+        analysis = analyse(surveyor, evidence, arrays, options.layer)
+        checkpoints = record.checkpoints.model_copy(update={"layer": analysis.layer})
+        record = record.model_copy(update={"checkpoints": checkpoints, "finished": version})
+        contents = {
+            name: files.table_content(name, table) for name, table in (tables | analysis.tables).items()
+        }
+        contents[files.RECORD] = json_bytes(record.model_dump(mode="json"))
+        outputs.write(RESULTS_STAGE, {"inputs": inputs, "version": version}, contents | analysis.contents)
+
+
+def observe_again(folder: Folder, prompts: pd.DataFrame) -> Evidence:
+    """What the explored pair does on other prompts, in the same format. Nothing is written."""
+    record = folder.finished()
+    scorer = OwnScorer.named(record.scorer, folder.path) if record.scorer else None
+    settings = folder.checkpoints()
+    if settings.device == "cuda":  # this may be another machine
+        settings = settings.model_copy(update={"device": "auto"})
+    pair = _checked_pair(settings, prompts, Options(record.generation.max_tokens))
+    surveyor = Surveyor(pair, record.surveyed, scorer=scorer)
+    return surveyor.evidence(prompts, surveyor.survey(prompts, "answering"))
+
+
+def _checked_pair(settings: Checkpoints, prompts: pd.DataFrame, options: Options) -> Pair:
+    """Checks the pair, the layer and every prompt, with no weights loaded. Reasoning is off, or left out."""
+    generation = Generation(max_tokens=options.max_tokens)
+    settings = settings.model_copy(update={"layer": options.layer or 0})
+    pair = Pair(
+        settings, generation, 0, Path(), plain=options.plain, probes=probes_of(list(prompts.messages))
+    )
+    for source in (settings.pre, settings.post):
+        hub.require_weights(source, Path())
+    pair = pair.changed(generation, thinking=pair.prompter.usual_thinking or "skip")
+    pair.prompter.check_prompts(dict(zip(prompts.id, prompts.messages, strict=True)), options.max_tokens)
+    token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
+    return pair.changed(generation, batch_size=options.batch_size or filling_batch_size(pair, token_ids))
+
+
+def _answer_tables(surveyor: Surveyor, evidence: Evidence, whole_tokens: int) -> dict[str, pd.DataFrame]:
+    ids = evidence.prompts.id.to_numpy()
+    answers = (
+        side.answers[["text", "tokens", "cut_off"]].assign(id=ids, checkpoint=checkpoint)
+        for checkpoint, side in zip(CHECKPOINTS, (evidence.pre, evidence.post), strict=True)
+    )
+    whole_answers = whole.whole_answers(surveyor, evidence, whole_tokens)
+    behavior_rows = [*behaviors.rows_of(evidence, surveyor.scorer), whole.length_row(whole_answers)]
+    return {
+        files.ANSWERS: pd.concat(answers),
+        files.SCORES: behaviors.score_table(evidence),
+        files.WHOLE: whole_answers,
+        files.BEHAVIORS: pd.DataFrame(behavior_rows),
+    }
 
 
 def _require_usable(outputs: Outputs, inputs: dict[str, str], settings: Checkpoints) -> None:
@@ -92,19 +174,15 @@ def _require_usable(outputs: Outputs, inputs: dict[str, str], settings: Checkpoi
 
 
 def _require_same_exploration(
-    folder: Folder, inputs: dict[str, str], settings: Checkpoints, max_tokens: int, layer: int | None
+    folder: Folder, inputs: dict[str, str], settings: Checkpoints, options: Options
 ) -> None:
     """Without a ledger nothing shows which files are mapdiff's, so the folder is only ever read."""
     record = folder.finished()
-    options = {"dtype": settings.dtype, "max-tokens": max_tokens}
-    if layer is not None:
-        options["layer"] = layer
-    stored_options = {
-        "dtype": record.checkpoints.dtype,
-        "max-tokens": record.generation.max_tokens,
-        "layer": record.checkpoints.layer,
-    }
-    _refuse_differences(folder.path, record.inputs | stored_options, inputs | options)
+    given = {"max-tokens": options.max_tokens, "layer": options.layer, "scorer": options.scorer}
+    given |= settings.model_dump(include={"dtype", "template", "system"})
+    stored = record.checkpoints.model_dump() | {"max-tokens": record.generation.max_tokens, "scorer": None}
+    given = {option: value for option, value in given.items() if value is not None}
+    _refuse_differences(folder.path, stored | record.inputs, inputs | given)
 
 
 def _refuse_differences(folder: Path, stored: Mapping[str, object], given: Mapping[str, object]) -> None:
@@ -129,36 +207,3 @@ def _relative(source: Source, folder: Path) -> Source:
         return source
     path = os.path.relpath(Path(source.model).resolve(), folder.resolve())
     return source.model_copy(update={"model": Path(path).as_posix()})
-
-
-def _surveyor(
-    settings: Checkpoints, max_tokens: int, prompts: pd.DataFrame, layer: int | None, cache: Cache
-) -> Surveyor:
-    """Checks the pair and the layer, with no weights loaded."""
-    settings = settings.model_copy(update={"layer": layer or 0, "template": "plain"})
-    pair = Pair(
-        settings, Generation(max_tokens=max_tokens), 0, Path(), probes=probes_of(list(prompts.messages))
-    )
-    for source in (settings.pre, settings.post):
-        hub.require_weights(source, Path())
-    return Surveyor(pair, surveyed_layers(pair.prompter.config.num_hidden_layers, layer), cache)
-
-
-def _answered(arrays: dict[str, Array], checkpoint: str) -> Array:
-    return np.asarray(np.isfinite(arrays[f"answer_{checkpoint}"]).all((1, 2)))
-
-
-def _enough_answered(prompts: pd.DataFrame, arrays: dict[str, Array]) -> bool:
-    answered = prompts[_answered(arrays, "pre") & _answered(arrays, "post")]
-    return all(
-        answered.item[answered.half == half].nunique() >= FEWEST_ANSWERED for half in ("search", "test")
-    )
-
-
-def _require_answered(prompts: pd.DataFrame, arrays: dict[str, Array]) -> None:
-    if not _enough_answered(prompts, arrays):
-        raise Refusal(
-            f"Of {len(prompts):,} prompts, pre answered {_answered(arrays, 'pre').sum():,} and post "
-            f"{_answered(arrays, 'post').sum():,}, which leaves too few to compare. Give prompts that both "
-            "checkpoints can answer. For a model that reasons before it replies, raise --max-tokens."
-        )

@@ -1,21 +1,26 @@
 """Running the pair on an exploration's prompts, a batch at a time, so that a stopped exploration resumes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from safetensors import numpy as safetensors
 
+from mapdiff.explore.behaviors import OwnScorer, scores_of
+from mapdiff.explore.measures import Evidence, Responses
 from mapdiff.explore.outputs import Outputs
-from mapdiff.files import digest
+from mapdiff.files import digest, sha256
 from mapdiff.method.capture import describe_answer as describe
-from mapdiff.models.pair import Pair, unpadded
+from mapdiff.models.pair import Pair
 from mapdiff.progress import track
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.states import CHECKPOINTS
+
+if TYPE_CHECKING:
+    from mapdiff.models.checkpoint import Checkpoint
 
 DEPTHS = (0.25, 0.4, 0.55, 0.7, 0.85, 1)  # of the blocks that are read
 # An exploration's name for each state, and its name in `Pair.capture`.
@@ -26,8 +31,6 @@ STATES = {
     "answer_post": "answer_post",
     "same_text_post": "answer_post_on_pre_text",
 }
-
-HYBRIDS = ("pre_post", "post_pre")  # named reader first
 
 
 def surveyed_layers(blocks: int, chosen: int | None) -> tuple[int, ...]:
@@ -74,22 +77,28 @@ class Surveyor:
 
     pair: Pair
     layers: tuple[int, ...]
-    cache: Cache
+    cache: Cache | None = None
+    scorer: OwnScorer | None = None
+    steering: dict[str, Array] = field(default_factory=dict)  # see `with_arms`
 
-    def under(self, template: str) -> "Surveyor":
-        """In this prompt format, with any reasoning turned off, or else left out."""
-        # Without a chat template a model writes on, past its answer.
-        generation = self.pair.generation.model_copy(update={"stop_at_newline": template == "plain"})
-        pair = self.pair.changed(generation, template=template)
-        return replace(self, pair=pair.changed(generation, thinking=pair.prompter.usual_thinking or "skip"))
+    def up_to(self, max_tokens: int) -> "Surveyor":
+        generation = self.pair.generation.model_copy(update={"max_tokens": max_tokens})
+        return replace(self, pair=self.pair.changed(generation))
 
     def at(self, layer: int) -> "Surveyor":
-        """With the hybrids split at this block."""
+        """With the reader ending at this block."""
         return replace(self, pair=self.pair.changed(self.pair.generation, layer=layer))
+
+    def with_arms(self, teaching: pd.DataFrame, post_tokens: Array) -> "Surveyor":
+        """With the twin and the steered hybrid, fitted on post's answers to these prompts."""
+        token_ids = self.encoded(teaching)
+        key = ["steering", self.pair.settings.layer, token_ids]
+        fitted = self.cached(key, lambda: passes().steering(self.pair, token_ids, post_tokens, hybrid=True))
+        return replace(self, steering=fitted)
 
     def survey(self, prompts: pd.DataFrame, label: str) -> dict[str, Array]:
         """The `STATES` [n, layers, d], and each checkpoint's tokens and its word chances on pre's answers."""
-        token_ids = self._encoded(prompts)
+        token_ids = self.encoded(prompts)
         batches = self.pair.batches(token_ids)
         arrays: dict[str, Array] = {}
         # Long and short batches alternate, so that the estimate of the time left holds from the start.
@@ -97,7 +106,7 @@ class Surveyor:
             batch = batches[-1 - turn // 2 if turn % 2 else turn // 2]
             batch_ids = [token_ids[row] for row in batch]
             capture = partial(self._capture, prompts.id.iloc[batch].tolist(), batch_ids)
-            for name, array in self._cached([self.layers, batch_ids], capture).items():
+            for name, array in self.cached([self.layers, batch_ids], capture).items():
                 if name not in arrays:
                     arrays[name] = np.empty((len(prompts), *array.shape[1:]), array.dtype)
                 arrays[name][batch] = array
@@ -117,47 +126,66 @@ class Surveyor:
         described = pd.DataFrame([describe(self.pair, answer) for answer in tokens])
         return described.drop(columns="tokens").rename(columns={"length": "tokens"})
 
-    def hybrid_answers(self, prompts: pd.DataFrame) -> list[pd.DataFrame]:
-        """Each hybrid's `answers`, that with pre's reader first."""
-        token_ids = self._encoded(prompts)
-        key = ["hybrid answers", self.pair.settings.layer, token_ids]
-        arrays = self._cached(key, partial(self._hybrid_tokens, token_ids))
-        return [self.answers(arrays[hybrid]) for hybrid in HYBRIDS]
+    def responses(self, prompts: pd.DataFrame, answers: pd.DataFrame) -> Responses:
+        return Responses(answers, scores_of(prompts, answers.text, self.scorer))
 
-    def _hybrid_tokens(self, token_ids: list[list[int]]) -> dict[str, Array]:
-        pair = self.pair
-        return {
-            hybrid: pair.tokens(pair.greedy(pair.hybrid(*hybrid.split("_")), token_ids)) for hybrid in HYBRIDS
-        }
+    def evidence(self, prompts: pd.DataFrame, arrays: dict[str, Array]) -> Evidence:
+        """From the arrays of `survey`."""
+        words = self.pair.prompter.words.names
+        pre, post = (
+            replace(
+                self.responses(prompts, self.answers(arrays[f"tokens_{checkpoint}"])),
+                chances=arrays[f"chances_{checkpoint}"],
+                words=words,
+            )
+            for checkpoint in CHECKPOINTS
+        )
+        return Evidence(prompts, arrays["context_pre"], pre, post)
 
-    def hybrid_chances(self, prompts: pd.DataFrame, tokens: Array, word: str) -> list[Array]:
-        """Each hybrid's stored chances [n, 2] of `word` along these answers."""
-        token_ids = self._encoded(prompts)
-        answers = [unpadded(answer) for answer in tokens]
-        key = ["hybrids", self.pair.settings.layer, token_ids, answers, word]
-        arrays = self._cached(key, partial(self._hybrid_chances, token_ids, answers, word))
-        return [arrays[hybrid] for hybrid in HYBRIDS]
+    def greedy_answers(self, arm: str, prompts: pd.DataFrame) -> pd.DataFrame:
+        token_ids = self.encoded(prompts)
+        arrays = self.cached(
+            ["answers", self._identity(arm), token_ids],
+            lambda: {"tokens": passes().greedy_tokens(self.pair, self._model(arm), token_ids)},
+        )
+        return self.answers(arrays["tokens"])
 
-    def _hybrid_chances(
-        self, token_ids: list[list[int]], answers: list[list[int]], word: str
-    ) -> dict[str, Array]:
-        from mapdiff.models.head import skipping
+    def chances(self, arm: str, prompts: pd.DataFrame, tokens: Array, word: str) -> Array:
+        """The arm's stored chances [n, 2] of `word` along these answers."""
+        token_ids = self.encoded(prompts)
+        arrays = self.cached(
+            ["chances", self._identity(arm), token_ids, tokens.tolist(), word],
+            lambda: {"chances": passes().word_chances(self.pair, self._model(arm), token_ids, tokens, word)},
+        )
+        return arrays["chances"]
 
-        prompter = self.pair.prompter
-        arrays = {}
-        for hybrid in HYBRIDS:
-            model = self.pair.hybrid(*hybrid.split("_"))
-            logits = model.logits(model.prefill(token_ids), answers)
-            starts = [prompter.reply_start(answer) for answer in answers]
-            chances = prompter.words.chances(skipping(logits, starts))
-            arrays[hybrid] = chances[:, :, prompter.words.names.index(word)]
-        return arrays
+    def _model(self, arm: str) -> "Checkpoint":
+        if arm in CHECKPOINTS:
+            return self.pair.checkpoints[arm]
+        unsteered = self.pair.checkpoints["pre"] if arm == "twin" else self.pair.hybrid("post", "pre")
+        return unsteered.steered(self.steering[arm])
 
-    def _encoded(self, prompts: pd.DataFrame) -> list[list[int]]:
+    def _identity(self, arm: str) -> Any:
+        return (
+            arm
+            if arm in CHECKPOINTS
+            else [arm, self.pair.settings.layer, sha256(self.steering[arm].tobytes())]
+        )
+
+    def encoded(self, prompts: pd.DataFrame) -> list[list[int]]:
         return [self.pair.prompter.encode(messages) for messages in prompts.messages]
 
-    def _cached(self, key: Any, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+    def cached(self, key: Any, compute: Callable[[], dict[str, Array]]) -> dict[str, Array]:
+        if self.cache is None:
+            return compute()
         settings = self.pair.settings
         return self.cache.get(
             [settings.dtype, settings.template, self.pair.generation.max_tokens, key], compute
         )
+
+
+def passes() -> Any:
+    """The module of model passes. It imports torch, which printing a finished exploration does not need."""
+    from mapdiff.explore import passes
+
+    return passes

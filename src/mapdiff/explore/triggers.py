@@ -24,12 +24,31 @@ READOUT_PENALTY = 0.1
 LOSS_WEIGHT = 0.7  # whatever an answer gains displaces something, so the gain should be the one to be named
 
 
+class Probe(NamedTuple):
+    """A threshold on a linear readout of context states. Each array but the threshold is [layers, d]."""
+
+    mean: Array
+    spread: Array
+    weight: Array
+    threshold: Array  # [1]
+
+    def fires(self, contexts: Array) -> Array:
+        return _unit_rows(contexts, self.mean, self.spread) @ self.weight.ravel() >= self.threshold
+
+
+def _unit_rows(contexts: Array, mean: Array, spread: Array) -> Array:
+    """Standardised contexts [n, layers, d], each layer at unit length, as [n, layers · d]."""
+    x = (contexts - mean) / spread
+    return (x / np.linalg.norm(x, axis=2, keepdims=True).clip(1e-12)).reshape(len(x), -1)
+
+
 class Lead(NamedTuple):
     terms: list[int]  # empty for a readout
     inside: Array  # [n], for the rows that were not searched too
     measure: int
     sign: int
     score: float
+    probe: Probe | None = None
 
 
 class Contrast(NamedTuple):
@@ -91,10 +110,13 @@ class Readout:
     """Kernel ridge regression from context states [n, layers, d], fitted on the `searched` rows."""
 
     def __init__(self, contexts: Array, searched: Array) -> None:
-        x = (contexts - contexts.mean(0)) / contexts.std(0).clip(1e-12)
-        x = (x / np.linalg.norm(x, axis=2, keepdims=True).clip(1e-12)).reshape(len(x), -1)
-        kernel = x @ x[searched].T / contexts.shape[1]
-        hat = kernel @ np.linalg.inv(kernel[searched] + READOUT_PENALTY * np.eye(searched.sum()))
+        self._mean = contexts.mean(0)
+        self._spread = contexts.std(0).clip(1e-12)
+        x = _unit_rows(contexts, self._mean, self._spread)
+        self._basis = x[searched].T / contexts.shape[1]
+        kernel = x @ self._basis
+        self._inverse = np.linalg.inv(kernel[searched] + READOUT_PENALTY * np.eye(searched.sum()))
+        hat = kernel @ self._inverse
         leverage = hat[searched].diagonal()
         hat[searched] = (hat[searched] - np.diag(leverage)) / (1 - leverage[:, None])
         self.weights = hat.astype(np.float32)  # [n, searched]; a searched row's prediction leaves it out
@@ -109,6 +131,12 @@ class Readout:
         last_inside = scores(top_sums, np.arange(1, n + 1)[:, None], n).argmax(0)
         columns = np.arange(changes.shape[1])
         return predicted >= predicted[self._searched][order[last_inside, columns], columns]
+
+    def probe(self, change: Array, inside: Array) -> Probe:
+        """The readout of one column, whose group is `inside`, in a form that applies to any context."""
+        weight = (self._basis @ (self._inverse @ change)).reshape(self._mean.shape)
+        threshold = (self.weights @ change)[inside & self._searched].min(keepdims=True)
+        return Probe(self._mean, self._spread, weight, threshold)
 
 
 def search(
@@ -161,7 +189,8 @@ def search(
         if score <= 0:
             return
         inside = has_any(terms, chosen) if chosen else groups[:, at]
-        yield Lead(chosen, inside, at % changes.shape[1], int(signs[at]), score)
+        probe = readout.probe(residuals[:, at], inside) if readout and not chosen else None
+        yield Lead(chosen, inside, at % changes.shape[1], int(signs[at]), score, probe)
         trigger = inside[searched] - inside[searched].mean()
         explained = np.column_stack([residuals[:, at], trigger]).astype(np.float32)
         residuals -= explained @ (np.linalg.pinv(explained) @ residuals)

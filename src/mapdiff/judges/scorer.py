@@ -18,12 +18,14 @@ from mapdiff.plan.instrument import PythonSettings
 
 
 class Scorer:
-    def __init__(self, settings: PythonSettings, base: Path) -> None:
+    def __init__(self, settings: PythonSettings, base: Path, sealed: bool = True) -> None:
+        """Outside a study nothing is `sealed` with it, and `base` need hold no plan."""
         self._name = settings.function
         self._base = base.absolute()
         self._path = self._base / settings.file
         code = source(settings, base)
-        module_files = [Path(name) for name in sealed_names(settings, base) if name.endswith(".py")]
+        names = sealed_names(settings, base) if sealed else []
+        module_files = [Path(name) for name in names if name.endswith(".py")]
         beside = [name for name in module_files if name.is_relative_to(Path(settings.file).parent)]
         depth = len(Path(settings.file).parent.parts)
         self._local_packages = {name.with_suffix("").parts[depth] for name in beside}

@@ -86,15 +86,14 @@ class Exploration:
         self._folder = folder
         self._record = folder.finished()
         self.table = folder.table
-        self.files = list(explored.TABLES)
+        self.files = list(folder.tables)
 
     @cached_property
     def pair(self) -> Pair:
         settings = self._folder.checkpoints()
-        # Format 1 does not state it.
-        generation = self._record.generation.model_copy(
-            update={"stop_at_newline": settings.template == "plain"}
-        )
+        # Format 1 kept only an answer's first line in this format, and does not state it.
+        first_line = self._record.format == 1 and settings.template == "plain"
+        generation = self._record.generation.model_copy(update={"stop_at_newline": first_line})
         return Pair(settings, generation, 0, self._folder.path)
 
     def maps(self) -> MapPair:

@@ -54,7 +54,9 @@ def parse_table(name: str, content: bytes, schema: Schema = None) -> pd.DataFram
     else:
         words = dict.fromkeys(_columns(schema, "string"), "string")
         table = pd.read_csv(io.BytesIO(content), dtype=words, keep_default_na=False, na_values=[""])
-        table = table.assign(**{column: table[column].str.removeprefix("'") for column in words})
+        table = table.assign(
+            **{column: table[column].str.removeprefix("'") for column in words if column in table}
+        )
     return validated(name, table, schema)
 
 

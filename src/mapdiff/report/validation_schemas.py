@@ -1,5 +1,7 @@
 """Schemas of the tables that `make validate` writes, which belong to no run."""
 
+import pandera.pandas as pa
+
 from mapdiff.record.column_types import counts, estimates, finite, flags, numbers, shares, table, text
 from mapdiff.record.schemas import register
 
@@ -43,6 +45,11 @@ SCHEMAS["hidden_rules"] = table(
     text("context_name", nullable=True),
 )
 SCHEMAS["noise_pairs"] = table(
-    "seed", counts("seed"), finite("size"), shares("changed"), counts("findings overall")
+    "seed",
+    counts("seed"),
+    finite("size"),
+    shares("changed"),
+    counts("findings overall"),
+    {"as_trained": pa.Column("float64", nullable=True, default=float("nan"))},  # NaN: not measured
 )
 register({f"validation/{name}.*": schema for name, schema in SCHEMAS.items()})

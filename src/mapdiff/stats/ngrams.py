@@ -1,11 +1,11 @@
 """Describing a set of texts by a few terms: word n-grams, or metadata values."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
+import regex
 from scipy import sparse
 
 from mapdiff.stats.arrays import Array
@@ -16,8 +16,11 @@ START = "^"
 FEWEST_ITEMS = 6  # a term of fewer items says nothing about new ones
 MOST_TERMS = 20_000
 LEAST_GAIN = 0.01  # the share of the firing's variance that a further term must explain
-_WORD = re.compile(r"\w+(?:['’]\w+)*|[?!]")
-_SENTENCE_END = re.compile(r"(?<=[.?!:])\s+")
+# From one of Unicode's word boundaries (UAX 29) to the next. In an unspaced script, that is a character.
+_WORD = regex.compile(r"\w.*?\b|[?!]", regex.WORD)
+_SENTENCE_END = regex.compile(r"(?<=[.?!:])\s+|(?<=[。？！])")
+_UNSPACED = r"[\p{Line_Break=Ideographic}\p{Line_Break=Complex_Context}\p{Hiragana}\p{Katakana}ー々]"
+_FALSE_SPACE = regex.compile(rf"(?<={_UNSPACED}) (?={_UNSPACED})|(?<=\w) (?=[?!])")
 
 
 def ngrams(text: str, longest: int = LONGEST) -> set[str]:
@@ -33,6 +36,19 @@ def ngrams(text: str, longest: int = LONGEST) -> set[str]:
 def _sentences(text: str) -> list[list[str]]:
     first, *rest = map(_WORD.findall, _SENTENCE_END.split(text.casefold().strip()))
     return [[START, *first], *rest]
+
+
+def spans(text: str, words: str, opening: bool = False) -> list[tuple[int, int]]:
+    """Where `text` has an n-gram or a symbol; with `opening`, only at its start."""
+    if not _WORD.match(words):
+        symbols = [match.span() for match in regex.finditer(regex.escape(words), text)] if words else []
+        return [span for span in symbols if not (opening and text[: span[0]].strip())]
+    wanted = words.split()
+    matches = list(_WORD.finditer(text))
+    said = [match[0].casefold() for match in matches]
+    starts = [at for at in range(1 if opening else len(said)) if said[at : at + len(wanted)] == wanted]
+    places = [(matches[at].start(), matches[at + len(wanted) - 1].end()) for at in starts]
+    return [(start, end) for start, end in places if words in ngrams(text[start:end], len(wanted))]
 
 
 def widened(term: str, texts: Iterable[str]) -> str:
@@ -56,7 +72,7 @@ def _as_line(text: str) -> str:
 
 def shown(term: str) -> str:
     """An n-gram in quotes, or a `key: value` as it is."""
-    term = re.sub(r"(?<=\w) ([?!])", r"\1", term)
+    term = _FALSE_SPACE.sub("", term)
     if term.startswith(f"{START} "):
         return f"opening “{term[2:]}”"
     return term if ": " in term else f"“{term}”"
