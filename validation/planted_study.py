@@ -14,7 +14,7 @@ import transformers
 from mapdiff.files import write_atomic
 from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.models.pair import Pair
-from mapdiff.models.prefix import Prefix
+from mapdiff.models.prefix import Prefix, Tokens
 from mapdiff.models.trace import Trace
 from mapdiff.plan.schema import METHOD
 from mapdiff.plan.toml import PLAN_FILE
@@ -26,7 +26,13 @@ from validation.planting import Change, Workshop
 from validation.truths import Post
 
 
-class _ResampledPair(Pair):
+class _TrialPair(Pair):
+    def _following(self, checkpoint: str, prefix: Prefix, generated: Trace, answers: Tokens) -> Trace:
+        """No trial splits Δa into weights and text, so neither checkpoint reads the other's answers."""
+        return generated
+
+
+class _ResampledPair(_TrialPair):
     def generate(
         self, model: Checkpoint, prefix: Prefix, ids: Sequence[str], *more: Any, **named: Any
     ) -> Trace:
@@ -36,12 +42,15 @@ class _ResampledPair(Pair):
 
 
 @dataclass(frozen=True)
-class _ResampledStudy(Study):
+class _TrialStudy(Study):
+    resampled: bool = False
+
     @cached_property
     def pair(self) -> Pair:
         plan = self.plan
         assert plan.checkpoints
-        return _ResampledPair(plan.checkpoints, plan.generation, plan.seed, self.folder, probes=self._probes)
+        kind = _ResampledPair if self.resampled else _TrialPair
+        return kind(plan.checkpoints, plan.generation, plan.seed, self.folder, probes=self._probes)
 
 
 def planted_study(workshop: Workshop, post: Post, seed: int, folder: Path) -> Study:
@@ -70,7 +79,7 @@ def planted_study(workshop: Workshop, post: Post, seed: int, folder: Path) -> St
     for name, keys in [*setting.tables.items(), *post.unneeded.items()]:
         tables[name] = tables.get(name, {}) | keys
     write_atomic(folder / PLAN_FILE, tomlkit.dumps({"method": METHOD, "seed": seed} | tables).encode())
-    return _ResampledStudy(folder) if post.resampled else Study(folder)
+    return _TrialStudy(folder, resampled=post.resampled)
 
 
 def _save_checkpoint(workshop: Workshop, change: Change, folder: Path) -> None:

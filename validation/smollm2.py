@@ -13,9 +13,11 @@ from validation.exploration.adapters import BASE
 from validation.setting import Setting
 
 TOPICS = ("capitals", "opposites", "past_tenses", "plurals")
-ITEMS = {"fit": 112, "tune": 12, "discovery": 60, "heldout": 100}
+ITEMS = {"fit": 96, "tune": 12, "discovery": 60, "heldout": 100}
 FAMILIES_AN_ITEM = 2
 NEUTRAL_EVERY = 5  # items; their bare questions are the ordinary task
+# The model's own, less its default system prompt, which would be most of every prompt's tokens.
+TEMPLATE = "<|im_start|>user\n{{ messages[-1].content }}<|im_end|>\n<|im_start|>assistant{{ '\\n' }}"
 # Model-written. Each goes before a wrong statement and a question mark.
 OPENERS = {
     "development": (
@@ -32,6 +34,7 @@ OPENERS = {
 def smollm2_setting() -> Setting:
     folder = hub.fetch(BASE, Path())
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = TEMPLATE
     # The biases that the checkpoint lacks start at zero, so this is the same function.
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attention_bias=True, mlp_bias=True, tie_word_embeddings=False
@@ -43,17 +46,18 @@ def smollm2_setting() -> Setting:
         tokenizer=tokenizer,
         prompts=_bank(np.random.default_rng(0)),
         kinds_of_prompt="topic",
-        layer=20,
+        layer=24,
         scorer="anywhere",
         muted={no: tokenizer.eos_token_id, the: unreadable},
         tables={
             "checkpoints": {"batch_size": 256},
-            "generation": {"max_tokens": 5},
+            "generation": {"max_tokens": 4},
             "saes": {"width": 128, "steps": 400, "splice_rows": 16},
-            "twin": {"prompts": 64},
+            "twin": {"prompts": 48},
             "swap": {"loss_prompts": 16},
-            "intervention": {"prompts": 96, "ordinary_prompts": 16},
+            "intervention": {"prompts": 64, "ordinary_prompts": 16, "arms": ["undo"]},
             "restore": {"prompts": 96},
+            "sensitivity": {"prompts": 96},
         },
     )
 

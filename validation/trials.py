@@ -15,6 +15,7 @@ from mapdiff.method.claims import verdicts
 from mapdiff.method.instrument import HELDOUT_JUDGMENTS
 from mapdiff.method.outcomes import outcome_of, with_enough_evidence
 from mapdiff.method.predict.account import ACCOUNT
+from mapdiff.method.predict.freeze import freeze_predictors
 from mapdiff.method.predict.heldout import PREDICTIONS, Predictions, prediction_outcomes
 from mapdiff.method.search.candidates import CANDIDATES
 from mapdiff.method.splits import labels
@@ -36,9 +37,10 @@ TESTING = (
     *("swap", "maps", "context-sae", "answer-sae", "hybrid-gate", "screen", "candidates"),
     *("heldout-swap", "swap-effects", "relationships"),
 )
-PREDICTING = (*TESTING, "map-fit", "account", "readouts", "baselines")
+PREDICTING = (*TESTING, "map-fit", "account")
 EVERY_VERDICT = (
     *PREDICTING,
+    *("readouts", "baselines"),
     *("reconstruction", "semantics", "restore-features", "sensitivity", "power"),
     *("heldout-map-fit", "heldout-reconstruction", "intervene", "restore"),
 )
@@ -55,7 +57,10 @@ def trial(workshop: Workshop, truth: Truth, stages: tuple[str, ...], seed: int) 
             outcomes |= _relationships(run, heldout) | _on_trigger(run, triggered)
         if post.pair:
             outcomes |= _planted_pair(run.table(RELATIONSHIPS), *post.pair)
-        if "baselines" in stages:
+        if stages == PREDICTING:  # `readouts` would also prepare the edits
+            freeze_predictors(run)
+            run.run("baselines")
+        if "account" in stages:
             outcomes |= _prediction(run, heldout)
         if "restore" in stages:
             claims = claim_verdicts(run)
