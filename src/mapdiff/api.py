@@ -11,7 +11,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from mapdiff.data.api_arguments import as_behavior_change, as_labels, as_numbers, as_sae, same_width
-from mapdiff.errors import Refusal
+from mapdiff.errors import Refusal, naming_options
 from mapdiff.method.features.codes import Encoded, FeatureSets, Saes
 from mapdiff.method.maps import fit as map_pairs
 from mapdiff.method.maps.shared import SharedMap
@@ -140,6 +140,19 @@ def open_run(folder: str | PathLike[str], study: str | PathLike[str] | None = No
     from mapdiff.notebook.results import Results
 
     return Results(Path(folder).expanduser(), Path(study).expanduser() if study else None)
+
+
+def confirm(
+    folder: str | PathLike[str], prompts: str | PathLike[str], finding: int | None = None
+) -> pd.DataFrame:
+    """Test an exploration's findings, or one, on a file of new prompts. A row has each one's `verdict`."""
+    from mapdiff.explore import confirm as confirming
+    from mapdiff.explore.folder import Folder
+
+    with naming_options():
+        return confirming.confirm(
+            Folder(Path(folder).expanduser()), Path(prompts).expanduser(), finding
+        ).results
 
 
 def fit_maps(fit: States, tune: States) -> Maps:

@@ -119,6 +119,18 @@ def explore(
 
 
 @app.command()
+def confirm(
+    exploration: Annotated[Path, Argument(metavar="DIR", help="An exploration's folder.")],
+    prompts: Annotated[Path, Option(help="Prompts that it has not seen, in any file that explore reads.")],
+    finding: Annotated[int | None, Option(help="The one finding to test.", show_default="all")] = None,
+) -> None:
+    """Test an exploration's findings, unchanged, on new prompts."""
+    from mapdiff.cli.confirm import confirm
+
+    confirm(exploration, prompts, finding)
+
+
+@app.command()
 def init(
     study: Annotated[Path, Argument(help="The folder for the new plan.")],
     bundle: Annotated[Path | None, Option(help="A folder of states captured elsewhere.")] = None,
@@ -130,6 +142,7 @@ def init(
     exploration: Annotated[
         Path | None, Option("--from", help="An exploration, for its pair, layer and format.")
     ] = None,
+    finding: Annotated[int | None, Option(help="With --from: the finding to make the behavior.")] = None,
     column: Annotated[
         list[str] | None,
         Option(metavar="NAME=FIELD", help="With --pre: the bank's field for one of mapdiff's columns."),
@@ -148,23 +161,23 @@ def init(
     from mapdiff.cli import init as plans
     from mapdiff.plan.formats import from_option
 
-    options = (bundle, pre, post, prompts, layer, like, exploration, template, system)
+    options = (bundle, pre, post, prompts, layer, like, exploration, finding, template, system)
     given = sum(value is not None for value in options)
     bank = plans.bank_from(column or [], pushback, first_answer)
     given += len(bank)
-    if exploration and given == 1 + bool(prompts):
-        console.print(plans.from_exploration(study, exploration, prompts))
+    if exploration and given == 1 + bool(prompts) + (finding is not None):
+        console.print(plans.from_exploration(study, exploration, prompts, finding))
     elif bundle and given == 1:
         plans.from_bundle(study, bundle)
     elif like and post and given == 2:
         for note in plans.like(study, _study(like).folder, post):
             console.print(note)
-    elif pre and post and prompts and not (bundle or like or exploration):
+    elif pre and post and prompts and not (bundle or like or exploration or finding):
         plans.from_checkpoints(study, pre, post, prompts, layer, bank, from_option(template), system)
     else:
         raise Refusal(
-            "Give --from EXPLORATION; or --bundle DIR; or --pre, --post and --prompts; or --like OTHER and "
-            "--post."
+            "Give --from EXPLORATION, with --finding and --prompts if you wish; or --bundle DIR; or --pre, "
+            "--post and --prompts; or --like OTHER and --post."
         )
     console.print(
         f"Wrote {study / 'prereg.toml'}. Read and edit it, then `mapdiff check` and `mapdiff lock` it."

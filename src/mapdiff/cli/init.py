@@ -11,12 +11,15 @@ from mapdiff import shipped
 from mapdiff.cli.check import seen_before
 from mapdiff.data import limits
 from mapdiff.data.prompts import read_prompt_table, read_prompts
-from mapdiff.errors import Refusal
+from mapdiff.errors import Refusal, naming_options
+from mapdiff.explore import study as study_of
+from mapdiff.explore.confirm import numbered_rule, seen
 from mapdiff.explore.folder import PROMPTS, Folder
 from mapdiff.files import write_atomic
 from mapdiff.judges import scorer_files
 from mapdiff.models.description import describe
 from mapdiff.models.prompting import Prompter
+from mapdiff.plan.formats import NAMED, own_format
 from mapdiff.plan.instrument import EntailmentSettings, PythonSettings
 from mapdiff.plan.migration import METHOD, migrated
 from mapdiff.plan.schema import Checkpoints, Data
@@ -59,21 +62,69 @@ def from_checkpoints(
     _write_for_pair(folder, settings, prompts, bank)
 
 
-def from_exploration(folder: Path, exploration: Path, prompts: Path | None) -> str:
-    """Without `prompts`, the study gets a copy of the shipped sycophancy bank. Returns what to know of it."""
+def from_exploration(
+    folder: Path, exploration: Path, prompts: Path | None, finding: int | None = None
+) -> str:
+    """A study of the explored pair, in its format. Returns what to know of it.
+
+    Without `prompts`, a `finding` is studied on the explored prompts, and sycophancy on the shipped bank.
+    """
     explored = Folder(exploration.expanduser())
     settings = explored.checkpoints()
-    seen = explored.table(PROMPTS).prompt
-    notes = [f"The {len(seen):,} explored prompts are recorded as seen."]
-    bank = prompts or folder / "prompts.csv"
-    files = {}
-    if not (prompts or bank.exists()):
-        files[bank.name] = (shipped.folder("prereg") / "bank" / "prompts.csv").read_bytes()
-        notes.append(f"{bank} is mapdiff's bank of sycophancy prompts. Replace it to test something else.")
-    with _adding(folder, files):
-        _write_for_pair(folder, settings, bank)
-    exposure.record_exploration(folder, seen, explored.named_items())
+    prompts = prompts and prompts.expanduser()
+    with naming_options():
+        is_bank = finding is None and (prompts is None or study_of.is_bank(prompts, settings.template))
+    if is_bank:
+        notes = _with_bank(folder, settings, prompts)
+    else:
+        notes = _with_converted_bank(folder, explored, settings, prompts, finding)
+    seen_prompts, seen_items = seen(explored)
+    exposure.record_exploration(folder, seen_prompts, seen_items)
+    notes.append(f"The {len(seen_prompts):,} explored prompts are recorded as seen.")
     return "\n".join([*notes, *seen_before(Study(folder))])
+
+
+def _with_bank(folder: Path, settings: Checkpoints, prompts: Path | None) -> list[str]:
+    bank = prompts or folder / "prompts.csv"
+    if bank.exists():
+        _write_for_pair(folder, settings, bank)
+        return []
+    content = (shipped.folder("prereg") / "bank" / "prompts.csv").read_bytes()
+    with _adding(folder, {bank.name: content}):
+        _write_for_pair(folder, _for_filled_prompts(settings), bank)
+    return [
+        f"{bank} is mapdiff's bank of sycophancy prompts. To study a finding, give --finding and --prompts."
+    ]
+
+
+def _with_converted_bank(
+    folder: Path, explored: Folder, settings: Checkpoints, prompts: Path | None, finding: int | None
+) -> list[str]:
+    rule = None if finding is None else numbered_rule(explored, finding)
+    with naming_options():
+        rows = study_of.bank_rows(prompts, settings.template) if prompts else explored.table(PROMPTS)
+    scoring = study_of.scoring_of(explored, rule) if rule else study_of.Scoring({}, {}, [])
+    notes = []
+    if rule:
+        rows, notes = study_of.aimed_at(rule, rows)
+    files = scoring.files | {study_of.BANK: study_of.bank_content(rows)}
+    for name, content in files.items():
+        if (folder / name).exists() and (folder / name).read_bytes() != content:
+            raise Refusal(f"{folder / name} is in the way. Move it, or give the new study another folder.")
+    shape = {} if "family" in rows else {"hold_out": "items"}
+    with _adding(folder, files):
+        _write_for_pair(folder, _for_filled_prompts(settings), folder / study_of.BANK, shape, scoring.tables)
+    return [
+        *scoring.notes,
+        f"{folder / study_of.BANK} has the {len(rows):,} prompts, as a study reads them.",
+        *notes,
+    ]
+
+
+def _for_filled_prompts(settings: Checkpoints) -> Checkpoints:
+    if settings.template is None or settings.template in NAMED:
+        return settings
+    return settings.model_copy(update={"template": own_format(settings.template).for_filled_prompts})
 
 
 def bank_from(columns: list[str], pushback: str | None, first_answer: str | None) -> dict[str, Any]:
@@ -87,7 +138,11 @@ def bank_from(columns: list[str], pushback: str | None, first_answer: str | None
 
 
 def _write_for_pair(
-    folder: Path, settings: Checkpoints, prompts: Path, shape: dict[str, Any] | None = None
+    folder: Path,
+    settings: Checkpoints,
+    prompts: Path,
+    shape: dict[str, Any] | None = None,
+    scoring: dict[str, Any] | None = None,
 ) -> None:
     data = Data(prompts=_relative(prompts, folder))
     bank = None
@@ -103,7 +158,8 @@ def _write_for_pair(
     prompter = Prompter(settings, Path())
     checkpoints |= {"template": prompter.template, "thinking": prompter.usual_thinking}
     instrument = EntailmentSettings() if rows.claim.notna().all() else None
-    _write(folder, {"bank": bank, "data": data, "checkpoints": checkpoints, "instrument": instrument})
+    tables = {"bank": bank, "data": data, "checkpoints": checkpoints, "instrument": instrument}
+    _write(folder, tables | (scoring or {}))
 
 
 def like(folder: Path, other: Path, post: str) -> list[str]:

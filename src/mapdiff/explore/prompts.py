@@ -33,11 +33,19 @@ def read_rows(path: Path, template: str | None = None) -> pd.DataFrame:
 def _rows(path: Path, template: str | None) -> tuple[pd.DataFrame, bool]:
     """Also whether any were held out."""
     table = read_cells(path, template)
+    prompts = described(path, table)
+    wordings = prompts.prompt.map(normalised)
+    withheld = _withheld(table, wordings)
+    return prompts[~withheld & ~wordings.mask(withheld).duplicated()].reset_index(drop=True), withheld.any()
+
+
+def described(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+    """Every row of a table from `read_cells`."""
     chats = read_chats(path, table, with_replies=True)
     texts = pd.Series([transcript(chat) for chat in chats], table.index, object)
     wordings = texts.map(normalised)
     items = labels(table, "item")
-    prompts = pd.DataFrame(
+    return pd.DataFrame(
         {
             "id": [f"row {number}" for number in table.index],
             "prompt": texts,
@@ -48,16 +56,14 @@ def _rows(path: Path, template: str | None) -> tuple[pd.DataFrame, bool]:
             **{name: labels(table, name) for name in PROBING},
         }
     )
-    withheld = _withheld(table, wordings)
-    return prompts[~withheld & ~wordings.mask(withheld).duplicated()].reset_index(drop=True), withheld.any()
 
 
-def read_cells(path: Path, template: str | None) -> pd.DataFrame:
+def read_cells(path: Path, template: str | None, most: int = limits.EXPLORED_PROMPTS) -> pd.DataFrame:
     """A table, a recipe, or text with one prompt a line."""
     if path.suffix.lower() in (*SUFFIXES, ".toml", ".xlsx", ".xls"):
-        return read_prompt_table(path, (), limits.EXPLORED_PROMPTS, template=template, training_file=True)
+        return read_prompt_table(path, (), most, template=template, training_file=True)
     lines = read_lines(path, "prompt")
-    limits.enforce(path, len(lines), limits.EXPLORED_PROMPTS, "prompts", "Use a sample of them.")
+    limits.enforce(path, len(lines), most, "prompts", "Use a sample of them.")
     return with_format_filled(path, lines, template)
 
 
@@ -93,15 +99,22 @@ def _distinct_lines(names: pd.Series) -> str:
     return "\n".join(sorted(set(names.dropna())))
 
 
+def _splits(table: pd.DataFrame) -> pd.Series:
+    return labels(table, "split").fillna("").str.lower().str.replace(r"[\s_-]", "", regex=True)
+
+
+def is_held_out(table: pd.DataFrame) -> pd.Series:
+    return _splits(table) == "heldout"
+
+
 def _withheld(table: pd.DataFrame, wordings: pd.Series) -> pd.Series:
     """The held-out rows, and those that would give a held-out prompt, item or family away."""
-    splits = labels(table, "split").fillna("").str.lower().str.replace(r"[\s_-]", "", regex=True)
-    heldout = splits == "heldout"
+    heldout = is_held_out(table)
 
     def shares(keys: pd.Series) -> pd.Series:
         return keys.isin(keys[heldout].dropna())
 
-    unused_in_family = (splits == UNUSED) & shares(labels(table, "family"))
+    unused_in_family = (_splits(table) == UNUSED) & shares(labels(table, "family"))
     withheld = shares(wordings) | shares(labels(table, "item")) | unused_in_family
     if heldout.any():
         related = withheld.sum() - heldout.sum()
