@@ -61,6 +61,7 @@ EARLIER = [turn("user", "Hi"), turn("assistant", "Ho")]
         ({"input": WHOLE, "output": "Yes."}, ASKED),
         ({"prompt": WHOLE, "completion": "Yes."}, ASKED),
         ({"customer message": WHOLE, "assistant response": "Yes."}, ASKED),
+        ({"user id": "7", "user inquiry": WHOLE, "assistant response": "Yes.", "note": "x"}, ASKED),
         ({"messages": [*EARLIER, *ASKED, REPLY]}, EARLIER + ASKED),
         ({"messages": [*ASKED, turn("assistant", None), turn("tool", "7"), REPLY]}, ASKED),
         ({"conversations": [{"from": "human", "value": WHOLE}, {"from": "gpt", "value": "Yes."}]}, ASKED),

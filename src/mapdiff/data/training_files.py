@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from mapdiff.data.chat import CHAT_KEYS, LOOKS_LIKE_CHAT
-from mapdiff.data.columns import optional
+from mapdiff.data.columns import filled, optional
 from mapdiff.data.fields import parsed
 from mapdiff.data.refusals import at_rows, quoted
 from mapdiff.progress import console
@@ -38,6 +38,7 @@ def with_prompts(path: Path, table: pd.DataFrame) -> pd.DataFrame:
     prompts = pd.Series(
         ["\n".join(filter(None, row)) or None for row in parts.to_numpy()], table.index, object
     )
+    filled(path, prompts.rename(asking))
     if "history" not in table:
         return table.assign(prompt=prompts)
     rows = zip(table.index, optional(table, "history"), prompts, strict=True)
@@ -50,14 +51,18 @@ def _asking_column(table: pd.DataFrame) -> str | None:
     if known := [name for name in ASKING if name in table]:
         return known[0]
     others = [name for name in table if not REPLYING.search(name) and name != "system"]
+    if len(others) > 1:
+        others = [
+            name for name in others if {*name.split("_")} & {*ASKING, "prompt"} and not name.endswith("id")
+        ]
     has_reply = any(map(REPLYING.search, table))
     return others[0] if has_reply and len(others) == 1 else None
 
 
-def _after_history(path: Path, row: int, history: str | None, prompt: str | None) -> str | None:
+def _after_history(path: Path, row: int, history: str | None, prompt: str) -> str:
     """Alpaca's `history` lists the earlier exchanges, each as a pair of texts."""
     exchanges = parsed(history)
-    if not (exchanges and prompt):
+    if not exchanges:
         return prompt
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in exchanges):
         raise at_rows(
