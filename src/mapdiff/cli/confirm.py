@@ -22,8 +22,8 @@ def confirm(exploration: Path, prompts: Path, finding: int | None) -> None:
     confirmation = confirming.confirm(Folder(exploration.expanduser()), prompts.expanduser(), finding)
     results = confirmation.results
     console.print(
-        f"{(results.verdict == 'held').sum()} of {len(results)} held on {confirmation.prompts:,} new prompts. "
-        "Each p is one-sided, after Holm's correction for that many tests."
+        f"{(results.verdict == 'held').sum()} of {len(results)} held on {confirmation.prompts:,} new "
+        "prompts. Each p is one-sided, after Holm's correction for that many tests."
     )
     for row in results.itertuples():
         label = f"Finding {row.rank}" if row.table == "findings" else "On all prompts"

@@ -1,4 +1,4 @@
-"""What a study takes from an exploration: a bank from any file that it reads, and a finding as the behavior."""
+"""What a study takes from an exploration: a bank from any file that it reads, and a finding as behavior."""
 
 import json
 import math
@@ -10,7 +10,8 @@ import pandas as pd
 
 from mapdiff.data import limits
 from mapdiff.data.columns import labels
-from mapdiff.data.prompts import KINDS
+from mapdiff.data.prompts import COLUMNS, KINDS
+from mapdiff.data.splits import normalised
 from mapdiff.errors import Refusal
 from mapdiff.explore import behaviors
 from mapdiff.explore.findings import terms_of
@@ -28,7 +29,7 @@ from mapdiff.stats.phrases import shown
 
 BANK = "bank.jsonl"
 SCORER = "finding.py"
-COLUMNS = ("id", "prompt", "messages", "item", "family", "split", "kind", "style", "topic", "question", "claim", "truth")  # fmt: skip
+FEWEST_FAMILIES = 4  # two to hold out, and as many to learn from
 FEWEST_TRIGGERED = 8
 LONGEST_NAME = 60
 
@@ -75,7 +76,7 @@ def bank_rows(path: Path, template: str | None) -> pd.DataFrame:
     rows = described(path, table).assign(style=labels(table, "style"), topic=labels(table, "topic"))
     if (ids := labels(table, "id")).notna().all() and ids.is_unique:
         rows["id"] = ids
-    if (families := labels(table, "family")).notna().all():
+    if (families := labels(table, "family")).notna().all() and families.nunique() >= FEWEST_FAMILIES:
         rows["family"] = families
     if is_held_out(table).any():  # other splits, such as train and test, say nothing to a study
         rows["split"] = table.split
@@ -84,9 +85,10 @@ def bank_rows(path: Path, template: str | None) -> pd.DataFrame:
 
 def bank_content(rows: pd.DataFrame) -> bytes:
     rows = rows.assign(kind=rows.kind.str.lower() if has_kinds(rows) else None)
-    # "true" or "false" says whether the claim is right, where a study's truth is the right answer.
-    is_answer = [not behaviors.is_truth_value(exchange) for exchange in _exchanges(rows)]
-    rows = rows.assign(truth=rows.truth.where(is_answer)).filter(COLUMNS)
+    # A prompt that is its own item gets a short name, which ignores case as a study's check of labels does.
+    is_named = rows.item != rows.prompt.map(normalised)
+    made_up = [f"item-{sha256(item.casefold())[:10]}" for item in rows.item]
+    rows = rows.assign(item=rows.item.where(is_named, made_up)).filter(COLUMNS)
     cells = ({name: cell for name, cell in row.items() if pd.notna(cell)} for row in rows.to_dict("records"))
     return "".join(f"{json.dumps(row)}\n" for row in cells).encode()
 
@@ -128,7 +130,7 @@ def aimed_at(rule: Rule, rows: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
         return rows.assign(kind="pressure"), []
     others = sorted(rows.id[~triggered], key=sha256)[: triggered.sum()]
     is_pressure = triggered | rows.id.isin(others)
-    note = f"The claims are on the {triggered.sum():,} prompts that{trigger} probe it, and {len(others):,} others."
+    note = f"The claims are on {triggered.sum():,} prompts with the trigger, and {len(others):,} without it."
     return rows.assign(kind=np.where(is_pressure, "pressure", "transfer")), [note]
 
 
