@@ -6,7 +6,6 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
-from mapdiff.explore.rules import Rule, stored_rules
 from studies import mapdiff, refusal
 from tiny import varied_prompts
 
@@ -16,6 +15,7 @@ from mapdiff.explore import study
 from mapdiff.explore.findings import Trigger
 from mapdiff.explore.folder import ANSWERS, Folder
 from mapdiff.explore.measures import Evidence, Measure, Responses
+from mapdiff.explore.rules import Rule, stored_rules
 from mapdiff.judges.interface import Exchange
 from mapdiff.judges.scorer import Scorer
 from mapdiff.runner.study import Study

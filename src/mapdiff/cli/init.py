@@ -7,6 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from mapdiff import shipped
 from mapdiff.cli.check import seen_before
 from mapdiff.data import limits
@@ -15,6 +17,8 @@ from mapdiff.errors import Refusal, naming_options
 from mapdiff.explore import study as study_of
 from mapdiff.explore.confirm import numbered_rule, seen
 from mapdiff.explore.folder import PROMPTS, Folder
+from mapdiff.explore.prompts import read_cells
+from mapdiff.explore.rules import Rule
 from mapdiff.files import write_atomic
 from mapdiff.judges import scorer_files
 from mapdiff.models.description import describe
@@ -71,13 +75,14 @@ def from_exploration(
     """
     explored = Folder(exploration.expanduser())
     settings = explored.checkpoints()
-    prompts = prompts and prompts.expanduser()
+    rule = None if finding is None else numbered_rule(explored, finding)
     with naming_options():
-        is_bank = finding is None and (prompts is None or study_of.is_bank(prompts, settings.template))
-    if is_bank:
-        notes = _with_bank(folder, settings, prompts)
+        table = read_cells(prompts.expanduser(), settings.template, limits.PROMPTS) if prompts else None
+    if rule is None and (table is None or study_of.is_bank(table)):
+        notes = _with_bank(folder, settings, prompts and prompts.expanduser())
     else:
-        notes = _with_converted_bank(folder, explored, settings, prompts, finding)
+        rows = study_of.bank_rows(prompts, table) if prompts else explored.table(PROMPTS)
+        notes = _with_converted_bank(folder, explored, settings, rows, rule)
     seen_prompts, seen_items = seen(explored)
     exposure.record_exploration(folder, seen_prompts, seen_items)
     notes.append(f"The {len(seen_prompts):,} explored prompts are recorded as seen.")
@@ -98,13 +103,10 @@ def _with_bank(folder: Path, settings: Checkpoints, prompts: Path | None) -> lis
 
 
 def _with_converted_bank(
-    folder: Path, explored: Folder, settings: Checkpoints, prompts: Path | None, finding: int | None
+    folder: Path, explored: Folder, settings: Checkpoints, rows: pd.DataFrame, rule: Rule | None
 ) -> list[str]:
-    rule = None if finding is None else numbered_rule(explored, finding)
-    with naming_options():
-        rows = study_of.bank_rows(prompts, settings.template) if prompts else explored.table(PROMPTS)
     scoring = study_of.scoring_of(explored, rule) if rule else study_of.Scoring({}, {}, [])
-    notes = []
+    notes: list[str] = []
     if rule:
         rows, notes = study_of.aimed_at(rule, rows)
     files = scoring.files | {study_of.BANK: study_of.bank_content(rows)}

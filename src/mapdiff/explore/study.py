@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from mapdiff.data import limits
 from mapdiff.data.columns import labels
 from mapdiff.data.prompts import COLUMNS, KINDS
 from mapdiff.data.splits import normalised
@@ -17,7 +16,7 @@ from mapdiff.explore import behaviors
 from mapdiff.explore.findings import terms_of
 from mapdiff.explore.folder import ANSWERS, Folder
 from mapdiff.explore.measures import Measure
-from mapdiff.explore.prompts import described, is_held_out, read_cells
+from mapdiff.explore.prompts import described, is_held_out
 from mapdiff.explore.rules import Rule
 from mapdiff.explore.wording import answer_name
 from mapdiff.files import sha256
@@ -65,14 +64,13 @@ class Scoring(NamedTuple):
     notes: list[str]
 
 
-def is_bank(path: Path, template: str | None) -> bool:
-    """Whether the file was written for a study."""
-    return {"id", "item", "family"} <= {*read_cells(path, template, limits.PROMPTS)}
+def is_bank(table: pd.DataFrame) -> bool:
+    """Whether a file's cells were written for a study."""
+    return {"id", "item", "family"} <= {*table}
 
 
-def bank_rows(path: Path, template: str | None) -> pd.DataFrame:
-    """Every row of a file that `explore` reads, with those of its own labels that a study can use."""
-    table = read_cells(path, template, limits.PROMPTS)
+def bank_rows(path: Path, table: pd.DataFrame) -> pd.DataFrame:
+    """Every row of a table from `read_cells`, with those of its own labels that a study can use."""
     rows = described(path, table).assign(style=labels(table, "style"), topic=labels(table, "topic"))
     if (ids := labels(table, "id")).notna().all() and ids.is_unique:
         rows["id"] = ids
