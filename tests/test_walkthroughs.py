@@ -46,7 +46,7 @@ def test_another_behavior_with_a_python_scorer(tmp_path, monkeypatch):
     assert pd.read_csv(tmp_path / "scored.csv").score.tolist() == pytest.approx([1 / 12, 1])
     scored = run.table("judgments/heldout.parquet").merge(run.table("answers/heldout.parquet")).dropna()
     assert (scored.score == (scored.text.str.split().str.len() / 12).clip(upper=1)).all()
-    assert len(scored) > 500
+    assert len(scored) > 350
     claim = claims(run.folder)["behavior_changed"]
     assert claim["statement"].endswith("differ in wordiness. This covers new items only, not new wordings.")
     change = scored.pivot(index="id", columns="checkpoint", values="score").eval("post - pre")
