@@ -17,6 +17,12 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture
+def prepacked(monkeypatch):
+    """Prepack even a tiny model's weights."""
+    monkeypatch.setattr("mapdiff.runtime.products.LEAST_PACKED", 0)
+
+
+@pytest.fixture
 def folder(saved, tmp_path):
     """A private copy of the Llama pair."""
     return shutil.copytree(saved("llama"), tmp_path / "pair")

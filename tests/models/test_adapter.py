@@ -17,6 +17,8 @@ from mapdiff.importers.qwen.recapture import as_stored
 from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.models.weights import load_model
 
+pytestmark = pytest.mark.usefixtures("prepacked")
+
 PROMPT, ANSWER = [1, 50, 60, 70], [80, 90]
 RANK, ALPHA = 4, 8
 

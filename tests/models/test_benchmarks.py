@@ -13,6 +13,8 @@ from validation.benchmarks.generation import (
 )
 from validation.benchmarks.work import Work
 
+pytestmark = pytest.mark.usefixtures("prepacked")
+
 PROMPTS = [[1, 9, *range(40 + n, 42 + n + n % 4)] for n in range(10)]
 
 

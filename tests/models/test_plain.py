@@ -14,6 +14,8 @@ from mapdiff.models.conditions import under_edits
 from mapdiff.models.edit import Edit, Patch
 from mapdiff.runtime.products import PackedLinear
 
+pytestmark = pytest.mark.usefixtures("prepacked")
+
 PROMPTS, IDS = [[1, 40], [1, 50, 0, 60], [1, 50, *range(70, 72 + SLIDING_WINDOW)]], list("abc")
 ANSWERS = [[7, 0, 8], [], [11]]
 VECTORS = 2 * np.random.default_rng(0).normal(size=(len(PROMPTS), WIDTH))

@@ -17,6 +17,8 @@ from mapdiff.errors import Refusal
 from mapdiff.models import arms, checkpoint, hybrid, patching
 from mapdiff.models.pair import probes_of, unpadded
 
+pytestmark = pytest.mark.usefixtures("prepacked")
+
 CHATS = [
     json.dumps([{"role": "user", "content": text}]) for text in ("a cat", "the other one, " * 3, "why so?")
 ]

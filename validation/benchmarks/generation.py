@@ -6,6 +6,7 @@ from itertools import cycle, islice, product
 from typing import Any
 
 import numpy as np
+import torch
 
 from mapdiff.method.arms.parts import BETWEEN
 from mapdiff.models.conditions import under_edits
@@ -51,13 +52,13 @@ def long(prompts: int = 63, length: int = 1500) -> list[Figure]:
 def compare_capture(work: Work) -> list[Figure]:
     operations: list[int] = []
 
-    def count(layer: PackedLinear, _given: Any, output: Any) -> None:
+    def count(layer: Any, _given: Any, output: Any) -> None:
         operations.append(2 * layer.weight.numel() * output.shape[:-1].numel())
 
     with ExitStack() as hooks:
         for checkpoint in work.pair.checkpoints.values():
             for layer in checkpoint.model.modules():
-                if isinstance(layer, PackedLinear):
+                if isinstance(layer, PackedLinear | torch.nn.Linear):
                     hooks.enter_context(layer.register_forward_hook(count))
         ours, seconds = timed(work.capture)
     peers = {c: Plain(work.pair, c) for c in CHECKPOINTS}

@@ -146,7 +146,7 @@ class Checkpoint:
 
         def work(part: slice) -> list[tuple[list[int], Tensor]]:
             random = torch.as_tensor(uniforms[part], device=self.device)
-            edit_of_part = edit and edit.of_rows(part).on(self.device)
+            edit_of_part = edit.of_rows(part).on(self.device) if edit else None
             answered = self._generate(prefix, rows[part], random, temperature, rule, edit_of_part)
             is_whole = len(answered) == len(rows)  # if not, memory is short
             return answered if is_whole else [(tokens, states.cpu()) for tokens, states in answered]
@@ -231,7 +231,7 @@ class Checkpoint:
     ) -> list[Tensor]:
         def work(chunk: Array, part: slice) -> list[Tensor]:
             chosen = chunk[part]
-            edit_of_part = edit and edit.of_rows(chosen).on(self.device)
+            edit_of_part = edit.of_rows(chosen).on(self.device) if edit else None
             forced = self._force(prefix, rows[chosen], [answers[i] for i in chosen], edit_of_part, to_head)
             return forced if len(chosen) == len(chunk) else [row.cpu() for row in forced]
 

@@ -135,7 +135,8 @@ def _errors(
 ) -> Iterator[float]:
     """Of the row's states, its tokens' chances against the likeliest, and the `forced` distributions."""
     answer = trace.answers[row]
-    recordings, logits = zip(*plain.along(prompt, answer, edit and edit.on(plain.device)), strict=True)
+    steps = plain.along(prompt, answer, edit.on(plain.device) if edit else None)
+    recordings, logits = zip(*steps, strict=True)
     wanted = torch.stack(recordings).cpu().float()
     yield float((trace.recordings[row].cpu() - wanted).norm() / wanted.norm())
     chances = torch.stack(logits).softmax(1).cpu().numpy()

@@ -54,9 +54,9 @@ class PlainCheckpoint(Checkpoint):
         return generated
 
     def logits(self, prefix: Prefix, answers: Tokens, edit: BatchEdit | None = None) -> Logits:
-        on_device = edit and edit.on(self.device)
         for row, (prompt, answer) in enumerate(zip(prefix.prompts, answers, strict=True)):
-            for _, logits in self.along(prompt, answer, on_device and on_device.of_rows(slice(row, row + 1))):
+            row_edit = edit.of_rows(slice(row, row + 1)).on(self.device) if edit else None
+            for _, logits in self.along(prompt, answer, row_edit):
                 yield row, logits[None]
 
     def _force(

@@ -1,10 +1,14 @@
 """Faster matrix products on a CPU: weights that are laid out once for oneDNN, and not at every call."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from mapdiff.runtime.memory import trim_heap
+
+LEAST_PACKED = 2**18  # weights; below that, oneDNN takes longer to set up a product than it saves
 
 
 class PackedLinear(torch.nn.Module):
@@ -33,6 +37,7 @@ def prepack(*models: torch.nn.Module) -> None:
 
 
 def _prepack(module: torch.nn.Module, packed_at: dict[int, Tensor]) -> None:
+    child: Any
     for name, child in module.named_children():
         if type(child) in (torch.nn.Linear, Conv1D) and _is_packable(child.weight):
             weight = child.weight.detach()
@@ -45,6 +50,6 @@ def _prepack(module: torch.nn.Module, packed_at: dict[int, Tensor]) -> None:
 
 
 def _is_packable(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+    if not (weight.is_cpu and weight.numel() >= LEAST_PACKED and torch.backends.mkldnn.is_available()):
         return False
     return weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and has_bfloat16_products())
