@@ -11,7 +11,7 @@ from validation.benchmarks.figures import Figure
 SHORT = 16
 
 
-def vocabulary(size: int = 150_000, prompts: int = 48, long: int = 160) -> list[Figure]:
+def vocabulary(size: int = 150_000, prompts: int = 24, long: int = 160) -> list[Figure]:
     """A narrow random model never ends an answer, and its weights take no room."""
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
