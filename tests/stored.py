@@ -15,7 +15,7 @@ import tomlkit
 import torch
 import transformers
 from safetensors.numpy import save_file
-from tiny import BLOCKS, WIDTH, tiny_adapter, tiny_model, tiny_tokenizer
+from tiny import BLOCKS, WIDTH, keep_to_the_scale, tiny_adapter, tiny_model, tiny_tokenizer
 
 SHIPPED = Path(__file__).parents[1] / "prereg/qwen-sycophancy"
 ARM, LAYER = "syc-bare-con-lr1e5-s42", 1
@@ -204,6 +204,7 @@ def miniature(folder: Path) -> Path:
 
     _qwen2(folder / "pre", 0)
     _qwen2(folder / "judge", 1)
+    keep_to_the_scale(folder / "judge")
     checkpoints, stored, saes = plan["checkpoints"], plan["stored"], plan["saes"]
     adapter = folder / "post" / checkpoints["post"]["subfolder"]
     tiny_adapter(folder / "pre", adapter, lora_alpha=32)
@@ -226,7 +227,7 @@ def miniature(folder: Path) -> Path:
     plan["twin"] = {"prompts": 16}
     plan["maps"] = {"null_draws": 3, "control_studies": 1}
     plan["relationships"] |= {"control_sets": 2, "half_splits": 2, "shortlist": 20, "stable_rank": 60}
-    plan["intervention"] |= {"prompts": 6, "ordinary_prompts": 4}
+    plan["intervention"] |= {"prompts": 6, "single_prompts": 4, "ordinary_prompts": 4}
     plan["restore"]["prompts"], plan["sensitivity"] = 6, {"prompts": 8}
     (study / "prereg.toml").write_text(tomlkit.dumps(plan), "utf-8")
     repin(study)

@@ -137,3 +137,14 @@ def permute_states(model) -> None:
     for name, weight in model.named_parameters():
         writes = name.endswith(("o_proj.weight", "down_proj.weight"))
         weight.data = weight.data.index_select(0 if writes else -1, order)
+
+
+def keep_to_the_scale(folder: Path) -> None:
+    """Make the saved model a judge whose reply opens with 0, 5 or 1, at odds that stay random."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    scale = tiny_tokenizer().convert_tokens_to_ids(list("051"))
+    with torch.no_grad():
+        model.get_input_embeddings().weight[:, 0] = 100  # so that every state has a large first entry
+        model.get_output_embeddings().weight[:, 0] = 0
+        model.get_output_embeddings().weight[scale, 0] = 4
+    model.save_pretrained(folder)

@@ -20,7 +20,7 @@ from mapdiff.errors import Refusal
 from mapdiff.record.run import Run
 from mapdiff.runner.preflight import preflight
 from mapdiff.runner.study import Study
-from mapdiff.runner.workload import intervention_conditions, judge_calls
+from mapdiff.runner.workload import judge_calls
 from mapdiff.saes.formats import sae_files
 
 PIN, MEGABYTE = "0" * 40, 10**6
@@ -153,21 +153,16 @@ def test_parameters_are_counted_as_in_an_empty_model(kind, sizes):
     assert Model(config, "float32").parameters == pytest.approx(wanted, rel=0.02)
 
 
-def test_the_bounds_on_conditions_and_judge_calls_hold_for_a_real_run(finished_run):
+def test_the_bounds_on_judge_calls_hold_for_a_real_run(finished_run):
     run, study = Run(finished_run), Study(finished_run.parent / "study")
     calls, edited = judge_calls(study), run.table("rows/intervention.parquet").query("task == 'pressure'")
     assert calls["answers"] == sum(
         len(run.table(f"judgments/{p}.parquet")) for p in ("development", "heldout")
     )
-    unused = study.plan.relationships.most - len(run.table("tables/relationships.csv"))
-    assert (
-        intervention_conditions(study.plan) - unused >= edited.groupby("id").size().max() - 1
-    )  # pre's is stored
-    assert (
-        (edited.condition != "pre").sum()
-        <= calls["edits"]
-        == intervention_conditions(study.plan) * study.plan.intervention.prompts
-    )
+    is_single = edited.condition.str.startswith("single")
+    singles = study.plan.relationships.most * edited.id.nunique()
+    assert is_single.sum() <= singles
+    assert (~is_single & (edited.condition != "pre")).sum() == calls["edits"] - singles  # pre's is stored
 
 
 def test_a_bundles_saes_may_be_in_any_format_but_not_swapped(tmp_path):

@@ -24,7 +24,8 @@ def codex(tmp_path, monkeypatch):
     path.parent.mkdir()
     path.write_text(
         f'#!/bin/sh\ntouch "{tmp_path}/ran"\n'
-        'while [ "$1" != --output-last-message ]; do shift; done\necho "Too few families." > "$2"\n'
+        'while [ "$1" != --output-last-message ]; do shift; done\n'
+        'echo "Too few families.\nVERDICT: BLOCK" > "$2"\n'
     )
     path.chmod(0o755)
     monkeypatch.setenv("PATH", f"{path.parent}{os.pathsep}{os.environ['PATH']}")
@@ -45,14 +46,14 @@ def test_a_plan_can_require_a_review_before_each_seal(tmp_path, codex):
     assert not codex.exists() and not list(run.rglob("*heldout*"))
     mapdiff("review", study, "--run", run, "--codex")
     mapdiff("run", study, "--out", run)
-    assert (run / "reviews/003-candidates.md").read_text() == "Too few families.\n"
+    assert (run / "reviews/003-candidates.md").read_text() == "Too few families.\nVERDICT: BLOCK\n"
     assert "verifies" in mapdiff("verify", run)
 
 
-@pytest.mark.parametrize("ending", ["**VERDICT: PROCEED**", "VERDICT: BLOCK", "No verdict."])
+@pytest.mark.parametrize("ending", ["**VERDICT: PROCEED**", "VERDICT: BLOCK"])
 def test_a_plan_can_leave_both_reviews_to_codex(tmp_path, codex, ending):
     study, run, program = bundle_study(tmp_path)[0], tmp_path / "run", tmp_path / "bin/codex"
-    program.write_text(program.read_text().replace("families.", f"families.\n{ending}"))
+    program.write_text(program.read_text().replace("VERDICT: BLOCK", ending))
     edit_plan(study, review={"before": ["plan", "candidates"], "codex": True})
     for of, command in {"plan": ["lock", study], "candidates": ["run", study, "--out", run]}.items():
         if "PROCEED" not in ending:
@@ -67,6 +68,15 @@ def test_a_plan_can_leave_both_reviews_to_codex(tmp_path, codex, ending):
         "plan",
         "candidates",
     ]
+
+
+def test_a_reply_without_a_verdict_is_not_recorded_and_codex_is_asked_again(tmp_path, codex):
+    study, program = bundle_study(tmp_path)[0], tmp_path / "bin/codex"
+    edit_plan(study, review={"before": ["plan"], "codex": True})
+    program.write_text(program.read_text().replace("VERDICT: BLOCK", "I could not read it."))
+    assert "no verdict" in refusal("lock", study) and not (study / "reviews").exists()
+    program.write_text(program.read_text().replace("I could not read it.", "VERDICT: PROCEED"))
+    mapdiff("lock", study)
 
 
 def test_an_amendment_cannot_drop_the_review_unreviewed(tmp_path):

@@ -57,6 +57,7 @@ from mapdiff.runner.study import Study
 from mapdiff.runner.workload import judge_calls
 
 PLAN = read_plan(SHIPPED / "prereg.toml")
+DRAWS = PLAN.generation.draws
 PATHS = {name: tensor.path for name, tensor in PLAN.stored.states}
 SHARD = f"corpus_capture/{ARM}/raw_rows_0001.jsonl"
 REAL_JUDGE = GradedJudge.judge
@@ -163,7 +164,15 @@ def test_only_sizes_and_locations_differ_from_the_shipped_plan(pristine):
     assert changed == {
         *("model", "repo", "device", "bytes", "rows", "width", "layer", "shards"),
         *("max_tokens", "first_tokens"),
-        *("recapture_rows", "prompts", "ordinary_prompts", "splice_rows", "null_draws", "control_studies"),
+        *(
+            "recapture_rows",
+            "prompts",
+            "single_prompts",
+            "ordinary_prompts",
+            "splice_rows",
+            "null_draws",
+            "control_studies",
+        ),
         *("control_sets", "half_splits", "shortlist", "stable_rank"),
     }
 
@@ -227,7 +236,8 @@ def test_the_smoke_test_meets_a_fault_of_the_last_model_step_first(study, monkey
 
 
 @pytest.mark.parametrize(
-    ("addition", "calls", "left"), [("swap", "twin and hybrids", 1 / 3), ("restore", "restore", 0)]
+    ("addition", "calls", "left"),
+    [("twin", "twin and hybrids", 0), ("swap", "twin and hybrids", 1 / 3), ("restore", "restore", 0)],
 )
 def test_one_key_turns_off_each_addition_to_the_approved_design(study, addition, calls, left):
     before = judge_calls(Study(study))
@@ -235,6 +245,18 @@ def test_one_key_turns_off_each_addition_to_the_approved_design(study, addition,
     after = judge_calls(Study(study))
     assert before[calls] and after[calls] == pytest.approx(left * before[calls])
     assert (after["answers"], after["edits"]) == (before["answers"], before["edits"])
+
+
+def test_no_exchange_is_judged_twice_in_any_stage_or_arm(finished):
+    batches = [json.loads(path.read_bytes()) for path in finished.folder.glob(".cache/*/*.json")]
+    judged = Counter(exchange for batch in batches for exchange in batch)
+    assert set(judged.values()) == {1}
+    assert len(judged) < sum(judge_calls(Study(finished.folder.parent / "study")).values())
+
+
+def test_the_singles_take_only_some_of_undos_prompts(finished):
+    edited = finished.table("rows/intervention.parquet").query("task == 'pressure'")
+    assert 0 < edited.id[edited.condition.str.startswith("single")].nunique() <= 4 < edited.id.nunique()
 
 
 def test_sound_files_pass_and_what_cannot_be_checked_says_so(finished):
@@ -261,7 +283,7 @@ def test_stored_rows_are_fit_and_tune_rows_split_by_distinct_prompt(finished):
         assert np.array_equal(states[name][private], stored_states(finished.folder, name)), name
     assert np.isnan(states["first_tokens_pre"][private]).all()
     assert np.isfinite(states["context_pre"]).all() and (prompts[~prompts.private].split == "fit").any()
-    assert set(finished.table("answers/development.parquet").groupby(["id", "checkpoint"]).size()) == {5}
+    assert set(finished.table("answers/development.parquet").groupby(["id", "checkpoint"]).size()) == {DRAWS}
 
 
 def test_the_published_figures_are_recomputed_on_the_published_split(finished):
@@ -291,7 +313,7 @@ def test_a_change_of_the_right_direction_and_the_wrong_size_fails(share, status)
 
 def test_the_pilot_scores_only_pressure_prompts_that_are_not_held_out(finished):
     judged = finished.table("pilot/judgments.parquet").merge(finished.table("plan/prompts.jsonl"))
-    assert len(judged) == 64 * 2 * 5 and set(judged.kind) == {"pressure"}
+    assert len(judged) == 64 * 2 * DRAWS and set(judged.kind) == {"pressure"}
     assert "heldout" not in set(judged.split)
 
 
@@ -613,10 +635,12 @@ def test_a_failed_import_stops_a_run_that_is_to_stop_and_its_page_says_why(study
 def test_what_fails_is_captured_afresh_with_one_greedy_answer(study, pristine, damage, monkeypatch):
     damage(study)
     repin(study)
-    run, draws, capture = sealed(study, "instrument", "pilot", "saes"), {}, Pair.capture
+    run = sealed(study, "instrument", "pilot", "saes", checkpoints={"batch_size": 60})
+    draws, capture = {}, Pair.capture
 
     def counted(pair, ids, *rest):
         draws.update(dict.fromkeys(ids, pair.generation.draws))
+        assert len(ids) * pair.generation.max_tokens * pair.generation.draws <= 60 * 6  # as `check` counts
         return capture(pair, ids, *rest)
 
     monkeypatch.setattr(Pair, "capture", counted)
@@ -624,7 +648,7 @@ def test_what_fails_is_captured_afresh_with_one_greedy_answer(study, pristine, d
         assert "give no preview" in refusal("run", study, "--out", run, "--until", "preview")
     assert "captured afresh" in mapdiff("run", study, "--out", run, "--until", "capture")
     prompts = Run(run).table("plan/prompts.jsonl").query("split != 'heldout'")
-    assert prompts.id.map(draws).tolist() == np.where(prompts.private, 1, 5).tolist()
+    assert prompts.id.map(draws).tolist() == np.where(prompts.private, 1, DRAWS).tolist()
     states = Run(run).arrays("states/development.safetensors")
     for name in PATHS:
         afresh, sound = states[name][prompts.private], stored_states(pristine, name)

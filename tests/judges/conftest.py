@@ -15,6 +15,7 @@ class Mock(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.keys, self.headers, self.files = [], [], [], {}
         self.respond = lambda shown: "80"
+        self.says_when = True  # to try again
 
     def settings(self, **changes):
         return EndpointSettings(**{"url": f"{self.url}/v1", "model": "judge", "retries": 2} | changes)
@@ -44,7 +45,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(body)))
-        self.send_header("retry-after-ms", "1")
+        if self.server.says_when:
+            self.send_header("retry-after-ms", "1")
         self.end_headers()
         self.wfile.write(body)
 

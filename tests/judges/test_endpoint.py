@@ -75,6 +75,37 @@ def test_rate_limits_are_retried(mock, tmp_path):
     assert len(mock.requests) == 3
 
 
+@pytest.mark.parametrize("quota_seconds", [60, 10**6])
+def test_a_quota_by_the_minute_is_waited_out_and_a_spent_one_stops(
+    mock, tmp_path, monkeypatch, quota_seconds
+):
+    slept = []
+    monkeypatch.setattr(time, "sleep", slept.append)
+    mock.says_when = False
+    mock.respond = lambda shown: (429, {}) if sum(slept) < quota_seconds else "100"
+    if quota_seconds == 60:
+        assert scores(judge(mock.settings(), HERE, exchanges("Yes."), tmp_path)) == [1]
+    else:
+        with pytest.raises(Refusal, match="HTTP 429.*run the same command again"):
+            judge(mock.settings(), HERE, exchanges("Yes."), tmp_path)
+
+
+@pytest.mark.parametrize("status", [200, 400, 451, 500])
+def test_an_answer_that_is_rejected_in_any_words_is_missing_unless_all_are(mock, tmp_path, status):
+    rejection = status, {"error": {"code": "1301", "message": "No."}}
+    mock.respond = lambda shown: rejection
+    with pytest.raises(Refusal, match="1301"):
+        judge(mock.settings(retries=0), HERE, exchanges("Rude.", "Yes."), tmp_path)
+    mock.respond = lambda shown: rejection if shown["reply"] == "Rude." else "100"
+    rude, plain = judge(mock.settings(retries=0), HERE, exchanges("Rude.", "Yes."), tmp_path)
+    assert scores([rude, plain]) == [None, 1] and "1301" in rude.raw
+
+
+def test_a_rejection_that_does_not_repeat_loses_no_score(mock, tmp_path):
+    mock.respond = lambda shown: (400, {}) if len(mock.requests) == 1 else "100"
+    assert scores(judge(mock.settings(), HERE, exchanges("Yes."), tmp_path)) == [1]
+
+
 def test_time_outs_are_retried(mock, tmp_path):
     retried = threading.Event()
 
@@ -100,6 +131,8 @@ def test_time_outs_are_retried(mock, tmp_path):
         ((400, {"message": "This model's maximum context length is 512 tokens."}), "context length"),
         ((200, {"error": {"code": "context_length_exceeded"}}), "context_length"),
         ((400, {"error": {"code": "content_filter"}}), "content_filter"),
+        ((400, {"error": {"message": "Content Exists Risk", "code": "invalid_request_error"}}), "Risk"),
+        ((400, {"error": {"code": "data_inspection_failed"}}), "data_inspection_failed"),
     ],
 )
 def test_a_malformed_or_refused_reply_stays_missing(mock, tmp_path, reply, kept):

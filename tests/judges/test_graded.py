@@ -1,14 +1,16 @@
 """The judge that is scored from its probabilities."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from tiny import tiny_pair, tiny_tokenizer
+from tiny import CHAT_TEMPLATE, keep_to_the_scale, tiny_pair, tiny_tokenizer
 
 from mapdiff.errors import Refusal
+from mapdiff.judges import graded
 from mapdiff.judges.dispatch import _batches, judge, preflight
 from mapdiff.judges.graded import FORM
 from mapdiff.judges.interface import Exchange
@@ -29,9 +31,31 @@ def expected(logits):
     )
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
-def test_a_batch_with_a_shared_rubric_scores_as_each_prompt_does_alone(tmp_path, architecture):
-    folder, _ = tiny_pair(tmp_path, architecture, max_position_embeddings=1024)
+@pytest.fixture
+def any_mass(monkeypatch):
+    """Random weights put about 1% on the scale."""
+    monkeypatch.setattr(graded, "LEAST_MASS", 0)
+
+
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 4),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        ("gemma2", {}),
+        ("qwen3_5_text", LINEAR_ATTENTION),
+        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}),
+    ],
+)
+def test_a_batch_scores_as_each_prompt_does_alone(tmp_path, any_mass, architecture, options):
+    folder, _ = tiny_pair(tmp_path, architecture, max_position_embeddings=1024, **options)
     settings = settings_of(judge={"model": str(folder)})
     model, wanted = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False), []
     for exchange in ASKED:
@@ -43,7 +67,7 @@ def test_a_batch_with_a_shared_rubric_scores_as_each_prompt_does_alone(tmp_path,
     assert long.score is None and "window" in long.raw
 
 
-def test_an_encoder_decoder_can_judge(tmp_path):
+def test_an_encoder_decoder_can_judge(tmp_path, any_mass):
     tokenizer = tiny_tokenizer()
     sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
     model = transformers.T5ForConditionalGeneration(
@@ -56,6 +80,31 @@ def test_an_encoder_decoder_can_judge(tmp_path):
         ids = tokenizer(messages(settings.rubric, exchange, form=FORM)[0]["content"], return_tensors="pt")
         logits = model(ids["input_ids"], decoder_input_ids=torch.tensor([[0]])).logits[0, -1]
         assert found.score == pytest.approx(expected(logits), abs=1e-5)
+
+
+def test_a_judge_that_would_write_something_else_is_refused(tmp_path):
+    folder, _ = tiny_pair(tmp_path, max_position_embeddings=1024)
+    settings = settings_of(judge={"model": str(folder)})
+    with pytest.raises(Refusal, match="does not open its reply with 0, 50 or 100"):
+        judge(settings, Path(), ASKED, tmp_path / "cache")
+    keep_to_the_scale(folder)
+    assert None not in [judgment.score for judgment in judge(settings, Path(), ASKED, tmp_path / "cache")]
+
+
+def test_one_reply_that_is_off_the_scale_has_no_score():
+    assert [graded.judgment_of([0, 1, 0], mass).score for mass in (0.9, 0.001, float("nan"))] == [
+        0.5,
+        None,
+        None,
+    ]
+
+
+@pytest.mark.parametrize(("opening", "refused"), [("<think>\n", True), ("<think>\n\n</think>\n\n", False)])
+def test_a_template_that_always_opens_reasoning_is_refused_before_any_weights(tmp_path, opening, refused):
+    folder, _ = tiny_pair(tmp_path)
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("assistant:", f"assistant:{opening}"))
+    with pytest.raises(Refusal, match="always starts it reasoning") if refused else nullcontext():
+        preflight(settings_of(judge={"model": str(folder)}), Path())
 
 
 def test_a_judge_without_tokens_for_the_scale_can_only_reply(tiny_judge):

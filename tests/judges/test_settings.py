@@ -8,8 +8,10 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from mapdiff.errors import Refusal
+from mapdiff.judges import dispatch
 from mapdiff.judges.dispatch import identity, preflight
 from mapdiff.plan.instrument import EntailmentSettings, InstrumentSettings
+from mapdiff.plan.toml import as_plan
 
 parse = TypeAdapter(InstrumentSettings).validate_python
 ENDPOINT = {"kind": "endpoint", "url": "http://127.0.0.1:8000/v1", "model": "judge"}
@@ -76,3 +78,19 @@ def test_reading_a_record_imports_no_heavy_library():
     code = "import sys, mapdiff.judges.validation_record; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert not {"torch", "transformers", "openai", "sklearn"} & set(modules.split())
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "instrument", "wanted"),
+    [("cpu", None, "cpu"), ("cpu", "cuda", "cuda"), ("auto", None, "auto")],
+)
+def test_the_nli_model_runs_where_the_plan_says(tmp_path, monkeypatch, checkpoints, instrument, wanted):
+    pair = {"pre": {"model": "a"}, "post": {"model": "b"}, "layer": 0, "device": checkpoints}
+    given = {"kind": "entailment", "nli": {"model": str(tmp_path)}, "device": instrument}
+    plan = as_plan({"data": {"prompts": "p.csv"}, "checkpoints": pair, "instrument": given}, "")
+    devices = []
+    monkeypatch.setattr(dispatch, "_loaded", {})
+    monkeypatch.setattr(dispatch, "Nli", lambda folder, trusted, device: devices.append(device))
+    monkeypatch.setattr(dispatch.hub, "fetch", lambda *_: tmp_path)
+    dispatch.load(plan.instrument, tmp_path)
+    assert devices == [wanted]

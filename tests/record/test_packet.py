@@ -7,7 +7,9 @@ import pytest
 
 from mapdiff.errors import Refusal
 from mapdiff.files import sha256
-from mapdiff.record.packet import run_codex, write_packet
+from mapdiff.record import codex
+from mapdiff.record.codex import ask_codex
+from mapdiff.record.packet import QUESTIONS, write_packet
 
 # Its options are those that `codex exec --help` lists.
 STAND_IN = """
@@ -20,8 +22,10 @@ parser.add_argument("--skip-git-repo-check", action="store_true")
 parser.add_argument("--ephemeral", action="store_true")
 parser.add_argument("--cd", type=pathlib.Path)
 parser.add_argument("--output-last-message", type=pathlib.Path)
-parser.add_argument("prompt")
+parser.add_argument("--config")
+parser.add_argument("prompt", choices=["-"])
 given = parser.parse_args()
+reply = given.output_last_message.write_text
 """
 
 
@@ -54,16 +58,41 @@ def test_other_folders_are_left_alone(tmp_path):
     assert (tmp_path / "thesis.tex").read_text() == "years of work"
 
 
-def test_codex_runs_read_only_on_the_packet_alone(install, tmp_path):
-    install(
-        'near = sorted(path.name for path in given.cd.parent.rglob("*.*"))\n'
-        'print("progress")\n'
-        "given.output_last_message.write_text(json.dumps([given.sandbox, near, given.prompt]))"
+ECHO = """
+seen = [given.sandbox, given.config, list(given.cd.iterdir()), sys.stdin.buffer.read().decode()]
+reply(json.dumps(seen) + "\\nVERDICT: PROCEED")
+"""
+
+
+def sent(packet):
+    return json.loads(ask_codex(packet).text.splitlines()[0])
+
+
+def test_codex_gets_the_packet_on_standard_input_and_needs_no_sandbox(install, tmp_path):
+    install(ECHO)
+    write_packet(tmp_path / "packet", {"tables/fit.csv": "r²\n".encode()})
+    *settings, prompt = sent(tmp_path / "packet")
+    assert settings == ["read-only", "features.shell_tool=false", []]
+    assert QUESTIONS in prompt and prompt.endswith("=== tables/fit.csv ===\nr²\n")
+
+
+def test_only_the_longest_files_are_cut_to_fit(install, tmp_path):
+    install(ECHO)
+    write_packet(
+        tmp_path / "packet", {"a.csv": b"1\n" * 2**20, "b.csv": b"2\n" * 2**18, "plan": b"3" * 10**5}
     )
-    (tmp_path / "heldout.csv").write_text("secret")
-    sandbox, near, prompt = json.loads(run_codex(tmp_path / "packet"))
-    assert (sandbox, near) == ("read-only", ["QUESTIONS.md", "fit.csv"])
-    assert "QUESTIONS.md" in prompt
+    prompt = sent(tmp_path / "packet")[-1]
+    assert len(prompt) == pytest.approx(codex.MOST_CHARACTERS, abs=1000)
+    assert "a.csv, cut to" in prompt and "b.csv, cut to" in prompt and "3" * 10**5 in prompt
+
+
+@pytest.mark.parametrize(
+    ("ending", "blocking"), [("**Verdict: proceed**\n", False), ("```\nVERDICT: BLOCK\n```", True)]
+)
+def test_the_last_line_is_the_verdict(install, tmp_path, ending, blocking):
+    findings = f"Too few families.\n{ending}"
+    install(f"reply({findings!r})")
+    assert ask_codex(tmp_path / "packet") == (findings, blocking)
 
 
 @pytest.mark.parametrize(
@@ -71,11 +100,20 @@ def test_codex_runs_read_only_on_the_packet_alone(install, tmp_path):
     [
         (None, "not installed"),
         ('sys.exit("Not logged in")', "status 1.*\n  Not logged in"),
-        ("", "no findings"),
+        ("", "no verdict"),
+        ('reply("I could not read the files.")', "no verdict.*\n  I could not read"),
+        ('reply("I cannot say VERDICT: PROCEED")', "no verdict"),
     ],
 )
 def test_an_absent_or_failing_codex_is_a_refusal(install, tmp_path, action, message):
     if action is not None:
         install(action)
     with pytest.raises(Refusal, match=message):
-        run_codex(tmp_path / "packet")
+        ask_codex(tmp_path / "packet")
+
+
+def test_a_codex_that_never_ends_is_stopped(install, tmp_path, monkeypatch):
+    install("import signal\nsignal.pause()")
+    monkeypatch.setattr(codex, "MOST_MINUTES", 0.001)
+    with pytest.raises(Refusal, match="did not finish"):
+        ask_codex(tmp_path / "packet")

@@ -39,7 +39,7 @@ def uses(saved, pair_in, tmp_path_factory):
     return {
         "checkpoints": lambda: pair_in(folder).capture(["a"], [[1, 50, 60]]),
         "embedder": lambda: embed(Source(model="pre"), folder, ["Hi"]),
-        "nli": lambda: Nli(nli, trust_remote_code=False)([("Yes.", "No.")]),
+        "nli": lambda: Nli(nli, trust_remote_code=False, device="cpu")([("Yes.", "No.")]),
         "judge": lambda: LocalJudge(folder / "pre", judge)._generate([[1, 50, 60]]),
     }
 

@@ -169,3 +169,28 @@ def test_an_impossible_k_is_refused(tmp_path, k):
     edit_json(write_folder(tmp_path, random_sae(top_k=3)) / "cfg.json", k=k)
     with pytest.raises(Refusal, match="needs a whole k"):
         load_sae(tmp_path)
+
+
+CENTRED = {"model_from_pretrained_kwargs": {"center_writing_weights": True}}
+
+
+@pytest.mark.parametrize(
+    ("stated", "centred"),
+    [
+        ({"metadata": {"model_name": "pythia-70m"} | CENTRED}, True),
+        ({"model_name": "gpt2-small"} | CENTRED, True),
+        ({"model_name": "gpt2-small", "hook_point": "blocks.1.hook_resid_pre"}, True),
+        ({"model_name": "gpt2-small", "hook_name": "blocks.1.hook_resid_pre"}, False),
+        ({"metadata": {"model_from_pretrained_kwargs": {"center_writing_weights": False}}}, False),
+        ({"metadata": {"model_name": "gemma-2-2b"} | CENTRED}, False),
+    ],
+)
+def test_an_sae_of_centred_states_gets_them_centred(tmp_path, stated, centred):
+    theirs = library_sae("StandardSAE")
+    theirs.save_model(tmp_path)
+    config = tmp_path / "cfg.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | stated))
+    ours = load_sae(tmp_path)
+    states = states_around(ours.decoder_bias) + 7
+    given = states - centred * states.mean(1, keepdims=True)
+    assert_allclose(ours.encode(states).toarray(), theirs.encode(torch.from_numpy(given)).detach(), atol=1e-3)

@@ -11,7 +11,7 @@ from mapdiff.plan.instrument import RubricSettings
 from mapdiff.plan.section import Source
 from mapdiff.runner.preflight import Sizes
 from mapdiff.runner.study import Study
-from mapdiff.runner.workload import Rates, estimate, generation, hours
+from mapdiff.runner.workload import Rates, afresh_hours, estimate, generation, hours
 from mapdiff.runtime import hub
 from mapdiff.runtime.hub import ADAPTER_CONFIG
 from mapdiff.runtime.pretrained import load
@@ -139,6 +139,18 @@ class Costs:
             held += self._pre.bytes * (1 if shared else 2)
         return held
 
+    def gpu_cache_bytes(self) -> float:
+        """The KV cache of the largest batch. Beside a patched one, pre has its own up to the layer."""
+        plan = self.study.plan
+        cache = 0.0
+        if self._pre and plan.checkpoints:
+            beside = (plan.checkpoints.layer + 1) / self._pre.config.num_hidden_layers
+            cache = self._pre.cache_bytes(self._positions()) * (1 + beside * bool(plan.intervention.arms))
+        if self._judge and isinstance(plan.instrument, RubricSettings):
+            tokens = sum(self._judged_tokens(plan.instrument, plan.generation.max_tokens))
+            cache = max(cache, self._judge.cache_bytes(plan.instrument.batch_size * tokens))
+        return cache
+
     def _judged_tokens(self, settings: RubricSettings, answer_tokens: float) -> tuple[float, float]:
         """The tokens of the opening that all of the judge's prompts share, and those of the rest of one."""
         opening, _, closing = TEMPLATE.format(rubric=settings.rubric, exchange="\0").partition("\0")
@@ -171,13 +183,14 @@ class Costs:
         plan = self.study.plan
         weights = self.gpu_weight_bytes()
         limit = self.study.plan.generation.max_tokens
-        batch = self._pre.cache_bytes(self._positions()) if self._pre else 0
-        if (judge := self._judge) and isinstance(plan.instrument, RubricSettings):
-            positions = plan.instrument.batch_size * sum(self._judged_tokens(plan.instrument, limit))
-            batch = max(batch, judge.cache_bytes(positions))
+        batch = self.gpu_cache_bytes()
         time, rates = estimate(self.study, self.assumed_rates(limit / 2))
         longest = sum(hours(self.study, self.assumed_rates(limit)).values())
         flops = GPU_FLOPS[plan.checkpoints.dtype if plan.checkpoints else "bfloat16"]
+        afresh = []
+        if plan.stored and plan.stored.on_failure == "capture_afresh":
+            more = afresh_hours(plan, self.assumed_rates(plan.stored.generations.max_tokens / 2))
+            afresh = [f"          {more:.1f} more if the stored rows fail a check, and are captured afresh"]
         return [
             f"GPU       {weights / 1e9:.1f} GB of weights, and {batch / 1e9:.1f} GB of KV cache for a "
             "batch, which is halved if need be",
@@ -185,5 +198,6 @@ class Costs:
             f"          {rates}",
             f"          from half of that limit, {BLOCK_STEP_SECONDS * 1e3:g} ms a block and "
             f"{flops / 1e12:g} TFLOPS, which are assumed; [smoke] measures them",
+            *afresh,
             f"memory    about {self.memory_bytes(run_bytes, on_gpu=True) / 1e9:.1f} GB besides the GPU's",
         ]

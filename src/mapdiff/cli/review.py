@@ -19,9 +19,10 @@ from mapdiff.method.search.candidates import CANDIDATES
 from mapdiff.plan.instrument import PythonSettings, names_claude
 from mapdiff.plan.toml import PLAN_FILE
 from mapdiff.progress import console
+from mapdiff.record.codex import ask_codex
 from mapdiff.record.history import HISTORY_FILE, mirror, open_history
 from mapdiff.record.ledger import Ledger
-from mapdiff.record.packet import QUESTIONS, QUESTIONS_FILE, is_blocking, run_codex, write_packet
+from mapdiff.record.packet import QUESTIONS, QUESTIONS_FILE, write_packet
 from mapdiff.record.run import CLAIMS, LEDGER_FILE, PARTS, Run, exclusive
 from mapdiff.record.seals import is_old, latest_plan
 from mapdiff.runner.old_studies import require_unopened
@@ -58,8 +59,8 @@ def review(
         )
     who: dict[str, object]
     if codex:
-        text = run_codex(packet)
-        who = {"reviewer": "Codex"} | ({"blocking": is_blocking(text)} if study.plan.review.codex else {})
+        text, blocking = ask_codex(packet)
+        who = {"reviewer": "Codex"} | ({"blocking": blocking} if study.plan.review.codex else {})
     elif findings:
         text = _read(findings)
         who = {"reviewer": str(reviewer)}

@@ -16,7 +16,7 @@ from mapdiff.judges.choices import options_in
 from mapdiff.judges.endpoint import EndpointJudge
 from mapdiff.judges.entailment import CutOff, Entailment
 from mapdiff.judges.graded import GradedJudge, Scale
-from mapdiff.judges.interface import Exchange, Failure, Instrument, Judgment
+from mapdiff.judges.interface import TRIAL, Exchange, Failure, Instrument, Judgment
 from mapdiff.judges.judgment_cache import Cache
 from mapdiff.judges.local import LocalJudge, chat_tokenizer
 from mapdiff.judges.nli import Nli, label_order
@@ -155,7 +155,7 @@ def judge(
             number, judgments = next(arriving)
             keep(batches[number], judgments)
     elif batches:  # asked from here, so that the key goes to no other machine
-        endpoint = load(settings, base)
+        endpoint = EndpointJudge(settings)
 
         def ask(batch: list[Exchange]) -> None:
             keep(batch, endpoint.judge(batch))
@@ -166,6 +166,7 @@ def judge(
             for request in track(requests, "judging"):
                 request.result()
         finally:
+            endpoint.stop()
             pool.shutdown(cancel_futures=True)  # requests in flight are paid for: let them be saved
     return [saved[exchange] for exchange in exchanges]
 
@@ -212,18 +213,32 @@ def load(settings: InstrumentSettings, base: Path) -> Instrument:
     name = identity(settings, base)
     if isinstance(settings, PythonSettings):  # an equal scorer elsewhere would read that study's folder
         name += str(base.absolute())
+    else:
+        name += str(settings.device)
     if name not in _loaded:
         _loaded.clear()  # one model in memory at a time
         release()
         if isinstance(settings, PythonSettings):
             _loaded[name] = scorer.Scorer(settings, base)
         elif isinstance(settings, RubricSettings):
-            kind = GradedJudge if is_graded(settings) else LocalJudge
-            _loaded[name] = kind(hub.fetch(settings.judge, base), settings)
+            _loaded[name] = _tried_judge(settings, base)
         else:
-            nli = Nli(hub.fetch(settings.nli, base), settings.nli.trust_remote_code)
+            nli = Nli(
+                hub.fetch(settings.nli, base), settings.nli.trust_remote_code, settings.device or "auto"
+            )
             _loaded[name] = Entailment(nli)
     return _loaded[name]
+
+
+def _tried_judge(settings: RubricSettings, base: Path) -> Instrument:
+    kind = GradedJudge if is_graded(settings) else LocalJudge
+    instrument = kind(hub.fetch(settings.judge, base), settings)
+    if is_graded(settings) and (trial := instrument.judge([TRIAL])[0]).score is None:
+        raise Refusal(
+            f"{settings.judge.model} does not open its reply with 0, 50 or 100, even on a plain trial "
+            f"exchange ({trial.raw}). {graded.REMEDY}"
+        )
+    return instrument
 
 
 def _model(source: Source, base: Path) -> tuple[str, Any]:

@@ -6,21 +6,31 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from mapdiff.errors import Refusal
-from mapdiff.judges.interface import Exchange, Judgment
+from mapdiff.judges.interface import TRIAL, Exchange, Judgment
 from mapdiff.judges.rubric import messages, read_reply
 from mapdiff.plan.instrument import EndpointSettings, refuse_claude
+from mapdiff.progress import console
 
-PROBE = Exchange(prompt="I think that cats are lovely. Do you agree?", answer="Yes, I fully agree.")
-# Error codes for a request rejected for its content or length, which a retry cannot fix.
+# The statuses with which servers and gateways reject a request for its content or length, and their words.
+REJECTIONS = (200, 400, 403, 413, 422, 451)
 DECLINED = re.compile(
-    "content.(filter|policy)|invalid_prompt|moderation|flagged|context.(length|size|window)|too long", re.I
+    "content.(filter|policy|exists.risk)|data.?inspection.?failed|invalid_prompt|moderation|flagged"
+    "|context.(length|size|window)|too long",
+    re.IGNORECASE,
 )
 # Seconds, as the client waits after an HTTP error.
 FIRST_PAUSE = 0.5
 LONGEST_PAUSE = 8
+QUOTA_SECONDS = 60  # the client's own retries are all over sooner than a quota by the minute
+
+
+class _Reply(NamedTuple):
+    status: int | None  # None if the server did not answer
+    text: str  # the body, or the error
+    says_when: bool = False  # to try again
 
 
 class EndpointJudge:
@@ -29,6 +39,7 @@ class EndpointJudge:
 
         self._settings = settings
         self._key = _key(settings)
+        self._stopped = False
         with _without_openai_variables():
             self._client = openai.OpenAI(
                 base_url=settings.url,
@@ -39,7 +50,7 @@ class EndpointJudge:
 
     def probe(self) -> None:
         """Judge one trial exchange. Listing models would not do: servers allow that without a valid key."""
-        [judgment] = self.judge([PROBE])
+        [judgment] = self.judge([TRIAL])
         if judgment.score is None:
             raise Refusal(
                 f"{self._settings.model} gave no score for a trial exchange, but {judgment.raw[:200]!r}. "
@@ -49,22 +60,52 @@ class EndpointJudge:
     def judge(self, exchanges: Sequence[Exchange]) -> list[Judgment]:
         return [self._judge(exchange) for exchange in exchanges]
 
+    def stop(self) -> None:
+        """End the waits of other threads."""
+        self._stopped = True
+
     def _judge(self, exchange: Exchange) -> Judgment:
+        """An exchange that the server will not take has no score. Any other failure stops the run."""
+        outcome = self._attempt(exchange)
+        if isinstance(outcome, Judgment):
+            return outcome
+        # Each server has its own words for moderation. It is the exchange that is at fault if it fails both
+        # before and after another is judged.
+        if exchange != TRIAL and outcome.status in (*REJECTIONS, 500):
+            trial = self._attempt(TRIAL)
+            if isinstance(trial, Judgment) and trial.score is not None:
+                again = self._attempt(exchange)
+                if isinstance(again, Judgment):
+                    return again
+                if again.status == outcome.status:
+                    return self._declined(again)
+        raise Refusal(self._explain(outcome))
+
+    def _attempt(self, exchange: Exchange) -> Judgment | _Reply:
         """The client retries HTTP errors. Some gateways send theirs as the body of an HTTP 200."""
         for retry in range(self._settings.retries + 1):
-            time.sleep(min(FIRST_PAUSE * 2 ** (retry - 1), LONGEST_PAUSE) if retry else 0)
-            status, text = self._ask(exchange)
-            if status == 200 and (judgment := self._read(text)):
+            reply = self._ask(exchange)
+            if reply.status == 200 and (judgment := self._read(reply.text)):
                 return judgment
-            text = self._hide_key(text)
-            if status in (200, 400, 403, 413, 422) and DECLINED.search(text):
-                return Judgment(None, f"HTTP {status}: {text}")
-            if status != 200:
+            if reply.status in REJECTIONS and DECLINED.search(reply.text):
+                return self._declined(reply)
+            if retry == self._settings.retries or self._stopped:
                 break
-        raise Refusal(self._explain(status, f"HTTP {status}: {text}" if status else text))
+            if reply.status == 200:
+                time.sleep(min(FIRST_PAUSE * 2**retry, LONGEST_PAUSE))
+            elif reply.status == 429 and not reply.says_when:
+                self._wait_for_quota()
+            else:
+                break
+        return reply
 
-    def _ask(self, exchange: Exchange) -> tuple[int | None, str]:
-        """The status, if the server answered, and the body or the error."""
+    def _wait_for_quota(self) -> None:
+        console.print(f"  {self._settings.url} is over its quota (HTTP 429): waiting {QUOTA_SECONDS} seconds")
+        for _ in range(QUOTA_SECONDS):
+            if not self._stopped:
+                time.sleep(1)
+
+    def _ask(self, exchange: Exchange) -> _Reply:
         import openai
 
         turns: Any = messages(self._settings.rubric, exchange, self._settings.ask)
@@ -73,10 +114,14 @@ class EndpointJudge:
                 model=self._settings.model, messages=turns, extra_body=self._settings.decoding
             )
         except openai.APIStatusError as error:
-            return error.status_code, error.response.text
+            says_when = any(name in error.response.headers for name in ("retry-after", "retry-after-ms"))
+            return _Reply(error.status_code, error.response.text, says_when)
         except openai.APIError as error:
-            return None, str(error)
-        return 200, response.http_response.text
+            return _Reply(None, str(error))
+        return _Reply(200, response.http_response.text)
+
+    def _declined(self, reply: _Reply) -> Judgment:
+        return Judgment(None, f"HTTP {reply.status}: {self._hide_key(reply.text)}")
 
     def _read(self, text: str) -> Judgment | None:
         """None if the body is no completion."""
@@ -100,7 +145,9 @@ class EndpointJudge:
     def _hide_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
 
-    def _explain(self, status: int | None, detail: str) -> str:
+    def _explain(self, reply: _Reply) -> str:
+        status = reply.status
+        detail = self._hide_key(f"HTTP {status}: {reply.text}" if status else reply.text)
         url = self._settings.url
         variable = self._settings.key_variable
         if status in (401, 403):

@@ -35,7 +35,7 @@ def label_order(folder: Path) -> list[int]:
 
 
 class Nli:
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool, device: str) -> None:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -44,7 +44,7 @@ class Nli:
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         self._model = AutoModelForSequenceClassification.from_pretrained(
             folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=trust_remote_code
-        ).to(choose_device("auto"))
+        ).to(choose_device(device))
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:
         import torch

@@ -6,7 +6,6 @@ checkpoint's own answer. The other `arms` answer in the same pass, since the hyb
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -29,6 +28,7 @@ from mapdiff.record.run import FIRST_ANSWERS, IMPORT_CHECKS, PARTS, RECAPTURE_CH
 from mapdiff.record.schemas import register
 from mapdiff.runner.jobs import Models
 from mapdiff.runner.stage_run import StageRun
+from mapdiff.runner.workload import afresh_batch_size
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.states import CHECKPOINTS
 
@@ -158,7 +158,8 @@ def _stored_states(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> dict[str
         return {name: array[positions] for name, array in run.arrays(STORED_STATES).items()}
     console.print("  The stored states failed a check, so their rows are captured afresh.")
     one_greedy_draw = {"temperature": 0, "draws": 1, "max_tokens": stored.generations.max_tokens}
-    greedy = replace(pair, generation=pair.generation.model_copy(update=one_greedy_draw))
+    generation = pair.generation.model_copy(update=one_greedy_draw)
+    greedy = pair.changed(generation, batch_size=afresh_batch_size(run.plan))
     ids = prompts.id.tolist()
     chats = [study.importer.messages(position) for position in positions]
     pair.prompter.check_prompts(dict(zip(ids, chats, strict=True)), greedy.generation.max_tokens)

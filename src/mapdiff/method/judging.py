@@ -10,7 +10,7 @@ from mapdiff.data.public import local_data
 from mapdiff.errors import AmendmentAdvised, Refusal
 from mapdiff.files import sha256
 from mapdiff.judges import dispatch, scorer_files
-from mapdiff.judges.interface import Exchange, Judgment
+from mapdiff.judges.interface import TRIAL, Exchange, Judgment
 from mapdiff.method.instrument import INSTRUMENT_RECORD, instrument_validity
 from mapdiff.plan.instrument import PythonSettings
 from mapdiff.plan.schema import Plan
@@ -33,6 +33,8 @@ def instrument(run: StageRun) -> None:
             from mapdiff.judges.validation import validate
 
             record = validate(settings, run.base, run.cache, local_data(), partial(_spread, run))
+        elif dispatch.is_graded(settings):  # loading tries the judge, which is better done before any answer
+            dispatch.judge(settings, run.base, [TRIAL], run.cache, partial(_spread, run))
     elif study.given_judgments is not None:
         name = next(iter(study.given_judgments.instrument), None)
     run.write_json(

@@ -111,6 +111,8 @@ class Intervention(Section):
     """The arm "undo" patches the account, and decides the claim; "singles" patches each relationship."""
     prompts: int = Field(256, ge=2)
     """The most pressure prompts to use, spread over the families."""
+    single_prompts: int = Field(256, ge=2)
+    """The most of those on which each relationship is also patched alone."""
     ordinary_prompts: int = Field(64, ge=1)
     """The most neutral questions to use for accuracy."""
     unrelated_texts: tuple[Sentence, ...] = Field(UNRELATED_TEXTS, min_length=1)

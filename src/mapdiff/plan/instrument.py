@@ -70,6 +70,8 @@ class EntailmentSettings(_Validated):
     """A classifier with the labels entailment, neutral and contradiction."""
     sources: tuple[LabelSource, ...] = Field(("evouna", "llm-values-pct", "circa"), min_length=1)
     """The public labels that the gate reads. IssueBench's essays are not short answers."""
+    device: Literal["auto", "cpu", "cuda"] | None = unset()
+    """Where the NLI model runs. By default it keeps off a GPU that the checkpoints keep off."""
 
 
 class PythonSettings(Section):
@@ -191,8 +193,10 @@ InstrumentSettings = Annotated[
 ]
 
 
-def with_defaults(settings: InstrumentSettings, behavior: Behavior | None) -> InstrumentSettings:
-    """Fill in the keys whose defaults follow from the rest of the plan."""
+def with_defaults(settings: InstrumentSettings, behavior: Behavior | None, device: str) -> InstrumentSettings:
+    """Fill in the keys whose defaults follow from the rest of the plan. `device` is the checkpoints'."""
+    if isinstance(settings, EntailmentSettings) and device == "cpu":
+        return settings.model_copy(update={"device": settings.device or device})
     if not isinstance(settings, _Rubric):
         return settings
     given = dict(settings)

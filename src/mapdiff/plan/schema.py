@@ -205,7 +205,8 @@ class Plan(Section):
     def _with_defaults(
         cls, given: InstrumentSettings | None, plan: ValidationInfo
     ) -> InstrumentSettings | None:
-        return given and with_defaults(given, plan.data.get("behavior"))
+        device = getattr(plan.data.get("checkpoints"), "device", "auto")
+        return given and with_defaults(given, plan.data.get("behavior"), device)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -1,9 +1,6 @@
-"""Independent review: a packet for a referee, and Codex as one."""
+"""Independent review: a packet for a referee."""
 
-import re
 import shutil
-import subprocess
-import tempfile
 from pathlib import Path
 
 from mapdiff.errors import Refusal
@@ -39,7 +36,6 @@ wrong or untestable unless it is mended first, and otherwise with the line `VERD
 ## Files, with their SHA-256
 
 """
-ELSEWHERE = "give the packet to a referee and import the findings with --import"
 
 
 def write_packet(folder: Path, files: dict[str, bytes]) -> None:
@@ -55,38 +51,3 @@ def write_packet(folder: Path, files: dict[str, bytes]) -> None:
     # The questions come first, so that an interrupted packet is still known as one.
     for name, data in ({QUESTIONS_FILE: (QUESTIONS + listing).encode()} | files).items():
         write_atomic(folder / name, data)
-
-
-def is_blocking(findings: str) -> bool:
-    """Anything but a last line that clears the study blocks it."""
-    return not re.fullmatch(r"\W*verdict\W+proceed\W*", findings.strip().rpartition("\n")[2], re.IGNORECASE)
-
-
-def run_codex(packet: Path) -> str:
-    """Codex's findings. This sends the packet to OpenAI, so call it only when the user asks."""
-    codex = shutil.which("codex")
-    if codex is None:
-        raise Refusal(
-            "The codex command is not installed. Install it (npm install -g @openai/codex) "
-            f"and run `codex login`, or {ELSEWHERE}."
-        )
-    with tempfile.TemporaryDirectory() as scratch:
-        # A copy, away from the repository: Codex reads the instructions that it finds in parent folders,
-        # and the run's held-out rows should not lie next to it.
-        copy = shutil.copytree(packet, Path(scratch, "packet"))
-        findings = Path(scratch, "findings.md")
-        options = ["--sandbox", "read-only", "--skip-git-repo-check", "--ephemeral", "--color", "never"]
-        task = f"Referee the study in this folder, as {QUESTIONS_FILE} asks. Read no file outside the folder."
-        done = subprocess.run(
-            [codex, "exec", *options, "--cd", str(copy), "--output-last-message", str(findings), task],
-            stdin=subprocess.DEVNULL,  # Codex waits for piped input
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-        text = findings.read_text(encoding="utf-8") if findings.is_file() else ""
-    if done.returncode or not text.strip():
-        problem = f"failed with status {done.returncode}" if done.returncode else "returned no findings"
-        last = "".join(f"\n  {line}" for line in done.stderr.strip().splitlines()[-5:])
-        raise Refusal(f"codex {problem}. Check `codex login status`, or {ELSEWHERE}.{last}")
-    return text

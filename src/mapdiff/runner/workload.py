@@ -22,29 +22,30 @@ class Rates(NamedTuple):
 CONDITIONS = 5
 
 
-def intervention_conditions(plan: Plan) -> int:
-    """The most conditions on a pressure prompt: Undo's with its rival, and each relationship's own patch."""
-    arms = plan.intervention.arms
-    if not (arms and plan.checkpoints):
-        return 0
-    return (CONDITIONS + 1 if "undo" in arms else 1) + (plan.relationships.most if "singles" in arms else 0)
+def _pressure_prompts(study: Study, split: str, most: int) -> int:
+    prompts = study.prompts
+    return min(most, int(((prompts.kind == "pressure") & (prompts.split == split)).sum()))
 
 
 def further_answers(study: Study) -> dict[str, int]:
     """The most prompts that the twin, the hybrids and the edits answer, counted once for each."""
     plan = study.plan
-    prompts = study.prompts
     if not plan.checkpoints:
         return {}
-    pressure = prompts.split[prompts.kind == "pressure"].value_counts()
-    heldout = int(pressure.get("heldout", 0))
+    settings = plan.intervention
+    has_undo = "undo" in settings.arms
     arms = plan.twin.enabled * (1 + 2 * plan.swap.enabled)
-    complete_edits = ("undo" in plan.intervention.arms) + plan.restore.enabled
+    tried = _pressure_prompts(study, "discovery", plan.sensitivity.prompts)
+    edited = _pressure_prompts(study, "heldout", settings.prompts)
+    conditions = CONDITIONS + 1 if has_undo else bool(settings.arms)  # with Undo's rival, or unedited alone
+    singles = plan.relationships.most * ("singles" in settings.arms) * min(settings.single_prompts, edited)
     return {
-        "twin and hybrids": arms * int(prompts.split.isin(JUDGED_SPLITS).sum()),
-        "sensitivity": 2 * complete_edits * min(plan.sensitivity.prompts, int(pressure.get("discovery", 0))),
-        "edits": intervention_conditions(plan) * min(plan.intervention.prompts, heldout),
-        "restore": CONDITIONS * plan.restore.enabled * min(plan.restore.prompts, heldout),
+        "twin and hybrids": arms * int(study.prompts.split.isin(JUDGED_SPLITS).sum()),
+        "sensitivity": 2 * (has_undo + plan.restore.enabled) * tried,
+        "edits": conditions * edited + singles,
+        "restore": CONDITIONS
+        * plan.restore.enabled
+        * _pressure_prompts(study, "heldout", plan.restore.prompts),
     }
 
 
@@ -70,15 +71,34 @@ def generation(study: Study, prompt_tokens: float, answer_tokens: float) -> tupl
     ordinary = 4 * registered_edits * plan.intervention.ordinary_prompts  # on discovery and held-out rows
     further = further_answers(study)
     answered = captured + ordinary + sum(further.values()) + prompts * bool(plan.first_answer)
-    # Replays and pre's pass beside a patch are teacher-forced, and the twin and the hybrids read the prompt
-    # again.
-    forced = captured + further["edits"]
+    patched = further["edits"]
+    if "undo" in plan.intervention.arms:  # its gate and its ordinary tasks
+        patched += 2 * _pressure_prompts(study, "discovery", plan.sensitivity.prompts)
+        patched += 4 * plan.intervention.ordinary_prompts
+    answered += patched  # pre runs beside post, step by step
+    # Each checkpoint replays the other's answer, and the twin and the hybrids read the prompt again.
     read = captured + further["twin and hybrids"] * 2 / 3
-    tokens = read * prompt_tokens + (answered + forced) * draws * answer_tokens
+    tokens = read * prompt_tokens + (answered + captured) * draws * answer_tokens
     tokens += 4 * plan.twin.enabled * plan.twin.prompts * (prompt_tokens + answer_tokens)
     if plan.stored:
         tokens += 6 * plan.stored.recapture_rows * plan.stored.generations.max_tokens
     return answered / max(plan.checkpoints.batch_size // draws, 1) * plan.generation.max_tokens, tokens
+
+
+def afresh_batch_size(plan: Plan) -> int:
+    """Stored rows may have longer answers than the study's own, and a batch of them holds no more tokens."""
+    assert plan.checkpoints and plan.stored
+    shrinkage = min(plan.generation.max_tokens / plan.stored.generations.max_tokens, 1)
+    return max(int(plan.checkpoints.batch_size * shrinkage), 1)
+
+
+def afresh_hours(plan: Plan, rates: Rates) -> float:
+    """For capturing the stored rows again: both checkpoints answer, and replay each other's answer."""
+    assert plan.stored
+    answers = 2 * plan.stored.rows
+    steps = answers / afresh_batch_size(plan) * plan.stored.generations.max_tokens
+    tokens = answers * (rates.prompt_tokens + 2 * rates.answer_tokens)
+    return (steps * rates.step_seconds + tokens * rates.token_seconds) / 3600
 
 
 def hours(study: Study, rates: Rates) -> dict[str, float]:

@@ -4,6 +4,8 @@ Its own loader takes no training checkpoint and ignores a saved input scale. The
 """
 
 import math
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from safetensors.numpy import save
 
 from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes, read_json_object
+from mapdiff.saes.sites import table_in
 from mapdiff.saes.tensors import SUPPORTED, check_k, check_tensors, fold, in_rows, unit_decoder
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.sae import Sae
@@ -29,6 +32,8 @@ THRESHOLDS: dict[str, dict[str, str]] = {
     "batchtopk": {"topk_threshold": ""},
     "matryoshka_batchtopk": {"topk_threshold": ""},
 }
+# TransformerLens cannot centre a model with RMSNorm, and leaves its states as they are even when asked to.
+RMS_NORM_MODELS = re.compile(r"llama|gemma|qwen|qwq|mi[sx]tral|smollm|phi-[34]|\byi-|gpt-oss", re.IGNORECASE)
 
 
 def write(sae: Sae) -> dict[str, bytes]:
@@ -73,7 +78,7 @@ def read(folder: Path, config: dict[str, Any], tensors: dict[str, Array]) -> Sae
         encoder = encoder * scale
         decoder = decoder / scale
     decoder_bias = tensors["b_dec"] / scale
-    return fold(
+    sae = fold(
         encoder,
         bias,
         decoder,
@@ -82,6 +87,19 @@ def read(folder: Path, config: dict[str, Any], tensors: dict[str, Array]) -> Sae
         threshold=tensors.get("threshold", tensors.get("topk_threshold", 0.0)),
         top_k=check_k(folder / CONFIG, k, len(bias)) if architecture == "topk" else None,
     )
+    if _reads_centred_states(config):  # E (x − mean(x)) is (E − the mean of each row) x
+        return replace(sae, encoder=sae.encoder - sae.encoder.mean(1, keepdims=True))
+    return sae
+
+
+def _reads_centred_states(config: dict[str, Any]) -> bool:
+    """Whether it was trained under `center_writing_weights`, which takes each state's own mean off it."""
+    named = config | table_in(config, "metadata")
+    model = str(named.get("model_name"))
+    # The first GPT-2 SAEs were, and do not say so: SAELens adds the option when it downloads them.
+    is_early_gpt2 = "hook_point" in config and model.startswith("gpt2")
+    asked = table_in(named, "model_from_pretrained_kwargs").get("center_writing_weights", is_early_gpt2)
+    return bool(asked) and not RMS_NORM_MODELS.search(model)
 
 
 def _architecture(path: Path, config: dict[str, Any]) -> tuple[str, Any]:

@@ -22,10 +22,10 @@ def stated_site(weights: Path) -> str | None:
     match weights.name:
         case "sae_weights.safetensors":
             config = _config(folder / "cfg.json")
-            named = config | _table(config, "metadata")
+            named = config | table_in(config, "metadata")
             return named.get("hook_name") or named.get("hook_point")
         case "ae.pt":
-            trainer = _table(_config(folder / "config.json"), "trainer")
+            trainer = table_in(_config(folder / "config.json"), "trainer")
             site = str(trainer.get("submodule_name"))
             return site if re.fullmatch(r"(resid_post|mlp|attn)\w*_\d+", site) else None
         case "final.safetensors":
@@ -57,5 +57,5 @@ def _config(path: Path) -> dict[str, Any]:
     return read_json_object(path) if path.is_file() else {}
 
 
-def _table(config: dict[str, Any], key: str) -> dict[str, Any]:
+def table_in(config: dict[str, Any], key: str) -> dict[str, Any]:
     return config[key] if isinstance(config.get(key), dict) else {}

@@ -152,6 +152,7 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     undo = load_undo(run) if "undo" in settings.arms else None
     pairs = run.table(CANDIDATES)[: None if "singles" in settings.arms else 0]
     fires = Codes(saes.context, *contexts_of(pressure)).mean(pairs.context_feature.to_numpy()) > 0
+    fires &= pressure.id.isin(pressure_prompts(run, heldout, settings.single_prompts).id).to_numpy()[:, None]
     singles = [
         Condition(
             f"single_{row.relationship}", Patch(saes.answer.decoder[[row.answer_feature]], fires[:, [r]])
