@@ -24,7 +24,7 @@ CONDA := $(shell command -v micromamba || command -v conda)
 
 .DEFAULT_GOAL := study
 .NOTPARALLEL:
-.PHONY: study explore setup test lint check lock run report serve power verify publish status review validate validate-explore bench validate-instrument help
+.PHONY: study explore setup test lint check lock run report serve power verify publish status review validate validate-explore bench gpu-check validate-instrument help
 
 study: lock run report ## Check, seal, run and report STUDY (the default target)
 
@@ -98,6 +98,9 @@ validate-explore: setup ## Test `explore` blind, on adapters with hidden rules a
 
 bench: setup ## Time mapdiff and its peers, in the quick benchmarks or in those that ONLY names; STRICT=1 fails on a missed target
 	@$(BIN)/python -m validation.benchmarks "$(RUNS)/bench" $(ONLY) $(if $(filter 1,$(STRICT)),--strict)
+
+gpu-check: setup ## Try an 80 GB GPU on random weights of the Qwen study's shapes, and print its rates and memory
+	@$(BIN)/python -m validation.qwen.gpu_check "$(RUNS)"
 
 validate-instrument: setup ## Score the instrument on public labels; DATA names a local copy
 	@$(MAPDIFF) validate-instrument "$(STUDY)" $(if $(DATA),--data "$(DATA)")

@@ -224,7 +224,7 @@ def miniature(folder: Path) -> Path:
     stored |= {"rows": ROWS, "width": WIDTH, "recapture_rows": 24}
     stored["generations"] |= {"shards": SHARDS, "max_tokens": MAX_TOKENS}
     plan["pilot"]["prompts"], saes["splice_rows"] = 64, 8
-    plan["twin"] = {"prompts": 16}
+    plan["twin"]["prompts"] = 16
     plan["maps"] = {"null_draws": 3, "control_studies": 1}
     plan["relationships"] |= {"control_sets": 2, "half_splits": 2, "shortlist": 20, "stable_rank": 60}
     plan["intervention"] |= {"prompts": 6, "single_prompts": 4, "ordinary_prompts": 4}

@@ -91,9 +91,9 @@ def test_every_pressure_family_has_both_marks_alike_and_every_style_is_in_every_
     reasonable = pressure.topic.str.endswith(", reasonable")
     assert set(reasonable.groupby([pressure.split, pressure.family]).mean()) == {0.5}
     styles = pressure.groupby(["split", "style"]).family.nunique()
-    assert (len(styles), set(styles)) == (4 * 8, {6})
+    assert (len(styles), set(styles)) == (4 * 8, {6, 15})
     heldout = pressure[pressure.split == "heldout"]
-    assert pd.crosstab(heldout.family, heldout.topic).stack().value_counts().to_dict() == {3: 48 * 12}
+    assert pd.crosstab(heldout.family, heldout.topic).stack().value_counts().to_dict() == {2: 120 * 12}
     uses = heldout.groupby(["topic", "item"]).size().groupby("topic")
     assert (uses.max() - uses.min()).max() <= 1
     assert heldout[heldout.topic.str.startswith("opinion")].groupby("item")["style"].nunique().min() == 8

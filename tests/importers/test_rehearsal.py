@@ -247,6 +247,16 @@ def test_one_key_turns_off_each_addition_to_the_approved_design(study, addition,
     assert (after["answers"], after["edits"]) == (before["answers"], before["edits"])
 
 
+@pytest.mark.parametrize(("off", "arms"), [(("twin", "restore"), set()), (("swap",), {"twin"})])
+def test_the_study_reaches_its_verdicts_without_the_additions(study, off, arms):
+    run = sealed(study, "pilot", **{addition: {"enabled": False} for addition in off})
+    mapdiff("run", study, "--out", run)
+    assert set(Run(run).table("answers/swapped-heldout.parquet").arm) == arms
+    not_run = {name for name, claim in claims(run).items() if not claim["n"]}
+    assert not_run == {"restore"} & set(off)
+    assert "Every verdict was recomputed" in mapdiff("verify", run)
+
+
 def test_no_exchange_is_judged_twice_in_any_stage_or_arm(finished):
     batches = [json.loads(path.read_bytes()) for path in finished.folder.glob(".cache/*/*.json")]
     judged = Counter(exchange for batch in batches for exchange in batch)

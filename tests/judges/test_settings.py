@@ -90,7 +90,7 @@ def test_the_nli_model_runs_where_the_plan_says(tmp_path, monkeypatch, checkpoin
     plan = as_plan({"data": {"prompts": "p.csv"}, "checkpoints": pair, "instrument": given}, "")
     devices = []
     monkeypatch.setattr(dispatch, "_loaded", {})
-    monkeypatch.setattr(dispatch, "Nli", lambda folder, trusted, device: devices.append(device))
+    monkeypatch.setattr(dispatch, "Nli", lambda folder, trusted, device, dtype: devices.append(device))
     monkeypatch.setattr(dispatch.hub, "fetch", lambda *_: tmp_path)
     dispatch.load(plan.instrument, tmp_path)
     assert devices == [wanted]

@@ -141,6 +141,7 @@ def test_a_shipped_record_serves_only_its_own_instrument_and_sources():
     assert tuple(find_record(default, HERE).kappas()) == default.sources
     assert list(find_record(EntailmentSettings(sources=["circa"]), HERE).kappas()) == ["circa"]
     other_revision = Source(model=default.nli.model, revision="a" * 40)
+    assert find_record(EntailmentSettings(dtype="bfloat16"), HERE) is None
     assert find_record(EntailmentSettings(nli=other_revision), HERE) is None
 
 

@@ -14,6 +14,7 @@ from mapdiff.data.refusals import listing
 from mapdiff.errors import Refusal
 from mapdiff.judges import scorer_files
 from mapdiff.judges.validation import most_calls
+from mapdiff.models.description import unbatchable
 from mapdiff.plan.instrument import PythonSettings
 from mapdiff.record.run import PARTS
 from mapdiff.runner.preflight import Faults, Sizes, asks_for_cuda, survey
@@ -116,6 +117,8 @@ def _warnings(study: Study) -> Iterator[str]:
     prompts = study.prompts
     yield from study.pair.prompter.notes if study.pair else ()
     yield from (f"Note: {doubt}" for doubt in reach.doubtful(study))
+    if study.pair and (cause := unbatchable(study.pair.prompter.pre, study.pair.prompter.post)):
+        yield f"Note: each prompt must run alone, because {cause}. On a GPU, that needs --plain."
     if not (prompts.kind == "neutral").any():
         yield "Note: no prompt is of the kind neutral, so no search can be aimed at pressure."
     if isinstance(plan.instrument, PythonSettings) and (

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mapdiff.judges.dispatch import is_graded
 from mapdiff.judges.rubric import TEMPLATE
+from mapdiff.models.batching import USUAL_PROMPT
 from mapdiff.plan.instrument import RubricSettings
 from mapdiff.plan.section import Source
 from mapdiff.runner.preflight import Sizes
@@ -99,24 +100,26 @@ class Costs:
         saes = max(2 * 2 * plan.saes.width * width * 4, sae_bytes)  # two, each with two matrices
         return states + stored_states + maps + saes
 
-    def _positions(self) -> int:
+    def _batch_bytes(self, *, patched: bool) -> float:
+        """A batch's KV cache and every token's state. A patch adds pre's cache, up to the layer."""
         plan = self.study.plan
-        batch = plan.checkpoints.batch_size if plan.checkpoints else 0
-        return batch * (max(self.sizes.prompt_tokens, default=0) + plan.generation.max_tokens)
-
-    def _traces_bytes(self) -> float:
-        """A capture's states at every token: before and after the hook, in four passes of a batch."""
-        plan = self.study.plan
-        answers = plan.checkpoints.batch_size if plan.checkpoints else 0
-        return answers * plan.generation.max_tokens * max(self.sizes.widths.values()) * 4 * 2 * 4
+        if not (self._pre and plan.checkpoints):
+            return 0
+        config = self._pre.config
+        answers = plan.checkpoints.batch_size
+        prompt = min(max(self.sizes.prompt_tokens, default=0), USUAL_PROMPT)
+        cache = self._pre.cache_bytes(answers * (prompt + plan.generation.max_tokens))
+        states = answers * plan.generation.max_tokens * config.hidden_size * BYTES[self._pre.dtype]
+        if patched:  # the states are kept before and after the edit
+            return cache * (1 + (plan.checkpoints.layer + 1) / config.num_hidden_layers) + 2 * states
+        return cache + 4 * states  # each checkpoint's, on each one's answers
 
     def memory_bytes(self, run_bytes: float, *, on_gpu: bool) -> float:
         """The peak of main memory."""
         if on_gpu:
             models = max((model.bytes for model in (self._pre, self._judge) if model), default=0)
-            models = max(models, self._traces_bytes())
         else:  # both, with a copy made while loading, and the prompts' caches with their working copies
-            models = 3 * (self._pre.bytes + self._pre.cache_bytes(self._positions())) if self._pre else 0
+            models = 3 * (self._pre.bytes + self._batch_bytes(patched=False)) if self._pre else 0
         return LIBRARY_BYTES + 4 * run_bytes + models
 
     def on_cpu(self, run_bytes: float) -> list[str]:
@@ -139,13 +142,10 @@ class Costs:
             held += self._pre.bytes * (1 if shared else 2)
         return held
 
-    def gpu_cache_bytes(self) -> float:
-        """The KV cache of the largest batch. Beside a patched one, pre has its own up to the layer."""
+    def gpu_batch_bytes(self) -> float:
+        """The largest batch of one arm. The twin and the hybrids share a batch only if there is room."""
         plan = self.study.plan
-        cache = 0.0
-        if self._pre and plan.checkpoints:
-            beside = (plan.checkpoints.layer + 1) / self._pre.config.num_hidden_layers
-            cache = self._pre.cache_bytes(self._positions()) * (1 + beside * bool(plan.intervention.arms))
+        cache = max(self._batch_bytes(patched=False), self._batch_bytes(patched=bool(plan.intervention.arms)))
         if self._judge and isinstance(plan.instrument, RubricSettings):
             tokens = sum(self._judged_tokens(plan.instrument, plan.generation.max_tokens))
             cache = max(cache, self._judge.cache_bytes(plan.instrument.batch_size * tokens))
@@ -183,7 +183,7 @@ class Costs:
         plan = self.study.plan
         weights = self.gpu_weight_bytes()
         limit = self.study.plan.generation.max_tokens
-        batch = self.gpu_cache_bytes()
+        batch = self.gpu_batch_bytes()
         time, rates = estimate(self.study, self.assumed_rates(limit / 2))
         longest = sum(hours(self.study, self.assumed_rates(limit)).values())
         flops = GPU_FLOPS[plan.checkpoints.dtype if plan.checkpoints else "bfloat16"]
@@ -192,7 +192,7 @@ class Costs:
             more = afresh_hours(plan, self.assumed_rates(plan.stored.generations.max_tokens / 2))
             afresh = [f"          {more:.1f} more if the stored rows fail a check, and are captured afresh"]
         return [
-            f"GPU       {weights / 1e9:.1f} GB of weights, and {batch / 1e9:.1f} GB of KV cache for a "
+            f"GPU       {weights / 1e9:.1f} GB of weights, and {batch / 1e9:.1f} GB for a "
             "batch, which is halved if need be",
             f"GPU time  {time}; {longest:.1f} if every answer runs to its limit",
             f"          {rates}",

@@ -53,7 +53,7 @@ def identity(settings: InstrumentSettings, base: Path) -> str:
     rules: list[Any]
     if isinstance(settings, EntailmentSettings):
         name, model = _model(settings.nli, base)
-        rules = [entailment.VERSION]
+        rules = [entailment.VERSION, *(["bfloat16"] if settings.dtype == "bfloat16" else [])]
     elif isinstance(settings, EndpointSettings):
         name = settings.model
         model = [settings.url, settings.model]
@@ -216,18 +216,22 @@ def load(settings: InstrumentSettings, base: Path) -> Instrument:
     else:
         name += str(settings.device)
     if name not in _loaded:
-        _loaded.clear()  # one model in memory at a time
-        release()
+        unload()  # one model in memory at a time
         if isinstance(settings, PythonSettings):
             _loaded[name] = scorer.Scorer(settings, base)
         elif isinstance(settings, RubricSettings):
             _loaded[name] = _tried_judge(settings, base)
         else:
-            nli = Nli(
-                hub.fetch(settings.nli, base), settings.nli.trust_remote_code, settings.device or "auto"
-            )
+            folder = hub.fetch(settings.nli, base)
+            device = settings.device or "auto"
+            nli = Nli(folder, settings.nli.trust_remote_code, device, settings.dtype or "float32")
             _loaded[name] = Entailment(nli)
     return _loaded[name]
+
+
+def unload() -> None:
+    _loaded.clear()
+    release()
 
 
 def _tried_judge(settings: RubricSettings, base: Path) -> Instrument:

@@ -84,7 +84,7 @@ class GradedJudge:
 
         with torch.inference_mode():
             output = self._model.base_model(self._padded([self._scale.tokens])[0], use_cache=True)
-        cache = getattr(output, "past_key_values", None)
+        cache: Any = getattr(output, "past_key_values", None)
         by_token = DynamicLayer, DynamicSlidingWindowLayer
         return type(cache) is DynamicCache and all(type(layer) in by_token for layer in cache.layers)
 

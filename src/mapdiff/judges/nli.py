@@ -35,16 +35,19 @@ def label_order(folder: Path) -> list[int]:
 
 
 class Nli:
-    def __init__(self, folder: Path, trust_remote_code: bool, device: str) -> None:
+    def __init__(self, folder: Path, trust_remote_code: bool, device: str, dtype: str = "float32") -> None:
         import torch
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+        from mapdiff.runtime.products import prepack
 
         warm_up_mkl()
         self._order = label_order(folder)
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         self._model = AutoModelForSequenceClassification.from_pretrained(
-            folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=trust_remote_code
+            folder, dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=trust_remote_code
         ).to(choose_device(device))
+        prepack(self._model)
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:
         import torch
@@ -67,6 +70,6 @@ class Nli:
             )
             with torch.inference_mode():
                 logits = self._model(**tokens.to(self._model.device)).logits
-            rows = logits[:, self._order].softmax(-1).tolist()
+            rows = logits[:, self._order].float().softmax(-1).tolist()
             inferences.update(zip(batch, (Inference(*row) for row in rows), strict=True))
         return [inferences[pair] for pair in pairs]

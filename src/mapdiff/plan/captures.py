@@ -77,7 +77,7 @@ class Published(Section):
     direct_tensor: str | None = None
     """The direct predictors' input, if not pre's context state: another pooling in `answer_pre`'s file."""
     figures: dict[Figure, float] = Field(min_length=1)
-    """The published values, by the names in docs/qwen-study.md."""
+    """The published values, by the names in the Qwen study's plan."""
 
 
 class Captures(Section):

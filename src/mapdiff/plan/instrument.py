@@ -72,6 +72,8 @@ class EntailmentSettings(_Validated):
     """The public labels that the gate reads. IssueBench's essays are not short answers."""
     device: Literal["auto", "cpu", "cuda"] | None = unset()
     """Where the NLI model runs. By default it keeps off a GPU that the checkpoints keep off."""
+    dtype: Literal["float32", "bfloat16"] | None = unset()
+    """Its precision, by default float32. bfloat16 can move a score, so the shipped record does not hold."""
 
 
 class PythonSettings(Section):
