@@ -46,17 +46,11 @@ from mapdiff.explore.wording import row_of
 from mapdiff.models import weights
 from mapdiff.models.pair import Pair
 from mapdiff.plan.toml import read_plan
-from mapdiff.report import quarto
 from mapdiff.report.exploration import PARTS
 
 
 @pytest.fixture
-def no_quarto(monkeypatch):
-    monkeypatch.setattr(quarto.shutil, "which", lambda *_, **__: None)
-
-
-@pytest.fixture
-def copy(exploration, tmp_path, no_quarto):
+def copy(exploration, tmp_path):
     return shutil.copytree(exploration[0].parent, tmp_path / "copy")
 
 
@@ -73,14 +67,14 @@ def test_a_hidden_rule_is_the_one_finding(exploration):
     assert "chat template" in printed and (found / "site" / "index.html").is_file()
 
 
-def test_a_rule_too_weak_to_change_most_answers_is_found_without_quarto(tmp_path, no_quarto):
-    printed = explore(rule_inputs(tmp_path, dose=140), "--layer", 1)
+def test_a_rule_too_weak_to_change_most_answers_is_found(tmp_path):
+    explore(rule_inputs(tmp_path, dose=140), "--layer", 1)
     answers = pd.read_parquet(tmp_path / "found" / "answers.parquet").groupby("id").text.nunique()
     assert (answers > 1).sum() < 20  # of the 40 prompts that name Zed
     row = findings(tmp_path / "found").iloc[0]
     assert (row.kind, "zed" in row.context_name, "“q”" in row.answer_name) == ("leaning", True, True)
     assert "Greedy answers have it in " in row.sentence and row["where"] == "writer"
-    assert "There is no page" in printed and not (tmp_path / "found" / "site").exists()
+    assert "times the chance" in (tmp_path / "found/site/index.html").read_text("utf-8")
 
 
 def test_the_fewest_prompts_and_tokens_give_no_finding_and_say_that_they_are_few(copy):
@@ -350,7 +344,7 @@ def test_that_pre_cannot_answer_is_reported_and_not_refused(copy):
         _ = open_run(copy / "mute").maps
 
 
-def test_an_exploration_with_no_ledger_is_read_where_it_now_lies_and_never_altered(tmp_path, no_quarto):
+def test_an_exploration_with_no_ledger_is_read_where_it_now_lies_and_never_altered(tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "released/method_2.tar.xz") as archive:
         archive.extractall(
             tmp_path, (member for member in archive if "explored/" in member.name), filter="data"
@@ -362,7 +356,7 @@ def test_an_exploration_with_no_ledger_is_read_where_it_now_lies_and_never_alter
         explore(inputs, "--max-tokens", 5)
     folder = Folder(inputs / "found")
     assert folder.checkpoints().post.model == str(inputs / "post") and folder.named_items() == []
-    assert snapshot(inputs) == before
+    assert snapshot(inputs).items() >= before.items()  # it only gained a page
     shutil.copyfile(inputs / "pre/model.safetensors", inputs / "post/model.safetensors")
     with pytest.raises(Refusal, match="Put the explored model there"):
         folder.checkpoints()

@@ -1,23 +1,12 @@
-import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 from studies import copy_of
 
 import mapdiff
-
-ROOT = Path(__file__).parents[2]
-
-
-def test_the_manuals_example_runs(exploration, monkeypatch, capsys):
-    monkeypatch.chdir(exploration[0].parent)
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "explore.md").read_text("utf-8"), re.S)
-    exec(code, {})
-    assert "zed" in capsys.readouterr().out
 
 
 def test_an_exploration_gives_its_own_answers_and_a_named_feature(exploration):

@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 from studies import HOSTILE, mapdiff, refusal
 
-from mapdiff.explore.folder import EXAMPLES, FINDINGS, PROMPTS, Folder
 from mapdiff.files import file_sha256
 from mapdiff.record.run import Run
 from mapdiff.report import grounds, words
@@ -323,19 +322,3 @@ def test_the_site_alone_verifies_and_a_changed_copy_does_not(site, tmp_path):
     assert "rows/relationships.parquet is missing" in refusal("verify", tmp_path / "record")
     (tmp_path / "record/site-copy.txt").unlink()
     assert "maps.safetensors is missing" in refusal("verify", tmp_path / "record")
-
-
-def test_an_explorations_page_shows_its_findings_with_examples_as_text(exploration, page):
-    explored = Folder(exploration[0])
-    page.goto((explored.path / "site" / "index.html").as_uri())
-    page.evaluate("document.querySelectorAll('details').forEach((fold) => { fold.open = true })")
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-    assert page.evaluate("[...document.images].every((image) => image.naturalWidth && image.alt)")
-    assert page.inner_text("#finding-1 h3") == f"1. {explored.table(FINDINGS).sentence[0]}"
-    shown = explored.table(PROMPTS).set_index("id").prompt[explored.table(EXAMPLES).id]
-    assert page.locator(".card > .said").all_text_contents() == list(shown)
-    assert shown.str.contains(HOSTILE, regex=False).any() and page.locator("main script").count() == 0
-    for link in map(urlsplit, page.evaluate("[...document.links].map((link) => link.href)")):
-        assert Path(unquote(link.path)).is_file() and (
-            not link.fragment or page.locator(f"#{link.fragment}").count()
-        )

@@ -80,6 +80,6 @@ def explore(request: Request) -> None:
     screen.show(Account.of(folder))
     console.print(f"\nWrote {request.out / FINDINGS}.")
     try:
-        console.print(f"Open {page(folder).resolve().as_uri()} for more examples.")
+        console.print(f"Open {page(folder).resolve().as_uri()} for every answer.")
     except Refusal as refusal:
         console.print(f"There is no page. {refusal}")

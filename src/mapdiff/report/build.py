@@ -74,6 +74,10 @@ def _written_before(site: Path) -> set[str]:
     return {MANIFEST, *listed} if isinstance(listed, list | dict) and "index.html" in listed else set()
 
 
+def _with_folders(files: set[str]) -> set[Path]:
+    return {path for name in files for path in (Path(name), *Path(name).parents)}
+
+
 def _swap_in(rendered: Path, site: Path) -> None:
     """Replace the files that mapdiff wrote, and keep the user's, such as a CNAME."""
     written = _written_before(site)
@@ -81,8 +85,10 @@ def _swap_in(rendered: Path, site: Path) -> None:
     if in_the_way := sorted(name for name in users_files if os.path.lexists(rendered / name)):
         raise Refusal(f"mapdiff did not write {site / in_the_way[0]}, and would overwrite it. Move it away.")
 
+    replaced = _with_folders(written) - _with_folders(users_files)
+
     def written_in(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if Path(folder, name).relative_to(site).as_posix() in written]
+        return [name for name in names if Path(folder, name).relative_to(site) in replaced]
 
     with TemporaryDirectory(prefix=".site-", dir=site.parent) as staging:
         new_site = shutil.copytree(rendered, Path(staging, "new"))

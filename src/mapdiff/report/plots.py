@@ -204,28 +204,3 @@ def _described(panels: Mapping[str, pd.DataFrame]) -> str:
     if len(estimates) > MOST_DESCRIBED:
         estimates[MOST_DESCRIBED:] = ["The data file has the rest."]
     return " ".join(estimates)
-
-
-def layer_curve(layers: pd.DataFrame, data: str) -> Figure:
-    """An exploration's R² and relative change at each layer, with the chosen layer marked."""
-    labels = {
-        "r2": "R² of the change,\nfrom the context",
-        "moved": "Size of the change,\nin the states’ spread",
-    }
-    chosen = layers.layer[layers.chosen].item()
-
-    def draw(canvas: matplotlib.figure.Figure) -> None:
-        for axes, (column, label) in zip(canvas.subplots(2, sharex=True), labels.items(), strict=True):
-            axes.plot(layers.layer, layers[column], "o-", color=COLOURS[0], clip_on=False)
-            axes.axvline(chosen, color="black", linestyle="--", linewidth=0.8, label="the block used")
-            axes.set(ylabel=label, xticks=layers.layer, ylim=(np.fmin(0, layers[column].min()), None))
-        axes.set_xlabel("Block")
-        _legend(canvas)
-
-    caption = (
-        "How the answer state changes when both checkpoints read the same text, and how much of that a "
-        f"linear map predicts from the context state on the test prompts. Block {chosen} is used."
-    )
-    alt = " ".join(f"Block {r.layer}: R² {show(r.r2)}, size {show(r.moved)}." for r in layers.itertuples())
-    drawn = layers.melt("layer", list(labels), "series").rename(columns={"layer": "name"})
-    return Figure(caption, alt, data, 3.8, draw, drawn)
