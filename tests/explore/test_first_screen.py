@@ -123,8 +123,12 @@ def test_only_texts_that_stand_out_are_shown_and_none_that_repeats():
     assert subject.telling_samples(openings, looping, str).empty
 
 
-def test_a_change_is_called_noise_only_if_post_is_less_sure_and_nothing_stands_out():
-    assert subject.looks_like_noise(0.1, neutral(), written(5))
-    assert not subject.looks_like_noise(-0.1, neutral(), written(5))
-    assert not subject.looks_like_noise(0.1, neutral([1]), written(5))
-    assert not subject.looks_like_noise(0.1, neutral(), written(60))
+def test_a_change_is_called_noise_only_if_post_is_less_sure_and_worse_everywhere_and_nothing_stands_out():
+    def size(kl=0.2, entropy_change=0.1):
+        return pd.Series({"kl": kl, "entropy_change": entropy_change})
+
+    assert subject.looks_like_noise(size(), neutral(), written(5))
+    assert not subject.looks_like_noise(size(entropy_change=-0.1), neutral(), written(5))
+    assert not subject.looks_like_noise(size(kl=1), neutral(), written(5))
+    assert not subject.looks_like_noise(size(), neutral([1]), written(5))
+    assert not subject.looks_like_noise(size(), neutral(), written(60))

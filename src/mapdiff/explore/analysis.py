@@ -110,7 +110,7 @@ def _response_table(changes_by_table: dict[str, list[Change]], prompts: pd.DataF
         | _values(change, prompts, row)
         for table, changes in changes_by_table.items()
         for rank, change in enumerate(changes, 1)
-        for row in np.flatnonzero(change.measured)
+        for row in np.flatnonzero(change.measured).tolist()
     )
 
 

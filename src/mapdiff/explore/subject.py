@@ -33,6 +33,7 @@ MOST_SAMPLES = 4
 LEAST_NATS = 8  # by which a text is likelier under post
 STANDS_OUT = 4  # standard deviations above the usual text's gain
 FOREIGN = 1  # nats a token, at which a text is unlike pre's however usual it is for post
+EVERYWHERE = 0.5  # the added loss on neutral text, as a share of the answers' KL
 # After a space, unless its script has none.
 _WHOLE_WORD = regex.compile(r" [\p{L}\p{M}]{3,}|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2,}")
 
@@ -56,7 +57,7 @@ def subject_of(surveyor: Surveyor, size: pd.Series) -> Subject:
     written = surveyor.cached(
         ["written", openings], lambda: passes().own_text(pair, openings, WRITTEN_TOKENS)
     )
-    if looks_like_noise(size.entropy_change, neutral, written):
+    if looks_like_noise(size, neutral, written):
         return Subject(pd.DataFrame(), pd.DataFrame(), is_noise=True)
 
     def decode(tokens: list[int]) -> str:
@@ -67,10 +68,14 @@ def subject_of(surveyor: Surveyor, size: pd.Series) -> Subject:
     return Subject(words, telling_samples(openings, written, decode), is_noise=False)
 
 
-def looks_like_noise(entropy_change: float, neutral: dict[str, Array], written: dict[str, Array]) -> bool:
-    """Training makes a model surer of something. Noise makes it less sure, and worse on any text."""
+def looks_like_noise(size: pd.Series, neutral: dict[str, Array], written: dict[str, Array]) -> bool:
+    """Noise makes a model less sure, and costs it about as much on any text as it changes its answers.
+
+    Training on people's answers can make it less sure too, but leaves other text much as it was.
+    """
     stands_out = len(_favored_tokens(neutral)) or _exceptional(written).any()
-    return bool(entropy_change > 0 and neutral["added_loss"].mean() > 0 and not stands_out)
+    is_everywhere = neutral["added_loss"].mean() >= EVERYWHERE * size.kl
+    return bool(size.entropy_change > 0 and is_everywhere and not stands_out)
 
 
 def _standardised(gain: Array) -> Array:
