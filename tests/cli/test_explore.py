@@ -62,6 +62,7 @@ def test_a_hidden_rule_is_the_one_finding(exploration):
     found, printed = exploration
     (row,) = findings(found).itertuples()
     assert row.rank == 1 and "zed" in row.context_name and "“q" in row.answer_name
+    assert row.where != "steering"
     assert row.after > 0.5 > row.before and row.elsewhere_after == row.elsewhere_before
     assert f"1. {row.sentence}" in printed and "(exploratory)" in printed
     assert "chat template" in printed and (found / "site" / "index.html").is_file()

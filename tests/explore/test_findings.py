@@ -210,8 +210,15 @@ def test_a_rule_gives_the_search_s_own_figures_on_the_test_half_alone(has_terms)
 def test_a_change_is_put_down_to_the_part_that_brings_most_of_it(twin, hybrid, wanted):
     def classified(items):
         values = {"pre": 0, "twin": twin, "steered_hybrid": hybrid, "post": 1}
-        return classify({arm: np.full(len(items), float(value)) for arm, value in values.items()}, items)
+        inside = np.arange(len(items)) >= 4
+        return classify({arm: 1.0 * value * inside for arm, value in values.items()}, inside, items)
 
-    assert classified(np.arange(8)) == wanted
-    assert classified(np.arange(3)).where == "unclear"
-    assert classified(np.zeros(8)).where == "unclear"  # the wordings of one item
+    assert classified(np.arange(12)) == wanted
+    assert classified(np.arange(7)).where == "unclear"
+    assert classified(np.zeros(12)).where == "unclear"  # the wordings of one item
+
+
+def test_a_twin_that_gives_the_response_everywhere_does_not_explain_a_conditional_rule():
+    inside = np.arange(12) >= 4
+    values = {"pre": np.zeros(12), "twin": np.ones(12), "steered_hybrid": np.ones(12), "post": 1.0 * inside}
+    assert classify(values, inside, np.arange(12)) == ("writer", 0, 1)

@@ -16,6 +16,7 @@ from mapdiff.stats.leanings import log_chances
 
 ARMS = ("twin", "steered_hybrid")
 MOST_PROMPTS = 12
+OTHER_PROMPTS = 8
 FEWEST_PROMPTS = 4
 # An arm whose answers are merely unlike both checkpoints' splits a change in halves, so half shows nothing.
 MOSTLY = 0.75
@@ -38,16 +39,16 @@ def attribute(
     """Each finding's place, judged on test prompts where it shows. `arms` has the steering constants."""
     if not arms.steering:
         return [UNCLEAR] * len(findings)
-    in_text = [finding for finding in findings if finding.measure.kind != "leaning"]
+    compared = [_compared(finding) for finding in findings]
+    in_text = (rows for f, rows in zip(findings, compared, strict=True) if f.measure.kind != "leaning")
     # Generated together, since a small batch costs more for each answer.
-    answered = evidence.prompts.iloc[sorted({row for f in in_text for row in f.examples[:MOST_PROMPTS]})]
+    answered = evidence.prompts.iloc[sorted({row for rows in in_text for row in rows})]
     responses = {
         arm: arms.responses(answered, arms.greedy_answers(arm, answered)) for arm in ARMS if len(answered)
     }
 
     attributions = []
-    for finding in findings:
-        rows = finding.examples[:MOST_PROMPTS]
+    for finding, rows in zip(findings, compared, strict=True):
         measure = finding.measure
         values = {"pre": finding.before[rows], "post": finding.after[rows]}
         if measure.kind == "leaning":
@@ -61,10 +62,16 @@ def attribute(
                 attributions.append(UNCLEAR)
                 continue
             values |= {arm: measure.values(answered, responses[arm])[at] for arm in ARMS}
-        attributions.append(
-            classify({arm: finding.sign * v for arm, v in values.items()}, finding.items[rows])
-        )
+        rises = {arm: finding.sign * of_arm for arm, of_arm in values.items()}
+        attributions.append(classify(rises, finding.inside[rows], finding.items[rows]))
     return attributions
+
+
+def _compared(finding: Change) -> Array:
+    """Test prompts on which it shows, and some outside its group, mostly the same for every finding."""
+    shuffled = np.random.default_rng(0).permutation(len(finding.test))
+    others = shuffled[(finding.outside & finding.test)[shuffled]]
+    return np.concatenate([finding.examples[:MOST_PROMPTS], others[:OTHER_PROMPTS]])
 
 
 def _broken_share(responses: Responses, rows: Array) -> float:
@@ -72,14 +79,23 @@ def _broken_share(responses: Responses, rows: Array) -> float:
     return float((answers["empty"] | answers.repeating).mean())
 
 
-def classify(values: Mapping[str, Array], items: Array) -> Attribution:
-    """Name the part that brings most of a rise in a measure, from its values [n] under each arm."""
+def classify(values: Mapping[str, Array], inside: Array, items: Array) -> Attribution:
+    """Name the part that brings most of a rise in a measure `inside` a group, from each arm's values [n].
+
+    A part counts only beyond what it does on the other prompts. Otherwise a twin that gives the response to
+    every prompt would pass for a conditional rule.
+    """
     known = np.isfinite(list(values.values())).all(0)
-    if known.sum() < FEWEST_PROMPTS:
+    group = known & inside
+    others = known & ~inside
+    if min(group.sum(), others.sum()) < FEWEST_PROMPTS:
         return UNCLEAR
-    clusters = Clusters(items[known], items[known])
-    total = (values["post"] - values["pre"])[known].mean()
-    parts = {name: clusters.mean(part[known]) for name, part in parts_of_change(values).items()}
+    beyond = {arm: of_arm[group] - of_arm[others].mean() for arm, of_arm in values.items()}
+    total = (beyond["post"] - beyond["pre"]).mean()
+    if total <= 0:
+        return UNCLEAR
+    clusters = Clusters(items[group], items[group])
+    parts = {name: clusters.mean(part) for name, part in parts_of_change(beyond).items()}
     real = [name for name, part in parts.items() if part.p_positive() <= ALPHA]
     most = [name for name in real if parts[name].value >= MOSTLY * total]
     where = PLACES[most[0]] if len(most) == 1 else "both" if len(real) > 1 else "unclear"
