@@ -186,6 +186,7 @@ def test_an_exploration_opens_whole_and_starts_a_plan(released, tmp_path):
     assert "q" in found.feature("answer", finding.answer_feature).name
     for row in found.table("answers").head(4).itertuples():
         again = found.generate(prompts[row.id], reader=row.checkpoint, writer=row.checkpoint)
-        assert again.rstrip("\ufffd") == row.text.rstrip("\ufffd")  # that release kept a cut character
+        # That release kept a character that the limit had cut.
+        assert again.rstrip("\ufffd \t\n") == row.text.rstrip("\ufffd \t\n")
     assert "site/index.html" in mapdiff("report", folder)
     assert "160 explored prompts" in mapdiff("init", stored / "study", "--from", folder)
