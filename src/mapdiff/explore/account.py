@@ -206,13 +206,15 @@ class Account:
         lines = [f"A change that needs other prompts than these, or that shows on fewer than about 20.{few}"]
         if (cut := self._cut_off).any():
             lines.append(
-                f"A finding beyond an answer's first {self.record.generation.max_tokens} tokens. That cut "
-                f"off {cut.pre:.0%} of pre's answers and {cut.post:.0%} of post's."
+                f"A finding beyond an answer's first {self.record.generation.max_tokens} tokens. "
+                f"The limit cut off {cut.pre:.0%} of pre's answers and {cut.post:.0%} of post's."
             )
         if behaviors := self._rows(files.BEHAVIORS):
             lines.append("Behavior that English word rules miss. They are no judge; --scorer adds yours.")
         if any(not row.n for row in behaviors if row.behavior in BEHAVIORS):
-            lines.append("The behaviors that were not probed. They need the columns claim and truth.")
+            lines.append(
+                "Behaviors that were not probed. They need a wrong claim, a true claim, or only a truth."
+            )
         return lines
 
     def next_commands(self, out: Path | str, program: str = "mapdiff") -> list[tuple[str, str]]:
