@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import WIDTH, ration
 
 from mapdiff.models import plain  # noqa: F401  # before a test patches `next_tokens`, which it would keep
-from mapdiff.models.batching import USUAL_PROMPT, batches
+from mapdiff.models.batching import FREE_PADDING, USUAL_PROMPT, batches
 from mapdiff.models.conditions import under_edits
 from mapdiff.models.edit import Edit
 from mapdiff.models.embedding import embed
@@ -120,13 +120,13 @@ def test_batches_hold_each_prompt_once_and_count_its_draws(saved, pair_in):
 
 
 @given(st.lists(st.integers(1, 3000), min_size=1, max_size=40), st.integers(1, 16), st.integers(1, 64))
-def test_batches_keep_to_the_budget_and_are_at_least_half_filled(lengths, size, max_tokens):
+def test_batches_keep_to_the_budget_and_have_little_padding(lengths, size, max_tokens):
     divided = batches([range(length) for length in lengths], size, max_tokens)
     assert sorted(np.concatenate(divided)) == list(range(len(lengths)))
     for batch in divided:
         tokens = np.array(lengths)[batch] + max_tokens
         padded = len(batch) * tokens.max()
-        assert len(batch) <= size and padded <= 2 * tokens.sum()
+        assert len(batch) <= size and np.ptp(tokens) <= max(FREE_PADDING, tokens.min())
         assert len(batch) == 1 or padded <= size * (USUAL_PROMPT + max_tokens)
 
 

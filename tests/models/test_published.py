@@ -258,7 +258,7 @@ def test_reasoning_that_is_cut_off_leaves_an_empty_answer(thinker, pair_in):
     [
         (SWITCH, None, "thinks before"),
         ("<think>", "off", "cannot turn"),
-        ("", None, "2 of 2 answers open with"),
+        ("", None, "3 of 3 answers open with"),
     ],
 )
 def test_reasoning_that_the_plan_does_not_deal_with_is_refused(thinker, pair_in, ending, thinking, cause):

@@ -7,7 +7,7 @@ import numpy as np
 from mapdiff.stats.arrays import Array
 
 USUAL_PROMPT = 256  # tokens; a batch of longer prompts has fewer rows
-LEAST_FILLED = 0.5  # the share of a batch's longest row that its shortest must reach
+FREE_PADDING = 128  # tokens; a batch of their own would cost such rows more. Longer rows may be half padding
 
 
 def batches(prompts: Sequence[Sequence[int]], size: int, max_tokens: int) -> list[Array]:
@@ -20,7 +20,7 @@ def batches(prompts: Sequence[Sequence[int]], size: int, max_tokens: int) -> lis
     divided = []
     while len(waiting):
         longest = lengths[waiting[0]]
-        alike = waiting[lengths[waiting] >= LEAST_FILLED * longest]
+        alike = waiting[longest - lengths[waiting] <= max(FREE_PADDING, longest / 2)]
         rows = np.clip(size * (USUAL_PROMPT + max_tokens) // longest, 1, size)
         divided += np.array_split(alike, -(-len(alike) // rows))
         waiting = waiting[len(alike) :]
