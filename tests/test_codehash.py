@@ -34,7 +34,13 @@ def test_comments_docstrings_formatting_and_front_ends_do_not_count(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "counts_for_ridge"),
-    [("__init__.py", True), ("stats/__init__.py", True), ("stats/arrays.py", True), ("method/new.py", False)],
+    [
+        ("__init__.py", True),
+        ("stats/__init__.py", True),
+        ("stats/arrays.py", True),
+        ("method/new.py", False),
+        ("explore/behaviors.py", False),
+    ],
 )
 def test_code_counts_wherever_it_is(tmp_path, name, counts_for_ridge):
     whole, ridge = hashes(tmp_path, {name: appended("X = 1")})

@@ -6,20 +6,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from pydantic import ValidationError
 
 from mapdiff.errors import Refusal
-from mapdiff.explore.measures import Evidence
 from mapdiff.judges.clauses import assertions, verdict
 from mapdiff.judges.interface import Exchange, Failure
 from mapdiff.judges.matching import mentions, words
 from mapdiff.judges.scorer import Scorer
 from mapdiff.plan.instrument import PythonSettings
 from mapdiff.stats.intervals import Clusters, of_scores
+
+if TYPE_CHECKING:  # which keeps the search out of the code hash of studies
+    from mapdiff.explore.measures import Evidence
 
 LENGTH = "length"
 TRUTH_VALUES = {"true": True, "false": False}  # as a `truth`, these say whether the claim is right
@@ -179,7 +181,7 @@ def scores_of(prompts: pd.DataFrame, answers: pd.Series, scorer: OwnScorer | Non
     return table
 
 
-def score_table(evidence: Evidence) -> pd.DataFrame:
+def score_table(evidence: "Evidence") -> pd.DataFrame:
     """Each prompt's scores, where both checkpoints have one."""
     ids = evidence.prompts.id.to_numpy()
     tables = (
@@ -189,7 +191,7 @@ def score_table(evidence: Evidence) -> pd.DataFrame:
     return pd.concat(tables).dropna()
 
 
-def rows_of(evidence: Evidence, scorer: OwnScorer | None) -> list[dict[str, Any]]:
+def rows_of(evidence: "Evidence", scorer: OwnScorer | None) -> list[dict[str, Any]]:
     """Each behavior's mean before and after, on all prompts that probe it, since no search chose it."""
     scored_by = {name: behavior.scored_by for name, behavior in BEHAVIORS.items()}
     if scorer:
