@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from mapdiff.method.test.heldout import RELATIONSHIPS
 from mapdiff.record.run import Run
 from validation.benchmarks.bundles import PLANTED, write_bundle
 from validation.benchmarks.figures import Figure, peak_rate, timed
@@ -54,7 +55,7 @@ def run_study(rows: int, width: int, features: int, top_k: int | None = None) ->
         seconds, gigabytes = run_measured([*COUNTED, str(tally), "run", str(study), "--out", str(out)])
         run = Run(out)
         stages = {name: entry.data["seconds"] for name, entry in run.ledger.stages().items()}
-        pairs = run.table("tables/relationships.csv").query(f"answer_feature == context_feature + {PLANTED}")
+        pairs = run.table(RELATIONSHIPS).query(f"answer_feature == context_feature + {PLANTED}")
         return Cost(seconds, gigabytes, stages, int(pairs.replicated.sum()), int(tally.read_text()))
 
 
