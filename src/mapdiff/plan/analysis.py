@@ -48,7 +48,7 @@ class Swap(Section):
     degenerate_margin: Threshold = convention(0.05)
     """How far a hybrid's share of empty answers, and of repeating ones, may exceed the worse checkpoint's."""
     variance_margin: Threshold = convention(0.15)
-    """How far the unsteered hybrid's SAE variance explained may fall below the worse checkpoint's."""
+    """How far the better hybrid's SAE variance explained may fall below the worse checkpoint's."""
     loss_margin: Threshold = convention(0.5)
     """How far pre's loss on a hybrid's text may exceed that on the checkpoints', in nats a token."""
     loss_prompts: int = Field(32, ge=1)
