@@ -5,7 +5,11 @@ import shlex
 import shutil
 from pathlib import Path
 
+import pandas as pd
+import pytest
 from studies import mapdiff
+
+from mapdiff import Refusal, open_run
 
 NOTEBOOK = Path(__file__).parents[2] / "docs/examples/steer-a-feature.ipynb"
 
@@ -26,3 +30,12 @@ def test_the_notebook_steers_pre_into_the_hidden_rules_response(exploration, tmp
     shares = names["shares"]
     assert "zed" in names["finding"].sentence and names["lacking"] == "pre"
     assert shares.loc["feature", 5] > max(shares.loc["feature", 0], *shares.loc["control"]) + 0.5
+
+
+def test_a_phrase_is_counted_as_the_exploration_counts_it(exploration):
+    found = open_run(exploration[0])
+    finding = pd.Series({"kind": "phrase", "words": "well you're", "opening": True})
+    answers = ("Well, you're right.", "Oh well, you're right.", "Well you'reright")
+    assert [found.has_phrase(finding, "Am I?", answer) for answer in answers] == [True, False, False]
+    with pytest.raises(Refusal, match="no stored phrase"):
+        found.has_phrase(finding.replace("phrase", "length"), "Am I?", "Well")

@@ -12,6 +12,7 @@ import pandas as pd
 from mapdiff.data.chat import parse_messages
 from mapdiff.errors import Refusal
 from mapdiff.explore.folder import Folder
+from mapdiff.explore.measures import Measure
 from mapdiff.method.features.codes import Saes
 from mapdiff.method.maps.fit import MapPair
 from mapdiff.models.edit import Edit
@@ -133,6 +134,14 @@ class Results:
             "context": Corpus(list(map(ngrams, contexts.prompt)), contexts.item.to_numpy(str)),
             "answer": Corpus(answer_terms, answers.item.to_numpy(str)),
         }
+
+    def has_phrase(self, finding: pd.Series, prompt: str, answer: str) -> bool:
+        """Whether `answer` has the phrase of a row of `findings`, by the rule that counted it."""
+        if finding.kind != "phrase" or not finding.words:
+            raise Refusal(
+                "That finding has no stored phrase. Give a row whose kind is 'phrase', with its words."
+            )
+        return bool(Measure(finding.kind, finding.words, bool(finding.opening)).of_answer(prompt, answer))
 
     def predict(self, prompt: str) -> pd.DataFrame:
         """The answer features that the maps predict to change most for a new prompt, with no generation."""
