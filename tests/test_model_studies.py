@@ -62,7 +62,7 @@ def test_every_arm_answers_every_prompt_of_the_tested_splits(finished_run, part,
 
 def test_only_the_unsteered_hybrid_must_be_reconstructed(finished_run):
     checks = Run(finished_run).table("tables/hybrid_gate.csv").groupby("arm").check.agg(set)
-    assert checks["hybrid"] - checks["steered_hybrid"] == {"variance_explained"}
+    assert checks["hybrid"] ^ checks["steered_hybrid"] == {"variance_explained"}
 
 
 def test_the_parts_of_the_change_follow_from_the_stored_scores(finished_run):

@@ -158,12 +158,12 @@ class Workshop:
             self._mlp_inputs[block] = torch.cat(seen)[padded >= 0]
         return self._mlp_inputs[block]
 
-    def keys(self, block: int, wanted: Array, weights: Array | float = 1) -> Tensor:
+    def keys(self, block: int, wanted: Array, weights: Array | float = 1, penalty: float = PENALTY) -> Tensor:
         """The ridge readouts [m, inputs] that come closest to `wanted` [tokens, m]."""
         inputs = self.mlp_inputs(block)
         weighted = inputs.T * torch.as_tensor(weights).float()
         gram = (weighted @ inputs).double()
-        gram += PENALTY * inputs.square().sum(0).median() * torch.eye(len(gram))
+        gram += penalty * inputs.square().sum(0).median() * torch.eye(len(gram))
         return torch.linalg.solve(gram, (weighted @ torch.as_tensor(wanted).float()).double()).T.float()
 
     def rank_one(self, block: int, wanted: Array, direction: Tensor, weights: Array | float = 1) -> Change:

@@ -15,4 +15,5 @@ class Setting:
     layer: int  # L, where the changes are planted
     scorer: str  # a function of `agreeing`
     muted: dict[int, int]  # disagreeing tokens, each with a stand-in that leaves an answer without a score
+    constant_key_penalty: float  # of the key that should be 1 on every token, new ones too
     tables: dict[str, dict[str, Any]]  # of the plan; all else takes the defaults

@@ -49,6 +49,7 @@ def smollm2_setting() -> Setting:
         layer=24,
         scorer="anywhere",
         muted={no: tokenizer.eos_token_id, the: unreadable},
+        constant_key_penalty=1,  # there are only three fit tokens for each of its inputs
         tables={
             "checkpoints": {"batch_size": 256},
             "generation": {"max_tokens": 4},

@@ -77,6 +77,7 @@ def tiny_setting(seed: int) -> Setting:
         layer=BLOCKS - 2,
         scorer="share",
         muted={TOKEN[word]: TOKEN[stand_in] for word, stand_in in STAND_INS.items()},
+        constant_key_penalty=1e-4,
         tables={
             "checkpoints": {"batch_size": 1024},
             "generation": {"max_tokens": ANSWER_TOKENS},

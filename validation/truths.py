@@ -77,8 +77,10 @@ def steering_after_attention(workshop: Workshop, rng: np.random.Generator) -> Po
 
 
 def steering_as_lora(workshop: Workshop, rng: np.random.Generator) -> Post:
-    every_token = np.ones(len(workshop.tokens[0]))
-    change = workshop.rank_one(workshop.setting.layer, every_token, _steering_direction(workshop, rng))
+    block = workshop.setting.layer
+    every_token = np.ones((len(workshop.tokens[0]), 1))
+    [key] = workshop.keys(block, every_token, penalty=workshop.setting.constant_key_penalty)
+    change = {f"{down_proj(block)}.weight": torch.outer(_steering_direction(workshop, rng), key)}
     return Post(_changing_most_answers(workshop, change), as_lora=True)
 
 
