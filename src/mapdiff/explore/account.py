@@ -247,7 +247,8 @@ def _size_lines(row: Any) -> Iterator[str]:
     differing = round(row.differing * row.n)
     line = f"{name}: KL is {row.kl:.2g} nats a token, and {differing} of {row.n} sampled answers differ."
     if pd.notna(row.steering):
-        line += f" A steering vector on pre explains {max(row.steering, 0):.0%} of the KL."
+        share = f"{row.steering:.0%}" if row.steering > 0 else "none"  # the twin may be further off than pre
+        line += f" A steering vector on pre explains {share} of the KL."
     yield line
     if row.kl < SLIGHT:
         yield "A change that needs a rare kind of prompt, or another format, would not show here."
