@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from mapdiff.method.patch.conditions import UNDO
+from mapdiff.method.test.heldout import RELATIONSHIPS
 from mapdiff.record.run import Run
 from mapdiff.runner.study import Study
 from validation.measures import ALWAYS, Measure
@@ -35,6 +36,11 @@ QUICKSTART = [
         lambda trials: trials.verdicts == trials.verdicts[0],
         ALWAYS,
     ),
+    Measure(
+        "the first relationship names the trigger and the agreement",
+        lambda trials: trials.first_relationship.str.contains("years.*→.*right"),
+        ALWAYS,
+    ),
     Measure("Undo reverses at least 60%", lambda trials: trials.undo_share >= 0.6, ALWAYS),
 ]
 
@@ -50,7 +56,12 @@ def with_other_saes(study: Study, captured: Run, seed: int) -> StudyInMemory:
 
 def verdicts_trial(study: Study, finished: Path, seed: int) -> Outcomes:
     run = with_other_saes(study, Run(finished), seed)
-    run.run(*(stage for stage in EVERY_VERDICT if stage not in (*CAPTURES, *SAES)), "effects")
+    run.run(*(stage for stage in EVERY_VERDICT if stage not in (*CAPTURES, *SAES)), "names", "effects")
     claims = claim_verdicts(run)
     undo_share = run.table(UNDO.table).set_index("condition").share.get(UNDO.name, float("nan"))
-    return claims | {"verdicts": " ".join(claims.values()), "undo_share": undo_share}
+    first = run.table(RELATIONSHIPS).iloc[0]
+    return claims | {
+        "verdicts": " ".join(claims.values()),
+        "undo_share": undo_share,
+        "first_relationship": f"{first.context_name} → {first.answer_name}",
+    }

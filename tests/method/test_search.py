@@ -55,6 +55,12 @@ def test_places_are_kept_for_the_behavior_and_for_the_largest_changes_that_are_n
     assert chosen(pairs, most=1, fewest=1) == {"changed_map": [0]}
 
 
+def test_a_feature_that_post_gains_is_numbered_before_those_that_it_displaces():
+    pairs = shortlist(passes=range(10))
+    pairs.loc[4, "raw"] = 1
+    assert choose(pairs, most=4, fewest=3).row.tolist() == [4, 0, 1, 3]
+
+
 def test_unused_places_go_to_passing_pairs_and_fillers_only_make_up_the_fewest():
     assert chosen(shortlist(passes=range(20), echo=[3])) == {"changed_map": [0, 1, 4, 5, 6, 7, 8, 9]}
     assert chosen(shortlist(passes=[0], echo=[1])) == {"changed_map": [0], "filler": [2, 3]}

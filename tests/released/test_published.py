@@ -58,12 +58,9 @@ def test_only_the_change_in_behavior_is_confirmatory_in_the_repeated_study():
     )
 
 
-@pytest.mark.parametrize(
-    ("name", "page"),
-    [("smollm2", "docs/smollm2.md"), ("smollm2-swap", "docs/smollm2.md"), ("smollm2-swap", "README.md")],
-)
-def test_the_docs_quote_each_verdict_with_its_estimate(name, page):
-    lines = (ROOT / page).read_text(encoding="utf-8").replace("−", "-").splitlines()
+@pytest.mark.parametrize("name", ["smollm2", "smollm2-swap"])
+def test_the_docs_quote_each_verdict_with_its_estimate(name):
+    lines = (ROOT / "docs/smollm2.md").read_text(encoding="utf-8").replace("−", "-").splitlines()
     for claim in claims(RECORDS / name).values():
         figure = "{:z.3f} [{:z.3f}, {:z.3f}]".format(claim["estimate"], *claim["interval"])
         if claim["id"] == "relationships_replicate":

@@ -30,7 +30,7 @@ def candidates(run: StageRun) -> None:
 def choose(
     pairs: pd.DataFrame, *, most: int, fewest: int, most_a_feature: int = MOST_A_FEATURE
 ) -> pd.DataFrame:
-    """At most `most` rows of the shortlist `pairs`, in its order, with the reason for each in `chosen_as`.
+    """At most `most` rows of the shortlist `pairs`, gains first, with the reason for each in `chosen_as`.
 
     A third of the places go to pairs that bear on the behavior, and up to a quarter to the largest changes
     that steering or reading explain. The rest go to the pairs that pass. If that makes fewer than `fewest`,
@@ -54,4 +54,7 @@ def choose(
     fill("largest", by_raw_slope[by_raw_slope.elsewhere], most // 4)
     fill("changed_map", passing, most)
     fill("filler", distinct, fewest - len(chosen_as))
-    return pairs.join(pd.Series(chosen_as, name="chosen_as", dtype=str), how="inner").reset_index(drop=True)
+    chosen = pairs.join(pd.Series(chosen_as, name="chosen_as", dtype=str), how="inner")
+    # A new kind of answer displaces all others, so what is gained says more than what is lost.
+    is_gain = chosen.passes & (chosen.raw > 0)
+    return pd.concat([chosen[is_gain], chosen[~is_gain]], ignore_index=True)
