@@ -42,7 +42,9 @@ def test_an_old_runs_models_give_its_answers_again(released, archive):
     run = open_run(released / archive / "models/finished-run")
     prompts = run.table("plan/prompts").set_index("id").prompt
     for row in run.table("answers/heldout").sample(3, random_state=0).itertuples():
-        assert run.generate(prompts[row.id], reader=row.checkpoint, writer=row.checkpoint) == row.text
+        answer = run.generate(prompts[row.id], reader=row.checkpoint, writer=row.checkpoint)
+        # Those releases kept the bytes of a character that the limit had cut.
+        assert row.text.startswith(answer) and row.text.rstrip("\ufffd") == answer.rstrip("\ufffd")
     assert len(run.feature("context", run.table("relationships").context_feature[0]).examples)
 
 
