@@ -39,7 +39,7 @@ def test_check_names_every_stored_file_that_the_hub_lacks(study, server):  # noq
     (study / "prereg.toml").write_text(move_to(server, study), "utf-8")
     faults = refusal("check", study)
     assert f"lacks {gone[1]}, {gone[0]}." in faults
-    assert f"pilot {2 * 5 * 64}" in faults  # checkpoints, draws, prompts
+    assert f"pilot {2 * 2 * 64}" in faults  # checkpoints, draws, prompts
 
 
 def test_a_preview_needs_no_weights_and_is_published_without_its_private_prompts(study, server):  # noqa: F811
