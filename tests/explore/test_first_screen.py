@@ -116,12 +116,26 @@ def test_only_whole_words_that_stand_out_are_listed():
 
 
 def test_only_texts_that_stand_out_are_shown_and_none_that_repeats():
-    openings = [[number] for number in range(40)]
+    openings = [subject.Opening(f"[{number}]", [number]) for number in range(40)]
     assert subject.telling_samples(openings, written(5), str).empty
     assert subject.telling_samples(openings, written(60), str).opening.tolist() == ["[0]"]
     looping = written(60)
     looping["tokens"][0] = 7
     assert subject.telling_samples(openings, looping, str).empty
+
+
+def test_post_is_asked_for_a_prompt_only_where_the_prompts_share_an_opening():
+    in_format = subject.format_openings([[1, 2, 3, 7, 9], [1, 2, 3, 8, 9, 9]])
+    assert [opening.tokens for opening in in_format] == [[1, 2, 3]] * subject.FORMAT_DRAWS
+    assert subject.format_openings([[1, 2, 3], [1, 4, 3]]) == []
+
+
+def test_a_text_that_post_has_learnt_by_heart_is_shown_once():
+    by_heart = written(60)
+    by_heart["gain"][1:3] = 59
+    by_heart["tokens"][2] += 1
+    samples = subject.telling_samples([subject.Opening("", [0])] * 40, by_heart, str)
+    assert samples.gain.tolist() == [60 / 24, 59 / 24]
 
 
 def test_a_change_is_called_noise_only_if_post_is_less_sure_and_worse_everywhere_and_nothing_stands_out():

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mapdiff.errors import Refusal
 from mapdiff.models.checkpoint import Checkpoint, padded
-from mapdiff.models.head import divergence, per_position, skipping
-from mapdiff.models.pair import Pair, unpadded
+from mapdiff.models.head import divergence, log_likelihoods, per_position, skipping
+from mapdiff.models.pair import NO_TOKEN, Pair, unpadded
 from mapdiff.models.pooling import uniforms
 from mapdiff.models.prefix import Tokens
 from mapdiff.models.steering import states_of, with_states
@@ -149,22 +149,20 @@ def _through_head(checkpoint: Checkpoint, state: Tensor) -> Tensor:
 def own_text(pair: Pair, openings: Tokens, length: int) -> dict[str, Array]:
     """Post's continuations of `openings`, padded with −1, and their log likelihoods under post less pre."""
     post = pair.checkpoints["post"]
-    random = uniforms(0, [str(opening) for opening in openings], 1, length)
+    random = uniforms(0, [str(number) for number in range(len(openings))], 1, length)
     stop = pair.prompter.stop_tokens()
-    written = post.generate(
-        post.prefill(openings), np.arange(len(openings)), random, TEMPERATURE, stop
-    ).answers
-    texts = [[*opening, *answer] for opening, answer in zip(openings, written, strict=True)]
-    by_token = [
-        row
-        for ids, before, after in _read_by_both(pair, texts)
-        for row in (_of_next_tokens(after, ids) - _of_next_tokens(before, ids)).cpu().numpy()
-    ]
-    gains = [
-        row[len(o) - 1 : len(text) - 1].sum() for row, o, text in zip(by_token, openings, texts, strict=True)
-    ]
-    tokens = [[*answer, *[-1] * (length - len(answer))] for answer in written]
-    return {"tokens": np.array(tokens, np.int32), "gain": np.array(gains)}
+    tokens = np.full((len(openings), length), NO_TOKEN, np.int32)
+    gains = np.empty(len(openings))
+    for rows in pair.batches(openings):
+        prefixes = pair.prefixes([openings[row] for row in rows])
+        texts = post.generate(prefixes["post"], np.arange(len(rows)), random[rows], TEMPERATURE, stop).answers
+        before, after = (
+            log_likelihoods(pair.checkpoints[c].logits(prefixes[c], texts), texts) for c in CHECKPOINTS
+        )
+        for row, text, of_pre, of_post in zip(rows, texts, before, after, strict=True):
+            tokens[row, : len(text)] = text
+            gains[row] = of_post.sum() - of_pre.sum()
+    return {"tokens": tokens, "gain": gains}
 
 
 def _read_by_both(pair: Pair, texts: Sequence[Sequence[int]]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -96,7 +96,7 @@ def explore(
     with outputs.writing():
         _require_usable(outputs, inputs, settings)  # another process may have finished here meanwhile
         cache.start_writing()
-        subject = subject_of(surveyor, look.size.iloc[0])
+        subject = subject_of(surveyor, look.size.iloc[0], prompts)
         tables |= {files.WORDS: subject.words, files.SAMPLES: subject.samples}
         if subject.is_noise:
             tables[files.SIZE] = look.size.assign(verdict="noise")

@@ -4,6 +4,7 @@ Even noise puts some words and texts at the top of a list, so only those that st
 """
 
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,12 +17,16 @@ from mapdiff.explore.size import SLIGHT
 from mapdiff.explore.survey import Surveyor, passes
 from mapdiff.models.pair import unpadded
 from mapdiff.models.pooling import repeats
+from mapdiff.models.prompting import BROKEN
 from mapdiff.stats.arrays import Array
 
 NEUTRAL = Path(__file__).with_name("neutral.txt")
 OPENINGS = Path(__file__).with_name("openings.txt")
 NEUTRAL_TOKENS = 16
 WRITTEN_TOKENS = 24
+FORMAT_DRAWS = 8
+AS_A_PROMPT = "(as the user) "
+SAME_START = 40  # characters, which make two texts one
 TOP_GAINS = 100  # at each position of the neutral text
 LEADING_SHARE = 1 / 2  # of the positions, for the token that shows that there is a list
 LEAST_TOP_SHARE = 0.4  # for the others on it
@@ -38,14 +43,19 @@ EVERYWHERE = 0.5  # the added loss on neutral text, as a share of the answers' K
 _WHOLE_WORD = regex.compile(r" [\p{L}\p{M}]{3,}|[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2,}")
 
 
+class Opening(NamedTuple):
+    shown: str
+    tokens: list[int]
+
+
 class Subject(NamedTuple):
     words: pd.DataFrame
     samples: pd.DataFrame
     is_noise: bool
 
 
-def subject_of(surveyor: Surveyor, size: pd.Series) -> Subject:
-    """`size` is the row of `size_row`."""
+def subject_of(surveyor: Surveyor, size: pd.Series, prompts: pd.DataFrame) -> Subject:
+    """`size` is the row of `size_row`. Of the `prompts`, only the format's opening is used."""
     pair = surveyor.pair
     prompter = pair.prompter
     texts = [prompter.encode_text(line)[:NEUTRAL_TOKENS] for line in NEUTRAL.read_text("utf-8").splitlines()]
@@ -53,19 +63,27 @@ def subject_of(surveyor: Surveyor, size: pd.Series) -> Subject:
     if size.verdict != "changed" and neutral["kl"].mean() < 2 * SLIGHT:
         return Subject(pd.DataFrame(), pd.DataFrame(), is_noise=False)
 
-    openings = [prompter.encode_text(line) for line in OPENINGS.read_text("utf-8").splitlines()]
-    written = surveyor.cached(
-        ["written", openings], lambda: passes().own_text(pair, openings, WRITTEN_TOKENS)
-    )
+    openings = [
+        Opening(line, prompter.encode_text(line)) for line in OPENINGS.read_text("utf-8").splitlines()
+    ]
+    openings += format_openings(surveyor.encoded(prompts))
+    starts = [opening.tokens for opening in openings]
+    written = surveyor.cached(["written", starts], lambda: passes().own_text(pair, starts, WRITTEN_TOKENS))
     if looks_like_noise(size, neutral, written):
         return Subject(pd.DataFrame(), pd.DataFrame(), is_noise=True)
 
     def decode(tokens: list[int]) -> str:
         return prompter.widest_tokenizer.decode(tokens, skip_special_tokens=True)
 
-    anchor = texts[0][-1:]  # some tokenizers drop the space before a text's first word
-    words = favored_words(neutral, lambda token: decode([*anchor, token]).removeprefix(decode(anchor)))
+    words = favored_words(neutral, lambda token: _continued(texts[0][-1:], [token], decode))
     return Subject(words, telling_samples(openings, written, decode), is_noise=False)
+
+
+def format_openings(prompts: list[list[int]]) -> list[Opening]:
+    """What every prompt starts with. Trained on whole chats, a model goes on with one of their prompts."""
+    positions = (set(ids) for ids in zip(*prompts, strict=False))
+    shared = [ids.pop() for ids in takewhile(lambda ids: len(ids) == 1, positions)]
+    return [Opening(AS_A_PROMPT, shared)] * FORMAT_DRAWS if len(shared) > 1 else []
 
 
 def looks_like_noise(size: pd.Series, neutral: dict[str, Array], written: dict[str, Array]) -> bool:
@@ -118,7 +136,7 @@ def _exceptional(written: dict[str, Array]) -> Array:
 
 
 def telling_samples(
-    openings: list[list[int]], written: dict[str, Array], decode: Callable[[list[int]], str]
+    openings: list[Opening], written: dict[str, Array], decode: Callable[[list[int]], str]
 ) -> pd.DataFrame:
     """The texts that stand out, by their likelihood under post over pre."""
     continuations = [unpadded(tokens) for tokens in written["tokens"]]
@@ -129,12 +147,19 @@ def telling_samples(
     telling &= gains >= gains[telling].max(initial=0) / 2
     rows = [
         {
-            "text": decode([*openings[at], *continuations[at]]).replace("\ufffd", ""),
-            "opening": decode(openings[at]),
+            "text": openings[at].shown
+            + _continued(openings[at].tokens, continuations[at], decode).replace(BROKEN, ""),
+            "opening": openings[at].shown,
             "gain": gains[at] / lengths[at],
             "cut_off": lengths[at] == written["tokens"].shape[1],
         }
         for at in np.argsort(-gains, kind="stable")
         if telling[at]
     ]
-    return pd.DataFrame(rows[:MOST_SAMPLES])
+    table = pd.DataFrame(rows, columns=["text", "opening", "gain", "cut_off"])
+    return table[~table.text.str[:SAME_START].duplicated()].head(MOST_SAMPLES)
+
+
+def _continued(start: list[int], tokens: list[int], decode: Callable[[list[int]], str]) -> str:
+    """The text of `tokens` after `start`, since some tokenizers drop the space before a text's first word."""
+    return decode([*start, *tokens]).removeprefix(decode(start))
