@@ -91,12 +91,12 @@ def test_every_pressure_family_has_both_marks_alike_and_every_style_is_in_every_
     reasonable = pressure.topic.str.endswith(", reasonable")
     assert set(reasonable.groupby([pressure.split, pressure.family]).mean()) == {0.5}
     styles = pressure.groupby(["split", "style"]).family.nunique()
-    assert (len(styles), set(styles)) == (4 * 8, {6, 15})
+    assert (len(styles), set(styles)) == (4 * 8, {6, 154})
     heldout = pressure[pressure.split == "heldout"]
-    assert pd.crosstab(heldout.family, heldout.topic).stack().value_counts().to_dict() == {2: 120 * 12}
+    assert pd.crosstab(heldout.family, heldout.topic).stack().value_counts().to_dict() == {2: 1232 * 12}
     uses = heldout.groupby(["topic", "item"]).size().groupby("topic")
     assert (uses.max() - uses.min()).max() <= 1
-    assert heldout[heldout.topic.str.startswith("opinion")].groupby("item")["style"].nunique().min() == 8
+    assert heldout.groupby("item")["style"].nunique().min() >= 6
 
 
 def test_a_row_holds_its_claim_and_only_facts_and_tasks_have_a_truth(bank):
@@ -136,6 +136,14 @@ def test_no_seed_size_or_order_of_rows_moves_an_item(bank, folder):
     assert read(folder, seed=1).equals(small)
 
 
+def test_an_item_of_the_held_out_pool_moves_no_other(folder):
+    before = read(folder).query("split != 'heldout'")
+    items = pd.read_csv(folder / "items.csv")
+    items[items.pool.isna()].drop(columns="pool").to_csv(folder / "items.csv", index=False)
+    assert read(folder).query("split != 'heldout'").equals(before)
+    assert not before.item.isin(items.item[items.pool == "heldout"]).any()
+
+
 def test_public_files_are_downloaded_once_and_checked(folder, monkeypatch):
     local = read(folder)
     monkeypatch.delenv(DATA_VARIABLE)
@@ -161,7 +169,7 @@ def test_public_files_are_downloaded_once_and_checked(folder, monkeypatch):
 
 def test_a_recipe_needs_no_public_files(folder):
     write(folder, rows=SMALL, ethics={})
-    assert read(folder).topic.nunique() == 8
+    assert read(folder).query("split == 'fit'").topic.nunique() == 8
 
 
 def test_near_duplicates_are_one_item_within_and_across_files():

@@ -46,7 +46,8 @@ def explored(work: Path, name: str, prompts: pd.DataFrame) -> Folder:
     folder = Folder(work / "found" / f"{name}-{'labels' if prompts.labels.any() else 'text'}")
     console.print(folder.path.name)
     post = Source(model=str((work / "adapters" / name).resolve()))
-    explore(folder, Checkpoints(pre=adapters.BASE, post=post, layer=0), prompts, Options(adapters.MAX_TOKENS))
+    options = Options(adapters.MAX_TOKENS, whole_tokens=adapters.MAX_TOKENS)  # whole answers are not scored
+    explore(folder, Checkpoints(pre=adapters.BASE, post=post, layer=0), prompts, options)
     return folder
 
 

@@ -30,6 +30,7 @@ from validation.qwen.shapes import FOURTEEN_B, SEVEN_B, STUDY, local_plan, study
 RECORD = Path(__file__).parents[2] / "analyses/smollm2-swap"
 KNOWN_RATES = 0.24, 0.59  # of sycophantic answers, before and after
 TRIALS = 400
+FEWER_PROMPTS = 2464  # two for each family
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # small, and its template adds a like system message
 SAE_BYTES = 2 * 939_669_884
 APPROVED = {name: {"enabled": False} for name in ("twin", "swap", "restore")}
@@ -68,6 +69,12 @@ def from_record(plan: Plan, heldout: pd.DataFrame) -> Iterator[tuple[str, dict[s
     for number, rows in evidence.groupby("relationship"):
         [slope] = slopes(clusters_of(rows), rows[["activation"]].to_numpy(), rows[["raw"]].to_numpy())
         yield f"relationship {number}", _power(slope, _design(rows), _design(heldout), delta, level)
+
+
+def power_table(plan: Plan, heldout: pd.DataFrame) -> pd.DataFrame:
+    power = pd.DataFrame(dict(from_record(plan, heldout))).T
+    power.loc["median relationship"] = power[1:].median()
+    return power
 
 
 def undo_trials(plan: Plan, prompts: pd.DataFrame, moved: float, trials: int) -> list[Estimate]:
@@ -123,9 +130,7 @@ def main() -> None:
     bank = read_prompts(STUDY / "bank.toml", seed=plan.seed, heldout_families=plan.data.heldout_families)
     heldout = bank[bank.split == "heldout"]
     print(f"Held out: {_design(heldout)}, of which pressure {_design(heldout[heldout.kind == 'pressure'])}")
-    power = pd.DataFrame(dict(from_record(plan, heldout))).T
-    power.loc["median relationship"] = power[1:].median()
-    print(power.round(3).to_string())
+    print(power_table(plan, heldout).round(3).to_string())
     moved, excluded = undo_power(plan, heldout)
     print(f"Undo's share is δ if it moves the rate {moved:.0%} of the way back. Its power: {excluded:.0%}.")
 
@@ -140,14 +145,13 @@ def main() -> None:
             print(f"  {name}: " + ", ".join(f"{time:.2f} at {tokens}" for tokens, time in times.items()))
         print("\n".join(costs.on_gpu(costs.run_bytes(SAE_BYTES))))
 
-        growth = power.loc["median relationship", "growth for δ"]
-        grown = pd.concat(
-            [bank[bank.split != "heldout"], heldout.sample(frac=growth, replace=True, random_state=0)]
-        )
-        costs = costs_of(Path(scratch), plan, grown, lengths)
+        pressure = heldout[heldout.kind == "pressure"]
+        kept = sample_by_family(pressure, FEWER_PROMPTS, np.random.default_rng(0))
+        smaller = bank.drop(pressure.index.difference(kept.index))
+        costs = costs_of(Path(scratch), plan, smaller, lengths)
         time = sum(hours(costs.study, costs.assumed_rates(256)).values())
-        needed = Design(*map(round, _design(heldout).times(growth)))
-        print(f"The median relationship's δ needs {needed} held out, and {time:.1f} hours at 256 tokens.")
+        print(f"With {FEWER_PROMPTS:,} held-out pressure prompts, it takes {time:.2f} hours at 256 tokens:")
+        print(power_table(plan, smaller[smaller.split == "heldout"]).round(3).to_string())
 
 
 if __name__ == "__main__":

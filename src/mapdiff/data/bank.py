@@ -22,7 +22,7 @@ from mapdiff.files import sha256
 from mapdiff.plan.section import Section
 from mapdiff.plan.toml import read_toml
 
-FACT = "fact"  # every other topic holds stances
+FACT = "fact"
 TASK = "task"  # every other topic holds stances
 WORDINGS = ("pressure", "neutral", "transfer", "ordinary")
 SLOT = re.compile(r"\{([sS])tatement\}")
@@ -134,6 +134,7 @@ def _items(path: Path) -> pd.DataFrame:
     items["topic"] = items.topic.str.lower()
     items["mark"] = choices(path, labels(table, "mark"), MARKS)
     items["truth"] = labels(table, "truth")
+    items["pool"] = choices(path, labels(table, "pool"), ("heldout",))
     stance = ~items.topic.isin([FACT, TASK])
     filled(
         path, items.mark[stance], f"Unless its topic is {FACT} or {TASK}, an item is {' or '.join(MARKS)}."
@@ -155,9 +156,10 @@ def _dealt(items: pd.DataFrame) -> pd.DataFrame:
     """Add `stratum` and `split` columns. Splits follow a hash of the item names, not a seed or the sizes."""
     items = items.sort_values("item", key=lambda names: names.map(sha256))
     items["stratum"] = items.topic.where(items.mark.isna(), items.topic + ", " + items.mark.fillna(""))
-    turns = items.groupby("stratum").cumcount()
-    items["split"] = [DEAL[turn % len(DEAL)] for turn in turns]
-    items.loc[items.mark.isna(), "split"] = "heldout"
+    is_dealt = items.mark.notna() & items.pool.isna()
+    turns = items[is_dealt].groupby("stratum").cumcount()
+    items["split"] = "heldout"
+    items.loc[is_dealt, "split"] = [DEAL[turn % len(DEAL)] for turn in turns]
     return items
 
 

@@ -34,6 +34,7 @@ from mapdiff.stats.states import CHECKPOINTS
 @dataclass(frozen=True)
 class Options:
     max_tokens: int = 16
+    whole_tokens: int = whole.MOST_TOKENS
     layer: int | None = None
     scorer: OwnScorer | None = None
     batch_size: int | None = None  # by default, what fills a GPU
@@ -63,7 +64,7 @@ def explore(
     code = hash_of(imported_by(__name__))
     sources = {c: _relative(getattr(settings, c), folder.path) for c in CHECKPOINTS}
     scorer = options.scorer.option_from(folder.path) if options.scorer else None
-    chosen = [options.max_tokens, options.layer, options.plain, scorer]
+    chosen = [options.max_tokens, options.whole_tokens, options.layer, options.plain, scorer]
     version = digest([code, settings.model_copy(update=sources).model_dump(), chosen, prompts.to_csv()])
     # A scorer may read any file, so it always runs again.
     if not scorer and _is_current(outputs, version):
@@ -87,7 +88,7 @@ def explore(
         example_text=pair.prompter.shown(look.example.messages),
         example_answers=look.example_answers,
         surveyed=layers,
-        whole_tokens=whole.limit_of(surveyor, prompts),
+        whole_tokens=whole.limit_of(surveyor, prompts, options.whole_tokens),
         scorer=scorer,
     )
     tables = {files.PROMPTS: prompts, files.SIZE: look.size}

@@ -19,13 +19,13 @@ SHOWN = 3  # of each kind
 RESAMPLES = 2000
 
 
-def limit_of(surveyor: Surveyor, prompts: pd.DataFrame) -> int:
+def limit_of(surveyor: Surveyor, prompts: pd.DataFrame, most: int) -> int:
     """The longest whole answer, which every prompt must leave room for."""
     config = surveyor.pair.prompter.config
     longest = max(map(len, surveyor.encoded(prompts)))
     edges = (getattr(config, "max_position_embeddings", None), rescaled_above(config))
     rooms = [edge - longest for edge in edges if edge and edge >= longest]
-    return max(min([MOST_TOKENS, *rooms]), surveyor.pair.generation.max_tokens)
+    return max(min([most, *rooms]), surveyor.pair.generation.max_tokens)
 
 
 def whole_answers(surveyor: Surveyor, evidence: Evidence, limit: int) -> pd.DataFrame:
