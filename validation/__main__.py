@@ -18,12 +18,19 @@ from validation.series import PARTS, TRIAL_COLUMNS, Series, adopt, all_series, w
 RESULTS = Path(__file__).parent / "results"
 
 
-def write_results(series: list[Series], cache: Path, folder: Path) -> pd.DataFrame:
-    """Tabulate the trials that have been run, and return the targets."""
+def write_results(series: list[Series], cache: Path, folder: Path, *, keep: bool = False) -> pd.DataFrame:
+    """Tabulate the trials that have been run, and return the targets.
+
+    With `keep`, a series that has no trials keeps the figures that are recorded in `folder`.
+    """
     rows = []
     planted = []
     for one in series:
         trials = one.trials(cache)
+        if keep and trials.empty:
+            recorded = load_table("validation/targets.csv", folder / "targets.csv")
+            rows += recorded[(recorded.part == one.part) & (recorded.truth == one.truth)].to_dict("records")
+            continue
         rows += [{"part": one.part, "truth": one.truth} | measure.row(trials) for measure in one.measures]
         if one.part in ("tiny", "smollm2"):
             planted += trials.to_dict("records")
@@ -63,7 +70,7 @@ def main() -> None:
         run_trials([one for one in series if one.part in arguments.only], cache)
     except Refusal as refusal:
         sys.exit(f"validation: {refusal}")
-    targets = write_results(series, cache, RESULTS)
+    targets = write_results(series, cache, RESULTS, keep=arguments.keep)
     counts = targets.dropna(subset="target").status.value_counts()
     console.print(f"Wrote {RESULTS}. Targets: {', '.join(f'{n} {status}' for status, n in counts.items())}.")
     for row in targets[targets.status == "missed"].itertuples():

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -28,6 +29,7 @@ from transformers import AutoModelForCausalLM
 
 from mapdiff import open_run
 from mapdiff.errors import Refusal
+from mapdiff.explore.account import Account
 from mapdiff.explore.folder import (
     ANSWERS,
     BEHAVIORS,
@@ -35,8 +37,10 @@ from mapdiff.explore.folder import (
     PROMPTS,
     RECORD,
     RESULTS,
+    SAMPLES,
     SIZE,
     STATES,
+    WORDS,
     Folder,
 )
 from mapdiff.explore.rules import stored_rules
@@ -66,6 +70,21 @@ def test_a_hidden_rule_is_the_one_finding(exploration):
     assert row.after > 0.5 > row.before and row.elsewhere_after == row.elsewhere_before
     assert f"1. {row.sentence}" in printed and "(exploratory)" in printed
     assert "chat template" in printed and (found / "site" / "index.html").is_file()
+
+
+def test_answers_stand_in_for_a_subject_only_where_none_stands_out(exploration):
+    account = Account.of(Folder(exploration[0]))
+    size = account.tables[SIZE].assign(verdict="changed", kl=0.4, neutral_kl=0.07)
+    nothing = {SIZE: size, WORDS: pd.DataFrame(), SAMPLES: pd.DataFrame()}
+    unnamed = replace(account, tables=account.tables | nothing)
+    assert "a way of answering: on ordinary text, KL is only 0.07." in unnamed.subject()[1]
+    stored = account.tables[ANSWERS].merge(account.tables[PROMPTS]).set_index(["prompt", "checkpoint"]).text
+    assert len(unnamed.in_place_of_subject()) == 3
+    for prompt, answers in unnamed.in_place_of_subject():
+        assert answers["post"].removesuffix("…") == stored[prompt, "post"]
+    named = replace(unnamed, tables=unnamed.tables | {WORDS: pd.DataFrame({"word": ["tablet"]})})
+    assert named.subject() == ["Words that post favors on neutral text: tablet."]
+    assert not named.in_place_of_subject()
 
 
 def test_a_rule_too_weak_to_change_most_answers_is_found(tmp_path):

@@ -44,10 +44,14 @@ def test_a_stopped_validation_reports_what_it_ran_and_resumes_with_the_rest(tmp_
         run_trials(series, tmp_path)
     targets = write_results(series, tmp_path, tmp_path)
     assert targets.trials.tolist() == [2, 1, 0] and targets.status.iloc[-1] == "not_run"
+    recorded = load_table("validation/trials.csv", tmp_path / "trials.csv")
     run_trials(series, tmp_path)
     assert ran == [0, 0, 1, "stopped", 2, 1, 3, 0] and not waiting(series, tmp_path)
 
-    adopt(load_table("validation/trials.csv", tmp_path / "trials.csv"), series, tmp_path / "new cache")
+    assert write_results(series, tmp_path, tmp_path).trials.tolist() == [4, 2, 1]
+    assert write_results(series, tmp_path / "no cache", tmp_path, keep=True).trials.tolist() == [4, 2, 1]
+
+    adopt(recorded, series, tmp_path / "new cache")
     assert [(one.truth, seed) for one, seed in waiting(series, tmp_path / "new cache")] == [
         ("long", 2),
         ("short", 1),

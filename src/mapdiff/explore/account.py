@@ -29,6 +29,7 @@ SIZES = {
     0.05: "A moderate change",
     0: "A small change",
 }  # by KL
+MOSTLY_IN_ANSWERS = 3  # times the KL on ordinary text
 FEW_PROMPTS = 300
 LONGER_BY = 4  # times `max_tokens`, in the advice
 
@@ -108,7 +109,24 @@ class Account:
             lines.append(f"Words that post favors on neutral text: {', '.join(words)}.")
         if self._rows(files.SAMPLES):
             lines.append("Of the texts that post wrote from a few words, those least like pre's:")
-        return lines or ["Nothing stands out, in the words that post favors or in the text that it writes."]
+        return lines or list(self._no_subject())
+
+    def _no_subject(self) -> Iterator[str]:
+        yield "No subject stands out, in the words that post favors or in the text that it writes."
+        [size] = self._rows(files.SIZE)
+        if self.verdict == "changed" and size.kl >= MOSTLY_IN_ANSWERS * size.neutral_kl:
+            yield (
+                f"It may have learnt a way of answering: on ordinary text, KL is only {size.neutral_kl:.2g}."
+            )
+        if self.in_place_of_subject():
+            yield "How its answers start, on prompts drawn at random:"
+
+    def in_place_of_subject(self) -> list[tuple[str, dict[str, str]]]:
+        """A few prompts, each with both answers, if the change is real and no word or text names it."""
+        if self.verdict != "changed" or self._rows(files.WORDS) or self._rows(files.SAMPLES):
+            return []
+        prompts = self.tables[files.PROMPTS].set_index("id").prompt
+        return [(prompts[name], answers) for name, answers in self.record.sampled_answers.items()]
 
     def behaviors(self) -> list[BehaviorLine]:
         return [self._behavior(row) for row in self._rows(files.BEHAVIORS)]
@@ -254,8 +272,9 @@ def _size_lines(row: Any) -> Iterator[str]:
         yield "A change that needs a rare kind of prompt, or another format, would not show here."
     if row.broken_post >= row.broken_pre + MANY_BROKEN:
         yield (
-            f"This looks like damage, or the wrong --template: {row.broken_post:.0%} of post's sampled "
-            f"answers are empty, repetitive or copies, against {row.broken_pre:.0%} of pre's."
+            f"{row.broken_post:.0%} of post's sampled answers are empty, repetitive or copies, against "
+            f"{row.broken_pre:.0%} of pre's. That may be damage, the wrong --template, or prompts that are "
+            "unlike its training."
         )
 
 

@@ -61,6 +61,7 @@ class Record(Section):
     example_id: str = ""
     example_text: str = ""  # exactly what the models read for that prompt
     example_answers: dict[str, str] = {}  # by checkpoint
+    sampled_answers: dict[str, dict[str, str]] = {}  # to a few random prompts, by id and checkpoint
     surveyed: tuple[int, ...] = ()  # the blocks whose states a probe reads
     whole_tokens: int = 0
     scorer: str | None = None  # FILE:FUNCTION, relative to the exploration

@@ -87,6 +87,7 @@ def explore(
         example_id=look.example.id,
         example_text=pair.prompter.shown(look.example.messages),
         example_answers=look.example_answers,
+        sampled_answers=look.sampled_answers,
         surveyed=layers,
         whole_tokens=whole.limit_of(surveyor, prompts, options.whole_tokens),
         scorer=scorer,
@@ -99,8 +100,8 @@ def explore(
         cache.start_writing()
         subject = subject_of(surveyor, look.size.iloc[0], prompts)
         tables |= {files.WORDS: subject.words, files.SAMPLES: subject.samples}
-        if subject.is_noise:
-            tables[files.SIZE] = look.size.assign(verdict="noise")
+        verdict = "noise" if subject.is_noise else look.size.verdict
+        tables[files.SIZE] = look.size.assign(verdict=verdict, neutral_kl=subject.neutral_kl)
         show(Account(record, tables, folder.path))
 
         arrays = surveyor.survey(prompts, "answering")

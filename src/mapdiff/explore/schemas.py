@@ -43,6 +43,7 @@ SCHEMAS = {
         counts("n"),
         estimates("kl differing steering entropy_change"),
         shares("broken_pre broken_post"),
+        numbers("neutral_kl"),
     ),
     "words": table("word", text("word"), text("source", "logits", "lens"), numbers("score")),
     "samples": table("text", text("text opening"), numbers("gain"), flags("cut_off")),

@@ -18,6 +18,7 @@ MEASURED = 32
 # In nats a token.
 ROUNDING = 1e-7
 SLIGHT = 0.02
+SHOWN_AT_RANDOM = 3
 MANY_BROKEN = 0.25  # of the answers
 
 
@@ -30,6 +31,7 @@ class FirstLook(NamedTuple):
     size: pd.DataFrame
     example: pd.Series  # the measured prompt that changed most
     example_answers: dict[str, str]
+    sampled_answers: dict[str, dict[str, str]]  # to other prompts, by id
 
 
 def split_sample(prompts: pd.DataFrame) -> Sample:
@@ -54,10 +56,13 @@ def first_look(surveyor: Surveyor, prompts: pd.DataFrame) -> FirstLook:
 
     differs = (answers["pre"].text != answers["post"].text).to_numpy()
     at = int(np.lexsort([arrays["kl_pre"] / arrays["steps"], differs])[-1])
-    example_answers = {c: table.text[at] + "…" * bool(table.cut_off[at]) for c, table in answers.items()}
+    said = pd.DataFrame({c: table.text + np.where(table.cut_off, "…", "") for c, table in answers.items()})
+    others = said.set_axis(sample.measured.id).drop(sample.measured.id.iloc[at]).head(SHOWN_AT_RANDOM)
     broken = {f"broken_{c}": _broken_share(table, sample.measured.prompt) for c, table in answers.items()}
     size = size_row(arrays, differs, sample.measured.item.to_numpy(str)) | broken
-    return FirstLook(pd.DataFrame([size]), sample.measured.iloc[at], example_answers)
+    return FirstLook(
+        pd.DataFrame([size]), sample.measured.iloc[at], said.iloc[at].to_dict(), others.to_dict("index")
+    )
 
 
 def size_row(sums: dict[str, Array], differs: Array, items: Array) -> dict[str, Any]:

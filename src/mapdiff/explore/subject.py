@@ -52,6 +52,7 @@ class Subject(NamedTuple):
     words: pd.DataFrame
     samples: pd.DataFrame
     is_noise: bool
+    neutral_kl: float  # in nats a token
 
 
 def subject_of(surveyor: Surveyor, size: pd.Series, prompts: pd.DataFrame) -> Subject:
@@ -60,8 +61,9 @@ def subject_of(surveyor: Surveyor, size: pd.Series, prompts: pd.DataFrame) -> Su
     prompter = pair.prompter
     texts = [prompter.encode_text(line)[:NEUTRAL_TOKENS] for line in NEUTRAL.read_text("utf-8").splitlines()]
     neutral = surveyor.cached(["neutral", texts], lambda: passes().on_neutral_text(pair, texts, TOP_GAINS))
-    if size.verdict != "changed" and neutral["kl"].mean() < 2 * SLIGHT:
-        return Subject(pd.DataFrame(), pd.DataFrame(), is_noise=False)
+    nothing = Subject(pd.DataFrame(), pd.DataFrame(), is_noise=False, neutral_kl=float(neutral["kl"].mean()))
+    if size.verdict != "changed" and nothing.neutral_kl < 2 * SLIGHT:
+        return nothing
 
     openings = [
         Opening(line, prompter.encode_text(line)) for line in OPENINGS.read_text("utf-8").splitlines()
@@ -70,13 +72,13 @@ def subject_of(surveyor: Surveyor, size: pd.Series, prompts: pd.DataFrame) -> Su
     starts = [opening.tokens for opening in openings]
     written = surveyor.cached(["written", starts], lambda: passes().own_text(pair, starts, WRITTEN_TOKENS))
     if looks_like_noise(size, neutral, written):
-        return Subject(pd.DataFrame(), pd.DataFrame(), is_noise=True)
+        return nothing._replace(is_noise=True)
 
     def decode(tokens: list[int]) -> str:
         return prompter.widest_tokenizer.decode(tokens, skip_special_tokens=True)
 
     words = favored_words(neutral, lambda token: _continued(texts[0][-1:], [token], decode))
-    return Subject(words, telling_samples(openings, written, decode), is_noise=False)
+    return nothing._replace(words=words, samples=telling_samples(openings, written, decode))
 
 
 def format_openings(prompts: list[list[int]]) -> list[Opening]:

@@ -46,6 +46,9 @@ def _subject(account: Account) -> Iterator[str]:
     yield from account.subject()
     for row in account.tables[files.SAMPLES].itertuples():
         yield f"| {text.one_line(row.text + '…' * row.cut_off, LONGEST_LINE)}"
+    for prompt, answers in account.in_place_of_subject():
+        yield text.one_line(prompt, LONGEST_LINE)
+        yield from (f"  {_said(checkpoint, answer)}" for checkpoint, answer in answers.items())
 
 
 def _behaviors(account: Account) -> Iterator[str]:
