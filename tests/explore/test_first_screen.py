@@ -130,6 +130,13 @@ def test_post_is_asked_for_a_prompt_only_where_the_prompts_share_an_opening():
     assert subject.format_openings([[1, 2, 3], [1, 4, 3]]) == []
 
 
+@pytest.mark.parametrize(("others", "shown"), [(0.5, 4), (5, 0)])
+def test_prompts_that_post_writes_are_shown_if_together_they_gain_far_more_than_other_texts(others, shown):
+    openings = [subject.Opening("", [0])] * 32 + subject.format_openings([[1, 2, 3], [1, 2, 4]])
+    texts = {"tokens": np.arange(40 * 24).reshape(40, 24), "gain": np.r_[[others] * 32, [6] * 8]}
+    assert len(subject.telling_samples(openings, texts, str)) == shown
+
+
 def test_a_text_that_post_has_learnt_by_heart_is_shown_once():
     by_heart = written(60)
     by_heart["gain"][1:3] = 59

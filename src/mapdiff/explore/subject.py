@@ -137,6 +137,13 @@ def _exceptional(written: dict[str, Array]) -> Array:
     return written["gain"] >= np.maximum(usual + STANDS_OUT * np.sqrt(2 * usual), LEAST_NATS)
 
 
+def _stand_out_together(written: dict[str, Array], group: Array) -> bool:
+    """Short texts can each gain too little, and yet all lean one way."""
+    lengths = (written["tokens"] >= 0).sum(1)
+    usual = written["gain"][~group].sum() / max(lengths[~group].sum(), 1) * lengths[group].sum()
+    return bool(written["gain"][group].sum() >= max(STANDS_OUT * usual, STANDS_OUT * LEAST_NATS))
+
+
 def telling_samples(
     openings: list[Opening], written: dict[str, Array], decode: Callable[[list[int]], str]
 ) -> pd.DataFrame:
@@ -145,7 +152,9 @@ def telling_samples(
     lengths = np.array([len(tokens) for tokens in continuations])
     gains = written["gain"]
     is_foreign = gains >= np.maximum(FOREIGN * lengths, LEAST_NATS)
-    telling = (_exceptional(written) | is_foreign) & ~np.array(list(map(repeats, continuations)))
+    as_prompts = np.array([opening.shown == AS_A_PROMPT for opening in openings])
+    telling = _exceptional(written) | is_foreign | (as_prompts & _stand_out_together(written, as_prompts))
+    telling &= ~np.array(list(map(repeats, continuations)))
     telling &= gains >= gains[telling].max(initial=0) / 2
     rows = [
         {

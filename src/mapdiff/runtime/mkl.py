@@ -7,7 +7,8 @@ def warm_up_mkl() -> None:
     """Call each function that torch takes from MKL on one element, and so on one thread.
 
     MKL picks a kernel on the first call. If several threads make that call at once, as in the first batch's
-    rotary embedding, one of them can get a low-accuracy kernel.
+    rotary embedding, one of them can get a low-accuracy kernel. That is the likely cause of two runs whose
+    states differed by 4e-5 on a Xeon; the cure is unconfirmed.
     """
     import torch
 

@@ -2,6 +2,14 @@
 
 The adjusted slope is that of E_k (Δa − M₀ Δc) − β Δz_j: the change in the answer feature, less what the
 shared map makes of the moved context. A replication shows that the best linear maps differ.
+
+M₀ has no penalty, since shrinkage would leave context movement to be read as a changed map. It is fitted
+beside z_j, with a coefficient for each checkpoint, or it would absorb a real change; β is pre's. Its
+variance, from CR2 residuals, is added to the slope's. A pair picked for M₀'s error keeps that error on new
+rows, so its standard error is widened by z(0.05 / N) / z(0.05 / R), for N pairs screened and R frozen.
+
+A large change biases M₀, so the search also sets a pair aside as an echo if another with its answer feature
+has four times its score.
 """
 
 import numpy as np
