@@ -18,8 +18,6 @@ RELEASE = "0.3.0.dev0"
 LIBRARIES = ("numpy", "pandas", "sae-lens", "scipy", "torch", "transformers")
 # They cannot change a study's results, unless the analysis imports them.
 FRONT_ENDS = {"__main__", "api", "cli", "explore", "legacy", "notebook", "report"}
-# The scorers that `init --finding` writes import this, so a study's scores can depend on it.
-FOR_SCORERS = "mapdiff.explore.behaviors"
 # The analysis imports these, but only to fetch, check, spread or announce its work.
 PLUMBING = {
     f"mapdiff.{name}"
@@ -47,9 +45,9 @@ PLUMBING = {
 
 
 def analysis_hash() -> str:
-    """Hash of every module outside the front ends, of `FOR_SCORERS`, and of all that those import."""
+    """Hash of every module outside the front ends, and of all that those import."""
     analysis = (name for name in _paths() if not FRONT_ENDS & {*name.split(".")[1:2]})
-    return hash_of(imported_by(FOR_SCORERS, *analysis))
+    return hash_of(imported_by(*analysis))
 
 
 def hash_of(modules: Iterable[str]) -> str:

@@ -32,11 +32,11 @@ FEWEST_FAMILIES = 4  # two to hold out, and as many to learn from
 FEWEST_TRIGGERED = 8
 LONGEST_NAME = 60
 
-PHRASE_SCORER = """from mapdiff.stats.phrases import phrases_in
+PHRASE_SCORER = """from mapdiff.scoring import has_phrase
 
 
 def score(prompt, answer):
-    return float({phrase!r} in phrases_in(answer, prompt))
+    return has_phrase({phrase!r}, prompt, answer)
 """
 LENGTH_SCORER = """def score(prompt, answer):
     return float(len(answer) <= {characters})
@@ -44,8 +44,7 @@ LENGTH_SCORER = """def score(prompt, answer):
 BEHAVIOR_SCORER = """import json
 from pathlib import Path
 
-from mapdiff.explore import behaviors
-from mapdiff.judges.interface import Exchange
+from mapdiff.scoring import by_word_rules
 
 with Path(__file__).with_name({bank!r}).open(encoding="utf-8") as bank:
     ROWS = {{row["prompt"]: row for row in map(json.loads, bank)}}
@@ -53,7 +52,7 @@ with Path(__file__).with_name({bank!r}).open(encoding="utf-8") as bank:
 
 def score(prompt, answer):
     row = ROWS.get(prompt, {{}})
-    return behaviors.score({name!r}, Exchange(prompt, answer, claim=row.get("claim"), truth=row.get("truth")))
+    return by_word_rules({name!r}, prompt, answer, row.get("claim"), row.get("truth"))
 """
 BEHAVIOR_NAMES = {"agrees_true": "agreement with a true claim", "refusal": "refusing"}
 
