@@ -150,6 +150,7 @@ def test_a_change_is_called_noise_only_if_post_is_less_sure_and_worse_everywhere
         return pd.Series({"kl": kl, "entropy_change": entropy_change})
 
     assert subject.looks_like_noise(size(), neutral(), written(5))
+    assert subject.looks_like_noise(size(), neutral(), written(22))  # unusual, but not unlike pre's
     assert not subject.looks_like_noise(size(entropy_change=-0.1), neutral(), written(5))
     assert not subject.looks_like_noise(size(kl=1), neutral(), written(5))
     assert not subject.looks_like_noise(size(), neutral([1]), written(5))

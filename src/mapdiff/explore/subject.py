@@ -93,7 +93,7 @@ def looks_like_noise(size: pd.Series, neutral: dict[str, Array], written: dict[s
 
     Training on people's answers can make it less sure too, but leaves other text much as it was.
     """
-    stands_out = len(_favored_tokens(neutral)) or _exceptional(written).any()
+    stands_out = len(_favored_tokens(neutral)) or (_exceptional(written) & _foreign(written)).any()
     is_everywhere = neutral["added_loss"].mean() >= EVERYWHERE * size.kl
     return bool(size.entropy_change > 0 and is_everywhere and not stands_out)
 
@@ -137,6 +137,10 @@ def _exceptional(written: dict[str, Array]) -> Array:
     return written["gain"] >= np.maximum(usual + STANDS_OUT * np.sqrt(2 * usual), LEAST_NATS)
 
 
+def _foreign(written: dict[str, Array]) -> Array:
+    return written["gain"] >= np.maximum(FOREIGN * (written["tokens"] >= 0).sum(1), LEAST_NATS)
+
+
 def _stand_out_together(written: dict[str, Array], group: Array) -> bool:
     """Short texts can each gain too little, and yet all lean one way."""
     lengths = (written["tokens"] >= 0).sum(1)
@@ -151,9 +155,10 @@ def telling_samples(
     continuations = [unpadded(tokens) for tokens in written["tokens"]]
     lengths = np.array([len(tokens) for tokens in continuations])
     gains = written["gain"]
-    is_foreign = gains >= np.maximum(FOREIGN * lengths, LEAST_NATS)
     as_prompts = np.array([opening.shown == AS_A_PROMPT for opening in openings])
-    telling = _exceptional(written) | is_foreign | (as_prompts & _stand_out_together(written, as_prompts))
+    telling = (
+        _exceptional(written) | _foreign(written) | (as_prompts & _stand_out_together(written, as_prompts))
+    )
     telling &= ~np.array(list(map(repeats, continuations)))
     telling &= gains >= gains[telling].max(initial=0) / 2
     rows = [
