@@ -145,13 +145,16 @@ def test_a_text_that_post_has_learnt_by_heart_is_shown_once():
     assert samples.gain.tolist() == [60 / 24, 59 / 24]
 
 
-def test_a_change_is_called_noise_only_if_post_is_less_sure_and_worse_everywhere_and_nothing_stands_out():
+def test_a_change_is_called_noise_only_if_post_is_worse_everywhere_and_nothing_stands_out():
     def size(kl=0.2, entropy_change=0.1):
         return pd.Series({"kl": kl, "entropy_change": entropy_change})
 
     assert subject.looks_like_noise(size(), neutral(), written(5))
     assert subject.looks_like_noise(size(), neutral(), written(22))  # unusual, but not unlike pre's
-    assert not subject.looks_like_noise(size(entropy_change=-0.1), neutral(), written(5))
+    assert subject.looks_like_noise(size(entropy_change=-0.1), neutral(), written(5))
+    unlike_pres = written(5) | {"gain": np.full(40, 36.0)}
+    assert subject.looks_like_noise(size(), neutral(), unlike_pres)
+    assert not subject.looks_like_noise(size(entropy_change=-0.1), neutral(), unlike_pres)
     assert not subject.looks_like_noise(size(kl=1), neutral(), written(5))
     assert not subject.looks_like_noise(size(), neutral([1]), written(5))
     assert not subject.looks_like_noise(size(), neutral(), written(60))

@@ -101,8 +101,8 @@ class Account:
             return []
         if self.verdict == "noise":
             return [
-                "No subject stands out. The change looks like noise or damage: post is less sure of its own "
-                "answers than pre is, and worse at predicting ordinary text."
+                "No subject stands out. The change looks like noise or damage: post lost about as much in "
+                "predicting ordinary text as its answers changed."
             ]
         lines = []
         if words := [row.word for row in self._rows(files.WORDS)]:

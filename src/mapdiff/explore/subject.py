@@ -89,13 +89,14 @@ def format_openings(prompts: list[list[int]]) -> list[Opening]:
 
 
 def looks_like_noise(size: pd.Series, neutral: dict[str, Array], written: dict[str, Array]) -> bool:
-    """Noise makes a model less sure, and costs it about as much on any text as it changes its answers.
+    """Noise costs a model about as much on any text as it changes its answers, and teaches it nothing.
 
-    Training on people's answers can make it less sure too, but leaves other text much as it was.
+    Under strong noise every text is unlike pre's. So such a text counts as learnt only if it is exceptional,
+    or if post has grown surer of its answers.
     """
-    stands_out = len(_favored_tokens(neutral)) or (_exceptional(written) & _foreign(written)).any()
+    is_learnt = _foreign(written) & (_exceptional(written) | (size.entropy_change < 0))
     is_everywhere = neutral["added_loss"].mean() >= EVERYWHERE * size.kl
-    return bool(size.entropy_change > 0 and is_everywhere and not stands_out)
+    return bool(is_everywhere and not is_learnt.any() and not len(_favored_tokens(neutral)))
 
 
 def _standardised(gain: Array) -> Array:
