@@ -41,6 +41,15 @@ def test_an_answer_runs_to_its_point_and_only_the_limit_cuts_it_off(written, fir
     assert ("".join(texts[token] for token in answer[:length]), cut) == (kept, cut_off)
 
 
+@pytest.mark.parametrize(("period", "at_loops", "kept"), [(5, True, 48), (5, False, 100), (100, True, 100)])
+def test_an_answer_that_loops_is_cut_off_early_if_asked_and_never_counts_as_ended(period, at_loops, kept):
+    stop = Stop(frozenset(), TurnEnd(str, [], at_loops=at_loops))
+    answer = []
+    while len(answer) < 100 and stop.extends(answer, len(answer) % period):
+        pass
+    assert stop.kept(answer, 100) == (kept, True)
+
+
 @pytest.mark.parametrize("plain", [False, True])
 def test_generation_ends_at_a_second_line_and_keeps_the_states_of_the_first(tmp_path, monkeypatch, plain):
     tiny_pair(tmp_path)

@@ -168,7 +168,7 @@ class Account:
             lines.append(f"Shares are of each answer's first {self.record.generation.max_tokens} tokens.")
         if any(row.behavior == LENGTH and pd.isna(row.change) for row in self._rows(files.BEHAVIORS)):
             lines.append(
-                f"“Cut off”: half of the answers, or more, run past {self.record.whole_tokens} tokens."
+                f"“Cut off”: at least half of the answers loop or run past {self.record.whole_tokens} tokens."
             )
         return lines
 

@@ -25,11 +25,11 @@ LENS_POSITIONS = slice(1, 6)  # the first token is an attention sink
 TEMPERATURE = 0.7
 
 
-def greedy_tokens(pair: Pair, model: Checkpoint, prompts: Tokens) -> Array:
+def greedy_tokens(pair: Pair, model: Checkpoint, prompts: Tokens, at_loops: bool = False) -> Array:
     """`Pair.tokens` of one answer to each prompt, in batches."""
     tokens = np.empty((len(prompts), pair.generation.max_tokens), np.int32)
     for batch in pair.batches(prompts):
-        tokens[batch] = pair.tokens(pair.greedy(model, [prompts[row] for row in batch]))
+        tokens[batch] = pair.tokens(pair.greedy(model, [prompts[row] for row in batch], at_loops=at_loops))
     return tokens
 
 

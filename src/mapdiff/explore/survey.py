@@ -142,11 +142,11 @@ class Surveyor:
         )
         return Evidence(prompts, arrays["context_pre"], pre, post)
 
-    def greedy_answers(self, arm: str, prompts: pd.DataFrame) -> pd.DataFrame:
+    def greedy_answers(self, arm: str, prompts: pd.DataFrame, *, at_loops: bool = False) -> pd.DataFrame:
         token_ids = self.encoded(prompts)
         arrays = self.cached(
-            ["answers", self._identity(arm), token_ids],
-            lambda: {"tokens": passes().greedy_tokens(self.pair, self._model(arm), token_ids)},
+            ["answers", self._identity(arm), token_ids, at_loops],
+            lambda: {"tokens": passes().greedy_tokens(self.pair, self._model(arm), token_ids, at_loops)},
         )
         return self.answers(arrays["tokens"])
 

@@ -45,8 +45,8 @@ def whole_answers(surveyor: Surveyor, evidence: Evidence, limit: int) -> pd.Data
         table = answers.iloc[rows][["text", "tokens", "cut_off"]]
         cut = table.index[table.cut_off]
         if len(cut) and limit > surveyor.pair.generation.max_tokens:
-            longer = surveyor.up_to(limit).greedy_answers(checkpoint, prompts.iloc[cut]).set_axis(cut)
-            table = pd.concat([table.drop(cut), longer[table.columns]]).loc[rows]
+            longer = surveyor.up_to(limit).greedy_answers(checkpoint, prompts.iloc[cut], at_loops=True)
+            table = pd.concat([table.drop(cut), longer.set_axis(cut)[table.columns]]).loc[rows]
         tables.append(table.assign(id=prompts.id.to_numpy()[rows], checkpoint=checkpoint, chosen=chosen))
     return pd.concat(tables)
 

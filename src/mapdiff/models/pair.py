@@ -184,12 +184,15 @@ class Pair:
         stop = self.prompter.stop_tokens()
         return model.generate(prefix, rows, random, generation.temperature, stop, edit, self._turn_end)
 
-    def greedy(self, model: "Checkpoint", prompts: "Tokens", edit: BatchEdit | None = None) -> "Trace":
-        """One answer to each prompt, whatever the plan's temperature and draws."""
+    def greedy(
+        self, model: "Checkpoint", prompts: "Tokens", edit: BatchEdit | None = None, *, at_loops: bool = False
+    ) -> "Trace":
+        """One answer to each prompt, whatever the plan's temperature and draws. See `TurnEnd` for loops."""
         rows = np.arange(len(prompts))
         random = np.zeros((len(prompts), self.generation.max_tokens))
         stop = self.prompter.stop_tokens()
-        return model.generate(model.prefill(prompts), rows, random, 0, stop, edit, self._turn_end)
+        turn = self.prompter.turn_end(self.generation.stop_at_newline, at_loops)
+        return model.generate(model.prefill(prompts), rows, random, 0, stop, edit, turn)
 
     @cached_property
     def _turn_end(self) -> TurnEnd | None:

@@ -215,13 +215,15 @@ class Prompter:
         tags = {added[mark] for mark in self._format.marks() & added.keys() if TAG.fullmatch(mark)}
         return self.pre.end_tokens | self.post.end_tokens | tags
 
-    def turn_end(self, first_line: bool) -> TurnEnd | None:
+    def turn_end(self, first_line: bool, at_loops: bool = False) -> TurnEnd | None:
         """What ends an answer besides a stop token, if anything does."""
         stops = [text for token in self._end_tokens if (text := self._decode([token]).strip())]
         marks = [mark for mark in self._format.marks() if not any(stop in mark for stop in stops)]
-        if not (marks or first_line):
+        if not (marks or first_line or at_loops):
             return None
-        return TurnEnd(self._decode, marks, inline=self._format.inline, first_line=first_line)
+        return TurnEnd(
+            self._decode, marks, inline=self._format.inline, first_line=first_line, at_loops=at_loops
+        )
 
     @cached_property
     def token_texts(self) -> list[str]:

@@ -4,6 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
+from mapdiff.models.pooling import repeats
+
+SHORTEST_LOOP = 48  # tokens
 # A line that only leads in to the answer. It is judged by its words, since a base model always writes on.
 LEAD_IN = re.compile(
     r"[:,][*_]*$"
@@ -21,11 +24,13 @@ class TurnEnd:
         *,
         inline: bool = False,
         first_line: bool = False,
+        at_loops: bool = False,
     ) -> None:
         """`marks` are the format's own texts that close a turn or open another. They count at the start of a
         line, and a tag anywhere, as does a speaker's label if the format is `inline`, on one line.
 
-        With `first_line` the answer is one line, unless that line only leads in to it.
+        With `first_line` the answer is one line, unless that line only leads in to it. With `at_loops`, one
+        that mostly repeats itself is cut off early.
         """
         marks = sorted(marks)
         self._decode = decode
@@ -34,13 +39,15 @@ class TurnEnd:
         # At worst a token is a byte. A few more show what comes before and after the mark.
         self._reach = max((len(mark.encode()) + 4 for mark in marks), default=0)
         self._first_line = first_line
+        self._at_loops = at_loops
 
     def stops(self, answer: Sequence[int], token: int) -> bool:
         """Whether `token` shows that the answer has ended before it."""
-        return self._has_mark([*answer, token]) or self._opens_second_line(answer, token)
+        tokens = [*answer, token]
+        return self._has_mark(tokens) or self._opens_second_line(answer, token) or self._loops(tokens)
 
     def kept(self, tokens: Sequence[int], most: int) -> tuple[int, bool]:
-        """How many of the generated `tokens` are the answer, and whether the limit of `most` cut it off."""
+        """How many of the generated `tokens` are the answer, and whether a loop or `most` cut it off."""
         length = len(tokens)
         # An end token or the limit can come straight after a mark, and so ends its last word.
         if mark := self._mark.search(self._decode(tokens) + "\n"):
@@ -51,7 +58,10 @@ class TurnEnd:
         ended = length < len(tokens) or mark is not None
         while self._first_line and length and self._token_text(tokens[length - 1]).isspace():
             length -= 1
-        return length, not ended and len(tokens) == most
+        return length, not ended and (len(tokens) == most or self._loops(tokens))
+
+    def _loops(self, tokens: Sequence[int]) -> bool:
+        return self._at_loops and len(tokens) >= SHORTEST_LOOP and repeats(tokens)
 
     def _has_mark(self, tokens: Sequence[int]) -> bool:
         """The last tokens are searched first, which is quick, but may begin in the middle of a word."""
