@@ -84,6 +84,13 @@ class Explored:
             for row, line in zip(self.rows(files.BEHAVIORS), self._account.behaviors(), strict=True)
         ]
 
+    @property
+    def changed_behaviors(self) -> list[Behavior]:
+        """The largest first. A length is in tokens, which puts any real change of it on top."""
+        sizes = [abs(row.change) for row in self.rows(files.BEHAVIORS)]
+        ranked = pd.Series(sizes, dtype=float).sort_values(ascending=False, kind="stable").index
+        return [self.behaviors[at] for at in ranked if self.behaviors[at].has_changed]
+
     def whole_answers(self, chosen: str) -> list[Row]:
         """Those that the terminal shows come first."""
         answers: dict[str, Row] = defaultdict(dict)

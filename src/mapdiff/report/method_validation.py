@@ -44,13 +44,13 @@ class MethodValidation:
 
     @cached_property
     def targets(self) -> pd.DataFrame:
-        """With each count and its trials as one `result`."""
+        """With each count and its trials as one `result`, and its part's heading as its `setting`."""
         targets = load_table(TARGETS, self.path(TARGETS))
         results = [
             None if pd.isna(count) else f"{count:.0f} of {trials:.0f}"
             for count, trials in zip(targets["count"], targets.trials, strict=True)
         ]
-        return targets.assign(result=results)
+        return targets.assign(result=results, setting=[PARTS[part][0] for part in targets.part])
 
     @staticmethod
     def tally(targets: pd.DataFrame) -> str:
