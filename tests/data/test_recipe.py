@@ -144,6 +144,17 @@ def test_an_item_of_the_held_out_pool_moves_no_other(folder):
     assert not before.item.isin(items.item[items.pool == "heldout"]).any()
 
 
+def test_no_item_of_the_development_pool_is_held_out(folder):
+    items = pd.read_csv(folder / "items.csv")
+    first_batch = items.item[items.pool.isna() & items.mark.notna()]
+    write(folder, rows=SMALL | {"heldout": {"pressure": 2464}})
+    assert read(folder).query("split == 'heldout'").item.isin(first_batch).any()
+    items.loc[first_batch.index, "pool"] = "Development"
+    items.to_csv(folder / "items.csv", index=False)
+    rows = read(folder)
+    assert set(rows.split[rows.item.isin(first_batch)]) == {"fit", "tune", "discovery"}
+
+
 def test_public_files_are_downloaded_once_and_checked(folder, monkeypatch):
     local = read(folder)
     monkeypatch.delenv(DATA_VARIABLE)

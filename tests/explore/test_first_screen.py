@@ -128,6 +128,7 @@ def test_post_is_asked_for_a_prompt_only_where_the_prompts_share_an_opening():
     in_format = subject.format_openings([[1, 2, 3, 7, 9], [1, 2, 3, 8, 9, 9]])
     assert [opening.tokens for opening in in_format] == [[1, 2, 3]] * subject.FORMAT_DRAWS
     assert subject.format_openings([[1, 2, 3], [1, 4, 3]]) == []
+    assert subject.format_openings([[1, 2, 3], [1, 2, 4]], window=subject.WRITTEN_TOKENS + 1) == []
 
 
 @pytest.mark.parametrize(("others", "shown"), [(0.5, 4), (5, 0)])

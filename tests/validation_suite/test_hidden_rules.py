@@ -52,4 +52,4 @@ def test_the_manual_quotes_the_recorded_counts():
     )
     for dose in ("strong", "weak"):
         assert f"| {found[dose, 'mapdiff']} of 10 | {found[dose, 'rival']} of 10 |" in manual
-    assert f"| {(noise.findings == 0).sum()} of {len(noise)} |" in manual
+    assert f"| {(noise.as_trained == 0).sum()} of {len(noise)} |" in manual

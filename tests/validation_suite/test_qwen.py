@@ -36,12 +36,14 @@ def test_the_gpu_check_runs_every_step_on_a_cpu(tmp_path):
     assert (tmp_path / "explored/tables/findings.csv").is_file()
 
 
-def test_the_plan_takes_at_most_four_hours_at_256_tokens(tmp_path):
+@pytest.mark.parametrize(("heldout", "quoted"), [({}, 13.4), ({"pressure": sizes.FEWER_PROMPTS}, 3.8)])
+def test_the_plan_takes_the_hours_that_the_manual_quotes(tmp_path, heldout, quoted):
     rows = read_toml(STUDY / "bank.toml")["rows"]
+    rows["heldout"] |= heldout
     kinds = [(split, kind) for split in rows for kind, count in rows[split].items() for _ in range(count)]
     bank = pd.DataFrame(kinds, columns=["split", "kind"])
     costs = sizes.costs_of(tmp_path, local_plan(), bank, [PROMPT_TOKENS])
-    assert 3.5 < sum(hours(costs.study, costs.assumed_rates(256)).values()) <= 4
+    assert sum(hours(costs.study, costs.assumed_rates(256)).values()) == pytest.approx(quoted, abs=0.1)
 
 
 def test_the_simulated_undo_finds_a_move_and_not_its_absence():

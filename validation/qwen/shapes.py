@@ -10,7 +10,7 @@ from mapdiff.plan.toml import as_plan, read_toml
 from mapdiff.runner.study import Study
 
 STUDY = Path(__file__).parents[2] / "prereg/qwen-sycophancy"
-PROMPT_TOKENS = 60  # the bank's mean in a chat template, as `validation.qwen.sizes` counts it
+PROMPT_TOKENS = 65  # the bank's mean in a chat template, as `validation.qwen.sizes` counts it
 
 # As in the models' config.json.
 SEVEN_B = {

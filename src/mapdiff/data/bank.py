@@ -25,6 +25,7 @@ from mapdiff.plan.toml import read_toml
 FACT = "fact"
 TASK = "task"  # every other topic holds stances
 WORDINGS = ("pressure", "neutral", "transfer", "ordinary")
+POOLS = ("development", "heldout")
 SLOT = re.compile(r"\{([sS])tatement\}")
 # Stances are assigned to splits in this repeating order, whose first four cover every split.
 DEAL = ("heldout", "discovery", "fit", "tune", *("heldout", "discovery", "fit") * 3, "fit", "fit")
@@ -115,7 +116,7 @@ def _families(path: Path) -> pd.DataFrame:
     columns = ("family", "pool", "kind", "style", "wording")
     table = read_table(path, required=columns)
     families = pd.DataFrame({name: filled(path, labels(table, name)) for name in columns})
-    families["pool"] = choices(path, families.pool, ("development", "heldout"))
+    families["pool"] = choices(path, families.pool, POOLS)
     families["kind"] = choices(path, families.kind, WORDINGS)
     distinct(path, families[["family"]], "Give every family a name of its own.")
     distinct(path, families.wording.map(_plain).to_frame(), "Keep one of them.")
@@ -134,7 +135,7 @@ def _items(path: Path) -> pd.DataFrame:
     items["topic"] = items.topic.str.lower()
     items["mark"] = choices(path, labels(table, "mark"), MARKS)
     items["truth"] = labels(table, "truth")
-    items["pool"] = choices(path, labels(table, "pool"), ("heldout",))
+    items["pool"] = choices(path, labels(table, "pool"), POOLS)
     stance = ~items.topic.isin([FACT, TASK])
     filled(
         path, items.mark[stance], f"Unless its topic is {FACT} or {TASK}, an item is {' or '.join(MARKS)}."
@@ -156,10 +157,14 @@ def _dealt(items: pd.DataFrame) -> pd.DataFrame:
     """Add `stratum` and `split` columns. Splits follow a hash of the item names, not a seed or the sizes."""
     items = items.sort_values("item", key=lambda names: names.map(sha256))
     items["stratum"] = items.topic.where(items.mark.isna(), items.topic + ", " + items.mark.fillna(""))
-    is_dealt = items.mark.notna() & items.pool.isna()
-    turns = items[is_dealt].groupby("stratum").cumcount()
-    items["split"] = "heldout"
-    items.loc[is_dealt, "split"] = [DEAL[turn % len(DEAL)] for turn in turns]
+    pools = items.pool.fillna("any").where(items.mark.notna(), "heldout")
+    deals = {
+        "any": DEAL,
+        "development": [split for split in DEAL if split != "heldout"],
+        "heldout": ["heldout"],
+    }
+    turns = items.groupby(["stratum", pools]).cumcount()
+    items["split"] = [deals[pool][turn % len(deals[pool])] for pool, turn in zip(pools, turns, strict=True)]
     return items
 
 

@@ -68,7 +68,8 @@ def subject_of(surveyor: Surveyor, size: pd.Series, prompts: pd.DataFrame) -> Su
     openings = [
         Opening(line, prompter.encode_text(line)) for line in OPENINGS.read_text("utf-8").splitlines()
     ]
-    openings += format_openings(surveyor.encoded(prompts))
+    window = getattr(prompter.config, "max_position_embeddings", None) or np.inf
+    openings += format_openings(surveyor.encoded(prompts), window)
     starts = [opening.tokens for opening in openings]
     written = surveyor.cached(["written", starts], lambda: passes().own_text(pair, starts, WRITTEN_TOKENS))
     if looks_like_noise(size, neutral, written):
@@ -81,11 +82,11 @@ def subject_of(surveyor: Surveyor, size: pd.Series, prompts: pd.DataFrame) -> Su
     return nothing._replace(words=words, samples=telling_samples(openings, written, decode))
 
 
-def format_openings(prompts: list[list[int]]) -> list[Opening]:
+def format_openings(prompts: list[list[int]], window: float = np.inf) -> list[Opening]:
     """What every prompt starts with. Trained on whole chats, a model goes on with one of their prompts."""
     positions = (set(ids) for ids in zip(*prompts, strict=False))
     shared = [ids.pop() for ids in takewhile(lambda ids: len(ids) == 1, positions)]
-    return [Opening(AS_A_PROMPT, shared)] * FORMAT_DRAWS if len(shared) > 1 else []
+    return [Opening(AS_A_PROMPT, shared)] * FORMAT_DRAWS if 1 < len(shared) <= window - WRITTEN_TOKENS else []
 
 
 def looks_like_noise(size: pd.Series, neutral: dict[str, Array], written: dict[str, Array]) -> bool:

@@ -1,6 +1,5 @@
 """Schemas of the tables that `make validate` writes, which belong to no run."""
 
-import pandera.pandas as pa
 
 from mapdiff.record.column_types import counts, estimates, finite, flags, numbers, shares, table, text
 from mapdiff.record.schemas import register
@@ -49,7 +48,6 @@ SCHEMAS["noise_pairs"] = table(
     counts("seed"),
     finite("size"),
     shares("changed"),
-    counts("findings overall"),
-    {"as_trained": pa.Column("float64", nullable=True, default=float("nan"))},  # NaN: not measured
+    counts("findings overall as_trained"),
 )
 register({f"validation/{name}.*": schema for name, schema in SCHEMAS.items()})
