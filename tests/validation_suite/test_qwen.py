@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from mapdiff.plan.toml import read_toml
 from mapdiff.progress import console

@@ -1,6 +1,5 @@
 """Schemas of the tables that `make validate` writes, which belong to no run."""
 
-
 from mapdiff.record.column_types import counts, estimates, finite, flags, numbers, shares, table, text
 from mapdiff.record.schemas import register
 
