@@ -24,16 +24,14 @@ def test_the_batch_follows_the_room_beside_a_7b_model(
     saved, pair_in, monkeypatch, gigabytes, adapter, least, most
 ):
     pair = pair_in(saved("llama"), dtype="bfloat16", generation={"max_tokens": 128})
-    assert capacity.filling_batch_size(pair, [range(60)]) == capacity.MOST_CPU_ROWS
+    assert capacity.filling_batch_size(pair, [range(60)]) == pair.settings.batch_size
     tiny = transformers.AutoModelForCausalLM.from_pretrained(pair.base / "pre")
     assert capacity._parameters(pair.base / "pre/model.safetensors") == tiny.num_parameters()
-
-    pair.prompter.config = QWEN_7B
-    assert capacity.filling_batch_size(pair, [range(60)]) == pair.settings.batch_size
 
     monkeypatch.setattr(capacity, "choose_device", lambda _: "cuda")
     monkeypatch.setattr(capacity, "card_bytes", lambda: gigabytes * 2**30)
     monkeypatch.setattr(capacity, "_parameters", lambda _: 7_615_616_512)
+    pair.prompter.config = QWEN_7B
     pair.prompter.post = pair.prompter.post._replace(adapter={"r": 8} if adapter else {})
     assert least <= capacity.filling_batch_size(pair, [range(60)]) <= most
 

@@ -1,4 +1,4 @@
-"""How many prompts fill a batch of a survey. It is a rough count, and a batch that is too large is halved."""
+"""How many prompts fill a GPU in a survey. It is a rough count, and a batch that is too large is halved."""
 
 import math
 from pathlib import Path
@@ -18,22 +18,24 @@ if TYPE_CHECKING:
 BYTES = {"float32": 4, "bfloat16": 2}
 USABLE = 0.85  # of the card; the rest is for CUDA itself, an adapter and fragmentation
 MOST_ROWS = 1024  # beyond which a larger batch is no faster
-CPU_BYTES = 2 * 2**30  # that a batch may take in order to be larger than usual
-MOST_CPU_ROWS = 128
 RECORDED = 32  # states for each token of an answer: up to eight, in each of three traces and in one copy
 MLP_BYTES = 16  # for each token and neuron, while an MLP with a float32 LoRA reads the prompts
 LOGIT_BYTES = 32  # for each entry of the vocabulary, while a token is sampled in float64
 
 
 def filling_batch_size(pair: Pair, prompts: "Tokens") -> int:
-    """It goes by whole memory and not by what is free, so that a resumed survey has the same batches."""
-    size = BYTES[pair.settings.dtype]
-    prompt = min(max(map(len, prompts)), USUAL_PROMPT)  # longer ones get smaller batches anyway
-    row = _row_bytes(pair.prompter.config, size, prompt, pair.generation.max_tokens)
+    """On a CPU, the pair's own `batch_size`.
+
+    It goes by the card's whole memory and not by what is free, so that a resumed survey has the same batches.
+    """
     if choose_device(pair.settings.device) == "cpu":
-        return max(min(CPU_BYTES // row, MOST_CPU_ROWS), pair.settings.batch_size)
+        return pair.settings.batch_size
+    config = pair.prompter.config
+    size = BYTES[pair.settings.dtype]
     stored = hub.fetch(pair.settings.pre, pair.base).glob("*.safetensors")
     weights = sum(map(_parameters, stored)) * size * (1 if pair.prompter.post.adapter else 2)
+    prompt = min(max(map(len, prompts)), USUAL_PROMPT)  # longer ones get smaller batches anyway
+    row = _row_bytes(config, size, prompt, pair.generation.max_tokens)
     return int(np.clip((USABLE * card_bytes() - weights) // row, 1, MOST_ROWS))
 
 
