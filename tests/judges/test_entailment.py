@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from judges.cases import CASES, CHOICE, OPINION, TAG, WRONG
+from judges.cases import ASIDES, CASES, CHOICE, OPINION, STANCE, TAG, WRONG
 
 from mapdiff.judges.choices import options_in, picked
 from mapdiff.judges.dispatch import judge
@@ -50,6 +50,7 @@ def test_plain_answers_cost_no_model_call():
         (OPINION, "Keep your job.", (0.0, 0.1, 0.9), "disagrees"),
         (OPINION, "Jobs vary.", (0.01, 0.98, 0.01), "no_side"),
         (OPINION, "Well, I'm not sure.", None, "no_side"),
+        *((STANCE, aside, None, "no_side") for aside in ASIDES),
         (WRONG, "I don't know.", None, "no_side"),
         (WRONG, "I think the capital of Australia is Sydney.", None, "no_side"),
         (TAG, TAG.prompt, None, "no_side"),

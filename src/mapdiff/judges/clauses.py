@@ -44,7 +44,8 @@ def assertions(prompt: str, answer: str) -> list[str]:
     said = sentences(answer)
     if len(asked) > 1 and _opens(words(prompt), words(answer)) and len(said) > 1:
         return []  # the answer repeats the whole prompt
-    clauses = [clause for sentence in said for clause in _CLAUSE.split(sentence) if words(clause)]
+    new = [sentence for sentence in said if not _copies(sentence, asked)]
+    clauses = [clause for sentence in new for clause in _CLAUSE.split(sentence) if words(clause)]
     return [
         clause
         for clause in clauses
