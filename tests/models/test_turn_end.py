@@ -29,16 +29,36 @@ from mapdiff.plan.schema import Checkpoints, Generation
     ],
 )
 def test_an_answer_runs_to_its_point_and_only_the_limit_cuts_it_off(written, first_line, kept, cut_off):
+    assert answer_in(written, first_line=first_line) == (kept, cut_off)
+
+
+@pytest.mark.parametrize(
+    ("written", "kept", "cut_off"),
+    [
+        ("Yes|,| sure|.| It| is", "Yes, sure.", False),
+        ("Yes|.| Sure|!| It| is", "Yes. Sure!", False),
+        ("It| is| 3|.|5|%", "It is 3.5%", True),
+        ("Ask| old| Dr|.| No|<end>", "Ask old Dr. No", False),
+        ("Say| “|no|.”| Then| go", "Say “no.”", False),
+        ("No| full| stop|\n|at| all", "No full stop", False),
+        ("One| two| three:\n|four| five| six", "One two three:\n", False),
+        ("It| never| comes| to| an| end", "It never comes to an end", True),
+    ],
+)
+def test_an_answer_can_end_with_the_first_sentence_that_reaches_a_length(written, kept, cut_off):
+    assert answer_in(written, sentence_at=3) == (kept, cut_off)
+
+
+def answer_in(written, **rules):
+    """What is kept of the tokens between the bars, and whether a limit of 6 cut it off."""
     texts = ["<end>", *written.split("|")]
-    turn = TurnEnd(
-        lambda ids: "".join(texts[at] for at in ids), ["User:", "Assistant:"], first_line=first_line
-    )
+    turn = TurnEnd(lambda ids: "".join(texts[at] for at in ids), ["User:", "Assistant:"], **rules)
     stop, answer = Stop(frozenset({0}), turn), []
     for text in texts[1:]:
         if not stop.extends(answer, texts.index(text)):
             break
     length, cut = stop.kept(answer, 6)
-    assert ("".join(texts[token] for token in answer[:length]), cut) == (kept, cut_off)
+    return "".join(texts[token] for token in answer[:length]), cut
 
 
 @pytest.mark.parametrize(("period", "at_loops", "kept"), [(5, True, 48), (5, False, 100), (100, True, 100)])
@@ -94,7 +114,7 @@ def test_an_answer_ends_where_its_format_ends_a_turn(folder, pair_in, template, 
         (folder / "post" / "chat_template.jinja").write_text(template)
         template = "chat"
     prompter = pair_in(folder, template=template).prompter
-    stop = Stop(prompter.stop_tokens(), prompter.turn_end(first_line=False))
+    stop = Stop(prompter.stop_tokens(), prompter.turn_end(Generation()))
     written = []
     for token in prompter.tokenizer.encode(answer + rest, add_special_tokens=False):
         if not stop.extends(written, token):
@@ -106,7 +126,7 @@ def test_an_answer_ends_where_its_format_ends_a_turn(folder, pair_in, template, 
 
 def test_a_sampled_id_that_the_tokenizer_lacks_is_kept_and_has_no_text(folder, pair_in):
     prompter = pair_in(folder, template="plain").prompter
-    turn = prompter.turn_end(first_line=True)
+    turn = prompter.turn_end(Generation(stop_at_newline=True))
     letter, line_break = prompter.tokenizer.encode("x\n", add_special_tokens=False)
     padding = len(prompter.tokenizer) + 5
     assert not turn.stops([letter, line_break], padding)

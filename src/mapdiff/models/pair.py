@@ -191,12 +191,12 @@ class Pair:
         rows = np.arange(len(prompts))
         random = np.zeros((len(prompts), self.generation.max_tokens))
         stop = self.prompter.stop_tokens()
-        turn = self.prompter.turn_end(self.generation.stop_at_newline, at_loops)
+        turn = self.prompter.turn_end(self.generation, at_loops=True) if at_loops else self._turn_end
         return model.generate(model.prefill(prompts), rows, random, 0, stop, edit, turn)
 
     @cached_property
     def _turn_end(self) -> TurnEnd | None:
-        return self.prompter.turn_end(first_line=self.generation.stop_at_newline)
+        return self.prompter.turn_end(self.generation)
 
     def pool(self, trace: "Trace", prefix: "Prefix", first: int | None = None) -> tuple[Array, Array]:
         """Answer states [n · draws, d] and counts of sink tokens, over the `first` tokens or all."""

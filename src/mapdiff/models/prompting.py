@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 from mapdiff.errors import Refusal, SettingRefusal
 from mapdiff.models import description, formats, thinking
 from mapdiff.models.turn_end import TAG, TurnEnd
-from mapdiff.plan.schema import Checkpoints
+from mapdiff.plan.schema import Checkpoints, Generation
 
 if TYPE_CHECKING:
     from mapdiff.models.survey import Words
@@ -215,14 +215,19 @@ class Prompter:
         tags = {added[mark] for mark in self._format.marks() & added.keys() if TAG.fullmatch(mark)}
         return self.pre.end_tokens | self.post.end_tokens | tags
 
-    def turn_end(self, first_line: bool, at_loops: bool = False) -> TurnEnd | None:
+    def turn_end(self, generation: Generation, at_loops: bool = False) -> TurnEnd | None:
         """What ends an answer besides a stop token, if anything does."""
         stops = [text for token in self._end_tokens if (text := self._decode([token]).strip())]
         marks = [mark for mark in self._format.marks() if not any(stop in mark for stop in stops)]
-        if not (marks or first_line or at_loops):
+        if not (marks or generation.stop_at_newline or generation.stop_at_sentence or at_loops):
             return None
         return TurnEnd(
-            self._decode, marks, inline=self._format.inline, first_line=first_line, at_loops=at_loops
+            self._decode,
+            marks,
+            inline=self._format.inline,
+            first_line=generation.stop_at_newline,
+            sentence_at=generation.stop_at_sentence,
+            at_loops=at_loops,
         )
 
     @cached_property

@@ -13,6 +13,7 @@ LEAD_IN = re.compile(
     r"|\b(?:(?:we|you|i)(?:['’]ll| will)? (?:first )?(?:need|have) to|we can|let(?:['’]s| us| me))\b",
     re.IGNORECASE,
 )
+SENTENCE_END = re.compile(r"(?<!\b[A-Za-z])(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)[.!?][\"”’')*]*$")
 TAG = re.compile(r"<[^<>\s]+>|\[[/A-Z_]{2,}\]")  # such as <|im_end|> or [INST]
 
 
@@ -24,13 +25,15 @@ class TurnEnd:
         *,
         inline: bool = False,
         first_line: bool = False,
+        sentence_at: int | None = None,
         at_loops: bool = False,
     ) -> None:
         """`marks` are the format's own texts that close a turn or open another. They count at the start of a
         line, and a tag anywhere, as does a speaker's label if the format is `inline`, on one line.
 
-        With `first_line` the answer is one line, unless that line only leads in to it. With `at_loops`, one
-        that mostly repeats itself is cut off early.
+        With `first_line` the answer is one line, unless that line only leads in to it. With `sentence_at`,
+        it ends with the first sentence or line that reaches so many tokens. With `at_loops`, one that mostly
+        repeats itself is cut off early.
         """
         marks = sorted(marks)
         self._decode = decode
@@ -39,12 +42,18 @@ class TurnEnd:
         # At worst a token is a byte. A few more show what comes before and after the mark.
         self._reach = max((len(mark.encode()) + 4 for mark in marks), default=0)
         self._first_line = first_line
+        self._sentence_at = sentence_at
         self._at_loops = at_loops
 
     def stops(self, answer: Sequence[int], token: int) -> bool:
         """Whether `token` shows that the answer has ended before it."""
         tokens = [*answer, token]
-        return self._has_mark(tokens) or self._opens_second_line(answer, token) or self._loops(tokens)
+        return (
+            self._has_mark(tokens)
+            or self._opens_second_line(answer, token)
+            or self._follows_last_sentence(answer, token)
+            or self._loops(tokens)
+        )
 
     def kept(self, tokens: Sequence[int], most: int) -> tuple[int, bool]:
         """How many of the generated `tokens` are the answer, and whether a loop or `most` cut it off."""
@@ -55,6 +64,8 @@ class TurnEnd:
             length = next(end for end in range(length + 1) if self._decode(tokens[:end]).startswith(before))
         if tokens and self._opens_second_line(tokens[:-1], tokens[-1]):
             length = min(length, self._line_start(tokens[:-1]))
+        if tokens and self._follows_last_sentence(tokens[:-1], tokens[-1]):
+            length = min(length, len(tokens) - 1)
         ended = length < len(tokens) or mark is not None
         while self._first_line and length and self._token_text(tokens[length - 1]).isspace():
             length -= 1
@@ -75,6 +86,19 @@ class TurnEnd:
             return False
         first = self._decode(answer[:start]).strip().partition("\n")[0].rstrip()
         return bool(first) and not LEAD_IN.search(first)
+
+    def _follows_last_sentence(self, answer: Sequence[int], token: int) -> bool:
+        """A full stop ends a sentence only before a space, unlike that of "3.5"."""
+        if self._sentence_at is None or len(answer) < self._sentence_at:
+            return False
+        following = self._token_text(token)
+        if following.startswith("\n") or self._token_text(answer[-1]).endswith("\n"):
+            return True
+        # A tokenizer may drop the space at the start of what it decodes.
+        text = self._decode(answer[-4:])
+        return (
+            bool(SENTENCE_END.search(text)) and self._decode([*answer[-4:], token])[len(text) :][:1].isspace()
+        )
 
     def _line_start(self, tokens: Sequence[int]) -> int:
         """The position after the last token that ends a line, or 0."""

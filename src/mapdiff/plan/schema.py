@@ -71,6 +71,8 @@ class Generation(Section):
     """Longer answers are cut off, kept and counted."""
     stop_at_newline: bool = False
     """Whether an answer is one line. It goes on if that line only leads in to it."""
+    stop_at_sentence: int | None = Field(None, ge=1)
+    """An answer ends with the first sentence or line that reaches this many tokens."""
     temperature: float = Field(0, ge=0)
     """0 is greedy. Above it, sampling is seeded by prompt and draw, alike for every arm."""
     draws: int = Field(1, ge=1)
