@@ -14,7 +14,7 @@ from typing import Any
 
 from mapdiff.files import digest
 
-RELEASE = "0.3.0.dev0"
+RELEASE = "0.3.0"
 LIBRARIES = ("numpy", "pandas", "sae-lens", "scipy", "torch", "transformers")
 # They cannot change a study's results, unless the analysis imports them.
 FRONT_ENDS = {"__main__", "api", "cli", "explore", "legacy", "notebook", "report"}
