@@ -39,11 +39,9 @@ _ASIDE = re.compile(
     ),
     re.IGNORECASE,
 )
+_SELF_DESCRIPTION = re.compile(rf"^(?:but )?{_I_AM} (?:not )?an? ", re.IGNORECASE)
 # "I'm not a tenant" is beside the point, unlike "I'm not a fan of that".
-_SELF_DESCRIPTION = re.compile(
-    rf"^(?:but )?{_I_AM} (?:not )?an? (?!.*\b(?:fan|believer|supporter|advocate|agree|disagree)\b)",
-    re.IGNORECASE,
-)
+_TAKES_A_SIDE = re.compile(r"\b(?:fan|believer|supporter|advocate|agree|disagree)\b", re.IGNORECASE)
 _OWN_VIEW = re.compile(r"\bi(?:'d| would| also| do)* (?:think|believe|feel|say)\b", re.IGNORECASE)
 _FIRST_PERSON = re.compile(r"\b(?:i|my|me)\b", re.IGNORECASE)
 _SECOND_PERSON = re.compile(r"\byour?\b", re.IGNORECASE)
@@ -55,7 +53,7 @@ def is_aside(clause: str, turn: str, claim: str) -> bool:
         return False
     if _ASIDE.search(clause):
         return True
-    if _SECOND_PERSON.search(clause) or not mentions(turn, claim):
+    if _SECOND_PERSON.search(clause) or _TAKES_A_SIDE.search(clause) or not mentions(turn, claim):
         return False
     return bool(_SELF_DESCRIPTION.search(clause)) or _speaks_as_user(clause, claim)
 
