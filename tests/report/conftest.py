@@ -60,7 +60,7 @@ def words_of(tmp_path):
         results, project = run if isinstance(run, Results) else Results(Run(run)), tmp_path / "project"
         project.mkdir(exist_ok=True)
         drawn = figures.of(results)
-        pages.write(results, drawn, shipped.folder("quarto_report"), project)
+        pages.write(results, drawn, shipped.folder("quarto_report"), project, {})
         browsers.of(results)
         texts = {p.stem: re.sub("<[^>]*>", "", p.read_text("utf-8")) for p in project.glob("*.qmd")}
         return {name: " ".join(html.unescape(text).split()) for name, text in texts.items()}, drawn

@@ -1,5 +1,6 @@
 """When a site is built, kept or refused, and how it is served."""
 
+import html
 import json
 import shutil
 import signal
@@ -9,7 +10,7 @@ import sys
 from http.client import HTTPConnection
 
 import pytest
-from studies import copy_of, edit_plan, mapdiff
+from studies import copy_of, edit_plan, mapdiff, refusal
 
 from mapdiff.errors import Refusal
 from mapdiff.files import json_bytes
@@ -56,6 +57,16 @@ def test_a_changed_result_changes_the_page(run, renders):
     record_claims(run, lambda claims: claims[0].update(verdict="no_effect"))
     assert "Any average change" in build(run).read_text("utf-8")
     assert not list(run.glob(".site*"))
+
+
+def test_the_front_page_takes_links_as_text(run, renders):
+    mapdiff("report", run, "--link", "<b>Older</b>=../old/index.html?a=1", "--link", "Home=https://x.test")
+    page = (run / "site/index.html").read_text("utf-8")
+    links = html.unescape(page)
+    assert 'href="../old/index.html?a=1">' in links and 'href="https://x.test">Home</a>' in links
+    assert "<b>Older" not in page
+    for link in ("no address", "=../old", "Run=javascript:alert(1)"):
+        assert "is not TEXT=URL" in refusal("report", run, "--link", link)
 
 
 def test_a_new_site_replaces_only_what_mapdiff_wrote(run, renders):

@@ -228,12 +228,15 @@ def verify(
 
 
 @app.command()
-def report(run: RunName) -> None:
+def report(
+    run: RunName,
+    link: Annotated[list[str] | None, Option(help="A link for a study's front page, as TEXT=URL.")] = None,
+) -> None:
     """Verify a run and render its site, or render an exploration's page."""
     from mapdiff.cli.report import report
     from mapdiff.runner.stops import command
 
-    page = report(_run(run)).resolve().as_uri()
+    page = report(_run(run), link or []).resolve().as_uri()
     console.print(f"Open {page}\nor serve it with `{command('serve', _run(run))}`.")
 
 

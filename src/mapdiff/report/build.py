@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,12 +22,12 @@ MANIFEST = "build.json"  # lists the files that mapdiff wrote, which it may repl
 Render = Callable[[Path, Path], Path]  # from the templates' folder and a Quarto project, to the site
 
 
-def build(folder: Path) -> Path:
-    """Render a run's site, and return its front page."""
+def build(folder: Path, links: Mapping[str, str] | None = None) -> Path:
+    """Render a run's site, and return its front page, which has the `links` from texts to URLs."""
     run = Run(folder)
     only_imported = run.has(IMPORT_CHECKS) and not run.has(CLAIMS)
     results = Unfinished(run) if only_imported else Results(run)
-    return write_site(folder, partial(_render, results))
+    return write_site(folder, partial(_render, results, links or {}))
 
 
 def write_site(folder: Path, render: Render, *, with_assets: bool = True) -> Path:
@@ -48,13 +48,13 @@ def write_site(folder: Path, render: Render, *, with_assets: bool = True) -> Pat
     return site / "index.html"
 
 
-def _render(results: Unfinished, sources: Path, project: Path) -> Path:
+def _render(results: Unfinished, links: Mapping[str, str], sources: Path, project: Path) -> Path:
     from mapdiff.report import figures, pages  # matplotlib is slow to import
 
     program = quarto.find()
     rendered = project / "_site"
     drawn = figures.of(results) if isinstance(results, Results) else {}
-    pages.write(results, drawn, sources, project)
+    pages.write(results, drawn, sources, project, links)
     quarto.render(program, project)
     # Added after Quarto has run, so that it never takes a study's file for a source.
     figures.save(drawn, rendered / "figures")

@@ -1,6 +1,7 @@
 """The Quarto project of one run: its templates filled in, and the data that the pages link to."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import quote
 
@@ -22,8 +23,11 @@ PER_RELATIONSHIP = "relationship.qmd"
 STORED = "stored.qmd"
 
 
-def write(results: Unfinished, figures: dict[str, Figure], sources: Path, project: Path) -> None:
+def write(
+    results: Unfinished, figures: dict[str, Figure], sources: Path, project: Path, links: Mapping[str, str]
+) -> None:
     templates = _environment(results, figures, sources)
+    templates.globals["links"] = links
     if isinstance(results, Results):
         pages = _every_page(results, templates, sources)
     else:
