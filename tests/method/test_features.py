@@ -143,11 +143,14 @@ def test_a_probe_on_no_features_fails(width):
     assert not semantics.probe(np.zeros((40, width)), rows % 2, rows // 4, np.random.default_rng(0)).passes
 
 
+@pytest.mark.parametrize("formulaic", [0, 600])
 @pytest.mark.parametrize("meaningful", [True, False])
-def test_top_examples_are_alike_only_for_features_with_a_meaning(meaningful):
+def test_top_examples_are_alike_only_for_features_with_a_meaning(meaningful, formulaic):
     rng, topic = np.random.default_rng(0), np.arange(200) % 10
     # Sentence embeddings share a large common part, which must not pass for coherence.
     embeddings = 2 + rng.normal(size=(10, 12))[topic] + rng.normal(size=(200, 12))
+    # Nor must many copies of one answer, on which no feature peaks, hide it.
+    embeddings = np.vstack([embeddings, np.tile(embeddings.mean(0), (formulaic, 1))])
     embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
     tops = []
     for _ in range(2):

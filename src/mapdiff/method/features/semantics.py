@@ -210,15 +210,19 @@ def top_rows(codes: sparse.csr_array, features: Array) -> Array:
 
 
 def coherence(top: Array, embeddings: Array, rng: np.random.Generator) -> Check:
-    """Mean pairwise cosine of a feature's `top` examples' unit embeddings [n, e], against shuffled rows."""
+    """Mean pairwise cosine of a feature's `top` examples' unit embeddings [n, e].
 
-    def closeness(vectors: Array) -> float:
-        size = top.shape[1]
-        return float(((vectors[top].sum(1) ** 2).sum(1).mean() - size) / (size * (size - 1)))
+    The null deals the same examples to other features. Random rows would not do: top examples are the unusual
+    ones, and where half of the answers are one formula, random rows are more alike than any feature's.
+    """
+    size = top.shape[1]
 
-    return _against_null(
-        [closeness(embeddings), *(closeness(rng.permutation(embeddings)) for _ in range(NULL_DRAWS))]
-    )
+    def closeness(examples: Array) -> float:
+        sums = embeddings[examples.reshape(top.shape)].sum(1)
+        return float(((sums**2).sum(1).mean() - size) / (size * (size - 1)))
+
+    dealt = (rng.permutation(top.ravel()) for _ in range(NULL_DRAWS))
+    return _against_null([closeness(top), *map(closeness, dealt)])
 
 
 def consistency(pre: Array, post: Array, rng: np.random.Generator) -> Check:
