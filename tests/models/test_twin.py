@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tiny import BLOCKS, WIDTH, tiny_adapter, tiny_pair
 
 from mapdiff.errors import Refusal
+from mapdiff.models import damping
 from mapdiff.models.pair import unpadded
 
 PROMPTS = [[1, 40, 9], [1, 50, 0, 60], [1, 50, *range(70, 82)], [1, 7, 8, 9, 10, 11]]
@@ -42,6 +43,26 @@ def test_the_twin_of_a_steering_vector_is_post(tmp_path, pair_in, batch_size):
         assert_allclose(arrays[f"answer_{arm}"], arrays["answer_post"], atol=5e-3)
     for arm in ("pre", "hybrid"):
         assert (arrays[f"tokens_{arm}"] != arrays["tokens_post"]).any()
+
+
+@pytest.mark.parametrize(("times", "scale"), [(1, 1), (-4, 0)])
+def test_the_answers_constants_are_scaled_down_only_if_they_lead_away_from_post(
+    tmp_path, pair_in, times, scale
+):
+    pair, _ = steered_pair(tmp_path, pair_in)
+    exact = pair.fit_steering(IDS, PROMPTS, hybrid=False)["twin"]
+    texts = [(PROMPTS, [[5, 6, 7, 8, 9]] * 4)]
+    fit = damping.fit_of(pair, pair.checkpoints["pre"], damping.scaled(exact, times), texts)
+    assert fit.answer_scale == scale and fit.kl < fit.kl_unsteered
+    assert (fit.kl_matched > fit.kl_unsteered) == (scale < 1)
+
+
+def test_an_arm_runs_with_the_scale_that_its_fit_chose(tmp_path, pair_in, monkeypatch):
+    pair, vectors = steered_pair(tmp_path, pair_in)
+    monkeypatch.setattr(damping, "fit_of", lambda *_: damping.Fit(1, 2, 0.25, 0.5))
+    steering = pair.fit_steering(IDS, PROMPTS, hybrid=False)
+    assert_allclose(steering["twin"], vectors[:, :, None] * np.array([[1], [1], [0.25]]), atol=1e-3)
+    assert steering["fit_twin"].tolist() == [1, 2, 0.25, 0.5]
 
 
 def test_in_bfloat16_the_twin_is_much_nearer_to_post_than_pre_is(tmp_path, pair_in):
@@ -85,7 +106,8 @@ def block_means(model, texts, constants):
 @pytest.mark.parametrize(
     ("architecture", "post"), [("gpt2", "post"), ("gemma2", "post"), ("qwen2", "adapter")]
 )
-def test_the_twin_has_posts_mean_state_at_every_block(tmp_path, pair_in, architecture, post):
+def test_the_twin_has_posts_mean_state_at_every_block(tmp_path, pair_in, monkeypatch, architecture, post):
+    monkeypatch.setattr(damping, "OVERSHOOT", np.inf)
     pre, _ = tiny_pair(tmp_path, architecture)
     if post == "adapter":
         tiny_adapter(pre, tmp_path / "adapter")

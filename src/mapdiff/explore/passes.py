@@ -15,7 +15,6 @@ from mapdiff.models.pair import NO_TOKEN, Pair, unpadded
 from mapdiff.models.pooling import uniforms
 from mapdiff.models.prefix import Tokens
 from mapdiff.models.steering import states_of, with_states
-from mapdiff.models.twin import fit_steering
 from mapdiff.runtime.memory import fitting
 from mapdiff.stats.arrays import Array
 from mapdiff.stats.states import CHECKPOINTS
@@ -51,12 +50,8 @@ def steering(pair: Pair, prompts: Tokens, post_tokens: Array, hybrid: bool) -> d
     texts = [
         ([prompts[row] for row in rows], [unpadded(post_tokens[row]) for row in rows]) for rows in batches
     ]
-    models = pair.checkpoints
-    fit = partial(
-        fit_steering, models["pre"], models["post"], texts, pair.generation.sink_ratio.value, hybrid
-    )
     try:
-        return fitting(fit, "The twin")
+        return fitting(partial(pair.steering_along, texts, hybrid), "The twin")
     except Refusal:
         return {}
 

@@ -272,8 +272,6 @@ class Pair:
 
     def fit_steering(self, ids: Sequence[str], prompts: "Tokens", hybrid: bool) -> dict[str, Array]:
         """The constants of the twin, and with `hybrid` of the steered hybrid, on post's answers."""
-        from mapdiff.models.twin import fit_steering
-
         post = self.checkpoints["post"]
         one_draw = self.changed(self.generation.model_copy(update={"draws": 1}))
         batches = np.arange(len(ids))[:, None] if self.is_plain else one_draw.batches(prompts)
@@ -282,7 +280,21 @@ class Pair:
             of_batch = [prompts[row] for row in batch]
             trace = one_draw.generate(post, post.prefill(of_batch), [ids[row] for row in batch])
             texts.append((of_batch, trace.answers))
-        return fit_steering(self.checkpoints["pre"], post, texts, self.generation.sink_ratio.value, hybrid)
+        return self.steering_along(texts, hybrid)
+
+    def steering_along(self, texts: Sequence[tuple["Tokens", "Tokens"]], hybrid: bool) -> dict[str, Array]:
+        """Each arm's constants from batches of prompts with post's answers, and its `Fit` as `fit_ARM`."""
+        from mapdiff.models.damping import fit_of, scaled
+        from mapdiff.models.twin import fit_steering
+
+        pre, post = (self.checkpoints[checkpoint] for checkpoint in CHECKPOINTS)
+        steering = {}
+        for arm, constants in fit_steering(
+            pre, post, texts, self.generation.sink_ratio.value, hybrid
+        ).items():
+            fit = fit_of(self, pre if arm == "twin" else self.hybrid("post", "pre"), constants, texts)
+            steering |= {arm: scaled(constants, fit.answer_scale), f"fit_{arm}": np.array(fit)}
+        return steering
 
     def _between(
         self, ids: Sequence[str], prefixes: Mapping[str, "Prefix"], steering: Mapping[str, Array]

@@ -6,13 +6,21 @@ It is the simplest account of a finetune, a steering vector, run as a model. `mo
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from mapdiff.method.splits import teaching_prompts
+from mapdiff.record.column_types import finite, table, text
+from mapdiff.record.schemas import register
 from mapdiff.runner.jobs import Models
 from mapdiff.runner.stage_run import StageRun
 from mapdiff.stats.arrays import Array
 
 STEERING = "frozen/steering.safetensors"
+STEERING_FIT = "tables/steering_fit.csv"
+STEERED = ("twin", "steered_hybrid")
+FIT_COLUMNS = ("kl_unsteered", "kl_matched", "answer_scale", "kl")  # as in `models.damping.Fit`
+register({STEERING_FIT: table("arm", text("arm", *STEERED), finite(" ".join(FIT_COLUMNS)))})
+
 MOST_TOKENS = 2**16  # of prompts and answers, whose states and KV caches the fit holds at once
 
 
@@ -21,6 +29,7 @@ def twin(run: StageRun) -> None:
     pair = run.pair()
     if not (pair and run.plan.twin.enabled):
         run.write_arrays(STEERING, {})
+        run.write_table(STEERING_FIT, pd.DataFrame())
         return
     prompts = teaching_prompts(run, run.plan.twin.prompts)
     token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
@@ -29,7 +38,11 @@ def twin(run: StageRun) -> None:
     job = partial(
         _fit, ids=prompts.id.tolist()[:count], prompts=token_ids[:count], hybrid=run.plan.swap.enabled
     )
-    run.write_arrays(STEERING, run.with_models(job))
+    fitted = run.with_models(job)
+    arms = [arm for arm in STEERED if arm in fitted]
+    run.write_arrays(STEERING, {arm: fitted[arm] for arm in arms})
+    fits = pd.DataFrame([fitted[f"fit_{arm}"] for arm in arms], columns=FIT_COLUMNS)
+    run.write_table(STEERING_FIT, fits.assign(arm=arms))
 
 
 def _fit(models: Models, ids: list[str], prompts: list[list[int]], hybrid: bool) -> dict[str, Array]:
