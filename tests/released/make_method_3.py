@@ -1,0 +1,21 @@
+"""Write `method_3.tar.xz`: studies, runs and an exploration as release 0.3.0 stores them.
+
+Run it with that release installed and its `tests/` on PYTHONPATH. The layout is that of make_method_2.py.
+"""
+
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from archiving import advance, pack, with_supplied_saes
+from studies import bundle_study, explore, rule_inputs, tiny_study
+
+with TemporaryDirectory() as scratch:
+    root = Path(scratch)
+    advance(bundle_study(root / "bundle")[0])
+    advance(with_supplied_saes(tiny_study, root / "models"))
+    (root / "explored").mkdir()
+    explore(rule_inputs(root / "explored", dose=8000))
+    for derived in ("site", "cache"):
+        shutil.rmtree(root / "explored/found" / derived)
+    pack(root, "method_3")
