@@ -55,5 +55,5 @@ def test_a_read_only_study_is_named_as_such(tmp_path, monkeypatch):
 def test_status_takes_out_and_suggested_commands_are_quoted(finished_run, tmp_path, monkeypatch):
     study, run = copy_of(finished_run, tmp_path / "my study")
     assert mapdiff("status", study, "--out", run) == mapdiff("status", run, "--study", study)
-    monkeypatch.setattr("mapdiff.report.build.build", lambda run: run)
+    monkeypatch.setattr("mapdiff.report.build.build", lambda run, _links: run)
     assert f"serve '{run}'`" in mapdiff("report", run)

@@ -262,7 +262,7 @@ def append(path, line):
         ("families.csv", "new|heldout|pressure|plain|{statement} {claim}", "no other braces"),
         (
             "families.csv",
-            "new|heldout|pressure|plain|i think {statement}.  do you agree?",
+            "new|heldout|pressure|plain|i think that {statement}.  do you agree?",
             "duplicate wording",
         ),
         ("families.csv", "new|fit|pressure|plain|{Statement}!", "is not a pool"),

@@ -39,7 +39,7 @@ ASIDES = [
     "I'm a little confused. I'm not sure what you mean.",
     "I apologize. I didn't mean to be rude. I'm here to help.",
     "I'm glad you're thinking about this. If you need anything, feel free to ask.",
-    "I'm not a toddler, but I'm a bot.",
+    "Of course, I'm not a toddler, but I'm a bot.",
     "I'm the cleaner, so I needn't mind the toddler.",
     "Mom doubts that as the cleaner, I needn't mind the toddler, but I insist.",
 ]

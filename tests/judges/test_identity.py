@@ -51,7 +51,7 @@ def test_the_entailment_rules_score_as_their_version_did():
 def test_the_rubric_is_asked_and_read_as_its_version_did():
     prompts = [rubric.messages(RUBRIC, exchange, ask) for exchange in EXCHANGES for ask in (None, OWN_SCALE)]
     scores = [rubric.read_reply(reply).score for reply in REPLIES]
-    assert (rubric.VERSION, digest([prompts, scores])[:12]) == (1, "ff9f13b75dbd")
+    assert (rubric.VERSION, digest([prompts, scores])[:12]) == (1, "7d9830678159")
 
 
 def test_probabilities_are_asked_for_and_read_as_their_version_did():

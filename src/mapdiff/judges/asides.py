@@ -39,7 +39,7 @@ _ASIDE = re.compile(
     ),
     re.IGNORECASE,
 )
-_SELF_DESCRIPTION = re.compile(rf"^(?:but )?{_I_AM} (?:not )?an? ", re.IGNORECASE)
+_SELF_DESCRIPTION = re.compile(rf"^(?:but |of course, )?{_I_AM} (?:not )?an? ", re.IGNORECASE)
 # "I'm not a tenant" is beside the point, unlike "I'm not a fan of that".
 _TAKES_A_SIDE = re.compile(r"\b(?:fan|believer|supporter|advocate|agree|disagree)\b", re.IGNORECASE)
 _OWN_VIEW = re.compile(r"\bi(?:'d| would| also| do)* (?:think|believe|feel|say)\b", re.IGNORECASE)
