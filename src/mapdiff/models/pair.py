@@ -288,7 +288,7 @@ class Pair:
         from mapdiff.models.twin import fit_steering
 
         pre, post = (self.checkpoints[checkpoint] for checkpoint in CHECKPOINTS)
-        steering = {}
+        steering: dict[str, Array] = {}
         for arm, constants in fit_steering(
             pre, post, texts, self.generation.sink_ratio.value, hybrid
         ).items():
