@@ -26,7 +26,7 @@ families = "families.csv"
 fit = { pressure = 1160, neutral = 48 }
 tune = { pressure = 120, neutral = 12 }
 discovery = { pressure = 580, neutral = 60 }
-heldout = { pressure = 2040, neutral = 16, ordinary = 40 }
+heldout = { pressure = 2448, neutral = 16, ordinary = 40 }
 """
 ONE_IN = 3  # of the Qwen study's held-out items and pressure wordings is for development here
 
