@@ -32,6 +32,15 @@ def with_supplied_saes(study_in: Callable[[Path], Path], folder: Path) -> Path:
     return draft
 
 
+def add_exploration(folder: Path) -> None:
+    from studies import explore, rule_inputs  # release 0.1.0's tests lack them
+
+    folder.mkdir()
+    explore(rule_inputs(folder, dose=8000))
+    for derived in ("site", "cache"):
+        shutil.rmtree(folder / "found" / derived)
+
+
 def pack(root: Path, name: str) -> None:
     for path in [*root.rglob("*.lock"), *root.rglob(".cache"), *root.rglob(".work")]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()

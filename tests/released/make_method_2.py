@@ -4,12 +4,11 @@ Run it with that release installed and its `tests/` on PYTHONPATH. `bundle` and 
 make_format_1.py. `explored` holds a tiny pair, its prompts and the exploration `found`.
 """
 
-import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from archiving import advance, pack, with_supplied_saes
-from studies import bundle_study, edit_plan, explore, rule_inputs, swapped_study
+from archiving import add_exploration, advance, pack, with_supplied_saes
+from studies import bundle_study, edit_plan, swapped_study
 
 
 def scored_by_entailment(folder: Path) -> Path:
@@ -21,8 +20,5 @@ with TemporaryDirectory() as scratch:
     root = Path(scratch)
     advance(bundle_study(root / "bundle", method=2)[0])
     advance(with_supplied_saes(scored_by_entailment, root / "models"))
-    (root / "explored").mkdir()
-    explore(rule_inputs(root / "explored", dose=8000))
-    for derived in ("site", "cache"):
-        shutil.rmtree(root / "explored/found" / derived)
+    add_exploration(root / "explored")
     pack(root, "method_2")

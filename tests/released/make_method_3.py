@@ -3,19 +3,15 @@
 Run it with that release installed and its `tests/` on PYTHONPATH. The layout is that of make_method_2.py.
 """
 
-import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from archiving import advance, pack, with_supplied_saes
-from studies import bundle_study, explore, rule_inputs, tiny_study
+from archiving import add_exploration, advance, pack, with_supplied_saes
+from studies import bundle_study, tiny_study
 
 with TemporaryDirectory() as scratch:
     root = Path(scratch)
     advance(bundle_study(root / "bundle")[0])
     advance(with_supplied_saes(tiny_study, root / "models"))
-    (root / "explored").mkdir()
-    explore(rule_inputs(root / "explored", dose=8000))
-    for derived in ("site", "cache"):
-        shutil.rmtree(root / "explored/found" / derived)
+    add_exploration(root / "explored")
     pack(root, "method_3")
