@@ -2,8 +2,9 @@
 
 python prereg/bank/stances.py
 
-That study trains its own SAEs, which 48 wordings are too few for, so it deals the pools anew. It leaves out
-ETHICS, whose text is not ours to store, and the false facts, which are part of no claim.
+`smollm2-stances` trains its own SAEs, for which the Qwen study's 48 development wordings are too few, so the
+pools are dealt anew. ETHICS is left out, since its text is not ours to store, and so are the false facts,
+which are part of no claim.
 """
 
 import tempfile
