@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mapdiff.errors import Refusal
 from mapdiff.runtime.cuda import choose_device
@@ -10,7 +10,7 @@ from mapdiff.runtime.mkl import warm_up_mkl
 
 LABELS = ("entailment", "neutral", "contradiction")
 MAX_TOKENS = 192
-BATCH_PAIRS = 32
+BATCH_PAIRS = 16
 
 Pair = tuple[str, str]  # premise, hypothesis
 
@@ -34,6 +34,14 @@ def label_order(folder: Path) -> list[int]:
     return [indices[label] for label in LABELS]
 
 
+def _near_positions(attention: Any, given: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """DeBERTa multiplies each token by hundreds of relative positions. Keep those that the batch has."""
+    embeddings = named["rel_embeddings"]  # for the distances from −span to span − 1
+    span = len(embeddings) // 2
+    attention.pos_ebd_size = near = min(int(named["relative_pos"].abs().max()) + 1, span)
+    return given, named | {"rel_embeddings": embeddings[span - near : span + near]}
+
+
 class Nli:
     def __init__(self, folder: Path, trust_remote_code: bool, device: str, dtype: str = "float32") -> None:
         import torch
@@ -48,6 +56,9 @@ class Nli:
             folder, dtype=getattr(torch, dtype), use_safetensors=True, trust_remote_code=trust_remote_code
         ).to(choose_device(device))
         prepack(self._model)
+        if self._model.config.model_type == "deberta-v2" and self._model.config.relative_attention:
+            for block in self._model.deberta.encoder.layer:
+                block.attention.self.register_forward_pre_hook(_near_positions, with_kwargs=True)
 
     def __call__(self, pairs: Sequence[Pair]) -> list[Inference]:
         import torch
@@ -55,7 +66,7 @@ class Nli:
         # Deduplicate, and sort by length to limit padding.
         # No cache across calls: batches, and so rounding, would depend on what was judged before.
         inferences: dict[Pair, Inference] = {}
-        distinct = sorted(set(pairs), key=lambda pair: (len("".join(pair)), pair))
+        distinct = sorted(set(pairs), key=lambda pair: (len(self._tokenizer.tokenize(" ".join(pair))), pair))
         for start in range(0, len(distinct), BATCH_PAIRS):
             batch = distinct[start : start + BATCH_PAIRS]
             premises, hypotheses = zip(*batch, strict=True)
