@@ -19,6 +19,7 @@ def test_measures_are_those_of_whole_texts_from_a_few_positions_at_a_time(
     saved, pair_in, monkeypatch, architecture
 ):
     monkeypatch.setattr("mapdiff.models.head.POSITIONS", 4)
+    monkeypatch.setattr("mapdiff.models.head.PIECE", 3)
     pair = pair_in(saved(architecture))
     prefixes = pair.prefixes(PROMPTS)
     held = []

@@ -25,10 +25,11 @@ from mapdiff.models.prefix_sharing import histories, once_each, tokenwise
 from mapdiff.models.steering import forward_replaced, kinds_of, states_of, steering, with_states
 from mapdiff.models.trace import Trace
 from mapdiff.models.turn_end import TurnEnd
-from mapdiff.runtime.memory import BackOff
+from mapdiff.runtime.memory import BackOff, trim_heap
 from mapdiff.stats.arrays import Array
 
 REPLAY_ROWS = 32  # replays run in chunks of similar length, to limit padding
+TRIM_EVERY = 8  # steps; what a step keeps splits the hole that its logits leave, so the next cannot use it
 
 
 class Begun(NamedTuple):
@@ -201,6 +202,8 @@ class Checkpoint:
                 ids[:, None], mask, cache, history[:, None], edit, at, at < most
             )
             steps.append((alive, recording[:, 0]))
+            if self.device.type == "cpu" and at % TRIM_EVERY == 0:
+                trim_heap()
         del cache  # to make room
         return list(zip(answers, regrouped(steps), strict=True))
 

@@ -16,6 +16,7 @@ from mapdiff.models.steering import forward_replaced
 from mapdiff.stats.arrays import Array
 
 POSITIONS = 128  # whose logits are held at once
+PIECE = 16  # positions that are measured at once, since a measure makes several copies
 
 # Pieces in order: a row's number, and the float32 logits [t, vocabulary] at its next t positions.
 Logits = Iterator[tuple[int, Tensor]]
@@ -58,7 +59,8 @@ class Head:
             if logits.amax().isnan():
                 raise not_finite()
             rows, lengths = np.unique(row_of_position[start : start + POSITIONS], return_counts=True)
-            yield from zip(rows.tolist(), logits.split(lengths.tolist()), strict=True)
+            for row, of_row in zip(rows.tolist(), logits.split(lengths.tolist()), strict=True):
+                yield from ((row, piece) for piece in of_row.split(PIECE))
 
     def _applied(self, inputs: Tensor) -> Tensor:
         """Through the model's own forward pass, which may scale or cap what its head returns."""
