@@ -5,7 +5,6 @@ words at every step, and the steered model can end further from post than it beg
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +12,10 @@ from torch import Tensor
 
 from mapdiff.models.checkpoint import Checkpoint
 from mapdiff.models.head import divergence, per_position
+from mapdiff.models.pair import Fit, Pair
 from mapdiff.models.prefix import Tokens
 from mapdiff.models.steering import ANSWER
 from mapdiff.stats.arrays import Array
-
-if TYPE_CHECKING:
-    from mapdiff.models.pair import Pair
 
 ROWS = 16
 ANSWER_TOKENS = 16
@@ -26,17 +23,8 @@ OVERSHOOT = 0.05  # nats a token. Constants that merely do not help stay, since 
 SMALLER_SCALES = (0.5, 0.25, 0.0)
 
 
-class Fit(NamedTuple):
-    """KL(post ‖ arm) along post's answers, in nats a token."""
-
-    kl_unsteered: float
-    kl_matched: float
-    answer_scale: float
-    kl: float
-
-
 def fit_of(
-    pair: "Pair", unsteered: Checkpoint, constants: Array, texts: Sequence[tuple[Tokens, Tokens]]
+    pair: Pair, unsteered: Checkpoint, constants: Array, texts: Sequence[tuple[Tokens, Tokens]]
 ) -> Fit:
     """Whether `constants` overshoot on a few of the `texts` that they were fitted on, and the best scale."""
     rows = [row for prompts, answers in texts for row in zip(prompts, answers, strict=True)]
@@ -58,7 +46,7 @@ def scaled(constants: Array, answer_scale: float) -> Array:
 
 
 def _divergences(
-    pair: "Pair", models: list[Checkpoint], rows: list[tuple[Sequence[int], Sequence[int]]]
+    pair: Pair, models: list[Checkpoint], rows: list[tuple[Sequence[int], Sequence[int]]]
 ) -> list[float]:
     def from_post(post: Tensor, *others: Tensor) -> Tensor:
         return torch.stack([divergence(post, other) for other in others], 1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
@@ -31,6 +31,15 @@ if TYPE_CHECKING:
 
 NO_TOKEN = -1  # the padding after an answer that ended
 CUT = -2  # the padding after an answer that was cut off
+
+
+class Fit(NamedTuple):
+    """A steered arm's KL(post ‖ arm) along post's answers, in nats a token."""
+
+    kl_unsteered: float
+    kl_matched: float
+    answer_scale: float
+    kl: float
 
 
 @dataclass

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from mapdiff.method.splits import teaching_prompts
+from mapdiff.models.pair import Fit
 from mapdiff.record.column_types import finite, table, text
 from mapdiff.record.schemas import register
 from mapdiff.runner.jobs import Models
@@ -18,8 +19,7 @@ from mapdiff.stats.arrays import Array
 STEERING = "frozen/steering.safetensors"
 STEERING_FIT = "tables/steering_fit.csv"
 STEERED = ("twin", "steered_hybrid")
-FIT_COLUMNS = ("kl_unsteered", "kl_matched", "answer_scale", "kl")  # as in `models.damping.Fit`
-register({STEERING_FIT: table("arm", text("arm", *STEERED), finite(" ".join(FIT_COLUMNS)))})
+register({STEERING_FIT: table("arm", text("arm", *STEERED), finite(" ".join(Fit._fields)))})
 
 MOST_TOKENS = 2**16  # of prompts and answers, whose states and KV caches the fit holds at once
 
@@ -41,7 +41,7 @@ def twin(run: StageRun) -> None:
     fitted = run.with_models(job)
     arms = [arm for arm in STEERED if arm in fitted]
     run.write_arrays(STEERING, {arm: fitted[arm] for arm in arms})
-    fits = pd.DataFrame([fitted[f"fit_{arm}"] for arm in arms], columns=FIT_COLUMNS)
+    fits = pd.DataFrame([fitted[f"fit_{arm}"] for arm in arms], columns=Fit._fields)
     run.write_table(STEERING_FIT, fits.assign(arm=arms))
 
 
