@@ -4,7 +4,9 @@ import io
 import json
 import shutil
 
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
 from studies import bundle_study, claims, copy_of, edit_plan, exploratory, mapdiff, refusal, snapshot
 
 from mapdiff.record.ledger import Ledger
@@ -57,6 +59,23 @@ def test_another_machine_finishes_a_study_from_its_folder_alone(finished_run, tm
     assert "verifies" in mapdiff("verify", run)
     (run / states).write_bytes(b"neither the sealed states nor the rebuilt ones")
     assert f"{states} was altered" in refusal("verify", run)
+
+
+def test_lost_states_come_back_along_the_sealed_answers(finished_run, tmp_path, monkeypatch):
+    from mapdiff.models.pair import Pair
+
+    study, run = copy_of(finished_run, tmp_path)
+    shutil.rmtree(run)
+    monkeypatch.delattr(Pair, "generate")  # on other hardware, it could give other answers
+    mapdiff("run", study, "--out", run, "--until", "freeze")
+    splits = Run(run).table("plan/prompts.jsonl").query("split != 'heldout'").split.to_numpy()
+    for file in ("states/development.safetensors", "states/swapped-development.safetensors"):
+        rebuilt, sealed = Run(run).arrays(file), Run(finished_run).arrays(file)
+        assert rebuilt.keys() == sealed.keys()
+        for name, array in sealed.items():
+            if name.endswith("_text"):
+                array = np.where((splits == "discovery")[:, None], array, np.nan)
+            assert_allclose(rebuilt[name], array, atol=1e-3)
 
 
 def test_the_frozen_folder_has_no_states_and_no_supplied_sae(finished_run, opened):

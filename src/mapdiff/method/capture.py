@@ -88,10 +88,7 @@ def capture(run: StageRun, part: str) -> None:
         states, answers, between = generate(run, pair, prompts[~prompts.private], arms, SWAPPED_SPLIT[part])
         if between:
             run.write_arrays(ARM_STATES.format(part), between)
-        if prompts.private.any():  # they follow the bank's rows, and their answers are never kept
-            stored = _stored_states(run, pair, prompts[prompts.private])
-            absent = np.full_like(stored["answer_pre"], np.nan)  # no mean of the first tokens was stored
-            states = {name: np.vstack([array, stored.get(name, absent)]) for name, array in states.items()}
+        states = with_private_rows(run, pair, states, prompts[prompts.private])
     else:
         bundle = run.study("data").bundle
         assert bundle
@@ -146,6 +143,17 @@ def _capture(
     models: Models, ids: list[str], prompts: list[list[int]], steering: dict[str, Array]
 ) -> dict[str, Array]:
     return models.pair.capture(ids, prompts, steering)
+
+
+def with_private_rows(
+    run: StageRun, pair: Pair, states: dict[str, Array], private: pd.DataFrame
+) -> dict[str, Array]:
+    """They follow the bank's rows, and their answers are never kept."""
+    if private.empty:
+        return states
+    stored = _stored_states(run, pair, private)
+    absent = np.full_like(stored["answer_pre"], np.nan)  # no mean of the first tokens was stored
+    return {name: np.vstack([array, stored.get(name, absent)]) for name, array in states.items()}
 
 
 def _stored_states(run: StageRun, pair: Pair, prompts: pd.DataFrame) -> dict[str, Array]:

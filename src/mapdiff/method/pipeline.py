@@ -33,6 +33,7 @@ from mapdiff.method.preparation.stored import (
     require_recaptured,
 )
 from mapdiff.method.readouts import readouts
+from mapdiff.method.rebuild import rebuild_states
 from mapdiff.method.search.candidates import candidates
 from mapdiff.method.search.shortlist import screen
 from mapdiff.method.sides import sides
@@ -59,7 +60,7 @@ PIPELINE = Pipeline(
         Stage("recapture", recapture, table="stored", stop=require_recaptured),
         # Answers, states and scores.
         Stage("twin", twin),
-        Stage("capture", capture, ("development",)),
+        Stage("capture", capture, ("development",), rebuild=rebuild_states),
         Stage("judge", judge, ("development",)),
         Stage("record-coverage", record_coverage, stop=require_covered),
         Stage("swap", swap, ("development",)),

@@ -113,12 +113,12 @@ class _Runner:
         if stage.stop:
             stage.stop(self._study.plan, self._run)
 
-    def _work(self, stage: Stage, announcement: str, heldout: bool) -> StageRun:
+    def _work(self, stage: Stage, work: Callable[..., None], announcement: str, heldout: bool) -> StageRun:
         self._check_once()
         console.print(announcement)
         stage_run = StageRun(self._study, self._ledger, stage.name, heldout=heldout, workers=self._workers)
         stage_run.memory = self._run.memory  # large states, codes and SAEs serve many stages
-        stage.work(stage_run, *stage.arguments)
+        work(stage_run, *stage.arguments)
         trim_heap()
         return stage_run
 
@@ -127,7 +127,7 @@ class _Runner:
         ledger = self._ledger
         self._check_once()
         start = time.monotonic()
-        done = self._work(stage, f"{place} {stage.name}", heldout)
+        done = self._work(stage, stage.work, f"{place} {stage.name}", heldout)
         seal = seals.own_candidates(ledger) if heldout else seals.plan_entries(ledger)[-1]
         assert seal
         hashes = fingerprints(ledger)
@@ -149,7 +149,8 @@ class _Runner:
 
     def _rebuild(self, stage: Stage, lost: list[str], place: str) -> None:
         """Make a sealed stage's states, or supplied SAEs, again. Its other files stay the sealed ones."""
-        done = self._work(stage, f"{place} {stage.name}, again for {', '.join(lost)}", heldout=False)
+        announcement = f"{place} {stage.name}, again for {', '.join(lost)}"
+        done = self._work(stage, stage.rebuild or stage.work, announcement, heldout=False)
         if unmade := [name for name in lost if name not in done.outputs]:
             raise Refusal(
                 f"{stage.name} no longer gives the sealed {unmade[0]}. Check the plan's inputs, or copy that "

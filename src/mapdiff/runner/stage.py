@@ -21,6 +21,9 @@ class Stage:
     table: str | None = None  # the optional table of the plan that asks for it
     stop: Callable[[Plan, Run], None] | None = None  # may refuse to go on, given the stored results
     needs_models: bool = True  # a run that ends at a stage without this takes only such stages
+    rebuild: Callable[..., None] | None = (
+        None  # makes its lost states from its sealed files; else `work` does
+    )
 
     @property
     def code(self) -> str:

@@ -1,0 +1,87 @@
+"""A frozen study's development states, on a machine that has only the sealed files.
+
+The models are teacher-forced along the sealed answers. Answering again would take longer, and on other
+hardware rounding could give other answers than the record holds.
+"""
+
+import json
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from mapdiff.data.bundle import REPLAYS
+from mapdiff.method.arms.parts import ARM_STATES, SWAPPED_SPLIT, answering_arms
+from mapdiff.method.arms.swap import SWAPPED
+from mapdiff.method.arms.twin import STEERING
+from mapdiff.method.capture import ANSWERS, at, capture, in_order, with_private_rows
+from mapdiff.method.splits import PART_STATES
+from mapdiff.models.pair import CUT, NO_TOKEN, Pair
+from mapdiff.runner.jobs import Models
+from mapdiff.runner.stage_run import StageRun
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
+
+
+def rebuild_states(run: StageRun, part: str) -> None:
+    """Outside the swapped split, no stage reads one checkpoint on the other's text, so that is left NaN."""
+    if not (pair := run.pair()):
+        capture(run, part)
+        return
+    prompts = run.prompts(part)
+    public = prompts[~prompts.private].reset_index(drop=True)
+    own = run.table(ANSWERS.format(part)).rename(columns={"checkpoint": "arm"})
+    answers = pd.concat([own, run.table(SWAPPED.format(part))]).set_index(["arm", "id", "draw"]).sort_index()
+    arms = answering_arms(run, part)
+    swapped = public[public.split == SWAPPED_SPLIT[part]]
+    others = public.drop(swapped.index)
+
+    of_swapped = _replay(run, pair, swapped, answers, [*CHECKPOINTS, *arms], crossed=True)
+    if arms:
+        between = {f"answer_{arm}": of_swapped.pop(f"answer_{arm}") for arm in arms}
+        between |= {f"tokens_{arm}": _tokens(pair, answers.loc[arm].loc[swapped.id]) for arm in arms}
+        run.write_arrays(ARM_STATES.format(part), between)
+    states = of_swapped
+    if len(others):  # the fit rows may all be private
+        of_others = _replay(run, pair, others, answers, list(CHECKPOINTS), crossed=False)
+        of_others |= dict.fromkeys(REPLAYS, np.full_like(of_others["answer_pre"], np.nan))
+        states = in_order([of_swapped, of_others], [swapped.index.to_numpy(), others.index.to_numpy()])
+    run.write_arrays(PART_STATES.format(part), with_private_rows(run, pair, states, prompts[prompts.private]))
+
+
+def _replay(
+    run: StageRun, pair: Pair, prompts: pd.DataFrame, answers: pd.DataFrame, arms: list[str], crossed: bool
+) -> dict[str, Array]:
+    token_ids = [pair.prompter.encode(messages) for messages in prompts.messages]
+    steering = run.arrays(STEERING)
+    batches = pair.batches(token_ids)
+    jobs = {}
+    for batch in batches:
+        ids = prompts.id.iloc[batch].tolist()
+        jobs[f"replay {ids}"] = partial(
+            _replayed,
+            prompts=at(token_ids, batch),
+            answers={arm: answers.tokens.loc[arm].loc[ids].map(json.loads).tolist() for arm in arms},
+            steering={arm: constants for arm, constants in steering.items() if arm in arms},
+            crossed=crossed,
+        )
+    return in_order(run.model_shards(jobs, "replaying the sealed answers"), batches)
+
+
+def _replayed(
+    models: Models,
+    prompts: list[list[int]],
+    answers: dict[str, list[list[int]]],
+    steering: dict[str, Array],
+    crossed: bool,
+) -> dict[str, Array]:
+    from mapdiff.models.replay import replayed
+
+    return replayed(models.pair, prompts, answers, steering, crossed)
+
+
+def _tokens(pair: Pair, answers: pd.DataFrame) -> Array:
+    """As `Pair.capture` gives them, [prompts, draws, max_tokens]."""
+    padded = pair.padded(answers.tokens.map(json.loads).tolist())
+    tokens = np.where((padded == NO_TOKEN) & answers.cut_off.to_numpy(bool)[:, None], CUT, padded)
+    return tokens.reshape(-1, pair.generation.draws, pair.generation.max_tokens)

@@ -1,0 +1,44 @@
+"""The states of `Pair.capture`, along answers that are already known."""
+
+from collections.abc import Mapping
+
+from mapdiff.models.pair import Pair
+from mapdiff.models.pooling import mean_of_draws
+from mapdiff.models.prefix import Tokens
+from mapdiff.stats.arrays import Array
+from mapdiff.stats.states import CHECKPOINTS
+
+
+def replayed(
+    pair: Pair, prompts: Tokens, answers: Mapping[str, Tokens], steering: Mapping[str, Array], crossed: bool
+) -> dict[str, Array]:
+    """From each arm's `answers` [n · draws]. With `crossed`, each checkpoint reads the other's too."""
+    draws = pair.generation.draws
+    models = dict(pair.checkpoints)
+    # A hybrid goes on from all of post's blocks.
+    prefixes = {c: model.prefill(prompts, for_replay="hybrid" not in answers) for c, model in models.items()}
+    if "twin" in answers:
+        models["twin"] = models["pre"].steered(steering["twin"])
+        prefixes["twin"] = models["twin"].prefill(prompts, for_replay=True)
+    if "hybrid" in answers:
+        hybrid = pair.hybrid("post", "pre")
+        for arm, model in {
+            "hybrid": hybrid,
+            "steered_hybrid": hybrid.steered(steering["steered_hybrid"]),
+        }.items():
+            models[arm] = model
+            prefixes[arm] = model.prefill_after(prefixes["post"])
+
+    cells = {f"answer_{arm}": (arm, arm) for arm in answers}
+    if crossed:
+        cells |= {f"answer_{c}_on_{text}_text": (c, text) for c, text in (CHECKPOINTS, CHECKPOINTS[::-1])}
+    arrays = {}
+    for name, (arm, text) in cells.items():
+        prefix = prefixes[arm]
+        trace = models[arm].replay(prefix, pair.rows(prefix), answers[text])
+        arrays[name] = mean_of_draws(pair.pool(trace, prefix)[0], draws)
+        if arm == text and arm in CHECKPOINTS:
+            first_tokens, _ = pair.pool(trace, prefix, pair.generation.first_tokens)
+            arrays[f"first_tokens_{arm}"] = mean_of_draws(first_tokens, draws)
+            arrays[f"context_{arm}"] = trace.context[::draws]
+    return arrays
