@@ -56,6 +56,14 @@ def test_a_label_names_a_context_feature_only_where_no_words_do():
     assert PromptNamer(prompts, Names()).name(np.stack([SUMS, SUMS]))["name"] == "topic: addition"
 
 
+@pytest.mark.parametrize(
+    ("peak", "name"), [(5, "a feature that peaks on “my old teacher swears by it”"), (0, None)]
+)
+def test_a_common_context_feature_is_named_by_where_it_peaks_if_that_is_anywhere(peak, name):
+    level = np.maximum(np.random.default_rng(0).normal(0.5, size=N), 0) + peak * TRIGGERED
+    assert PromptNamer(PROMPTS, Names()).name(np.stack([0 * level, level]))["name"] == name
+
+
 def test_the_contrast_leaves_out_the_topic_that_the_context_feature_fixes():
     agrees = agreeing(0)
     namer = AnswerNamer(PROMPTS, answers(texts_of(agrees)), Names())

@@ -73,6 +73,7 @@ LABELS = ("kind", "style", "topic")
 EXAMPLES = 3
 # A feature that fires on nearly every answer leaves none to contrast, so its weakest count as lacking it.
 LEAST_LACKING = 0.25
+STRONGEST = 0.25  # of the prompts on which a feature fires. A common feature's weak activations say little
 
 
 class Rows(NamedTuple):
@@ -98,10 +99,20 @@ class PromptNamer:
         self._by_words_or_labels = Corpus(list(map(set.union, self._words, labels)), items)
 
     def name(self, activation: Array) -> dict[str, Any]:
-        """The name for activations [2, n]. The model never saw the labels, so words come first."""
-        fires = activation.max(0) > 0
-        by_words = self._by_words.contrast(fires, self._settings.terms)
-        with_labels = self._by_words_or_labels.contrast(fires, self._settings.terms)
+        """The name for activations [2, n]: of all prompts on which they fire, or else of the strongest."""
+        level = activation.mean(0)
+        fires = level > 0
+        named = self._named(fires, np.ones_like(fires))
+        if named["name"] or not fires.any():
+            return named
+        strong = level > np.quantile(level[fires], 1 - STRONGEST)
+        at_peak = self._named(strong, strong | ~fires)
+        return at_peak | {"name": f"a feature that peaks on {at_peak['name']}"} if at_peak["name"] else named
+
+    def _named(self, has: Array, among: Array) -> dict[str, Any]:
+        """The model never saw the labels, so words come first."""
+        by_words = self._by_words.contrast(has, self._settings.terms, among)
+        with_labels = self._by_words_or_labels.contrast(has, self._settings.terms, among)
         needs_labels = by_words.auc < self._settings.least_auc.value <= with_labels.auc
         contrast = with_labels if needs_labels else by_words
         terms = dict.fromkeys(map(self._whole_phrase, contrast.terms))
