@@ -121,6 +121,15 @@ def test_without_models_no_cuda_weights_or_judge_are_asked_for(study, tmp_path):
         preflight(Study(study))
 
 
+@pytest.mark.parametrize("stop", [{"stop_at_newline": True}, {"stop_at_sentence": 4}])
+def test_a_stop_that_would_fall_within_skipped_reasoning_is_refused(study, stop):
+    edit_plan(study, generation=stop)
+    assert preflight(Study(study), needs_models=False)
+    edit_plan(study, checkpoints={"thinking": "skip"})
+    with pytest.raises(Refusal, match=f"generation.{next(iter(stop))} would end an answer within"):
+        preflight(Study(study), needs_models=False)
+
+
 def test_gpu_memory_counts_an_adapters_base_once_and_the_judge(study, tmp_path, monkeypatch):
     tiny_adapter(tmp_path / "pre", tmp_path / "adapter")
     for name in ("pre", "post"):

@@ -83,6 +83,7 @@ def survey(study: Study, faults: Faults, needs_models: bool = True) -> Sizes | N
     sizes = None
     prompts = faults.of(lambda: study.prompts)
     prompter = faults.of(lambda: study.pair and study.pair.prompter)
+    faults.of(partial(_check_stops, plan))
     if prompts is not None:
         faults.of(partial(_check_splits, prompts))
         faults.of(partial(_check_labels, study))
@@ -99,6 +100,17 @@ def survey(study: Study, faults: Faults, needs_models: bool = True) -> Sizes | N
     if plan.timestamp:
         faults.of(partial(study.resolve, plan.timestamp.roots))
     return sizes
+
+
+def _check_stops(plan: Plan) -> None:
+    if not (plan.checkpoints and plan.checkpoints.thinking == "skip"):
+        return
+    for key in ("stop_at_newline", "stop_at_sentence"):
+        if getattr(plan.generation, key):
+            raise Refusal(
+                f"generation.{key} would end an answer within the reasoning that comes before it. Remove "
+                'that key, or set checkpoints.thinking = "off".'
+            )
 
 
 def _check_splits(prompts: pd.DataFrame) -> None:
