@@ -179,3 +179,15 @@ def test_corrections_travel_from_copy_to_copy_and_none_is_withdrawn(bundle_run, 
     wanted = b"First, wrapped.\n\nAdded\nto the copy.\n\nSecond.\n"
     assert (tmp_path / "copy/corrections.txt").read_bytes() == wanted
     assert server.repos[REPO].files["corrections.txt"] == wanted
+
+
+def test_a_record_without_weights_verifies_and_can_be_published_again(finished_run, tmp_path, server):
+    light = tmp_path / "light"
+    for _ in range(2):
+        assert "The copy verifies" in mapdiff("publish", finished_run, "--to", light, "--no-weights")
+    assert not list(light.rglob("*.safetensors")) and list(finished_run.rglob("*.safetensors"))
+    printed = mapdiff("verify", light)
+    assert "Every verdict was recomputed" in printed and "frozen/maps.safetensors" in printed
+    assert "the copy verifies" in mapdiff("publish", light, *TO_HUB, "--no-weights")
+    (light / "rows/relationships.parquet").unlink()
+    assert "rows/relationships.parquet is missing" in refusal("verify", light)

@@ -317,7 +317,7 @@ def test_the_site_alone_verifies_and_a_changed_copy_does_not(site, tmp_path):
     shutil.unpack_archive(site / "record.zip", tmp_path)
     for copy in (site / "artifacts", tmp_path / "record"):
         printed = " ".join(mapdiff("verify", copy).split())
-        assert "Every verdict was recomputed" in printed and "a site's copy, without" in printed
+        assert "Every verdict was recomputed" in printed and "Left out, and read by no verdict" in printed
     (tmp_path / "record/rows/relationships.parquet").unlink()
     assert "rows/relationships.parquet is missing" in refusal("verify", tmp_path / "record")
     (tmp_path / "record/site-copy.txt").unlink()

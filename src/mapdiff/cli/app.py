@@ -249,14 +249,18 @@ def publish(
     no_states: Annotated[
         bool, Option("--no-states", help="Leave out the states, which can be rebuilt.")
     ] = False,
+    no_weights: Annotated[
+        bool, Option("--no-weights", help="Leave out the states, and the maps, SAEs and predictors too.")
+    ] = False,
 ) -> None:
     """Copy a run's record to a folder or a private dataset repository, and verify the copy."""
     from mapdiff.cli.publish import to_folder, to_hub
 
+    options = {"states": not no_states, "weights": not no_weights, "public": public}
     if to and not repo:
-        console.print(to_folder(_run(run), to.expanduser(), states=not no_states, public=public))
+        console.print(to_folder(_run(run), to.expanduser(), **options))
     elif repo and not to:
-        console.print(to_hub(_run(run), repo, states=not no_states, public=public))
+        console.print(to_hub(_run(run), repo, **options))
     else:
         raise Refusal("Give either --to FOLDER or --repo OWNER/NAME.")
 

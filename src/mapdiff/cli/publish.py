@@ -14,9 +14,10 @@ from mapdiff.files import file_sha256, keep_line_endings, write_atomic
 from mapdiff.legacy import open_record
 from mapdiff.record.ledger import Ledger
 from mapdiff.record.prompts import PROMPTS
-from mapdiff.record.run import LEDGER_FILE, SITE_COPY, Run, can_be_rebuilt
+from mapdiff.record.run import LEDGER_FILE, SITE_COPY, Run, can_be_rebuilt, is_for_site
 from mapdiff.record.seals import latest_plan
 from mapdiff.report.corrections import CORRECTIONS_FILE, carried_file
+from mapdiff.report.record_copy import SITE_NOTE
 from mapdiff.runtime.remote import refusing
 
 CARD_FILE = "README.md"
@@ -47,7 +48,7 @@ viewer: false
 | `claims.json` | The verdicts, once the study is finished |
 | `plan/`, `seals/`, `ledger.jsonl` | The plan with its pins, the prompts, the seals and every event |
 | `answers/`, `judgments/` | Raw generations; their scores and the judge's raw output |
-| `frozen/`, `saes/` | The fitted maps, the candidates and the SAEs |
+| `frozen/`, `saes/` | The candidates; the fitted maps and the SAEs, unless left out |
 | `tables/`, `rows/` | The results, and the rows behind them |
 | `states/` | Captured states, unless left out: the plan's inputs give them again |
 | `corrections.txt` | Corrections made after the seals, if there are any |
@@ -57,8 +58,8 @@ viewer: false
 """
 
 
-def to_folder(source: Path, target: Path, *, states: bool, public: bool) -> str:
-    run, names = _record(source, states, public)
+def to_folder(source: Path, target: Path, *, states: bool, weights: bool, public: bool) -> str:
+    run, names = _record(source, states, weights, public)
     if target.resolve().is_relative_to(source.resolve()) or target.is_file():
         raise Refusal(f"{target} is a file, or lies in the run itself. Name a new folder.")
     present = [path.relative_to(target).as_posix() for path in target.rglob("*") if path.is_file()]
@@ -67,7 +68,7 @@ def to_folder(source: Path, target: Path, *, states: bool, public: bool) -> str:
     outdated = _outdated(run, str(target), others, target / LEDGER_FILE)
     if public:
         _require_fit_for_public(run, set(present) - set(outdated))
-    notes = carried_file(source, target / CORRECTIONS_FILE) | _card(run, present)
+    notes = carried_file(source, target / CORRECTIONS_FILE) | _notes(run, present, weights)
     target.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".publishing-", dir=target) as temporary:
         copy = Path(temporary)
@@ -87,12 +88,12 @@ def to_folder(source: Path, target: Path, *, states: bool, public: bool) -> str:
     return f"Published {len(names)} files to {target}. The copy verifies."
 
 
-def to_hub(source: Path, repo: str, *, states: bool, public: bool) -> str:
+def to_hub(source: Path, repo: str, *, states: bool, weights: bool, public: bool) -> str:
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
     if repo.count("/") != 1:
         raise Refusal(f"{repo} is not a repository's name. Give it as owner/name.")
-    run, names = _record(source, states, public)
+    run, names = _record(source, states, weights, public)
     api = HfApi()
     remedy = "Check the name and the network, and run `hf auth login` with a token that may write there."
     with (
@@ -115,7 +116,7 @@ def to_hub(source: Path, repo: str, *, states: bool, public: bool) -> str:
                 repo, name, repo_type="dataset", revision=before.sha, local_dir=copy / "before"
             )
         outdated = _outdated(run, repo, present, copy / "before" / LEDGER_FILE)
-        notes = carried_file(source, copy / "before" / CORRECTIONS_FILE) | _card(run, present)
+        notes = carried_file(source, copy / "before" / CORRECTIONS_FILE) | _notes(run, present, weights)
         changes: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationAdd(name, source / name) for name in names),
             *(CommitOperationAdd(name, content) for name, content in notes.items()),
@@ -143,13 +144,15 @@ def to_hub(source: Path, repo: str, *, states: bool, public: bool) -> str:
     )
 
 
-def _record(source: Path, states: bool, public: bool) -> tuple[Run, list[str]]:
+def _record(source: Path, states: bool, weights: bool, public: bool) -> tuple[Run, list[str]]:
     """The run, and the files to copy, its ledger first. The site and the caches are in no ledger."""
     verify_folder(source)
     run = open_record(source)
     # A source that is itself a copy may lack the states, and a site's copy the weights too.
     present = (name for name in (LEDGER_FILE, *run.ledger.files(), SITE_COPY) if (source / name).is_file())
     names = [name for name in present if states or not can_be_rebuilt(name)]
+    if not weights:
+        names = [name for name in names if is_for_site(name) and name != SITE_COPY]
     if public:
         _require_fit_for_public(run, names)
     return run, names
@@ -200,6 +203,10 @@ def _exposing(run: Run, names: set[str], private: set[str]) -> Iterator[str]:
                 texts = [turn["content"] for turn in json.loads(cell)] if column == "messages" else [cell]
                 if not all(map(STAND_IN.fullmatch, texts)):
                     yield name
+
+
+def _notes(run: Run, present: Collection[str], weights: bool) -> dict[str, bytes]:
+    return _card(run, present) | ({} if weights else {SITE_COPY: SITE_NOTE})
 
 
 def _card(run: Run, present: Collection[str]) -> dict[str, bytes]:

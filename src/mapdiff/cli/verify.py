@@ -233,7 +233,7 @@ def _findings(run: Run) -> Iterator[str]:
     if states := list(filter(can_be_rebuilt, left_out)):
         yield f"Left out because they can be rebuilt: {', '.join(states)}."
     if unchecked := [name for name in left_out if name not in states]:
-        yield f"It is a site's copy, without these files, which no verdict reads: {', '.join(unchecked)}."
+        yield f"Left out, and read by no verdict: {', '.join(unchecked)}."
     if rebuilt := dict.fromkeys(name for entry in ledger.find("rebuilt") for name in entry.files):
         yield f"Rebuilt after the freeze, with perhaps other rounding: {', '.join(rebuilt)}."
     run_standing = _rules(run).standing(run)

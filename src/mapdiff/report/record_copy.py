@@ -12,7 +12,7 @@ from mapdiff.record.run import LEDGER_FILE, SITE_COPY
 from mapdiff.report.corrections import carried_file
 
 SITE_NOTE = (
-    b"This is the copy of a run that its site holds. `mapdiff verify` says which files it leaves out.\n"
+    b"This copy of a run has only what a site needs. `mapdiff verify` says which files it leaves out.\n"
 )
 MOST_BYTES = 2 * 2**30
 MOST_FILES = 10_000
