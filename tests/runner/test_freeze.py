@@ -7,7 +7,17 @@ import shutil
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from studies import bundle_study, claims, copy_of, edit_plan, exploratory, mapdiff, refusal, snapshot
+from studies import (
+    bundle_study,
+    claims,
+    copy_of,
+    edit_plan,
+    exploratory,
+    mapdiff,
+    refusal,
+    snapshot,
+    tiny_study,
+)
 
 from mapdiff.record.ledger import Ledger
 from mapdiff.record.run import Run
@@ -76,6 +86,25 @@ def test_lost_states_come_back_along_the_sealed_answers(finished_run, tmp_path, 
             if name.endswith("_text"):
                 array = np.where((splits == "discovery")[:, None], array, np.nan)
             assert_allclose(rebuilt[name], array, atol=1e-3)
+
+
+@pytest.mark.parametrize(("until", "replayed"), [("baselines", True), ("heldout-judge", False)])
+def test_an_opened_run_moves_without_its_states_and_weights(finished_run, tmp_path, until, replayed):
+    study = tiny_study(tmp_path)
+    mapdiff("lock", study)
+    mapdiff("run", study, "--out", tmp_path / "run", "--until", until)
+    mapdiff("publish", tmp_path / "run", "--no-weights", "--to", moved := tmp_path / "moved")
+    since = len(Run(moved).ledger.entries)
+    mapdiff("run", study, "--out", moved)
+    done = [(entry.event, entry.data["stage"]) for entry in Run(moved).ledger.entries[since:]]
+    # Until `heldout-swap`, the other arms' answers lie only among the states.
+    assert (("rebuilt" if replayed else "stage"), "heldout-capture") in done
+    assert not (replayed and ("stage", "behavior") in done)
+    printed = mapdiff("verify", moved)
+    assert "Every verdict was recomputed" in printed
+    assert not any(word in printed for word in ("exploratory", "reproduction", "Warning"))
+    for name, claim in claims(moved).items():
+        assert claim["estimate"] == pytest.approx(claims(finished_run)[name]["estimate"], abs=1e-3)
 
 
 def test_the_frozen_folder_has_no_states_and_no_supplied_sae(finished_run, opened):

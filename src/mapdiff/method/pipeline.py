@@ -39,7 +39,7 @@ from mapdiff.method.search.shortlist import screen
 from mapdiff.method.sides import sides
 from mapdiff.method.test.control import shared_map_control
 from mapdiff.method.test.heldout import relationships
-from mapdiff.runner.stage import Pipeline, Stage
+from mapdiff.runner.stage import Pipeline, Replay, Stage
 from mapdiff.runner.stage_run import StageRun
 
 
@@ -60,7 +60,7 @@ PIPELINE = Pipeline(
         Stage("recapture", recapture, table="stored", stop=require_recaptured),
         # Answers, states and scores.
         Stage("twin", twin),
-        Stage("capture", capture, ("development",), rebuild=rebuild_states),
+        Stage("capture", capture, ("development",), replay=Replay(rebuild_states, after="swap")),
         Stage("judge", judge, ("development",)),
         Stage("record-coverage", record_coverage, stop=require_covered),
         Stage("swap", swap, ("development",)),
@@ -88,7 +88,7 @@ PIPELINE = Pipeline(
     after_freeze=[
         # Held-out answers, states and scores.
         Stage("heldout-first-answers", first_answers, ("heldout",), table="first_answer"),
-        Stage("heldout-capture", capture, ("heldout",)),
+        Stage("heldout-capture", capture, ("heldout",), replay=Replay(rebuild_states, after="heldout-swap")),
         Stage("heldout-judge", judge, ("heldout",)),
         Stage("heldout-swap", swap, ("heldout",)),
         # What changed.

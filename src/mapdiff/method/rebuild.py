@@ -1,6 +1,6 @@
-"""A frozen study's development states, on a machine that has only the sealed files.
+"""A run's states, on a machine that has only its other files.
 
-The models are teacher-forced along the sealed answers. Answering again would take longer, and on other
+The models are teacher-forced along the stored answers. Answering again would take longer, and on other
 hardware rounding could give other answers than the record holds.
 """
 
@@ -42,7 +42,7 @@ def rebuild_states(run: StageRun, part: str) -> None:
         between |= {f"tokens_{arm}": _tokens(pair, answers.loc[arm].loc[swapped.id]) for arm in arms}
         run.write_arrays(ARM_STATES.format(part), between)
     states = of_swapped
-    if len(others):  # the fit rows may all be private
+    if len(others):
         of_others = _replay(run, pair, others, answers, list(CHECKPOINTS), crossed=False)
         of_others |= dict.fromkeys(REPLAYS, np.full_like(of_others["answer_pre"], np.nan))
         states = in_order([of_swapped, of_others], [swapped.index.to_numpy(), others.index.to_numpy()])
@@ -65,7 +65,7 @@ def _replay(
             steering={arm: constants for arm, constants in steering.items() if arm in arms},
             crossed=crossed,
         )
-    return in_order(run.model_shards(jobs, "replaying the sealed answers"), batches)
+    return in_order(run.model_shards(jobs, "replaying the stored answers"), batches)
 
 
 def _replayed(

@@ -105,10 +105,12 @@ class _Runner:
         if heldout and not seals.is_open(ledger):
             self._check_once()  # mending a fault found after the opening could cost the claims their standing
             freeze.open_heldout(self._study, ledger)
-        if stage.is_sealed(ledger, fingerprints(ledger)):
+        settings = fingerprints(ledger)
+        replay = stage.replay if stage.can_replay(self._run, settings) else None
+        if replay or stage.is_sealed(ledger, settings):
             if lost := [name for name in ledger.stages()[stage.name].files if self._run.fault(name)]:
-                self._rebuild(stage, lost, place)
-        elif stage.staleness(self._run, fingerprints(ledger)):
+                self._rebuild(stage, (replay or stage).work, lost, place, heldout)
+        elif stage.staleness(self._run, settings):
             self._make(stage, place, heldout)
         if stage.stop:
             stage.stop(self._study.plan, self._run)
@@ -147,10 +149,12 @@ class _Runner:
         ledger.append("stage", record, done.outputs)
         done.drop_shards()
 
-    def _rebuild(self, stage: Stage, lost: list[str], place: str) -> None:
-        """Make a sealed stage's states, or supplied SAEs, again. Its other files stay the sealed ones."""
+    def _rebuild(
+        self, stage: Stage, work: Callable[..., None], lost: list[str], place: str, heldout: bool
+    ) -> None:
+        """Make a stage's states, or supplied SAEs, again. Its other files stay the recorded ones."""
         announcement = f"{place} {stage.name}, again for {', '.join(lost)}"
-        done = self._work(stage, stage.rebuild or stage.work, announcement, heldout=False)
+        done = self._work(stage, work, announcement, heldout)
         if unmade := [name for name in lost if name not in done.outputs]:
             raise Refusal(
                 f"{stage.name} no longer gives the sealed {unmade[0]}. Check the plan's inputs, or copy that "

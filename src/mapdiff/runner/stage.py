@@ -2,15 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mapdiff.codehash import hash_of, imported_by
 from mapdiff.files import digest
 from mapdiff.plan.schema import Plan
 from mapdiff.record import seals
 from mapdiff.record.ledger import Entry, Ledger
-from mapdiff.record.run import CLAIMS, Run
+from mapdiff.record.run import CLAIMS, Run, can_be_rebuilt
 
 FREEZE = "freeze"
+
+
+class Replay(NamedTuple):
+    """How a stage's lost states are made again from its stored answers."""
+
+    work: Callable[..., None]
+    after: str  # the later stage that stores the last of those answers
 
 
 @dataclass(frozen=True)
@@ -21,9 +29,7 @@ class Stage:
     table: str | None = None  # the optional table of the plan that asks for it
     stop: Callable[[Plan, Run], None] | None = None  # may refuse to go on, given the stored results
     needs_models: bool = True  # a run that ends at a stage without this takes only such stages
-    rebuild: Callable[..., None] | None = (
-        None  # makes its lost states from its sealed files; else `work` does
-    )
+    replay: Replay | None = None
 
     @property
     def code(self) -> str:
@@ -46,6 +52,18 @@ class Stage:
         if entry.files != sealed.stages[self.name].files:
             return False
         return seals.own_candidates(ledger) is not None or not self._changes(ledger, settings)
+
+    def can_replay(self, run: Run, settings: dict[str, str]) -> bool:
+        """Whether the run has all that the stage made, but perhaps its states, and every arm's answers."""
+        entries = run.ledger.stages()
+        if not (self.replay and {self.name, self.replay.after} <= entries.keys()):
+            return False
+        if not self.is_sealed(run.ledger, settings) and self._changes(run.ledger, settings):
+            return False
+        own, later = entries[self.name], entries[self.replay.after]
+        is_of_these_states = own.files.keys().isdisjoint(changed_inputs(later, run.ledger.files()))
+        needed = (name for name in (*own.files, *later.files) if not can_be_rebuilt(name))
+        return is_of_these_states and not any(map(run.fault, needed))
 
     def _changes(self, ledger: Ledger, settings: dict[str, str]) -> list[str]:
         entry = ledger.stages()[self.name]
