@@ -149,7 +149,7 @@ def test_only_what_depends_on_a_change_is_rebuilt(tmp_path):
 def test_a_lost_or_altered_artifact_of_an_unfinished_run_is_made_again(bundle_run, tmp_path):
     study, run = unfinished_copy_of(bundle_run, tmp_path)
     since = len(Run(run).ledger.entries)
-    (run / "states/development.safetensors").unlink()
+    (run / "states/development.safetensors").write_text("tampered")
     (run / "tables/terms.csv").write_text("tampered")
     mapdiff("run", study, "--out", run)
     assert stages_run(run, since) == ["heldout-decompose", "claims"]

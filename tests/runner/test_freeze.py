@@ -76,8 +76,9 @@ def test_lost_states_come_back_along_the_sealed_answers(finished_run, tmp_path, 
 
     study, run = copy_of(finished_run, tmp_path)
     shutil.rmtree(run)
+    mapdiff("run", study, "--out", run, "--until", "heldout-swap")
     monkeypatch.delattr(Pair, "generate")  # on other hardware, it could give other answers
-    mapdiff("run", study, "--out", run, "--until", "freeze")
+    mapdiff("run", study, "--out", run, "--until", "heldout-map-fit")
     splits = Run(run).table("plan/prompts.jsonl").query("split != 'heldout'").split.to_numpy()
     for file in ("states/development.safetensors", "states/swapped-development.safetensors"):
         rebuilt, sealed = Run(run).arrays(file), Run(finished_run).arrays(file)
@@ -100,6 +101,7 @@ def test_an_opened_run_moves_without_its_states_and_weights(finished_run, tmp_pa
     # Until `heldout-swap`, the other arms' answers lie only among the states.
     assert (("rebuilt" if replayed else "stage"), "heldout-capture") in done
     assert not (replayed and ("stage", "behavior") in done)
+    assert (("rebuilt", "capture") in done) != replayed  # the edits read no development states
     printed = mapdiff("verify", moved)
     assert "Every verdict was recomputed" in printed
     assert not any(word in printed for word in ("exploratory", "reproduction", "Warning"))

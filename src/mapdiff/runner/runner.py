@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from mapdiff.record import seals
 from mapdiff.record.history import mirror, open_history
 from mapdiff.record.ledger import Ledger
 from mapdiff.record.prompts import PROMPTS
-from mapdiff.record.run import LEDGER_FILE, PLAN_COPY, Run, exclusive
+from mapdiff.record.run import LEDGER_FILE, PLAN_COPY, Run, can_be_rebuilt, exclusive
 from mapdiff.record.standing import cost_of
 from mapdiff.record.table_io import table_bytes
 from mapdiff.runner import freeze
@@ -92,6 +92,19 @@ def run_study(
             raise Refusal(f"{advice}\n{record} {cost_of(ledger, advice.parts)}") from None
 
 
+class _LacksStates(Exception):
+    """A stage asked for the file that this names."""
+
+
+class _StageRunAfterLoss(StageRun):
+    lacking: Container[str] = ()
+
+    def path(self, name: str) -> Path:
+        if name in self.lacking:
+            raise _LacksStates(name)
+        return super().path(name)
+
+
 class _Runner:
     def __init__(self, study: Study, run: Run, workers: Workers, check_once: Callable[[], None]) -> None:
         self._study = study
@@ -99,6 +112,8 @@ class _Runner:
         self._ledger = run.ledger
         self._workers = workers
         self._check_once = check_once
+        # How to make each missing file of states. That takes long, so it waits until a stage reads one.
+        self._rebuilds: dict[str, Callable[[], None]] = {}
 
     def bring_up_to_date(self, stage: Stage, place: str, *, heldout: bool) -> None:
         ledger = self._ledger
@@ -108,8 +123,12 @@ class _Runner:
         settings = fingerprints(ledger)
         replay = stage.replay if stage.can_replay(self._run, settings) else None
         if replay or stage.is_sealed(ledger, settings):
-            if lost := [name for name in ledger.stages()[stage.name].files if self._run.fault(name)]:
-                self._rebuild(stage, (replay or stage).work, lost, place, heldout)
+            lost = [name for name in ledger.stages()[stage.name].files if self._run.fault(name)]
+            rebuild = partial(self._rebuild, stage, (replay or stage).work, lost, place, heldout)
+            if all(can_be_rebuilt(name) and not (ledger.folder / name).exists() for name in lost):
+                self._rebuilds |= dict.fromkeys(lost, rebuild)
+            else:
+                rebuild()
         elif stage.staleness(self._run, settings):
             self._make(stage, place, heldout)
         if stage.stop:
@@ -117,12 +136,20 @@ class _Runner:
 
     def _work(self, stage: Stage, work: Callable[..., None], announcement: str, heldout: bool) -> StageRun:
         self._check_once()
-        console.print(announcement)
-        stage_run = StageRun(self._study, self._ledger, stage.name, heldout=heldout, workers=self._workers)
-        stage_run.memory = self._run.memory  # large states, codes and SAEs serve many stages
-        work(stage_run, *stage.arguments)
-        trim_heap()
-        return stage_run
+        while True:
+            console.print(announcement)
+            stage_run = _StageRunAfterLoss(
+                self._study, self._ledger, stage.name, heldout=heldout, workers=self._workers
+            )
+            stage_run.memory = self._run.memory  # large states, codes and SAEs serve many stages
+            stage_run.lacking = self._rebuilds
+            try:
+                work(stage_run, *stage.arguments)
+            except _LacksStates as lack:
+                self._rebuilds[str(lack)]()
+            else:
+                trim_heap()
+                return stage_run
 
     def _make(self, stage: Stage, place: str, heldout: bool) -> None:
         study = self._study
@@ -163,6 +190,8 @@ class _Runner:
         record = {"stage": stage.name, "versions": library_versions(), **self._workers.take_record()}
         self._ledger.append("rebuilt", record, {name: done.outputs[name] for name in lost})
         done.drop_shards()
+        for name in lost:
+            self._rebuilds.pop(name, None)
 
 
 def _withdraw_disabled(pipeline: Pipeline, study: Study, ledger: Ledger) -> None:
