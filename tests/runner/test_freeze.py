@@ -78,7 +78,7 @@ def test_lost_states_come_back_along_the_sealed_answers(finished_run, tmp_path, 
     shutil.rmtree(run)
     mapdiff("run", study, "--out", run, "--until", "heldout-swap")
     monkeypatch.delattr(Pair, "generate")  # on other hardware, it could give other answers
-    mapdiff("run", study, "--out", run, "--until", "heldout-map-fit")
+    mapdiff("run", study, "--out", run, "--until", "shared-map-control")
     splits = Run(run).table("plan/prompts.jsonl").query("split != 'heldout'").split.to_numpy()
     for file in ("states/development.safetensors", "states/swapped-development.safetensors"):
         rebuilt, sealed = Run(run).arrays(file), Run(finished_run).arrays(file)

@@ -1,10 +1,11 @@
 """A run's states, on a machine that has only its other files.
 
-The models are teacher-forced along the stored answers. Answering again would take longer, and on other
-hardware rounding could give other answers than the record holds.
+The models are teacher-forced along the stored answers. Answering again, on other hardware, could give
+other answers than the record holds.
 """
 
 import json
+from collections.abc import Collection
 from functools import partial
 
 import numpy as np
@@ -23,30 +24,35 @@ from mapdiff.stats.arrays import Array
 from mapdiff.stats.states import CHECKPOINTS
 
 
-def rebuild_states(run: StageRun, part: str) -> None:
-    """Outside the swapped split, no stage reads one checkpoint on the other's text, so that is left NaN."""
+def rebuild_states(run: StageRun, part: str, files: Collection[str]) -> None:
     if not (pair := run.pair()):
         capture(run, part)
         return
     prompts = run.prompts(part)
-    public = prompts[~prompts.private].reset_index(drop=True)
-    own = run.table(ANSWERS.format(part)).rename(columns={"checkpoint": "arm"})
-    answers = pd.concat([own, run.table(SWAPPED.format(part))]).set_index(["arm", "id", "draw"]).sort_index()
-    arms = answering_arms(run, part)
-    swapped = public[public.split == SWAPPED_SPLIT[part]]
-    others = public.drop(swapped.index)
+    if (name := PART_STATES.format(part)) in files:
+        states = _of_checkpoints(run, pair, prompts[~prompts.private].reset_index(drop=True), part)
+        run.write_arrays(name, with_private_rows(run, pair, states, prompts[prompts.private]))
+    if (name := ARM_STATES.format(part)) in files:
+        run.write_arrays(name, _of_other_arms(run, pair, prompts[prompts.split == SWAPPED_SPLIT[part]], part))
 
-    of_swapped = _replay(run, pair, swapped, answers, [*CHECKPOINTS, *arms], crossed=True)
-    if arms:
-        between = {f"answer_{arm}": of_swapped.pop(f"answer_{arm}") for arm in arms}
-        between |= {f"tokens_{arm}": _tokens(pair, answers.loc[arm].loc[swapped.id]) for arm in arms}
-        run.write_arrays(ARM_STATES.format(part), between)
-    states = of_swapped
-    if len(others):
-        of_others = _replay(run, pair, others, answers, list(CHECKPOINTS), crossed=False)
-        of_others |= dict.fromkeys(REPLAYS, np.full_like(of_others["answer_pre"], np.nan))
-        states = in_order([of_swapped, of_others], [swapped.index.to_numpy(), others.index.to_numpy()])
-    run.write_arrays(PART_STATES.format(part), with_private_rows(run, pair, states, prompts[prompts.private]))
+
+def _of_checkpoints(run: StageRun, pair: Pair, prompts: pd.DataFrame, part: str) -> dict[str, Array]:
+    """Outside the swapped split, no stage reads one checkpoint on the other's text, so that is left NaN."""
+    answers = run.table(ANSWERS.format(part)).set_index(["checkpoint", "id", "draw"]).sort_index()
+    swapped = prompts[prompts.split == SWAPPED_SPLIT[part]]
+    of_swapped = _replay(run, pair, swapped, answers, list(CHECKPOINTS), crossed=True)
+    if (others := prompts.drop(swapped.index)).empty:
+        return of_swapped
+    of_others = _replay(run, pair, others, answers, list(CHECKPOINTS), crossed=False)
+    of_others |= dict.fromkeys(REPLAYS, np.full_like(of_others["answer_pre"], np.nan))
+    return in_order([of_swapped, of_others], [swapped.index.to_numpy(), others.index.to_numpy()])
+
+
+def _of_other_arms(run: StageRun, pair: Pair, prompts: pd.DataFrame, part: str) -> dict[str, Array]:
+    answers = run.table(SWAPPED.format(part)).set_index(["arm", "id", "draw"]).sort_index()
+    arms = answering_arms(run, part)
+    tokens = {f"tokens_{arm}": _tokens(pair, answers.loc[arm].loc[prompts.id]) for arm in arms}
+    return _replay(run, pair, prompts, answers, arms, crossed=False) | tokens
 
 
 def _replay(
@@ -58,7 +64,7 @@ def _replay(
     jobs = {}
     for batch in batches:
         ids = prompts.id.iloc[batch].tolist()
-        jobs[f"replay {ids}"] = partial(
+        jobs[f"replay {arms} {ids}"] = partial(
             _replayed,
             prompts=at(token_ids, batch),
             answers={arm: answers.tokens.loc[arm].loc[ids].map(json.loads).tolist() for arm in arms},

@@ -15,19 +15,19 @@ def replayed(
     """From each arm's `answers` [n · draws]. With `crossed`, each checkpoint reads the other's too."""
     draws = pair.generation.draws
     models = dict(pair.checkpoints)
-    # A hybrid goes on from all of post's blocks.
-    prefixes = {c: model.prefill(prompts, for_replay="hybrid" not in answers) for c, model in models.items()}
+    prefixes = {c: models[c].prefill(prompts, for_replay=True) for c in CHECKPOINTS if c in answers}
     if "twin" in answers:
         models["twin"] = models["pre"].steered(steering["twin"])
         prefixes["twin"] = models["twin"].prefill(prompts, for_replay=True)
     if "hybrid" in answers:
         hybrid = pair.hybrid("post", "pre")
+        read = models["post"].prefill(prompts)
         for arm, model in {
             "hybrid": hybrid,
             "steered_hybrid": hybrid.steered(steering["steered_hybrid"]),
         }.items():
             models[arm] = model
-            prefixes[arm] = model.prefill_after(prefixes["post"])
+            prefixes[arm] = model.prefill_after(read)
 
     cells = {f"answer_{arm}": (arm, arm) for arm in answers}
     if crossed:

@@ -124,11 +124,13 @@ class _Runner:
         replay = stage.replay if stage.can_replay(self._run, settings) else None
         if replay or stage.is_sealed(ledger, settings):
             lost = [name for name in ledger.stages()[stage.name].files if self._run.fault(name)]
-            rebuild = partial(self._rebuild, stage, (replay or stage).work, lost, place, heldout)
-            if all(can_be_rebuilt(name) and not (ledger.folder / name).exists() for name in lost):
-                self._rebuilds |= dict.fromkeys(lost, rebuild)
-            else:
-                rebuild()
+            for files in [[name] for name in lost] if replay else [lost]:
+                work = partial(replay.work, files=files) if replay else stage.work
+                rebuild = partial(self._rebuild, stage, work, files, place, heldout)
+                if all(can_be_rebuilt(name) and not (ledger.folder / name).exists() for name in files):
+                    self._rebuilds |= dict.fromkeys(files, rebuild)
+                else:
+                    rebuild()
         elif stage.staleness(self._run, settings):
             self._make(stage, place, heldout)
         if stage.stop:

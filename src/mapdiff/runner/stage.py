@@ -17,7 +17,7 @@ FREEZE = "freeze"
 class Replay(NamedTuple):
     """How a stage's lost states are made again from its stored answers."""
 
-    work: Callable[..., None]
+    work: Callable[..., None]  # as the stage's, and takes the `files` to make
     after: str  # the later stage that stores the last of those answers
 
 
