@@ -157,6 +157,16 @@ def test_a_lost_or_altered_artifact_of_an_unfinished_run_is_made_again(bundle_ru
     assert claims(run) == claims(bundle_run)
 
 
+@pytest.mark.parametrize(("stale", "rebuilt"), [("terms", []), ("map_fit", ["capture"])])
+def test_missing_states_are_rebuilt_only_for_a_stage_that_reads_them(bundle_run, tmp_path, stale, rebuilt):
+    study, run = unfinished_copy_of(bundle_run, tmp_path)
+    (run / "states/development.safetensors").unlink()
+    (run / f"tables/{stale}.csv").write_text("tampered")
+    mapdiff("run", study, "--out", run)
+    assert [entry.data["stage"] for entry in Run(run).ledger.find("rebuilt")] == rebuilt
+    assert claims(run) == claims(bundle_run)
+
+
 def test_a_folder_with_other_files_is_not_made_a_run(bundle_run, tmp_path):
     study, _ = copy_of(bundle_run, tmp_path)
     assert "not empty" in refusal("run", study, "--out", tmp_path / "bundle")

@@ -28,8 +28,9 @@ def test_deberta_infers_the_same_from_only_the_relative_positions_that_occur(tmp
         initializer_range=0.5,
         id2label=dict(enumerate(LABELS)),
     )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        model = transformers.AutoModelForSequenceClassification.from_config(config).eval()
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     with torch.no_grad():
