@@ -174,12 +174,13 @@ def test_a_study_can_validate_its_instrument_first(finished_run, tmp_path, monke
     edit_plan(study, instrument={"validate_first": True})
     mapdiff("amend", study, "--reason", "validate", "--yes")
     if kappa < 0.7:
-        stopped = refusal("run", study, "--out", run, "--until", "capture")
+        stopped = refusal("run", study, "--out", run, "--until", "judge")
         assert "evouna is 0.10" in stopped and "mapdiff amend" in stopped
         assert "exploratory for good: behavior_changed" in stopped
     else:
-        mapdiff("run", study, "--out", run, "--until", "capture")
-    assert asked == [tmp_path] and (run / "states/development.safetensors").exists() == (kappa > 0.7)
+        mapdiff("run", study, "--out", run, "--until", "judge")
+    last_stage = Run(run).ledger.find("stage")[-1].data["stage"]
+    assert asked == [tmp_path] and last_stage == ("judge" if kappa > 0.7 else "instrument")
     assert Run(run).json("frozen/instrument.json")["record"]["identity"] == name
 
 
