@@ -124,6 +124,28 @@ def test_the_scores_share_counts_only_where_behavior_changed(results):
     ]
 
 
+@pytest.mark.parametrize("share", [0.9, 1.41])
+def test_a_share_of_more_than_all_is_explained(results, share):
+    set_share(results.table("swap_states"), "term", "reading", share, low=0.8)
+    [sentence] = story.mostly(results)
+    assert sentence.endswith("the rest goes the other way.") == (share > 1)
+
+
+@pytest.mark.parametrize(
+    ("share", "shown"),
+    [
+        (1e-12, "0%"),
+        (1 / 2448, "0.04%"),
+        (0.004, "0.4%"),
+        (0.286, "29%"),
+        (2447 / 2448, "99.96%"),
+        (1, "100%"),
+    ],
+)
+def test_a_few_never_pass_for_none_nor_most_for_all(share, shown):
+    assert percent(share) == shown
+
+
 def test_findings_are_worded_as_what_they_are_and_counted_by_context_feature(results, told):
     table = results.table("relationships")
     table["site"] = ["steering", "steering", "reader"]

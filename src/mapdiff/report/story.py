@@ -24,6 +24,7 @@ MOSTLY = {
 # A part is most of the change if its share's whole interval lies above this. In answer states, an arm that is
 # merely unlike both checkpoints already gets half, so there it is half of the way from that to all.
 MOST = {"answer states": 0.75, "score": 0.5}
+EXCESS = " That is more than all, since the rest goes the other way."
 FINDING_KINDS = {
     "changed_map": "a changed map",
     "maps_differ": "a difference between the best linear maps",
@@ -126,14 +127,15 @@ def mostly(results: Results) -> Iterator[str]:
             for measure, table in measures.items()
             for row in table[(table.part == part) & (table.share_low > MOST[measure])].to_dict("records")
         }
+        excess = EXCESS if max(shares.values(), default=0) > 1.005 else ""
         if len(shares) == len(measures):
             figures = " and ".join(
                 f"{percent(share)} of it in {measure}" for measure, share in shares.items()
             )
-            yield f"The change is mostly {part}. {opening} {figures}."
+            yield f"The change is mostly {part}. {opening} {figures}.{excess}"
         else:
             for measure, share in shares.items():
-                yield f"The change in {measure} is mostly {part}. {opening} {percent(share)} of it."
+                yield f"The change in {measure} is mostly {part}. {opening} {percent(share)} of it.{excess}"
 
 
 def parts(results: Results) -> Iterator[str]:

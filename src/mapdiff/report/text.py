@@ -87,11 +87,12 @@ def interval(low: float, high: float, form: Callable[[float], str] = show) -> st
 
 
 def percent(share: float) -> str:
-    """A share that is nearly none or nearly all gets a decimal, so as not to pass for either."""
+    """A share that is nearly none or nearly all gets decimals, so as not to pass for either."""
     if pd.isna(share):
         return MISSING
-    is_nearly_whole = any(0.0005 <= abs(share - whole) <= 0.005 for whole in (0, 1))
-    return f"{share:z.{int(is_nearly_whole)}%}".replace("-", "−")
+    points_from_whole = 100 * min(abs(share), abs(share - 1))
+    decimals = next((digits for digits in range(4) if round(points_from_whole, digits)), 0)
+    return f"{share:z.{decimals}%}".replace("-", "−")
 
 
 def count(number: int, noun: str) -> str:
