@@ -1,4 +1,4 @@
-"""The published studies: their records still open, and the docs quote them rightly."""
+"""The two older studies: their records still open, and the docs quote them rightly."""
 
 from pathlib import Path
 
@@ -60,7 +60,8 @@ def test_only_the_change_in_behavior_is_confirmatory_in_the_repeated_study():
 
 @pytest.mark.parametrize("name", ["smollm2", "smollm2-swap"])
 def test_the_docs_quote_each_verdict_with_its_estimate(name):
-    lines = (ROOT / "docs/smollm2.md").read_text(encoding="utf-8").replace("−", "-").splitlines()
+    sections = (ROOT / "docs/smollm2.md").read_text(encoding="utf-8").replace("−", "-").split("## ")
+    [lines] = (section.splitlines() for section in sections if section.startswith(f"`{name}`"))
     for claim in claims(RECORDS / name).values():
         figure = "{:z.3f} [{:z.3f}, {:z.3f}]".format(claim["estimate"], *claim["interval"])
         if claim["id"] == "relationships_replicate":
