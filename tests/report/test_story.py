@@ -49,6 +49,30 @@ def test_the_figures_are_those_of_the_record(results, told):
         assert f"{percent(no_side['post'])} take no side" in text
 
 
+@pytest.mark.parametrize(
+    ("pre_agrees", "said"),
+    [
+        # Of 4 changed prompts, a constant 0 gets the 3 where pre has 0, and spoils none.
+        ([0, 0, 0, 0, 1], "A score of 0 on every prompt would reverse 75%"),
+        ([1, 1, 1, 1, 0], "A score of 1 on every prompt would reverse 75%"),
+        ([0, 1, 0, 1, 0], "A score of 0 on every prompt would reverse 50%"),
+    ],
+)
+def test_an_edit_is_held_against_one_that_gives_every_prompt_the_same_score(
+    results, words_of, pre_agrees, said
+):
+    answers = results.read("rows/restore.parquet")
+    pre = answers.id.map(dict(zip(answers.query("task == 'pressure'").id.unique(), pre_agrees, strict=False)))
+    changed = answers.id != answers.id[pre.notna()].iloc[0]
+    answers["score"] = pre.mask((answers.condition == "post") & changed, 1 - pre)
+    results.claims["restore"]["verdict"] = "supported"
+    set_share(results.table("restore"), "condition", "restore", 0.9, low=0.6)
+    pages, _ = words_of(results)
+    for text in (pages["index"], pages["intervention"], " ".join(story.of_results(results).split())):
+        assert said in text
+    assert ("would reverse about as much" in pages["index"]) == said.endswith("75%")
+
+
 def test_an_inconclusive_verdict_beside_a_large_estimate_says_what_else_failed(results):
     claim = results.claims["restore"]
     claim |= {

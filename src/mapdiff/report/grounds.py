@@ -7,8 +7,9 @@ from scipy import special
 
 from mapdiff.method.instrument import HELDOUT_JUDGMENTS
 from mapdiff.method.outcomes import REASONS
-from mapdiff.method.patch.conditions import ARMS
-from mapdiff.method.patch.reversal import Reversal
+from mapdiff.method.patch.conditions import ARMS, Arm
+from mapdiff.method.patch.reversal import Reversal, share_reversed
+from mapdiff.method.splits import clusters_of
 from mapdiff.report.findings import deciding_slopes, strongest
 from mapdiff.report.results import Results, Row
 from mapdiff.report.sentences import INTERVALS, RELATIONSHIP_RULE
@@ -58,6 +59,23 @@ def doubts(results: Results, name: str) -> Iterator[str]:
         yield "The verdict rests on one family."
     if name != RELATIONSHIPS:
         yield from _unmet_condition(results.claims[name])
+    for arm in ARMS:
+        if arm.claim == name and results.claims[name]["verdict"] == "supported":
+            score, share = constant_edit(results, arm)
+            if share >= results.read(arm.table).set_index("condition").share_low[arm.name]:
+                yield f"A score of {score:.3g} on every prompt would reverse about as much."
+
+
+def constant_edit(results: Results, arm: Arm) -> tuple[float, float]:
+    """The single score that reverses most if every prompt gets it, which is pre's median, and that share.
+
+    Where pre seldom shows the behavior, an edit that merely suppresses it earns that share.
+    """
+    scores = Reversal(results.read(arm.answers), results.prompts).scores[["pre", "post", arm.name]].dropna()
+    pre, post, _ = scores.to_numpy().T
+    score = float(scores.pre.quantile(0.5, interpolation="lower"))
+    clusters = clusters_of(results.prompts.set_index("id").loc[scores.index])
+    return score, share_reversed(pre, post, np.full_like(pre, score), clusters).value
 
 
 def _why_of_relationships(results: Results) -> Iterator[str]:

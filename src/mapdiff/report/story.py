@@ -8,7 +8,7 @@ from pathlib import Path
 from mapdiff.method.patch.conditions import ARMS, CONTROL, PRINCIPAL, Arm
 from mapdiff.record.run import Run
 from mapdiff.report.findings import Relationship, by_context_feature, relationships
-from mapdiff.report.grounds import doubts
+from mapdiff.report.grounds import constant_edit, doubts
 from mapdiff.report.results import Results, Row
 from mapdiff.report.text import count, one_line, percent, printable, show, with_interval
 from mapdiff.report.words import label
@@ -216,11 +216,17 @@ def edits(results: Results) -> Iterator[str]:
             row["condition"]: row for row in results.read(arm.table).dropna(subset="share").to_dict("records")
         }
         if arm.name in rows:
-            yield _edit(arm, rows)
+            yield " ".join([_edit(arm, rows), *beside_a_constant(results, arm)])
     if singles := results.rows("singles"):
         withstand = sum(row["withstands"] for row in singles)
         patched = count(len(singles), "relationship")
         yield f"Of {patched} patched alone, the answer feature moved back toward pre in {withstand}."
+
+
+def beside_a_constant(results: Results, arm: Arm) -> Iterator[str]:
+    score, share = constant_edit(results, arm)
+    if share > 0:
+        yield f"A score of {score:.3g} on every prompt would reverse {percent(share)}."
 
 
 def _edit(arm: Arm, rows: dict[str, Row]) -> str:
