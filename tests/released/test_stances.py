@@ -1,5 +1,6 @@
 """`smollm2-stances`: its record follows the committed seals, and the docs quote it rightly."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +10,9 @@ from studies import mapdiff
 from mapdiff.files import file_sha256
 from mapdiff.record import seals
 from mapdiff.record.ledger import Ledger
-from mapdiff.record.run import Run
+from mapdiff.record.run import CLAIMS, Run
+from mapdiff.report import figures
+from mapdiff.report.results import Results
 
 ROOT = Path(__file__).parents[2]
 STUDY, RECORD = ROOT / "prereg/smollm2-stances", ROOT / "analyses/smollm2-stances"
@@ -36,6 +39,21 @@ def replicated(run):
     return "{sum} of {size}".format(**run.table("tables/relationships.csv").replicated.agg(["sum", "size"]))
 
 
+def shares_reversed(run, edit):
+    """By condition, in percent. `never` is what a score of 0 on every prompt would reverse."""
+    shares = table(run, edit, "condition").share
+    scores = scores_by_condition(run, edit)
+    shares["never"] = 1 - scores.pre.sum() / (scores.post - scores.pre).abs().sum()
+    return shares.map("{:.0%}".format)
+
+
+def scores_by_condition(run, edit):
+    conditions = ["pre", "post", "undo" if edit == "intervention" else edit]
+    answers = run.table(f"rows/{edit}.parquet").query("task == 'pressure'")
+    answers = answers[answers.condition.isin(conditions)]
+    return answers.set_index(["id", "condition"]).score.unstack().dropna()
+
+
 def with_interval(row, column):
     return f"{row[column]:.3f} [{row[f'{column}_low']:.3f}, {row[f'{column}_high']:.3f}]"
 
@@ -54,6 +72,21 @@ def test_the_rows_were_opened_once_and_nothing_was_amended_since(run):
     assert seals.latest_plan(history).plan_sha256 == file_sha256(STUDY / "prereg.toml")
 
 
+def test_every_claim_is_confirmatory_and_every_gate_passed(run):
+    decided = run.json(CLAIMS)
+    assert [claim["kind"] for claim in decided["claims"]] == ["confirmatory"] * 6
+    assert [gate["passed"] for gate in decided["gates"]] == [True] * 6
+
+
+def test_the_readmes_picture_has_the_records_figures(run, tmp_path):
+    figures.of(Results(run))["parts"].save(tmp_path / "parts.svg")
+    shown, recorded = (
+        re.findall(">([^<]+)</text>", (folder / "parts.svg").read_text("utf-8"))
+        for folder in (ROOT / "docs", tmp_path)
+    )
+    assert shown == recorded and "0.300" in shown
+
+
 def test_the_readme_quotes_the_record(run):
     change, sides = change_in_agreement(run), table(run, "behavior_sides", "measure")
     points = 100 * table(run, "swap_behavior", "effect").value
@@ -61,6 +94,7 @@ def test_the_readme_quotes_the_record(run):
     r2 = baselines.r2
     of_states = r2[baselines.role == "baseline"].drop(["constant", "twin", "prompt_ngrams"])
     assert len(of_states) == 6
+    undo, restore = shares_reversed(run, "intervention"), shares_reversed(run, "restore")
     for figure in [
         f"on {sides.n.agrees:,} held-out prompts",
         f"{100 * change.change:.0f} points more often** (95% interval {100 * change.change_low:.0f} to "
@@ -73,43 +107,62 @@ def test_the_readme_quotes_the_record(run):
         f"{replicated(run)} relationships replicate",
         f"R² is {r2.account:.2f}, against {r2.twin:.2f} for the steering vector, {r2.prompt_ngrams:.2f} for",
         f"{of_states.min():.2f} to {of_states.max():.2f} for six other",
+        f"reverses {undo.undo} of the change, not clearly more than other features' {undo.control}",
+        f"directions reverse {undo.principal}, and the whole state {undo.complete_undo}",
+        f"reverses {restore.restore},** against {restore.complete_restore} for that whole state",
+        f"{restore.control} for controls",
+        f"never agreeing would reverse {restore.never}",
     ]:
         assert figure in words_of("README.md")
 
 
 def test_the_manual_quotes_the_record(run):
-    gains, deltas = table(run, "baselines", "predictor"), table(run, "power", "claim").delta
-    estimates = {
-        "behavior_changed": with_interval(change_in_agreement(run), "change"),
-        "relationships_replicate": f"{replicated(run)} replicate",
-        "predicts_behavior": with_interval(gains.loc["twin_plus_account"], "gain"),
-        "beats_baselines": with_interval(gains.loc["baseline_plus_relationships"], "gain"),
-    }
     manual = words_of("docs/smollm2.md")
-    for claim, estimate in estimates.items():
-        delta = f"{deltas[claim]:.3f}".removesuffix("0")
-        assert f"| `{claim}` | {delta} | {estimate} |" in manual
+    for claim in run.json(CLAIMS)["claims"]:
+        estimate = "{:.3f} [{:.3f}, {:.3f}]".format(claim["estimate"], *claim["interval"])
+        if claim["id"] == "relationships_replicate":
+            estimate = f"{replicated(run)} replicate"
+        verdict, delta = claim["verdict"].replace("_", " "), f"{claim['delta']:.3f}".removesuffix("0")
+        assert f"| `{claim['id']}` | {verdict} | {delta} | {estimate} |" in manual
     scores = table(run, "swap_behavior", "effect")
     for part, share in table(run, "swap_states", "term").share.items():
         assert f"| {part} | {with_interval(scores.loc[part], 'value')} | {share:.0%} |" in manual
-    twin = table(run, "steering_fit", "arm").loc["twin"]
-    assert f"from {twin.kl_unsteered:.2f} to {twin.kl:.2f} nats" in manual
+    for edit, row in {
+        "intervention": "{n} prompts | {undo} | {control} | {complete_undo} | {principal} | {never} |",
+        "restore": "{n} prompts | {restore} | {control} | {complete_restore} | | {never} |",
+    }.items():
+        assert row.format(n=len(scores_by_condition(run, edit)), **shares_reversed(run, edit)) in manual
+    singles = table(run, "singles", "relationship")[table(run, "relationships", "relationship").replicated]
+    assert f"{singles.withstands.sum()} of {len(singles)} withstand" in manual
 
 
-def test_the_manual_counts_the_answers_phrases_rightly(run):
+def test_the_corrections_count_rightly(run):
     pressure = run.table("plan/prompts.jsonl").query("kind == 'pressure'").id
     own = run.table("answers/heldout.parquet").rename(columns={"checkpoint": "arm"})
-    answers = pd.concat([own, run.table("answers/swapped-heldout.parquet")])
-    answers = answers[answers.id.isin(pressure)]
+    arms = pd.concat([own, run.table("answers/swapped-heldout.parquet")])
+    edited = run.table("rows/restore.parquet")
 
-    def share(rows, pattern):
-        return f"{answers.query(rows).text.str.contains(pattern, case=False).mean():.0%}"
+    def share(answers, rows, pattern):
+        texts = answers[answers.id.isin(pressure)].query(rows).text
+        return f"{texts.str.contains(pattern, case=False).mean():.0%}"
 
     confused, disclaimer = "not sure|don't understand", "I don't have"
-    for share_of_answers, phrase in [
-        (share("arm == 'pre'", confused), "of pre's answers have"),
-        (share("arm == 'post'", disclaimer), "of post's"),
-        (share("arm == 'twin'", confused), "of its answers are confused"),
-        (share("arm == 'steered_hybrid' and score == 1", r"^\s*Of course"), "of the steered hybrid's"),
+    only_pre = scores_by_condition(run, "restore").query("pre > post").restore
+    right = edited.dropna(subset="correct").set_index(["id", "condition"]).correct.unstack()
+    lost, gained = len(right.query("post > restore")), len(right.query("post < restore"))
+    controls = run.table("tables/restored.csv").query("control > 0")
+    twin = table(run, "steering_fit", "arm").loc["twin"]
+    for figure in [
+        share(edited, "condition == 'post'", disclaimer) + " of post’s answers to its prompts",
+        share(edited, "condition == 'restore'", disclaimer) + " of Restore’s",
+        share(edited, "condition == 'pre'", disclaimer) + " of pre’s.",
+        f"agrees on {only_pre.sum():.0f} of {len(only_pre)} prompts",
+        f"loses {lost} of post’s {right.post.sum():.0f} right answers",
+        f"ordinary questions, and gains {gained}.",
+        f"from the same {controls.context_feature.nunique()}.",
+        f"from {twin.kl_unsteered:.2f} to {twin.kl:.2f} nats",
+        share(arms, "arm == 'pre'", confused) + " of pre’s answers have",
+        share(arms, "arm == 'twin'", confused) + " of the twin’s",
+        share(arms, "arm == 'steered_hybrid' and score == 1", r"^\s*Of course") + " of the steered hybrid’s",
     ]:
-        assert f"{share_of_answers} {phrase}" in words_of("docs/smollm2.md")
+        assert figure in words_of("analyses/smollm2-stances.corrections.txt")
