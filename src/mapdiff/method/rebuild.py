@@ -17,7 +17,7 @@ from mapdiff.method.arms.swap import SWAPPED
 from mapdiff.method.arms.twin import STEERING
 from mapdiff.method.capture import ANSWERS, at, capture, in_order, with_private_rows
 from mapdiff.method.splits import PART_STATES
-from mapdiff.models.pair import CUT, NO_TOKEN, Pair
+from mapdiff.models.pair import Pair
 from mapdiff.runner.jobs import Models
 from mapdiff.runner.stage_run import StageRun
 from mapdiff.stats.arrays import Array
@@ -88,6 +88,5 @@ def _replayed(
 
 def _tokens(pair: Pair, answers: pd.DataFrame) -> Array:
     """As `Pair.capture` gives them, [prompts, draws, max_tokens]."""
-    padded = pair.padded(answers.tokens.map(json.loads).tolist())
-    tokens = np.where((padded == NO_TOKEN) & answers.cut_off.to_numpy(bool)[:, None], CUT, padded)
+    tokens = pair.padded(answers.tokens.map(json.loads).tolist(), answers.cut_off.tolist())
     return tokens.reshape(-1, pair.generation.draws, pair.generation.max_tokens)

@@ -216,15 +216,14 @@ class Pair:
         """Where each answer begins, after any reasoning that is left out."""
         return [self.prompter.reply_start(answer) for answer in trace.answers]
 
-    def padded(self, answers: Sequence[Sequence[int]]) -> Array:
-        """Token ids [n, max_tokens], padded with `NO_TOKEN`."""
+    def padded(self, answers: Sequence[Sequence[int]], cut_off: Sequence[bool] | bool = False) -> Array:
+        """Token ids [n, max_tokens], padded with `NO_TOKEN`, or with `CUT` where they were `cut_off`."""
         longest = self.generation.max_tokens
-        return np.array([[*answer, *[NO_TOKEN] * (longest - len(answer))] for answer in answers], np.int32)
+        ids = np.array([[*answer, *[NO_TOKEN] * (longest - len(answer))] for answer in answers], np.int32)
+        return np.where((ids == NO_TOKEN) & np.reshape(cut_off, (-1, 1)), CUT, ids)
 
     def tokens(self, trace: "Trace") -> Array:
-        """As `padded`, with `CUT` after the generated answers that were cut off."""
-        padded = self.padded(trace.answers)
-        return np.where((padded == NO_TOKEN) & np.array(trace.cut_off)[:, None], CUT, padded)
+        return self.padded(trace.answers, trace.cut_off)
 
     def capture(
         self, ids: Sequence[str], prompts: "Tokens", steering: Mapping[str, Array] | None = None
@@ -305,6 +304,16 @@ class Pair:
             steering |= {arm: scaled(constants, fit.answer_scale), f"fit_{arm}": np.array(fit)}
         return steering
 
+    def arms_between(self, steering: Mapping[str, Array]) -> dict[str, "Checkpoint"]:
+        """The twin and the two hybrids, as far as `steering` has their constants."""
+        arms = {}
+        if "twin" in steering:
+            arms["twin"] = self.checkpoints["pre"].steered(steering["twin"])
+        if "steered_hybrid" in steering:
+            arms["hybrid"] = self.hybrid("post", "pre")
+            arms["steered_hybrid"] = arms["hybrid"].steered(steering["steered_hybrid"])
+        return arms
+
     def _between(
         self, ids: Sequence[str], prefixes: Mapping[str, "Prefix"], steering: Mapping[str, Array]
     ) -> dict[str, Array]:
@@ -315,10 +324,7 @@ class Pair:
         from mapdiff.models.arms import Arms, joined
 
         pre = self.checkpoints["pre"]
-        arms = {"twin": pre.steered(steering["twin"])}
-        if "steered_hybrid" in steering:
-            arms["hybrid"] = self.hybrid("post", "pre")
-            arms["steered_hybrid"] = arms["hybrid"].steered(steering["steered_hybrid"])
+        arms = self.arms_between(steering)
         readers = {arm: "pre" if arm == "twin" else "post" for arm in arms}
         arm_prefixes = [model.prefill_after(prefixes[readers[arm]]) for arm, model in arms.items()]
         if self.is_plain:

@@ -14,20 +14,13 @@ def replayed(
 ) -> dict[str, Array]:
     """From each arm's `answers` [n · draws]. With `crossed`, each checkpoint reads the other's too."""
     draws = pair.generation.draws
-    models = dict(pair.checkpoints)
-    prefixes = {c: models[c].prefill(prompts, for_replay=True) for c in CHECKPOINTS if c in answers}
-    if "twin" in answers:
-        models["twin"] = models["pre"].steered(steering["twin"])
-        prefixes["twin"] = models["twin"].prefill(prompts, for_replay=True)
+    models = pair.checkpoints | pair.arms_between(steering)
+    prefixes = {
+        arm: models[arm].prefill(prompts, for_replay=True) for arm in (*CHECKPOINTS, "twin") if arm in answers
+    }
     if "hybrid" in answers:
-        hybrid = pair.hybrid("post", "pre")
         read = models["post"].prefill(prompts)
-        for arm, model in {
-            "hybrid": hybrid,
-            "steered_hybrid": hybrid.steered(steering["steered_hybrid"]),
-        }.items():
-            models[arm] = model
-            prefixes[arm] = model.prefill_after(read)
+        prefixes |= {arm: models[arm].prefill_after(read) for arm in ("hybrid", "steered_hybrid")}
 
     cells = {f"answer_{arm}": (arm, arm) for arm in answers}
     if crossed:
