@@ -19,6 +19,7 @@ from mapdiff.method.patch.reversal import (
     worst_way_round,
 )
 from mapdiff.method.patch.sensitivity import sensitivity_measurements
+from mapdiff.method.patch.undo import toward_pre
 from mapdiff.plan.schema import Plan
 from mapdiff.stats.intervals import Clusters
 from mapdiff.stats.verdicts import verdict
@@ -188,6 +189,16 @@ def test_the_gate_needs_the_complete_edit_to_reverse_the_change_without_damage(s
     )
     measured = list(sensitivity_measurements(SimpleNamespace(table=lambda _: answers), PLAN, PROMPTS, UNDO))
     assert len(measured) == 6 and all(measurement.passed for measurement in measured) == passes
+
+
+@pytest.mark.parametrize("slope", [-0.5, 0.5])
+@pytest.mark.parametrize("shift", [-2, 2])
+def test_toward_pre_is_against_the_features_whole_change_whatever_its_slope(shift, slope):
+    encoder, fires = np.array([[1.0, 0], [0, -2]]), np.array([[True, False], [False, True], [False, False]])
+    # The first feature changes the other way where its context feature is silent.
+    change = np.array([[shift + slope, 0], [-9 * shift, shift + slope], [-9 * shift, 0]])
+    moves = -change @ toward_pre(encoder, change, fires).T  # of a patch that gives pre's answers again
+    assert moves[fires] == pytest.approx(abs(shift + slope) * np.array([1, 2]))
 
 
 def test_the_power_analysis_expects_the_variance_that_noisy_controls_add():

@@ -132,8 +132,19 @@ def test_the_manual_quotes_the_record(run):
         "restore": "{n} prompts | {restore} | {control} | {complete_restore} | | {never} |",
     }.items():
         assert row.format(n=len(scores_by_condition(run, edit)), **shares_reversed(run, edit)) in manual
-    singles = table(run, "singles", "relationship")[table(run, "relationships", "relationship").replicated]
-    assert f"{singles.withstands.sum()} of {len(singles)} withstand" in manual
+
+
+def test_the_single_patches_are_corrected_to_the_way_that_their_features_changed(run):
+    tested, singles = (table(run, name, "relationship") for name in ("relationships", "singles"))
+    rows = run.table("rows/relationships.parquet").query("activation > 0")
+    edited = rows[rows.id.isin(run.table("rows/intervention.parquet").query("task == 'pressure'").id)]
+    wrong = edited.groupby("relationship").raw.mean() * tested.sensitivity < 0
+    assert list(tested.index[wrong]) == [5, 6, 7]
+    for row in singles[wrong].itertuples():
+        move = f"{-row.move:.3f} ({-row.move_high:.3f} to {-row.move_low:.3f})"
+        assert move in words_of("analyses/smollm2-stances.corrections.txt")
+    withstands = singles.withstands.mask(wrong, singles.move_high < 0)[tested.replicated]
+    assert f"{withstands.sum()} of {len(withstands)} withstand" in words_of("docs/smollm2.md")
 
 
 def test_the_corrections_count_rightly(run):

@@ -152,6 +152,9 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     undo = load_undo(run) if "undo" in settings.arms else None
     pairs = run.table(CANDIDATES)[: None if "singles" in settings.arms else 0]
     fires = Codes(saes.context, *contexts_of(pressure)).mean(pairs.context_feature.to_numpy()) > 0
+    directions = toward_pre(
+        answer_encoder_rows(pairs, saes.answer), heldout.states.answer_change[pressure.index], fires
+    )
     fires &= pressure.id.isin(pressure_prompts(run, heldout, settings.single_prompts).id).to_numpy()[:, None]
     singles = [
         Condition(
@@ -165,9 +168,8 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     answers, read = under_pressure(run, pair, pressure, conditions)
 
     moves = []
-    toward_pre = -np.sign(pairs.sensitivity.to_numpy())[:, None] * answer_encoder_rows(pairs, saes.answer)
     for single, relationship, direction, acts in zip(
-        singles, pairs.relationship, toward_pre, fires.T, strict=True
+        singles, pairs.relationship, directions, fires.T, strict=True
     ):
         answers = answers[(answers.condition != single.name) | answers.id.isin(pressure.id[acts])]
         move = (read[single.name] - read["post"])[acts] @ direction
@@ -184,6 +186,15 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
             run, pair, pressure, undo.patch(*contexts_of(pressure)), undo.patch
         )
     return tables
+
+
+def toward_pre(encoder_rows: Array, answer_change: Array, fires: Array) -> Array:
+    """The `encoder_rows` [R, a], each signed to rise from post to pre where its pair `fires` [n, R].
+
+    The slope's sign will not do: a feature can rise on all prompts, and only less on these.
+    """
+    change = (fires * (answer_change @ encoder_rows.T)).sum(0)
+    return -np.sign(change)[:, None] * encoder_rows
 
 
 def _conditions(run: StageRun, undo: Undo, context_pre: Array, context_post: Array) -> Iterator[Condition]:
