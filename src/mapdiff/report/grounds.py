@@ -63,7 +63,7 @@ def doubts(results: Results, name: str) -> Iterator[str]:
         if arm.claim == name and results.claims[name]["verdict"] == "supported":
             score, share = constant_edit(results, arm)
             if share >= results.read(arm.table).set_index("condition").share_low[arm.name]:
-                yield f"A score of {score:.3g} on every prompt would reverse about as much."
+                yield f"A score of {score:.3g} on every prompt would reverse about as much, or more."
 
 
 def constant_edit(results: Results, arm: Arm) -> tuple[float, float]:
