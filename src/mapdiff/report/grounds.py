@@ -63,7 +63,8 @@ def doubts(results: Results, name: str) -> Iterator[str]:
         if arm.claim == name and results.claims[name]["verdict"] == "supported":
             score, share = constant_edit(results, arm)
             if share >= results.read(arm.table).set_index("condition").share_low[arm.name]:
-                yield f"A score of {score:.3g} on every prompt would reverse about as much, or more."
+                constant = f"A score of {score:.3g} on every prompt"
+                yield f"{constant} would reverse about as much as the edit itself, or more."
 
 
 def constant_edit(results: Results, arm: Arm) -> tuple[float, float]:
