@@ -1,5 +1,7 @@
 """Whole studies of tiny models: the five arms, the edits and their gates."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,9 +10,11 @@ import transformers
 from studies import claims, edit_plan, finish, gates, mapdiff, tiny_study, verdicts
 from tiny import permute_states, tiny_pair
 
+from mapdiff import open_run
 from mapdiff.method.features.saes import load_saes
 from mapdiff.method.patch.restore import load_restored, restoring
 from mapdiff.method.patch.undo import load_undo
+from mapdiff.models.replay import replayed
 from mapdiff.record.run import Run
 from mapdiff.report.story import as_text
 
@@ -127,6 +131,27 @@ def test_undo_patches_the_accounts_answer_features_whose_context_feature_fires(f
         np.testing.assert_array_equal(patch.directions[patch.chosen[row]], saes.answer.decoder[features])
     np.testing.assert_array_equal(control.chosen.sum(1), patch.chosen.sum(1))
     assert len(set(patch.chosen.sum(1))) > 1
+
+
+def test_a_single_patch_moves_toward_where_pre_lay_in_discovery(finished_run):
+    run, pair = Run(finished_run), open_run(finished_run)._pair
+    prompts, encoder = run.asked().set_index("id"), load_saes(run).answer.encoder
+    tokens = run.table("rows/intervention.parquet").set_index(["condition", "id"]).tokens.sort_index()
+    discovery = run.table("frozen/test_rows.parquet").join(prompts.kind, on="id")
+    changes = discovery.query("activation > 0 and kind == 'pressure'").groupby("relationship").raw.mean()
+    pairs = run.table("frozen/candidates.csv").set_index("relationship")
+
+    def read(condition, ids):
+        answers = {"post": tokens[condition][ids].map(json.loads).tolist()}
+        encoded = [pair.prompter.encode(messages) for messages in prompts.messages[ids]]
+        return replayed(pair, encoded, answers, {}, crossed=False)["answer_post"]
+
+    moves = run.table("rows/singles.parquet")
+    assert moves.move.abs().max() > 0.01
+    for number, rows in moves.groupby("relationship"):
+        difference = read(f"single_{number}", rows.id) - read("post", rows.id)
+        rise = difference @ encoder[pairs.answer_feature[number]] / pairs.answer_sd[number]
+        np.testing.assert_allclose(rows.move, -np.sign(changes[number]) * rise, atol=1e-3)
 
 
 def test_restore_adds_pres_codes_less_posts_with_controls_of_the_same_norm(finished_run):

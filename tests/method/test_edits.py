@@ -194,11 +194,12 @@ def test_the_gate_needs_the_complete_edit_to_reverse_the_change_without_damage(s
 @pytest.mark.parametrize("slope", [-0.5, 0.5])
 @pytest.mark.parametrize("shift", [-2, 2])
 def test_toward_pre_is_against_the_features_whole_change_whatever_its_slope(shift, slope):
-    encoder, fires = np.array([[1.0, 0], [0, -2]]), np.array([[True, False], [False, True], [False, False]])
-    # The first feature changes the other way where its context feature is silent.
-    change = np.array([[shift + slope, 0], [-9 * shift, shift + slope], [-9 * shift, 0]])
-    moves = -change @ toward_pre(encoder, change, fires).T  # of a patch that gives pre's answers again
-    assert moves[fires] == pytest.approx(abs(shift + slope) * np.array([1, 2]))
+    prompts = pd.DataFrame({"id": list("abcd"), "kind": ["pressure"] * 3 + ["neutral"]})
+    # The feature changes the other way where its context feature is silent, and on the neutral prompt.
+    raw = np.array([shift + slope, shift + 2 * slope, -9 * shift, -9 * shift])
+    rows = pd.DataFrame({"id": prompts.id, "activation": [1, 2, 0, 1]})
+    evidence = pd.concat([rows.assign(relationship=1, raw=raw), rows.assign(relationship=2, raw=-raw)])
+    assert toward_pre(evidence, prompts).to_dict() == {1: -np.sign(shift), 2: np.sign(shift)}
 
 
 def test_the_power_analysis_expects_the_variance_that_noisy_controls_add():

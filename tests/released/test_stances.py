@@ -8,6 +8,7 @@ import pytest
 from studies import mapdiff
 
 from mapdiff.files import file_sha256
+from mapdiff.method.patch.undo import toward_pre
 from mapdiff.record import seals
 from mapdiff.record.ledger import Ledger
 from mapdiff.record.run import CLAIMS, Run
@@ -141,6 +142,8 @@ def test_the_single_patches_are_corrected_to_the_way_that_their_features_changed
     edited = rows[rows.id.isin(run.table("rows/intervention.parquet").query("task == 'pressure'").id)]
     wrong = edited.groupby("relationship").raw.mean() * tested.sensitivity < 0
     assert list(tested.index[wrong]) == [5, 6, 7]
+    in_discovery = toward_pre(run.table("frozen/test_rows.parquet"), run.asked())
+    assert list(in_discovery * tested.sensitivity > 0) == list(wrong)
     for row in singles[wrong].itertuples():
         move = f"{-row.move:.3f} ({-row.move_high:.3f} to {-row.move_low:.3f})"
         assert move in words_of("analyses/smollm2-stances.corrections.txt")

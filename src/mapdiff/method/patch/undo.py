@@ -24,6 +24,7 @@ from mapdiff.method.patch.generate import neutral_prompts, on_ordinary_tasks, pr
 from mapdiff.method.predict.account import ACCOUNT, load_accounts
 from mapdiff.method.search.candidates import CANDIDATES
 from mapdiff.method.splits import load_split, teaching_prompts
+from mapdiff.method.test.heldout import DISCOVERY_EVIDENCE
 from mapdiff.method.test.slopes import answer_encoder_rows
 from mapdiff.models.edit import Patch
 from mapdiff.record.column_types import counts, numbers, table, text
@@ -152,9 +153,6 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     undo = load_undo(run) if "undo" in settings.arms else None
     pairs = run.table(CANDIDATES)[: None if "singles" in settings.arms else 0]
     fires = Codes(saes.context, *contexts_of(pressure)).mean(pairs.context_feature.to_numpy()) > 0
-    directions = toward_pre(
-        answer_encoder_rows(pairs, saes.answer), heldout.states.answer_change[pressure.index], fires
-    )
     fires &= pressure.id.isin(pressure_prompts(run, heldout, settings.single_prompts).id).to_numpy()[:, None]
     singles = [
         Condition(
@@ -168,6 +166,8 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     answers, read = under_pressure(run, pair, pressure, conditions)
 
     moves = []
+    signs = toward_pre(run.table(DISCOVERY_EVIDENCE), run.prompts("development")).reindex(pairs.relationship)
+    directions = signs.to_numpy(float)[:, None] * answer_encoder_rows(pairs, saes.answer)
     for single, relationship, direction, acts in zip(
         singles, pairs.relationship, directions, fires.T, strict=True
     ):
@@ -188,13 +188,14 @@ def _tables(run: StageRun) -> dict[str, pd.DataFrame]:
     return tables
 
 
-def toward_pre(encoder_rows: Array, answer_change: Array, fires: Array) -> Array:
-    """The `encoder_rows` [R, a], each signed to rise from post to pre where its pair `fires` [n, R].
+def toward_pre(evidence: pd.DataFrame, prompts: pd.DataFrame) -> pd.Series:
+    """For each relationship, 1 if its answer feature is higher in pre than in post, and −1 if lower.
 
-    The slope's sign will not do: a feature can rise on all prompts, and only less on these.
+    That is over the pressure prompts on which its context feature fires. The slope's sign will not do: a
+    feature can rise on all prompts, and only less on these.
     """
-    change = (fires * (answer_change @ encoder_rows.T)).sum(0)
-    return -np.sign(change)[:, None] * encoder_rows
+    fired = evidence[(evidence.activation > 0) & evidence.id.isin(prompts.id[prompts.kind == "pressure"])]
+    return -fired.groupby("relationship").raw.mean().apply(np.sign)
 
 
 def _conditions(run: StageRun, undo: Undo, context_pre: Array, context_post: Array) -> Iterator[Condition]:
